@@ -1,0 +1,100 @@
+"""Back ends for the whole suite. Each xdist worker starts its own, on first use."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.services import ExistingPostgres, MissingService, PgBouncer, Postgres, Redis
+
+settings.register_profile(
+    "quick",
+    max_examples=50,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    """A missing service skips the test, except in CI, where a skip would pass for coverage."""
+    try:
+        return (yield)
+    except MissingService as missing:
+        outcome = pytest.fail if os.environ.get("CI") else pytest.skip
+        raise outcome.Exception(str(missing)) from None
+
+
+pytest_runtest_call = pytest_runtest_setup
+
+
+@pytest.fixture(scope="session")
+def anyio_backend() -> str:
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def _no_inherited_settings(monkeypatch: pytest.MonkeyPatch) -> None:
+    for name in [name for name in os.environ if name.upper().startswith("APP_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def postgres() -> Iterator[ExistingPostgres]:
+    """Shared, and maybe not ours: a test that stops PostgreSQL starts its own `Postgres()`."""
+    if url := os.environ.get("SUREFOOT_TEST_POSTGRES_URL"):
+        yield ExistingPostgres(url)
+    else:
+        with Postgres(fsync=False) as server:
+            yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres: ExistingPostgres) -> Iterator[PgBouncer]:
+    with PgBouncer(postgres) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis() -> Iterator[Redis]:
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres: ExistingPostgres) -> Iterator[str]:
+    url = postgres.create_database()
+    yield url
+    postgres.drop_database(url)
+
+
+@pytest.fixture
+def pgbouncer_url(pgbouncer: PgBouncer) -> Iterator[str]:
+    url = pgbouncer.create_database()
+    yield url
+    pgbouncer.drop_database(url)
+
+
+@pytest.fixture
+def sqlite_url(tmp_path: Path) -> str:
+    return f"sqlite:///{tmp_path / 'app.db'}"
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request: pytest.FixtureRequest) -> str:
+    fixture = {"sqlite": "sqlite_url", "postgresql": "postgres_url"}[request.param]
+    return request.getfixturevalue(fixture)
+
+
+@pytest.fixture
+def redis_url(redis: Redis) -> str:
+    # An earlier test may have left it stopped or frozen.
+    redis.start()
+    redis.thaw()
+    redis.flush()
+    return redis.url

@@ -1,0 +1,1 @@
+"""Throwaway services and servers, shared by the tests and the benchmarks."""

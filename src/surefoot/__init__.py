@@ -1,0 +1,45 @@
+"""Idempotency keys, rate limits and one REST contract for FastAPI.
+
+The names below and `surefoot.testing` are the whole public surface. They load on first use, so
+that the command line starts fast and plain Python never imports FastAPI.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from surefoot.caller import Caller as Caller
+    from surefoot.errors import ApiError as ApiError
+    from surefoot.errors import ConfigurationError as ConfigurationError
+    from surefoot.errors import ErrorCode as ErrorCode
+    from surefoot.facade import Surefoot as Surefoot
+    from surefoot.ratelimit.algorithms import Algorithm as Algorithm
+    from surefoot.ratelimit.limits import Limit as Limit
+    from surefoot.storage.migrations import include_name as include_name
+    from surefoot.web.conditional import IfMatch as IfMatch
+    from surefoot.web.parameters import ApiVersion as ApiVersion
+    from surefoot.web.parameters import DerivedKey as DerivedKey
+    from surefoot.web.policy import policy as policy
+
+_HOMES = {
+    "Algorithm": "ratelimit.algorithms",
+    "ApiError": "errors",
+    "ApiVersion": "web.parameters",
+    "Caller": "caller",
+    "ConfigurationError": "errors",
+    "DerivedKey": "web.parameters",
+    "ErrorCode": "errors",
+    "IfMatch": "web.conditional",
+    "Limit": "ratelimit.limits",
+    "Surefoot": "facade",
+    "include_name": "storage.migrations",
+    "policy": "web.policy",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
+        return getattr(import_module(f"surefoot.{_HOMES[name]}"), name)

@@ -1,0 +1,269 @@
+"""The error registry, and the exceptions that the library raises."""
+
+import logging
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from http import HTTPStatus
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+MAX_VIOLATIONS = 100
+
+
+class ConfigurationError(Exception):
+    """The service is set up wrongly. The message is one line that says what to change."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise ConfigurationError(f"{module} is missing; install surefoot[{extra}].") from None
+
+
+@dataclass(frozen=True)
+class ErrorCode:
+    """One entry of the registry. `status` is None for a code that only operations report."""
+
+    code: str
+    status: int | None
+    category: str
+    message: str
+    retryable: bool = False
+    log_level: int = logging.INFO
+    runbook: str | None = None
+
+
+class ApiError(Exception):
+    """A failure, raised by its registered code so that its status cannot drift."""
+
+    def __init__(
+        self,
+        code: str | ErrorCode,
+        message: str | None = None,
+        *,
+        details: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        self.entry = BUILT_IN.get(code) if isinstance(code, str) else code
+        self.code = code if isinstance(code, str) else code.code
+        self.message = message or (self.entry.message if self.entry else None)
+        self.details = dict(details or {})
+        self.headers = dict(headers or {})
+        self.retry_after = retry_after
+        super().__init__(self.code)
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}" if self.message else self.code
+
+
+class Outage(ApiError):
+    """A 503 that the library ran into, as opposed to one that an app raised on purpose."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("DEPENDENCY_UNAVAILABLE")
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.cause}"
+
+
+def violation(where: str, field: str, code: str, message: str) -> dict[str, str]:
+    return {"in": where, "field": field, "code": code, "message": message}
+
+
+def invalid(violations: Sequence[Mapping[str, str]]) -> ApiError:
+    first = violations[0]
+    details = {
+        "field": first["field"],
+        "code": first["code"],
+        "violations": list(violations[:MAX_VIOLATIONS]),
+    }
+    return ApiError("VALIDATION_FAILED", first["message"], details=details)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error with the registry's facts filled in, as a client is told it."""
+
+    status: int
+    code: str
+    category: str
+    retryable: bool
+    message: str
+    details: dict[str, Any] = field(default_factory=dict)
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def final(self) -> "Failure":
+        """The same failure where work was kept, so that nobody is invited to repeat it."""
+        headers = {name: value for name, value in self.headers.items() if name != "retry-after"}
+        return replace(self, retryable=False, headers=headers)
+
+    def members(self) -> dict[str, Any]:
+        return {
+            "code": self.code,
+            "category": self.category,
+            "retryable": self.retryable,
+            "message": self.message,
+            "details": self.details,
+        }
+
+    def as_error(self) -> ApiError:
+        entry = ErrorCode(self.code, self.status, self.category, self.message, self.retryable)
+        return ApiError(entry, details=self.details, headers=self.headers)
+
+
+class Registry:
+    """Every code that a service can answer with: the library's and the app's own."""
+
+    def __init__(self, own: Iterable[ErrorCode] = ()) -> None:
+        self._entries = dict(BUILT_IN)
+        for entry in own:
+            if entry.code in self._entries:
+                raise ConfigurationError(f"The error code {entry.code} is registered twice.")
+            if not re.fullmatch(r"[A-Z][A-Z0-9_]*", entry.code):
+                raise ConfigurationError(f"The error code {entry.code!r} must read LIKE_THIS.")
+            if entry.status is not None and not 400 <= entry.status <= 599:
+                raise ConfigurationError(f"The status of {entry.code} must be 400 to 599.")
+            self._entries[entry.code] = entry
+
+    def __iter__(self) -> Iterator[ErrorCode]:
+        return iter(self._entries.values())
+
+    def entry(self, error: ApiError) -> ErrorCode | None:
+        return error.entry or self._entries.get(error.code)
+
+    def resolve(self, error: ApiError) -> Failure:
+        entry = self.entry(error)
+        if entry is None:
+            logging.getLogger("surefoot").error(
+                "The error code %s is not registered; pass it in Surefoot(errors=[...]).",
+                error.code,
+            )
+            return self.resolve(ApiError("INTERNAL_ERROR"))
+        headers = {name.lower(): value for name, value in error.headers.items()}
+        if error.retry_after is not None:
+            headers["retry-after"] = str(max(1, math.ceil(error.retry_after)))
+        if entry.retryable and not re.fullmatch(r"[1-9][0-9]*", headers.get("retry-after", "")):
+            headers["retry-after"] = "1"
+        return Failure(
+            entry.status or 500,
+            entry.code,
+            entry.category,
+            entry.retryable,
+            error.message or entry.message,
+            error.details,
+            headers,
+        )
+
+
+def general_code(status: int) -> ErrorCode:
+    """The code for a failure that names only its status."""
+    if status in _GENERAL:
+        return _GENERAL[status]
+    phrase = status_phrase(status)
+    category = "VALIDATION" if status < 500 else "INTERNAL"
+    return ErrorCode(re.sub(r"\W+", "_", phrase).upper(), status, category, f"{phrase}.")
+
+
+def status_phrase(status: int) -> str:
+    # Python 3.13 renamed these; a code must not change with the interpreter.
+    renamed = {
+        413: "Content Too Large",
+        414: "URI Too Long",
+        416: "Range Not Satisfiable",
+        422: "Unprocessable Content",
+    }
+    try:
+        return renamed.get(status) or HTTPStatus(status).phrase
+    except ValueError:
+        return f"Status {status}"
+
+
+def _with_runbook(
+    code: str, status: int, category: str, message: str, level: int, retryable: bool = False
+) -> ErrorCode:
+    runbook = f"docs/runbooks.md#{code.lower()}"
+    return ErrorCode(code, status, category, message, retryable, level, runbook)
+
+
+# Of the codes that share a status, the first is the general one.
+_ENTRIES = (
+    ErrorCode("VALIDATION_FAILED", 400, "VALIDATION", "The request is not valid."),
+    ErrorCode("MALFORMED_REQUEST", 400, "VALIDATION", "The request body cannot be parsed."),
+    ErrorCode(
+        "IDEMPOTENCY_KEY_INVALID",
+        400,
+        "VALIDATION",
+        "Idempotency-Key must be one value of 1 to 255 printable ASCII characters.",
+    ),
+    ErrorCode("IDEMPOTENCY_KEY_REQUIRED", 400, "VALIDATION", "Send an Idempotency-Key header."),
+    ErrorCode(
+        "IDEMPOTENCY_SCOPE_MISSING",
+        400,
+        "VALIDATION",
+        "An Idempotency-Key needs an authenticated caller.",
+    ),
+    ErrorCode("UNAUTHENTICATED", 401, "AUTHENTICATION", "Authentication is required."),
+    ErrorCode("FORBIDDEN", 403, "AUTHORIZATION", "The caller may not do this."),
+    ErrorCode("RESOURCE_NOT_FOUND", 404, "NOT_FOUND", "There is no such resource."),
+    ErrorCode("METHOD_NOT_ALLOWED", 405, "VALIDATION", "This path does not take that method."),
+    ErrorCode("NOT_ACCEPTABLE", 406, "VALIDATION", "Accept excludes what this route produces."),
+    ErrorCode("CONFLICT", 409, "CONFLICT", "The request conflicts with the current state."),
+    ErrorCode(
+        "IDEMPOTENT_IN_FLIGHT",
+        409,
+        "CONFLICT",
+        "A request with this key is still running. Poll by sending the same request again.",
+    ),
+    _with_runbook(
+        "IDEMPOTENT_OUTCOME_UNKNOWN",
+        409,
+        "CONFLICT",
+        "An earlier request with this key may or may not have taken effect, so it is not repeated.",
+        logging.ERROR,
+    ),
+    _with_runbook(
+        "IDEMPOTENT_RESULT_UNAVAILABLE",
+        409,
+        "CONFLICT",
+        "The request with this key was carried out, but its response was not stored.",
+        logging.WARNING,
+    ),
+    ErrorCode("PRECONDITION_FAILED", 412, "CONFLICT", "The resource has changed; read it again."),
+    ErrorCode("PAYLOAD_TOO_LARGE", 413, "VALIDATION", "The request body is too large."),
+    ErrorCode("URI_TOO_LONG", 414, "VALIDATION", "The URL is longer than 8192 bytes."),
+    ErrorCode(
+        "UNSUPPORTED_MEDIA_TYPE", 415, "VALIDATION", "This route does not take that media type."
+    ),
+    ErrorCode(
+        "IDEMPOTENT_REQUEST_MISMATCH",
+        422,
+        "VALIDATION",
+        "This key was used for a different request. Use a new key for a new request.",
+    ),
+    ErrorCode("PRECONDITION_REQUIRED", 428, "VALIDATION", "Send an If-Match header."),
+    # The limiter warns once per caller and window, so each refusal is quiet.
+    _with_runbook(
+        "RATE_LIMIT_EXCEEDED", 429, "RATE_LIMIT", "Too many requests.", logging.DEBUG, True
+    ),
+    _with_runbook("INTERNAL_ERROR", 500, "INTERNAL", "Something went wrong.", logging.ERROR),
+    _with_runbook(
+        "DEPENDENCY_UNAVAILABLE",
+        503,
+        "DEPENDENCY",
+        "The service is briefly unavailable.",
+        logging.WARNING,
+        True,
+    ),
+    ErrorCode("OPERATION_CANCELLED", None, "CONFLICT", "The operation was cancelled."),
+    ErrorCode(
+        "BATCH_PARTIAL_FAILURE", None, "BATCH_PARTIAL_FAILURE", "Some items of the batch failed."
+    ),
+)
+BUILT_IN: Mapping[str, ErrorCode] = {entry.code: entry for entry in _ENTRIES}
+_GENERAL = {entry.status: entry for entry in reversed(_ENTRIES) if entry.status != 422}

@@ -1,0 +1,159 @@
+"""The object that an app makes."""
+
+import contextvars
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+
+from sqlalchemy import URL, Engine
+from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
+from sqlalchemy.orm import Session
+
+from surefoot.caller import Caller
+from surefoot.errors import ErrorCode
+from surefoot.idempotency.functions import KeyedCall, Terms
+from surefoot.ratelimit.direct import RateLimitStatus, hit
+from surefoot.ratelimit.limits import Written
+from surefoot.service import Service
+from surefoot.storage.unit import Unit
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from surefoot.web.setup import Setup
+
+T = TypeVar("T")
+Dependency = Callable[..., Any]
+
+
+class Surefoot:
+    """Idempotency keys, rate limits and one REST contract for a service.
+
+    Every other keyword is a setting: `rate_limit="10/second"` stands for `APP_RATE_LIMIT`.
+    Settings are read at start-up, not here.
+    """
+
+    def __init__(
+        self,
+        database: str | URL | Engine | AsyncEngine | None = None,
+        *,
+        authenticate: Dependency | Sequence[Dependency] = (),
+        identify: Callable[..., Caller | Awaitable[Caller | None] | None] | None = None,
+        envelope: bool = True,
+        errors: Iterable[ErrorCode] = (),
+        session_factory: Callable[..., AsyncSession] | None = None,
+        sync_session_factory: Callable[..., Session] | None = None,
+        commit_on_success: bool = False,
+        **settings: Any,
+    ) -> None:
+        self._service = Service(
+            database=database,
+            errors=errors,
+            sessions=session_factory,
+            sync_sessions=sync_session_factory,
+            commit_on_success=commit_on_success,
+            settings=settings,
+        )
+        authenticators = [authenticate] if callable(authenticate) else list(authenticate)
+        self._web_options = (authenticators, identify, envelope)
+
+    @cached_property
+    def _web(self) -> "Setup":
+        # Imported late, so that a queue consumer never loads FastAPI.
+        from surefoot.web.setup import Setup
+
+        return Setup(self._service, *self._web_options)
+
+    def install(self, app: "FastAPI") -> None:
+        """Protect every route of `app`, whether it is added before or after this call."""
+        from surefoot.web.site import Site
+
+        Site(self._web, app).install()
+
+    @property
+    def session(self) -> Callable[..., Awaitable[AsyncSession]]:
+        """The dependency for `async def` handlers. Its writes commit with the key's record."""
+        return self._web.session
+
+    @property
+    def sync_session(self) -> Callable[..., Awaitable[Session]]:
+        """The dependency for `def` handlers. Its writes commit with the key's record."""
+        return self._web.sync_session
+
+    @property
+    def engine(self) -> Engine:
+        """A blocking engine on the service's database, for the app's migrations and scripts."""
+        return self._service.database.sync_lane.engine
+
+    @asynccontextmanager
+    async def open_session(self) -> AsyncIterator[AsyncSession]:
+        """An ordinary session, for code outside a request."""
+        unit = Unit((await self._service.runtime()).async_lane)
+        try:
+            yield unit.session
+        finally:
+            await unit.close()
+
+    @contextmanager
+    def open_sync_session(self) -> Iterator[Session]:
+        """An ordinary blocking session, for code outside a request."""
+        with Unit(self._service.database.sync_lane).session as session:
+            yield session
+
+    async def run_once(self, function: Callable[..., Awaitable[T]], **terms: Unpack[Terms]) -> T:
+        """Call `function(payload)` once for this principal, use case and key.
+
+        A `session` parameter gets the library's session and makes it exactly once; without one
+        it is never twice. A `derived_key` parameter gets a key to pass on. A repeat returns the
+        stored result, and a refusal is an `ApiError`.
+        """
+        call = KeyedCall(function, terms, self._service.commit_on_success)
+        result = await call.begin(await self._service.runtime(), is_async=True)
+        if result is None:
+            try:
+                try:
+                    value = await call.invoke()
+                except Exception as error:
+                    result = await call.fail(error)
+                else:
+                    result = await call.succeed(value)
+            finally:
+                await call.close()
+        return call.value(result)  # type: ignore[no-any-return]
+
+    def run_once_sync(self, function: Callable[..., T], **terms: Unpack[Terms]) -> T:
+        """`run_once` for blocking code. The function runs in the calling thread."""
+        if inspect.iscoroutinefunction(function):
+            raise TypeError("This function is async; use `await surefoot.run_once(...)`.")
+        service, wait_for = self._service, self._service.portal.call
+        call = KeyedCall(function, terms, service.commit_on_success)
+        result = wait_for(call.begin(wait_for(service.runtime()), is_async=False))
+        if result is None:
+            try:
+                try:
+                    value = contextvars.copy_context().run(call.invoke)
+                except Exception as error:
+                    result = wait_for(call.fail(error))
+                else:
+                    result = wait_for(call.succeed(value))
+            finally:
+                wait_for(call.close())
+        return call.value(result)  # type: ignore[no-any-return]
+
+    async def hit(self, principal: Caller | str, name: str, limits: Written) -> RateLimitStatus:
+        """Count one use of `name` against `limits`, exactly across processes."""
+        return await hit(await self._service.runtime(), principal, name, limits)
+
+    def hit_sync(self, principal: Caller | str, name: str, limits: Written) -> RateLimitStatus:
+        """`hit` for blocking code."""
+        return self._service.portal.call(self.hit(principal, name, limits))
+
+    async def aclose(self) -> None:
+        """Close what this event loop opened. An installed app's shutdown does it for you."""
+        await self._service.aclose()
+
+    def close(self) -> None:
+        """Close what the blocking methods opened."""
+        self._service.close()

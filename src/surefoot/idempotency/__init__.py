@@ -1,0 +1,1 @@
+"""Running work once per key."""

@@ -1,0 +1,48 @@
+"""Digests of a request's parts that ignore what carries no meaning. Stored keys depend on them."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable
+from operator import itemgetter
+from urllib.parse import parse_qsl
+
+from surefoot.keyring import frame
+
+# A fraction is kept as the bytes that spelled it, since a float would merge 0.1 with
+# 0.10000000000000001. It is written as [NaN, "0.1"], which no parsed value can imitate.
+_DECODER = json.JSONDecoder(parse_float=str.encode, parse_constant=str.encode)
+_ENCODER = json.JSONEncoder(
+    sort_keys=True,
+    separators=(",", ":"),
+    check_circular=False,
+    default=lambda spelling: [math.nan, spelling.decode()],
+)
+
+
+def digest_bytes(content: bytes) -> bytes:
+    return b"bytes" + hashlib.sha256(content).digest()
+
+
+def digest_json(content: bytes) -> bytes:
+    """Key order, whitespace and escapes don't count. What does not parse counts as bytes."""
+    try:
+        canonical = _ENCODER.encode(_DECODER.decode(content.decode("utf-8-sig")))
+    except (ValueError, RecursionError):
+        return digest_bytes(content)
+    return b"json" + hashlib.sha256(canonical.encode()).digest()
+
+
+def digest_fields(fields: Iterable[tuple[str, str | bytes]]) -> bytes:
+    """The order of different names doesn't count; the order of one name's values does."""
+    digest = hashlib.sha256()
+    for name, value in sorted(fields, key=itemgetter(0)):
+        digest.update(frame(name, "text" if isinstance(value, str) else "file", value))
+    return b"fields" + digest.digest()
+
+
+def digest_query(query: bytes) -> bytes:
+    # Latin-1 maps every byte to a character of its own, so no two values merge.
+    return digest_fields(
+        parse_qsl(query.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
+    )

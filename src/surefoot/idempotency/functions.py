@@ -1,0 +1,162 @@
+"""Running a plain function once per key, for queue consumers and webhooks."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NotRequired, Required, TypedDict, get_type_hints
+
+from pydantic import TypeAdapter
+from pydantic_core import to_json
+
+from surefoot.caller import Caller
+from surefoot.errors import ApiError, ConfigurationError, Outage
+from surefoot.idempotency.attempt import Attempt, Ending, KeyedRequest, Leased, Transactional
+from surefoot.idempotency.fingerprint import digest_json
+from surefoot.idempotency.keys import ScopedKey, check_key
+from surefoot.idempotency.result import Result
+from surefoot.idempotency.witness import listen_for_commits
+from surefoot.quantities import Duration
+from surefoot.settings import parse_ttl
+from surefoot.storage.faults import explain
+from surefoot.storage.unit import Unit
+
+if TYPE_CHECKING:
+    from surefoot.runtime import Runtime
+
+
+class Terms(TypedDict):
+    principal: Required[Caller | str]
+    use_case: Required[str]
+    key: Required[str]
+    payload: Required[Any]
+    ttl: NotRequired[Duration]
+    outside_effects: NotRequired[bool]
+    rerun_safe: NotRequired[bool]
+
+
+@lru_cache(maxsize=256)
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation)
+
+
+def as_caller(principal: Caller | str | None) -> Caller:
+    if isinstance(principal, Caller):
+        return principal
+    if not isinstance(principal, str) or not principal.strip():
+        raise ApiError("IDEMPOTENCY_SCOPE_MISSING", "Pass a principal: a Caller or its id.")
+    return Caller(principal)
+
+
+def check_use_case(use_case: str | None) -> str:
+    if not (isinstance(use_case, str) and use_case.strip() and use_case.isprintable()):
+        raise ApiError("IDEMPOTENCY_SCOPE_MISSING", "Pass a use case: a short, printable name.")
+    if len(use_case) > 255:
+        raise ApiError("IDEMPOTENCY_SCOPE_MISSING", "A use case has at most 255 characters.")
+    return use_case
+
+
+class KeyedCall:
+    """The steps around one call. The async and the blocking entry points differ only in how
+    they reach them: `begin`, the function itself unless that gave a result, then `finish`.
+    """
+
+    _attempt: Attempt
+
+    def __init__(self, function: Callable[..., Any], terms: Terms, commit_on_success: bool) -> None:
+        for unknown in terms.keys() - Terms.__annotations__.keys():
+            raise TypeError(f"run_once() has no argument named {unknown}.")
+        self._caller = as_caller(terms.get("principal"))
+        self._use_case = check_use_case(terms.get("use_case"))
+        self._key = check_key(terms.get("key", ""))
+        self._function, self._terms, self._commit_on_success = function, terms, commit_on_success
+        signature = inspect.signature(function)
+        self._wants = signature.parameters
+        returns = signature.return_annotation
+        if isinstance(returns, str):
+            returns = get_type_hints(function, include_extras=True)["return"]
+        self._returns = _adapter(Any if returns is signature.empty else returns)
+
+    async def begin(self, runtime: "Runtime", is_async: bool) -> Result | None:
+        terms, payload = self._terms, self._terms["payload"]
+        try:
+            ttl = parse_ttl(terms["ttl"]) if "ttl" in terms else runtime.settings.idempotency_ttl
+        except ValueError as error:
+            raise ConfigurationError(f"The ttl of {self._use_case} is wrong; {error}.") from None
+        runtime.settings.check_ttl(ttl, f"The ttl of {self._use_case}")
+        key = ScopedKey(runtime.keyring, self._caller, self._use_case, self._key)
+        content = digest_json(payload if isinstance(payload, bytes) else to_json(payload))
+        request_hash = runtime.keyring.digest("payload", content)
+        request = KeyedRequest(key, request_hash, ttl, terms.get("rerun_safe", False))
+        has_session = "session" in self._wants
+        self._runtime = runtime
+        self._unit = unit = Unit(runtime.session_lane(is_async) if has_session else runtime.lane)
+        transactional = has_session and not terms.get("outside_effects")
+        self._attempt = (Transactional if transactional else Leased)(runtime, request, unit)
+        runs = False
+        try:
+            with _explained():
+                stored = await self._attempt.begin()
+            if stored is None and has_session:
+                unit.hand_to_handler(eager=transactional)
+                await unit.reserve()
+            runs = stored is None
+            return stored
+        finally:
+            if not runs:
+                await self.close()
+
+    def invoke(self) -> Any:
+        extras: dict[str, Any] = {}
+        if "session" in self._wants:
+            extras["session"] = self._unit.session
+        if "derived_key" in self._wants:
+            extras["derived_key"] = self._attempt.request.key.derived()
+        if isinstance(self._attempt, Leased):
+            listen_for_commits()
+            self._attempt.witness.watch()
+        return self._function(self._terms["payload"], **extras)
+
+    async def succeed(self, value: Any) -> Result:
+        try:
+            result = Result(200, self._returns.dump_json(value, by_alias=True, round_trip=True))
+            self.value(result)
+            await self._unit.settle_changes(self._commit_on_success)
+        except Exception as error:
+            return await self.fail(error)
+        with _explained():
+            return await self._attempt.finish(Ending.SUCCESS, result) or result
+
+    async def fail(self, error: Exception) -> Result:
+        """Record the failure and raise it, unless another attempt's result stands."""
+        failure = self._runtime.errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
+        on_purpose = isinstance(error, ApiError) and not isinstance(error, Outage)
+        stored = Result(failure.status, failure=failure.final())
+        with _explained():
+            winner = await self._attempt.finish(Ending.of(failure.status, on_purpose), stored)
+        if winner is None:
+            raise error
+        return winner
+
+    async def close(self) -> None:
+        try:
+            await self._unit.close()
+        finally:
+            self._attempt.close()
+
+    def value(self, result: Result) -> Any:
+        """The first call's result takes the same way through JSON as a replay's."""
+        if result.failure is not None:
+            raise result.failure.as_error()
+        return self._returns.validate_json(result.body or b"null")
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        explained = explain(error)
+        if explained is None or explained is error:
+            raise
+        raise explained from error

@@ -1,0 +1,55 @@
+"""An idempotency key: how it is written, whose it is, and what derives from it."""
+
+import re
+import uuid
+from collections.abc import Iterable
+
+from surefoot.caller import Caller
+from surefoot.errors import ApiError
+from surefoot.keyring import Keyring
+from surefoot.storage.records import Scope
+
+_PRINTABLE = re.compile(r"[ -~]{1,255}")
+_QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*+)"')
+
+
+def check_key(key: str) -> str:
+    if not isinstance(key, str) or not _PRINTABLE.fullmatch(key) or key.isspace():
+        raise ApiError("IDEMPOTENCY_KEY_INVALID")
+    return key
+
+
+def parse_key(header_values: Iterable[str]) -> str:
+    """A Structured Field string and its bare form are the same key."""
+    keys = {_unquote(value.strip(" \t")) for value in header_values}
+    if len(keys) != 1:
+        raise ApiError("IDEMPOTENCY_KEY_INVALID")
+    return check_key(keys.pop())
+
+
+def _unquote(value: str) -> str:
+    if not value.startswith('"'):
+        return value
+    # An open quote, or a list of quoted keys, could mean more than one thing.
+    if (quoted := _QUOTED.fullmatch(value)) is None:
+        raise ApiError("IDEMPOTENCY_KEY_INVALID")
+    return re.sub(r"\\(.)", r"\1", quoted[1])
+
+
+class ScopedKey:
+    """One caller's key for one use case. Only `scope` is ever stored."""
+
+    def __init__(
+        self, keyring: Keyring, caller: Caller, use_case: str, key: str, realm: str = ""
+    ) -> None:
+        self._keyring = keyring
+        self._parts = (keyring.tenant(caller), keyring.principal(caller, realm), use_case, key)
+        self.scope = Scope(*self._parts[:3], keyring.digest("key", *self._parts))
+
+    def sealing_key(self) -> bytes:
+        """It needs the key itself, so the table and the secret together open no response."""
+        return self._keyring.digest("response", *self._parts)
+
+    def derived(self) -> str:
+        """The same on every attempt, and shaped as a UUID, which every provider takes."""
+        return str(uuid.UUID(bytes=self._keyring.digest("derived", *self._parts)[:16], version=4))

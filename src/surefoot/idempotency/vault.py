@@ -1,0 +1,49 @@
+"""Sealing a result into its record, and opening it again."""
+
+from surefoot.errors import ApiError, Outage
+from surefoot.idempotency.keys import ScopedKey
+from surefoot.idempotency.result import Result
+from surefoot.keyring import seal, unseal
+from surefoot.logs import logger
+from surefoot.storage.objects import ObjectStore
+from surefoot.storage.records import Record, State
+
+LARGEST_IN_ROW = 8 * 1024
+LARGEST_STORED = 10 * 1024 * 1024
+
+
+class Vault:
+    def __init__(self, objects: ObjectStore | None) -> None:
+        self.objects = objects
+        self._warned_about: set[str] = set()
+
+    async def seal(self, key: ScopedKey, request_hash: bytes, result: Result, ttl: float) -> Record:
+        """A large result's object is written here, before the row that names it can commit."""
+        status, body = result.status, result.body
+        sealed = name = None
+        if body is not None and len(body) <= LARGEST_STORED:
+            sealed = seal(key.sealing_key(), result.encode(), request_hash)
+            if len(body) > LARGEST_IN_ROW and (name := await self._put(key, sealed, ttl)):
+                sealed = None
+        return Record(request_hash, State.DONE, int(ttl * 1000), None, None, status, sealed, name)
+
+    async def open(self, key: ScopedKey, record: Record) -> Result:
+        sealed = record.response
+        if record.response_object is not None:
+            if self.objects is None:
+                raise Outage("a stored response is in the object store; set APP_OBJECT_STORE")
+            sealed = await self.objects.get(record.response_object)
+        if sealed is None or record.status is None:
+            raise ApiError("IDEMPOTENT_RESULT_UNAVAILABLE")
+        return Result.decode(record.status, unseal(key.sealing_key(), sealed, record.request_hash))
+
+    async def _put(self, key: ScopedKey, sealed: bytes, ttl: float) -> str | None:
+        if self.objects is not None:
+            return await self.objects.put(sealed, ttl)
+        if key.scope.use_case not in self._warned_about:
+            self._warned_about.add(key.scope.use_case)
+            logger.warning(
+                "Responses of %s are above 8 KiB and stay in the database; set APP_OBJECT_STORE.",
+                key.scope.use_case,
+            )
+        return None

@@ -1,0 +1,36 @@
+"""Durations and sizes as people write them."""
+
+import re
+from datetime import timedelta
+
+Duration = str | timedelta
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
+_BYTES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
+_QUANTITY = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) *([a-z]*)")
+
+
+def parse_duration(value: Duration) -> float:
+    """Return seconds."""
+    if isinstance(value, timedelta) and value >= timedelta(0):
+        return value.total_seconds()
+    match = _QUANTITY.fullmatch(str(value).strip().lower())
+    if match is None or match[2] not in _SECONDS:
+        raise ValueError("write a duration such as 200ms, 30s, 90m, 24h or 3d")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def format_duration(seconds: float) -> str:
+    for unit in "hms":
+        if seconds and seconds % _SECONDS[unit] == 0:
+            return f"{int(seconds // _SECONDS[unit])}{unit}"
+    return f"{round(seconds * 1000)}ms"
+
+
+def parse_size(value: str | int) -> int:
+    """Return bytes."""
+    match = _QUANTITY.fullmatch(str(value).strip().lower())
+    if match is None or match[2] not in _BYTES:
+        raise ValueError("write a size such as 512KiB or 10MiB")
+    return int(float(match[1]) * _BYTES[match[2]])

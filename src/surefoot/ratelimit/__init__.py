@@ -1,0 +1,1 @@
+"""Counting requests and refusing those over a limit."""

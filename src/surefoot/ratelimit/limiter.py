@@ -1,0 +1,189 @@
+"""Admitting or refusing one request against all of its limits."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from surefoot.caller import Caller
+from surefoot.clock import Clock
+from surefoot.errors import BUILT_IN, ApiError, Outage
+from surefoot.keyring import Keyring
+from surefoot.logs import logger
+from surefoot.ratelimit.algorithms import Algorithm
+from surefoot.ratelimit.limits import Limit
+from surefoot.ratelimit.meter import Change, Meter
+from surefoot.telemetry import Telemetry
+
+# How long, and for how many accounts, a process trusts what the store last told it.
+_MEMORY_SECONDS, _MEMORY_SIZE = 1.0, 10_000
+
+
+class Quota(NamedTuple):
+    """A limit, the name that clients see for it, and what it spans ("" is the whole service)."""
+
+    name: str
+    limit: Limit
+    span: str
+
+
+class Account(NamedTuple):
+    """Whose requests are counted, and against what."""
+
+    subject: str
+    quotas: tuple[Quota, ...]
+
+
+class Allowance(NamedTuple):
+    """Where an account stands against the limit that is nearest to running out."""
+
+    allowed: bool
+    quota: Quota
+    remaining: int
+    reset: float
+
+
+@lru_cache(maxsize=4096)
+def make_quotas(name: str, limits: tuple[Limit, ...], span: str = "") -> tuple[Quota, ...]:
+    # Limits with one window share a counter, so only the strictest of them is kept.
+    strictest = {limit.window: limit for limit in sorted(limits, reverse=True)}
+    return tuple(
+        Quota(f"{name}-{number}" if number > 1 else name, limit, span)
+        for number, (_, limit) in enumerate(sorted(strictest.items()), 1)
+    )
+
+
+def caller_subject(keyring: Keyring, caller: Caller, realm: str = "") -> str:
+    tenant = keyring.tenant(caller)
+    if caller.kind == "api_key" and caller.org:
+        return f"{tenant}:{keyring.pseudonym('organisation', caller.org)}"
+    return f"{tenant}:{keyring.principal(caller, realm)}"
+
+
+class Limiter:
+    """Its methods give None where the store is down and requests are to go through."""
+
+    def __init__(
+        self,
+        meter: Meter,
+        algorithm: Algorithm,
+        clock: Clock,
+        telemetry: Telemetry,
+        refuse_in_outage: bool,
+    ) -> None:
+        self.meter = meter
+        self._algorithm = algorithm
+        self._clock = clock
+        self._telemetry = telemetry
+        self._refuse_in_outage = refuse_in_outage
+        self._memory: dict[Account, tuple[float, Allowance]] = {}
+
+    async def admit(
+        self, account: Account, route: str, *, unless_spent: Account | None = None
+    ) -> Allowance | None:
+        """Count a request. One that a limit refuses uses up none of the others.
+
+        `unless_spent` must have room too. It is read in the same round trip, and not counted.
+        """
+        now = self._clock.now()
+        known = self._recall(account, now)
+        if known is not None:
+            if not known.allowed:
+                return known
+            del self._memory[account]
+        changes = self._changes(account, now, 1)
+        reads = self._changes(unless_spent, now, 0) if unless_spent else []
+        counts = await self.meter.add(changes + reads)
+        if counts is None:
+            self._in_outage()
+            return None
+        allowance = self._judge(account, now, counts, uncounted=0)
+        if unless_spent and not (other := self._note(unless_spent, now, counts[len(changes) :]))[0]:
+            account, allowance = unless_spent, other
+        if not allowance.allowed:
+            refunds = [(name, -amount, lifetime) for name, amount, lifetime in changes if amount]
+            await self._record_refusal(account, allowance, route, now, refunds)
+        return allowance
+
+    async def peek(self, account: Account, route: str) -> Allowance | None:
+        """Say whether one more request would be admitted, without counting it."""
+        now = self._clock.now()
+        if (known := self._recall(account, now)) is not None:
+            return known
+        counts = await self.meter.add(self._changes(account, now, 0))
+        if counts is None:
+            self._in_outage()
+            return None
+        allowance = self._note(account, now, counts)
+        if not allowance.allowed:
+            await self._record_refusal(account, allowance, route, now, [])
+        return allowance
+
+    def refusal(self, allowance: Allowance, route: str) -> ApiError:
+        self._telemetry.count("ratelimit.refusals", route=route)
+        return ApiError("RATE_LIMIT_EXCEEDED", retry_after=allowance.reset - self._clock.now())
+
+    def _changes(self, account: Account, now: float, amount: int) -> list[Change]:
+        changes = []
+        for _, limit, span in account.quotas:
+            added = amount
+            for slot in self._algorithm.slots(limit, now):
+                name = f"{account.subject}:{span}:{limit.window}:{slot}"
+                changes.append((name, added, limit.window * 2000 + 1000))
+                added = 0
+        return changes
+
+    def _judge(self, account: Account, now: float, counts: list[int], uncounted: int) -> Allowance:
+        standings, start = [], 0
+        for quota in account.quotas:
+            end = start + len(self._algorithm.slots(quota.limit, now))
+            own, start = counts[start:end], end
+            own[0] += uncounted
+            remaining, reset = self._algorithm.judge(quota.limit, now, own)
+            standings.append((max(remaining, -1), -reset, quota))
+        # Of several refusals the last to end is reported, so that a retry then succeeds.
+        remaining, reset, quota = min(standings)
+        return Allowance(remaining >= 0, quota, max(remaining, 0), -reset)
+
+    def _note(self, account: Account, now: float, counts: list[int]) -> Allowance:
+        """Judge counters that were only read. An untouched account needs no read for a while."""
+        allowance = self._judge(account, now, counts, uncounted=1)
+        if any(counts):
+            self._memory.pop(account, None)
+        else:
+            self._remember(account, allowance, now)
+        return allowance
+
+    async def _record_refusal(
+        self,
+        account: Account,
+        allowance: Allowance,
+        route: str,
+        now: float,
+        refunds: Sequence[Change],
+    ) -> None:
+        self._remember(account, allowance, now)
+        _, limit, span = allowance.quota
+        # Counted in the store, so that one worker warns rather than each.
+        warnings = f"{account.subject}:{span}:{limit.window}:warned:{int(now // limit.window)}"
+        counts = await self.meter.add([(warnings, 1, limit.window * 1000 + 1000), *refunds])
+        if counts and counts[0] == 1:
+            logger.warning(
+                "Caller %s is over the limit of %s on %s. See %s",
+                account.subject.strip(":"),
+                limit,
+                route,
+                BUILT_IN["RATE_LIMIT_EXCEEDED"].runbook,
+            )
+
+    def _remember(self, account: Account, allowance: Allowance, now: float) -> None:
+        if len(self._memory) >= _MEMORY_SIZE:
+            self._memory.clear()
+        self._memory[account] = (min(allowance.reset, now + _MEMORY_SECONDS), allowance)
+
+    def _recall(self, account: Account, now: float) -> Allowance | None:
+        known = self._memory.get(account)
+        return known[1] if known is not None and now < known[0] else None
+
+    def _in_outage(self) -> None:
+        if self._refuse_in_outage:
+            raise Outage("the rate-limit store is down")

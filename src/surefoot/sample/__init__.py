@@ -1,0 +1,1 @@
+"""Worklogs: a small service built on Surefoot's public API alone."""

@@ -1,0 +1,35 @@
+"""The application: `uvicorn <package>.app:app`."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Literal
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+from starlette.concurrency import run_in_threadpool
+
+from . import worklogs
+from .auth import jwt_secret
+from .models import Base
+from .service import surefoot
+
+
+class ServiceStatus(BaseModel):
+    status: Literal["UP"]
+
+
+@asynccontextmanager
+async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
+    jwt_secret()
+    await run_in_threadpool(Base.metadata.create_all, surefoot.engine)
+    yield
+
+
+app = FastAPI(title="Worklogs", version="1", lifespan=lifespan)
+surefoot.install(app)
+app.include_router(worklogs.router)
+
+
+@app.get("/v1/status", tags=["status"])
+async def get_status() -> ServiceStatus:
+    return ServiceStatus(status="UP")

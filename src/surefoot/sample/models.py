@@ -1,0 +1,60 @@
+"""The table."""
+
+import hashlib
+import json
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from sqlalchemy import DateTime, Enum, String, Text, TypeDecorator, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from ulid import ULID
+
+from surefoot import Caller
+
+
+class Status(StrEnum):
+    OPEN = "OPEN"
+    DONE = "DONE"
+
+
+class UtcDateTime(TypeDecorator[datetime]):
+    """SQLite stores no time zone, so it is put back on the way out."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Any) -> datetime | None:
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)
+
+
+def owner_of(caller: Caller) -> str:
+    """One short column for the three facts that tell callers apart."""
+    identity = json.dumps([caller.tenant or "", caller.kind, caller.id])
+    return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Worklog(Base):
+    __tablename__ = "worklogs"
+
+    id: Mapped[str] = mapped_column(String(26), primary_key=True, default=lambda: str(ULID()))
+    owner: Mapped[str] = mapped_column(String(32))
+    title: Mapped[str] = mapped_column(String(200))
+    description: Mapped[str | None] = mapped_column(Text)
+    status: Mapped[Status] = mapped_column(Enum(Status, native_enum=False))
+    minutes: Mapped[int | None]
+    reference: Mapped[str | None] = mapped_column(String(200))
+    version: Mapped[int] = mapped_column()
+    created_at: Mapped[datetime] = mapped_column(UtcDateTime, default=_now)
+    updated_at: Mapped[datetime] = mapped_column(UtcDateTime, default=_now, onupdate=_now)
+
+    __table_args__ = (UniqueConstraint("owner", "reference", name="worklogs_reference"),)
+    __mapper_args__ = {"version_id_col": version}  # noqa: RUF012 - SQLAlchemy's own convention

@@ -1,0 +1,29 @@
+"""What clients send and get."""
+
+from datetime import datetime
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from .models import Status
+
+# PostgreSQL cannot store a NUL, so it is refused on SQLite too.
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+
+
+class NewWorklog(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, from_attributes=True)
+
+    title: Annotated[Text, Field(min_length=1, max_length=200)]
+    description: Annotated[Text, Field(max_length=20_000)] | None = None
+    status: Status = Status.OPEN
+    minutes: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
+    reference: Annotated[Text, Field(max_length=200)] | None = None
+
+
+class WorklogOut(NewWorklog):
+    id: str
+    version: int
+    created_at: datetime
+    updated_at: datetime

@@ -1,0 +1,35 @@
+"""One worklog at a time."""
+
+from fastapi import APIRouter, Request, Response
+from sqlalchemy.ext.asyncio import AsyncSession
+
+from surefoot import ApiError, Caller
+
+from .auth import CurrentCaller
+from .models import Worklog, owner_of
+from .schemas import NewWorklog, WorklogOut
+from .service import Session
+
+router = APIRouter(tags=["worklogs"])
+
+
+async def find(session: AsyncSession, caller: Caller, id: str) -> Worklog:
+    worklog = await session.get(Worklog, id)
+    if worklog is None or worklog.owner != owner_of(caller):
+        raise ApiError("RESOURCE_NOT_FOUND", "There is no such worklog.")
+    return worklog
+
+
+@router.post("/v1/worklogs", status_code=201)
+async def create_worklog(
+    new: NewWorklog, caller: CurrentCaller, session: Session, request: Request, response: Response
+) -> WorklogOut:
+    session.add(worklog := Worklog(owner=owner_of(caller), **new.model_dump()))
+    await session.commit()
+    response.headers["Location"] = f"{request.scope.get('root_path', '')}/v1/worklogs/{worklog.id}"
+    return WorklogOut.model_validate(worklog)
+
+
+@router.get("/v1/worklogs/{id}")
+async def get_worklog(id: str, caller: CurrentCaller, session: Session) -> WorklogOut:
+    return WorklogOut.model_validate(await find(session, caller, id))

@@ -1,0 +1,95 @@
+"""One service's configuration and its runtimes. Nothing is read or opened until it is needed."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+from sqlalchemy import URL, Engine
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from surefoot.clock import Clock
+from surefoot.errors import ErrorCode, Registry
+from surefoot.portal import Portal
+from surefoot.runtime import Runtime
+from surefoot.settings import Settings, read_settings
+from surefoot.storage.database import Database, SessionFactory
+from surefoot.telemetry import Telemetry
+
+
+class Service:
+    def __init__(
+        self,
+        *,
+        database: str | URL | Engine | AsyncEngine | None,
+        errors: Iterable[ErrorCode],
+        sessions: SessionFactory | None,
+        sync_sessions: SessionFactory | None,
+        commit_on_success: bool,
+        settings: dict[str, Any],
+    ) -> None:
+        if isinstance(database, str):
+            settings, database = {**settings, "database_url": database}, None
+        self._given_database, self._given_settings = database, settings
+        self._own_errors = tuple(errors)
+        self._sessions = (sessions, sync_sessions)
+        self.commit_on_success = commit_on_success
+        self.clock = Clock()
+        self.portal = Portal()
+        # Called once for each runtime that serves an app, after the app's own start-up.
+        self.when_serving: list[Callable[[Runtime], None]] = []
+        self._runtimes: dict[asyncio.AbstractEventLoop, tuple[Runtime, asyncio.Task[None]]] = {}
+
+    @cached_property
+    def settings(self) -> Settings:
+        settings = read_settings(self._given_settings)
+        settings.check_ttl(settings.idempotency_ttl, "APP_IDEMPOTENCY_TTL")
+        return settings
+
+    @cached_property
+    def errors(self) -> Registry:
+        return Registry(self._own_errors)
+
+    @cached_property
+    def database(self) -> Database:
+        return Database(self._given_database, self.settings, self.clock, *self._sessions)
+
+    @cached_property
+    def telemetry(self) -> Telemetry:
+        return Telemetry()
+
+    async def runtime(self) -> Runtime:
+        """This event loop's runtime, started. A test client may bring a new loop per request."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._runtimes:
+            blocking = loop is self.portal.loop
+            runtime = Runtime(self.database, self.errors, self.telemetry, blocking=blocking)
+            keeper = loop.create_task(self._keep(runtime), context=contextvars.Context())
+            self._runtimes[loop] = (runtime, keeper)
+        runtime = self._runtimes[loop][0]
+        if not runtime.is_ready:
+            await runtime.start()
+        return runtime
+
+    async def aclose(self) -> None:
+        if running := self._runtimes.get(asyncio.get_running_loop()):
+            # A task that is cancelled before its first step never reaches its `finally`.
+            await asyncio.sleep(0)
+            running[1].cancel()
+            await asyncio.wait([running[1]])
+
+    def close(self) -> None:
+        if self.portal.loop is not None:
+            self.portal.call(self.aclose())
+            self.portal.stop()
+
+    async def _keep(self, runtime: Runtime) -> None:
+        """A loop cancels its tasks as it ends, so this also cleans up where no lifespan runs."""
+        try:
+            await asyncio.Event().wait()
+        finally:
+            try:
+                await runtime.close()
+            finally:
+                del self._runtimes[asyncio.get_running_loop()]

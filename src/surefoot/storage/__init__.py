@@ -1,0 +1,1 @@
+"""Engines, transactions, tables, counters and objects."""

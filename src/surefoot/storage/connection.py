@@ -1,0 +1,286 @@
+"""A connection whose COMMIT can be held back.
+
+This is the one module that overrides SQLAlchemy's internals. Working beneath the session is
+what lets an app keep its own session class and its own `commit()` calls.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import Connection, CursorResult, Engine
+from sqlalchemy.util import await_
+
+from surefoot.errors import Outage
+from surefoot.storage.engines import PATIENCE
+from surefoot.storage.sql import Sql
+
+if TYPE_CHECKING:
+    from surefoot.storage.lane import Lane
+
+_LEADING_NOISE = r"(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*+"
+_CHANGES_ROWS = re.compile(
+    _LEADING_NOISE + r"(?:(?:insert|update|delete|merge|replace|truncate)\b"
+    r"|with\b.*\b(?:insert\s+into|update\s+\S+\s+set|delete\s+from)\b)",
+    re.IGNORECASE | re.DOTALL,
+)
+_ONLY_READS = re.compile(_LEADING_NOISE + r"(?:select|with|pragma|explain)\b", re.I | re.DOTALL)
+_RETAKE_LOCK = Sql("SELECT pg_try_advisory_xact_lock(:lock)")
+
+
+@dataclass(slots=True)
+class TransactionState:
+    """What a unit of work asks of its connections, and what they have seen it do."""
+
+    # commit() marks a savepoint; only `commit_for_real` commits.
+    held: bool = False
+    # The transaction counts as writing from its first statement, not from its first write.
+    eager: bool = False
+    # The key's advisory lock, taken again after a rollback() has let it go.
+    lock: int | None = None
+    # Milliseconds that PostgreSQL lets the writing transaction idle; 0 is for ever.
+    idle_limit: int = 0
+    patience: float = PATIENCE
+    changed: bool = False
+    committed: bool = False
+    rolled_back: bool = False
+
+
+class ManagedConnection(Connection):
+    _writing = False
+    _holds_writer = False
+    # Marked work exists; a savepoint was ever set; one stands at the last mark; work follows it.
+    _marked = _has_savepoint = _savepoint_current = _unmarked_work = False
+    _lost = False
+
+    def __init__(self, engine: Engine, lane: "Lane", state: TransactionState) -> None:
+        self.lane = lane
+        self.state = state
+        super().__init__(engine)
+
+    @property
+    def on_sqlite(self) -> bool:
+        return self.lane.writer is not None
+
+    def run(self, sql: Sql, **parameters: Any) -> Sequence[Sequence[Any]]:
+        """Run a statement of the library's. If it fails, the whole transaction is gone."""
+        if sql.writes and self.on_sqlite:
+            self.begin_writing()
+        statement, order = sql.compile(self.dialect)
+        parameters["skew"] = self.lane.clock.skew_ms
+        values = parameters if order is None else [parameters[name] for name in order]
+        return self._run_on_driver(statement, values)
+
+    def begin_writing(self, *, bounded: bool = False) -> None:
+        """On SQLite, become the one writer. On PostgreSQL, bound how long locks can be held.
+
+        `bounded` says that the caller's next statement sets that bound itself.
+        """
+        if self._writing:
+            return
+        state, writer = self.state, self.lane.writer
+        if writer is not None:
+            if self.lane.is_async:
+                self._holds_writer = await_(writer.enter(state.patience))
+            else:
+                self._holds_writer = writer.enter_blocking(state.patience)
+            if not self._holds_writer:
+                raise Outage("SQLite's writer stayed busy")
+            self._run_on_driver("BEGIN IMMEDIATE")
+        elif not bounded:
+            self._run_on_driver(
+                f"SET LOCAL idle_in_transaction_session_timeout = {state.idle_limit:d}"
+            )
+            if state.lock is not None:
+                self.run(_RETAKE_LOCK, lock=state.lock)
+        self._writing = True
+
+    def commit_for_real(self) -> None:
+        self._refuse_if_lost()
+        try:
+            self.dialect.do_commit(self.connection)
+        except BaseException as error:
+            self._fail(error, "COMMIT")
+        self._ended()
+
+    def discard_unmarked_work(self) -> None:
+        if self._unmarked_work:
+            self._rollback_impl()
+
+    def release(self) -> None:
+        """Give the connection back, rolling back whatever was not committed for real."""
+        self._marked = self._lost = False
+        try:
+            super().close()
+        finally:
+            self._ended()
+
+    # What follows is called by SQLAlchemy on behalf of the app's session.
+
+    def close(self) -> None:
+        if not self.state.held:
+            self.release()
+        elif transaction := self.get_transaction():
+            transaction.close()
+
+    def _begin_impl(self, transaction: Any) -> None:
+        # On SQLite an app's own "begin" hook would send a second BEGIN.
+        if not self.on_sqlite:
+            super()._begin_impl(transaction)
+        self._before_statement(writes=False)
+
+    def _execute_context(
+        self, dialect: Any, constructor: Any, statement: Any, *args: Any, **kwargs: Any
+    ) -> CursorResult[Any]:
+        text = statement if isinstance(statement, str) else statement.string
+        changes_rows = _CHANGES_ROWS.match(text) is not None
+        if self._transaction is None:
+            self._autobegin()
+        self._before_statement(changes_rows or (self.on_sqlite and _needs_writer(statement, text)))
+        try:
+            result = super()._execute_context(dialect, constructor, statement, *args, **kwargs)
+        except BaseException:
+            # SQLite rolls the whole transaction back by itself on some errors, a full disk for one.
+            if self._holds_writer and not self._sqlite_transaction_stands():
+                self._lost = self._marked
+                self._ended()
+            raise
+        if changes_rows and (result.returns_rows or result.rowcount != 0):
+            self.state.changed = True
+        return result
+
+    def _commit_impl(self) -> None:
+        if self.state.held:
+            self._refuse_if_lost()
+            self._marked = self._marked or self._unmarked_work
+            self._savepoint_current = self._unmarked_work = False
+        else:
+            super()._commit_impl()
+            self._ended()
+        self.state.committed = True
+
+    def _rollback_impl(self) -> None:
+        self.state.rolled_back = True
+        if self._marked and not self._lost and not self.invalidated:
+            if self._unmarked_work:
+                self._run_on_driver("ROLLBACK TO SAVEPOINT surefoot_mark")
+                self._unmarked_work = False
+            return
+        self._lost = self._lost or self._marked
+        try:
+            super()._rollback_impl()
+        finally:
+            self._ended()
+
+    def _revalidate_connection(self) -> Any:
+        # A new connection would carry on without the claim and without the marked work.
+        if self.state.held:
+            raise Outage("the database connection was lost")
+        return super()._revalidate_connection()
+
+    def execution_options(self, **options: Any) -> Connection:
+        # Drivers roll back to change it, which would drop the claim unnoticed.
+        if self.state.held and "isolation_level" in options:
+            raise RuntimeError(
+                "On a keyed route the transaction has begun before the handler runs. "
+                "Set the isolation level on the engine that you give to Surefoot."
+            )
+        return super().execution_options(**options)
+
+    def _before_statement(self, writes: bool) -> None:
+        self._refuse_if_lost()
+        if writes or self.state.eager:
+            self.begin_writing()
+        # Set only now, so that the usual handler, which ends with commit(), pays for none.
+        if self._marked and not self._savepoint_current:
+            if self._has_savepoint:
+                self._run_on_driver("RELEASE SAVEPOINT surefoot_mark")
+            self._run_on_driver("SAVEPOINT surefoot_mark")
+            self._has_savepoint = self._savepoint_current = True
+        self._unmarked_work = True
+
+    def _run_on_driver(self, statement: str, values: Any = ()) -> Sequence[Sequence[Any]]:
+        self._refuse_if_lost()
+        connection = self.connection
+        try:
+            if self.dialect.driver == "aiosqlite":
+                # One trip to the connection's thread, where a cursor makes four.
+                driver: Any = connection.driver_connection
+                return await_(driver.execute_fetchall(statement, values))  # type: ignore[no-any-return]
+            cursor = connection.cursor()
+            cursor.execute(statement, values)
+            return cursor.fetchall() if cursor.description else ()
+        except BaseException as error:
+            self._fail(error, statement)
+            raise
+
+    def _fail(self, error: BaseException, statement: str) -> None:
+        """End the transaction, then raise the error as SQLAlchemy would."""
+        self._lost = self._marked
+        try:
+            if isinstance(error, Exception):
+                with suppress(Exception):
+                    self.dialect.do_rollback(self.connection)
+            self._handle_dbapi_exception(error, statement, None, None, None, is_sub_exec=True)
+        finally:
+            self._ended()
+
+    def _refuse_if_lost(self) -> None:
+        if self._lost:
+            raise Outage("the transaction was lost")
+
+    def _sqlite_transaction_stands(self) -> bool:
+        if self.invalidated:
+            return False
+        driver: Any = self.connection.driver_connection
+        return bool(driver.in_transaction)
+
+    def _ended(self) -> None:
+        self._writing = self._marked = self._unmarked_work = False
+        self._has_savepoint = self._savepoint_current = False
+        if self._holds_writer and self.lane.writer is not None:
+            self._holds_writer = False
+            self.lane.writer.leave()
+
+
+def _needs_writer(statement: Any, text: str) -> bool:
+    # SQLite has no FOR UPDATE; taking the writer gives the same protection.
+    locks_rows = getattr(getattr(statement, "statement", None), "_for_update_arg", None)
+    return locks_rows is not None or _ONLY_READS.match(text) is None
+
+
+class DeferredHooks:
+    """Stands in for a session's `after_commit` listeners until the real COMMIT."""
+
+    def __init__(self, session: Any, state: TransactionState) -> None:
+        self._session, self._state = session, state
+        self._listeners = session.dispatch.after_commit.for_modify(session.dispatch)
+        session.dispatch.after_commit = self
+
+    def __call__(self, session: Any) -> None:
+        if not session.in_nested_transaction():
+            self._state.committed = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._listeners, name)
+
+    def restore(self) -> None:
+        self._session.dispatch.after_commit = self._listeners
+
+    def fire(self) -> None:
+        self._listeners(self._session)
+
+
+def remember_versioned(session: Any, found: list[Any], most: int = 16) -> None:
+    """Collect the first versioned rows that a session loads or inserts; it holds them weakly."""
+
+    def note(_session: Any, state: Any) -> None:
+        if state.mapper.version_id_col is not None and len(found) < most:
+            found.append(state.obj())
+
+    dispatch = session.dispatch
+    # event.listen() would cost a request more than the rest of its ETag.
+    dispatch.loaded_as_persistent.for_modify(dispatch).listeners.append(note)
+    dispatch.pending_to_persistent.for_modify(dispatch).listeners.append(note)

@@ -1,0 +1,82 @@
+"""One engine, and the way to run code on it from an event loop.
+
+Database logic is written once, as plain blocking code. A lane runs it in a greenlet where the
+driver is async and in a thread where it is not.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from sqlalchemy import Engine, QueuePool
+from sqlalchemy.util import greenlet_spawn
+
+from surefoot.clock import Clock
+from surefoot.storage.connection import ManagedConnection, TransactionState
+from surefoot.storage.turnstile import Turnstile
+
+T = TypeVar("T")
+
+# Below the 40 threads that FastAPI runs `def` handlers in, so that a holder always finds one.
+_MOST_SYNC_PLACES = 32
+
+
+class Lane:
+    def __init__(
+        self,
+        engine: Engine,
+        clock: Clock,
+        *,
+        writer: Turnstile | None,
+        idle_limit: float,
+        sessions: Callable[..., Any] | None = None,
+    ) -> None:
+        self.engine = engine
+        self.clock = clock
+        self.writer = writer
+        self.idle_limit_ms = int(idle_limit * 1000)
+        self.sessions = sessions
+        self.is_async = engine.dialect.is_async
+        capacity = _capacity(engine)
+        if not self.is_async:
+            capacity = min(capacity, _MOST_SYNC_PLACES)
+        # Requests queue here rather than in the pool, where each would block a thread.
+        self.places = Turnstile(capacity)
+        self._threads = ThreadPoolExecutor(capacity + 8, "surefoot")
+
+    def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
+        if self.is_async:
+            return greenlet_spawn(function, *args)
+        run = contextvars.copy_context().run
+        return asyncio.get_running_loop().run_in_executor(self._threads, run, function, *args)
+
+    def transact(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
+        """Run `function(connection, *args)` in a transaction of its own."""
+        return self.call(self.transact_here, function, *args)
+
+    def transact_here(self, function: Callable[..., T], *args: Any) -> T:
+        connection = ManagedConnection(self.engine, self, self.new_state())
+        try:
+            result = function(connection, *args)
+            connection.commit_for_real()
+            return result
+        finally:
+            connection.release()
+
+    def new_state(self) -> TransactionState:
+        return TransactionState(idle_limit=self.idle_limit_ms)
+
+    async def close(self) -> None:
+        if self.is_async:
+            await self.call(self.engine.dispose)
+        else:
+            self.engine.dispose()
+
+
+def _capacity(engine: Engine) -> int:
+    pool = engine.pool
+    if isinstance(pool, QueuePool) and pool.size() > 0 and pool._max_overflow >= 0:
+        return pool.size() + pool._max_overflow
+    return 100

@@ -1,0 +1,132 @@
+"""The idempotency table: every statement that touches it."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from surefoot.storage.connection import ManagedConnection
+from surefoot.storage.sql import Sql
+
+REAP_BATCH = 500
+
+
+class State(StrEnum):
+    RUNNING = "running"
+    DONE = "done"
+    UNKNOWN = "unknown"
+
+
+class Scope(NamedTuple):
+    tenant: str
+    principal: str
+    use_case: str
+    key_digest: bytes
+
+
+class Record(NamedTuple):
+    """The two times are milliseconds left: from now, on the database's clock."""
+
+    request_hash: bytes
+    state: str
+    expires_in: int
+    owner: str | None = None
+    lease_left: int | None = None
+    status: int | None = None
+    response: bytes | None = None
+    response_object: str | None = None
+
+
+_COLUMNS = """request_hash, state, expires_at - {now}, owner, lease_until - {now},
+    status, response, response_object"""
+_IN_SCOPE = """tenant = :tenant AND principal = :principal AND use_case = :use_case
+    AND key_digest = :key_digest"""
+
+_FIND = Sql(f"SELECT {_COLUMNS} FROM {{own}}idempotency_keys WHERE {_IN_SCOPE}")
+_CLAIM = Sql(f"""
+    SELECT locked, {_COLUMNS} FROM (
+        SELECT locked, (stored).*
+        FROM surefoot.claim(:lock, :idle_limit, :tenant, :principal, :use_case, :key_digest)
+    ) AS claimed
+""")
+# The UNIQUE constraint has the last word. A row gives way only if it has expired, or if it is
+# unfinished and still belongs to `fence`: the writer itself, or a predecessor found dead.
+_SAVE = Sql("""
+    INSERT INTO {own}idempotency_keys AS k (
+        tenant, principal, use_case, key_digest, request_hash, state, owner, lease_until,
+        status, response, response_object, created_at, expires_at
+    ) VALUES (
+        :tenant, :principal, :use_case, :key_digest, :request_hash, :state, :owner,
+        {now} + :lease_left, :status, :response, :response_object, {now}, {now} + :expires_in
+    )
+    ON CONFLICT (tenant, principal, use_case, key_digest) DO UPDATE SET
+        request_hash = excluded.request_hash, state = excluded.state, owner = excluded.owner,
+        lease_until = excluded.lease_until, status = excluded.status,
+        response = excluded.response, response_object = excluded.response_object,
+        created_at = excluded.created_at, expires_at = excluded.expires_at
+    WHERE (k.state <> 'running' AND k.expires_at <= excluded.created_at)
+        OR (k.state <> 'done' AND k.owner = :fence)
+    RETURNING 1
+""")
+_FREE = Sql(f"""
+    DELETE FROM {{own}}idempotency_keys WHERE {_IN_SCOPE} AND owner = :owner AND state <> 'done'
+    RETURNING 1
+""")
+_DOUBT = Sql(f"""
+    UPDATE {{own}}idempotency_keys SET state = 'unknown' WHERE {_IN_SCOPE} AND owner = :owner
+""")
+# A running row gets a day's grace, as its handler may outlast a short TTL.
+_EXPIRED = """FROM {own}idempotency_keys WHERE expires_at <= (SELECT {now})
+    AND (state <> 'running' OR expires_at <= {now} - 86400000)"""
+_REAP = Sql(
+    f"""DELETE FROM {{own}}idempotency_keys
+    WHERE rowid IN (SELECT rowid {_EXPIRED} LIMIT {REAP_BATCH}) RETURNING response_object""",
+    postgresql=f"""DELETE FROM {{own}}idempotency_keys WHERE ctid = ANY (ARRAY(
+        SELECT ctid {_EXPIRED} ORDER BY expires_at LIMIT {REAP_BATCH} FOR UPDATE SKIP LOCKED
+    )) RETURNING response_object""",
+)
+
+
+def find(connection: ManagedConnection, scope: Scope) -> Record | None:
+    rows = connection.run(_FIND, **scope._asdict())
+    return _record(rows[0]) if rows else None
+
+
+def claim(connection: ManagedConnection, scope: Scope) -> tuple[bool, Record | None]:
+    """Try to lock the scope until the transaction ends, and give the record that it has."""
+    if connection.on_sqlite:
+        # A replay has no need to queue for the writer.
+        record = find(connection, scope)
+        if record is not None and record.state == State.DONE and record.expires_in > 0:
+            return False, record
+        connection.begin_writing()
+        return True, find(connection, scope)
+    state = connection.state
+    state.lock = int.from_bytes(scope.key_digest[:8], signed=True)
+    connection.begin_writing(bounded=True)
+    (row,) = connection.run(
+        _CLAIM, lock=state.lock, idle_limit=str(state.idle_limit), **scope._asdict()
+    )
+    return row[0], None if row[1] is None else _record(row[1:])
+
+
+def save(connection: ManagedConnection, scope: Scope, record: Record, fence: str | None) -> bool:
+    """False means that somebody else's record stands."""
+    return bool(connection.run(_SAVE, fence=fence, **scope._asdict(), **record._asdict()))
+
+
+def free(connection: ManagedConnection, scope: Scope, owner: str) -> bool:
+    return bool(connection.run(_FREE, owner=owner, **scope._asdict()))
+
+
+def doubt(connection: ManagedConnection, scope: Scope, owner: str) -> None:
+    connection.run(_DOUBT, owner=owner, **scope._asdict())
+
+
+def reap(connection: ManagedConnection) -> list[str | None]:
+    """Delete a batch of expired rows, and give the object that each one named."""
+    return [row[0] for row in connection.run(_REAP)]
+
+
+def _record(row: Sequence[Any]) -> Record:
+    # psycopg2 hands bytea over as a memoryview.
+    return Record(*[bytes(value) if type(value) is memoryview else value for value in row])  # type: ignore[arg-type]

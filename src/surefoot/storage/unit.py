@@ -1,0 +1,212 @@
+"""A unit of work: the session that a handler is given, and the transaction beneath it."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from sqlalchemy import Engine
+from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
+from sqlalchemy.orm import Session
+
+from surefoot.errors import ApiError, Outage
+from surefoot.logs import logger
+from surefoot.storage.connection import DeferredHooks, ManagedConnection
+from surefoot.storage.engines import PATIENCE
+from surefoot.storage.lane import Lane
+
+T = TypeVar("T")
+
+
+class _UnitEngine(Engine):
+    """The lane's engine as one session sees it: its connections are the unit's."""
+
+    def __init__(self, unit: "Unit") -> None:
+        engine = unit.lane.engine
+        vars(self).update(vars(engine))
+        self.pool, self._has_events = engine.pool, engine._has_events
+        self._unit = unit
+
+    def connect(self) -> ManagedConnection:
+        return self._unit.connection()
+
+
+class Unit:
+    """Until `hold` and after it ends, the session behaves as any other."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+        self.state = lane.new_state()
+        self.sync_session: Session | None = None
+        self._session: Session | AsyncSession | None = None
+        self._engine: Engine = _UnitEngine(self)
+        self._pinned: ManagedConnection | None = None
+        self._hooks: DeferredHooks | None = None
+        self._has_place = False
+        # A thread runs on when its task is cancelled, and the clean-up must wait for it.
+        self._busy = threading.Lock()
+
+    @property
+    def session(self) -> Any:
+        if self._session is None:
+            make, is_async = self.lane.sessions, self.lane.is_async
+            bind = AsyncEngine(self._engine) if is_async else self._engine
+            if make is None:
+                # An async session cannot reload what a commit expired, so nothing expires.
+                default: Any = AsyncSession if is_async else Session
+                self._session = default(bind, expire_on_commit=False)
+            else:
+                self._session = make(bind=bind)
+            self.sync_session = getattr(self._session, "sync_session", self._session)
+            self._defer_hooks()
+        return self._session
+
+    def connection(self) -> ManagedConnection:
+        if not self.state.held:
+            return ManagedConnection(self._engine, self.lane, self.state)
+        if self._pinned is None:
+            self._pinned = ManagedConnection(self._engine, self.lane, self.state)
+        return self._pinned
+
+    async def reserve(self) -> None:
+        """Queue for one of the pool's connections."""
+        # One who has a connection already must not queue behind those who wait for it.
+        if self._has_place or self._pinned or self._session_connection():
+            return
+        started = time.monotonic()
+        self._has_place = await self.lane.places.enter(PATIENCE)
+        if not self._has_place:
+            raise Outage("no database connection came free")
+        self.state.patience = PATIENCE - (time.monotonic() - started)
+
+    def hand_to_handler(self, *, eager: bool) -> None:
+        """What authentication did with the session is not the handler's doing."""
+        state = self.state
+        state.eager = eager
+        state.changed = state.committed = state.rolled_back = False
+
+    def hold(self) -> None:
+        """From now on `commit()` only marks. A transaction that is open carries on."""
+        self._pinned = self._pinned or self._session_connection()
+        self.state.held = True
+        self._defer_hooks()
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Run `function(connection, *args)` in the held transaction."""
+        await self.reserve()
+        return await self._call(lambda: function(self.connection(), *args))
+
+    async def settle_changes(self, commit_them: bool) -> None:
+        """After a success: rows that were changed and never committed must not vanish silently."""
+        session, state = self.sync_session, self.state
+        if session is None:
+            return
+        if commit_them:
+            if session.in_transaction():
+                await self._call(session.commit)
+        elif not (state.committed or state.rolled_back) and (state.changed or _pending(session)):
+            logger.error(
+                "The handler changed rows and succeeded, but never called commit() or rollback(). "
+                "Call one, or pass Surefoot(commit_on_success=True)."
+            )
+            raise ApiError("INTERNAL_ERROR")
+
+    async def commit(self, record: Callable[[ManagedConnection], bool] | None = None) -> bool:
+        """Commit the marked work together with `record`, or neither if that returns False."""
+        try:
+            if record is None and self._pinned is None and not self.state.committed:
+                self._let_go()
+                return True
+            return await self._call(self._commit, record)
+        finally:
+            self._leave()
+
+    async def step_aside(self) -> None:
+        """Give the connection back before a wait, keeping what authentication has written."""
+        if self.state.changed and (connection := self._pinned or self._session_connection()):
+            await self._call(connection.commit_for_real)
+            self.state.changed = False
+        await self.release()
+
+    async def release(self) -> None:
+        """End the transaction and give the connection back. Loaded objects stay usable."""
+        try:
+            if self._pinned or self._busy.locked() or self._session_connection(any_bind=True):
+                await self._call(self._let_go)
+            else:
+                self._let_go()
+        finally:
+            self._leave()
+
+    async def close(self) -> None:
+        await self.release()
+        if self.sync_session is not None:
+            self.sync_session.close()
+
+    def _commit(self, record: Callable[[ManagedConnection], bool] | None) -> bool:
+        hooks = self._hooks if self.state.committed else None
+        try:
+            self._end_session_transaction()
+            if record is not None or self._pinned is not None:
+                connection = self.connection()
+                connection.discard_unmarked_work()
+                if record is not None and not record(connection):
+                    return False
+                connection.commit_for_real()
+        finally:
+            self._let_go()
+        try:
+            if hooks is not None:
+                hooks.fire()
+        except Exception:
+            logger.exception("An after_commit hook failed; the commit stands.")
+        return True
+
+    def _let_go(self) -> None:
+        pinned, self._pinned = self._pinned, None
+        self.state.held = self.state.eager = False
+        self.state.lock = None
+        if self._hooks is not None:
+            self._hooks.restore()
+            self._hooks = None
+        try:
+            self._end_session_transaction()
+        finally:
+            if pinned is not None:
+                pinned.release()
+
+    def _end_session_transaction(self) -> None:
+        # close(), unlike rollback(), expires nothing: the caller's row must stay readable.
+        session = self.sync_session
+        while session and (inner := session.get_nested_transaction() or session.get_transaction()):
+            inner.close()
+
+    def _session_connection(self, any_bind: bool = False) -> Any:
+        transaction = self.sync_session and self.sync_session.get_transaction()
+        for connection in transaction.connections if transaction else ():
+            if any_bind or connection.engine is self._engine:
+                return connection
+        return None
+
+    def _defer_hooks(self) -> None:
+        if self.state.held and self._hooks is None and self.sync_session is not None:
+            self._hooks = DeferredHooks(self.sync_session, self.state)
+
+    def _leave(self) -> None:
+        if self._has_place:
+            self._has_place = False
+            self.lane.places.leave()
+
+    async def _call(self, function: Callable[..., T], *args: Any) -> T:
+        if self.lane.is_async:
+            return await self.lane.call(function, *args)
+
+        def alone() -> T:
+            with self._busy:
+                return function(*args)
+
+        return await self.lane.call(alone)
+
+
+def _pending(session: Session) -> bool:
+    return bool(session.new or session.deleted or any(map(session.is_modified, session.dirty)))

@@ -1,0 +1,87 @@
+"""The outermost layer: start-up, shutdown, and the headers that every response has."""
+
+from typing import TYPE_CHECKING
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from surefoot.errors import ConfigurationError
+from surefoot.logs import request_id
+from surefoot.storage.faults import explain
+from surefoot.web.caching import merge_vary
+from surefoot.web.visit import SCOPE_KEY, Visit
+
+if TYPE_CHECKING:
+    from surefoot.web.site import Site
+
+# The server sends its own Date, and would send the app's as well.
+_DROPPED = frozenset({b"date", b"server", b"x-powered-by", b"x-request-id"})
+
+
+class Edge:
+    def __init__(self, app: ASGIApp, site: "Site") -> None:
+        self.app = app
+        self._site = site
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._lifespan(scope, receive, send)
+        if scope["type"] != "http" or SCOPE_KEY in scope:
+            return await self.app(scope, receive, send)
+        scope[SCOPE_KEY] = visit = Visit(scope, receive)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = self._complete(message.get("headers", ()), visit)
+            await send(message)
+
+        token = request_id.set(visit.request_id.decode())
+        await self.app(scope, receive, send_with_headers)
+        # After an exception it stays set, so that the server's own log record has it.
+        request_id.reset(token)
+        return None
+
+    def _complete(self, own: list[tuple[bytes, bytes]], visit: Visit) -> list[tuple[bytes, bytes]]:
+        if not (visit.exchange or self._site).setup.envelope:
+            # An app that has clients keeps its own headers, a request id among them.
+            names = {name for name, _ in own}
+            return [*own, *(header for header in visit.reply_headers if header[0] not in names)]
+        headers, vary, cache_control = [], b"", [(b"cache-control", b"no-store")]
+        for header in own:
+            name = header[0]
+            if name == b"vary":
+                vary += header[1] + b","
+            elif name not in _DROPPED:
+                headers.append(header)
+                if name == b"cache-control":
+                    cache_control = []
+        return [*headers, *cache_control, (b"vary", merge_vary(vary)), *visit.reply_headers]
+
+    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._site.setup.service
+        startup = [await receive()]
+
+        async def receive_startup_first() -> Message:
+            return startup.pop() if startup else await receive()
+
+        async def send_when_done(message: Message) -> None:
+            if message["type"] == "lifespan.startup.complete":
+                await self._site.runtime()
+            else:
+                await service.aclose()
+            await send(message)
+
+        try:
+            self._site.refresh()
+            # Ready before the app's own start-up, which may use it.
+            await service.runtime()
+        except Exception as error:
+            await send_when_done({"type": "lifespan.startup.failed", "message": _one_line(error)})
+            raise
+        await self.app(scope, receive_startup_first, send_when_done)
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, ConfigurationError):
+        return str(error)
+    cause = " ".join(str(getattr(error, "orig", error)).split()) or type(error).__name__
+    return f"{'The database cannot be reached' if explain(error) else 'Start-up failed'}: {cause}"

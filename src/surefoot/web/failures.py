@@ -1,0 +1,96 @@
+"""FastAPI's own kinds of failure, as entries of the registry."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, get_args
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exception_handlers import (
+    http_exception_handler,
+    request_validation_exception_handler,
+)
+from fastapi.exceptions import RequestValidationError
+from pydantic_core.core_schema import ErrorType
+from starlette.exceptions import HTTPException
+
+from surefoot.errors import MAX_VIOLATIONS, ApiError, general_code, invalid, violation
+
+_PYDANTIC_KINDS = frozenset(get_args(ErrorType))
+_PARSING_FAILED = "There was an error parsing the body"
+
+
+def replace_default_handlers(app: FastAPI) -> None:
+    """Handlers that the app added stay. What they return is enveloped afterwards."""
+    handlers = app.exception_handlers
+    if handlers.get(HTTPException) is http_exception_handler:
+        handlers[HTTPException] = _on_http_exception
+    if handlers.get(RequestValidationError) is request_validation_exception_handler:
+        handlers[RequestValidationError] = _on_validation_error
+
+
+async def _on_http_exception(request: Request, error: HTTPException) -> Response:
+    if error.status_code < 400 or request.scope["type"] != "http":
+        return await http_exception_handler(request, error)
+    # Starlette's form parser raises from within its own exception's handler.
+    unparseable = error.detail == _PARSING_FAILED or "MultiPart" in type(error.__context__).__name__
+    if error.status_code == 400 and unparseable:
+        raise ApiError("MALFORMED_REQUEST") from None
+    raise from_status(error.status_code, error.detail, error.headers) from None
+
+
+async def _on_validation_error(_request: Request, error: RequestValidationError) -> Response:
+    faults = error.errors()
+    if isinstance(error.__cause__, json.JSONDecodeError):
+        raise ApiError("MALFORMED_REQUEST", "The body is not valid JSON.") from None
+    # A dependency that is used twice reports its faults twice.
+    described = [describe(fault) for fault in faults[: 2 * MAX_VIOLATIONS]]
+    distinct = list({tuple(each.values()): each for each in described}.values())
+    raise invalid(distinct) if distinct else ApiError("VALIDATION_FAILED") from None
+
+
+def from_status(status: int, detail: Any, headers: Mapping[str, str] | None = None) -> ApiError:
+    if isinstance(detail, str):
+        return ApiError(general_code(status), detail, headers=headers)
+    details = detail if isinstance(detail, dict) else {"detail": detail}
+    stated = details.get("message", details.get("detail"))
+    message = stated if isinstance(stated, str) else None
+    details = {name: value for name, value in details.items() if value is not message}
+    return ApiError(general_code(status), message, details=details, headers=headers)
+
+
+def describe(fault: Mapping[str, Any]) -> dict[str, str]:
+    """One of pydantic's errors as a violation. An UPPER_CASE type is already in its final form."""
+    where, *path = fault.get("loc") or ("body",)
+    field, kind = field_name(path), str(fault.get("type", "invalid"))
+    if kind.isupper():
+        return violation(str(where), field, kind, fault["msg"])
+    return violation(str(where), field, kind.upper(), f"{field or where}: {_reason(kind, fault)}")
+
+
+def field_name(path: Sequence[str | int]) -> str:
+    # The names of unknown fields are the client's text, and may be of any length.
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path)
+    return "".join(steps).removeprefix(".")
+
+
+def _reason(kind: str, fault: Mapping[str, Any]) -> str:
+    """pydantic's message, less any part that would repeat what was submitted."""
+    message, context = str(fault.get("msg", "")), fault.get("ctx", {})
+    if kind == "union_tag_invalid":
+        return f"The tag must be one of {context['expected_tags']}"
+    # A message that the app's own validator wrote may say anything.
+    if kind in ("value_error", "assertion_error") or kind not in _PYDANTIC_KINDS:
+        if any(len(text) > 2 and text in message for text in _scalars(fault.get("input"))):
+            return "Input is not valid"
+        return message.removeprefix("Value error, ").removeprefix("Assertion failed, ")
+    if context.keys() & {"error", "encoding_error", "value", "tz_actual"}:
+        return message.partition(", ")[0].partition(": ")[0]
+    return message
+
+
+def _scalars(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _scalars(item)
+    elif isinstance(value, str | int | float):
+        yield str(value)

@@ -1,0 +1,122 @@
+"""All that Surefoot knows of FastAPI's insides: routers, dependency trees and exit stacks."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from fastapi import APIRouter, params
+from fastapi.dependencies.models import (
+    Dependant,
+    _get_computed_scope,
+    _get_oauth_scopes,
+    _is_security_scheme,
+    _uses_scopes,
+)
+from fastapi.dependencies.utils import (
+    _get_flat_fields_from_params,
+    _get_param_aliases,
+    get_dependant,
+    get_typed_signature,
+)
+from fastapi.routing import RouteContext, _IncludedRouter
+from starlette.types import Scope
+
+
+def routers_under(router: APIRouter) -> Iterator[APIRouter]:
+    yield router
+    for route in router.routes:
+        if isinstance(route, _IncludedRouter):
+            yield from routers_under(route.original_router)
+
+
+def routes_stamp(routers: list[APIRouter]) -> int:
+    """Changes whenever a route is added to any of these."""
+    stamp = 0
+    for router in routers:
+        stamp += router._routes_version + len(router.routes)
+    return stamp
+
+
+def served_by(context: RouteContext) -> Any:
+    """The object whose `app` serves this route. Each inclusion of a router has its own."""
+    return context._effective_route
+
+
+def with_overrides(dependant: Dependant, overrides: Mapping[Any, Any]) -> Dependant:
+    """The tree as it will run. An overridden node keeps its `call`, as FastAPI looks it up."""
+    if dependant.call in overrides:
+        substitute = get_dependant(
+            path=dependant.path or "",
+            call=overrides[dependant.call],
+            name=dependant.name,
+            own_oauth_scopes=dependant.own_oauth_scopes,
+            parent_oauth_scopes=dependant.parent_oauth_scopes,
+            scope=dependant.scope,
+            concurrency=dependant.concurrency,
+        )
+        dependant = replace(substitute, call=dependant.call)
+    children = [with_overrides(child, overrides) for child in dependant.dependencies]
+    return replace(dependant, dependencies=children)
+
+
+def marker(dependant: Dependant) -> params.Security:
+    """A declaration that shares the dependant's cached value, so that it still runs once."""
+    limit = dependant.concurrency
+    return params.Security(
+        dependant.call,
+        use_cache=dependant.use_cache,
+        scope=dependant.scope,
+        scopes=_get_oauth_scopes(dependant=dependant) if _uses_scopes(dependant=dependant) else [],
+        max_concurrency=limit.max_concurrency if limit else None,
+        _concurrency=limit,
+    )
+
+
+def declare(
+    function: Callable[..., Any], parameters: list[inspect.Parameter]
+) -> Callable[..., Any]:
+    """Give a function its dependencies. FastAPI reads them again when a test overrides any."""
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    function.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    return function
+
+
+def parameters_after_first(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(get_typed_signature(function).parameters.values())[1:]
+
+
+def header_names(dependant: Dependant) -> Iterator[bytes]:
+    for declared in dependant.header_params:
+        convert = getattr(declared.field_info, "convert_underscores", True)
+        for field in _get_flat_fields_from_params([declared]):
+            convert_field = getattr(field.field_info, "convert_underscores", convert)
+            for _, name in _get_param_aliases(field, convert_underscores=convert_field):
+                yield name.lower().encode("latin-1")
+
+
+def is_security_scheme(dependant: Dependant) -> bool:
+    return _is_security_scheme(dependant=dependant)
+
+
+def exits_after_response(dependant: Dependant) -> bool:
+    return _get_computed_scope(dependant=dependant) == "request"
+
+
+def reads_request(dependant: Dependant) -> bool:
+    return any(
+        (
+            *(dependant.path_params, dependant.query_params, dependant.header_params),
+            *(dependant.cookie_params, dependant.body_params, dependant.request_param_name),
+            *(dependant.http_connection_param_name, dependant.background_tasks_param_name),
+        )
+    )
+
+
+def before_teardown(scope: Scope, note: Callable[[BaseException | None], None]) -> None:
+    """Call `note` once the response and its background tasks end, before `yield` dependencies."""
+    if stack := scope.get("fastapi_inner_astack"):
+        stack.push(lambda _type, error, _traceback: note(error))
+
+
+__all__ = ["Dependant", "get_dependant"]

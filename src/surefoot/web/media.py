@@ -1,0 +1,61 @@
+"""Media types in `Accept` and `Content-Type`."""
+
+from contextlib import suppress
+from functools import lru_cache
+
+import mimeparse
+
+JSON = "application/json"
+PROBLEM = "application/problem+json"
+
+_Range = tuple[str, str, dict[str, str]]
+
+
+@lru_cache(maxsize=256)
+def content_type(header: str) -> tuple[str, str]:
+    """The media type and its charset, in lower case. Both are "" where it makes no sense."""
+    try:
+        kind, subtype, parameters = mimeparse.parse_mime_type(header.lower())
+    except ValueError:
+        return "", ""
+    return f"{kind}/{subtype}", parameters.get("charset", "")
+
+
+def is_json(media_type: str) -> bool:
+    return media_type == JSON or (
+        media_type.startswith("application/") and media_type.endswith("+json")
+    )
+
+
+@lru_cache(maxsize=256)
+def accepts(accept: str, offered: tuple[str, ...]) -> bool:
+    ranges = _ranges(accept)
+    # A client that names only the error format still wants JSON when all goes well.
+    also = (PROBLEM,) if JSON in offered and not _names(JSON, ranges) else ()
+    return not ranges or any(_quality(media_type, ranges) for media_type in (*offered, *also))
+
+
+@lru_cache(maxsize=256)
+def prefers_problem(accept: str) -> bool:
+    ranges = _ranges(accept)
+    quality = _quality(PROBLEM, ranges)
+    return _names(PROBLEM, ranges) and quality > 0 and quality >= _quality(JSON, ranges)
+
+
+def _names(media_type: str, ranges: list[_Range]) -> bool:
+    return any(f"{kind}/{subtype}" == media_type for kind, subtype, _ in ranges)
+
+
+def _quality(media_type: str, ranges: list[_Range]) -> float:
+    return float(mimeparse.quality_parsed(media_type.lower(), ranges))
+
+
+def _ranges(accept: str) -> list[_Range]:
+    """An item that makes no sense is passed over, and so is every parameter but the weight."""
+    ranges = []
+    for item in accept.lower().split(",", 64)[:64]:
+        with suppress(ValueError):
+            kind, subtype, parameters = mimeparse.parse_media_range(item)
+            if kind and subtype:
+                ranges.append((kind, subtype, {"q": parameters["q"]}))
+    return ranges

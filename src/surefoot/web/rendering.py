@@ -1,0 +1,64 @@
+"""From what the app answered to what the contract says: the envelope, `ETag` and `Allow`."""
+
+import json
+from typing import TYPE_CHECKING
+
+from surefoot.web import media, transport
+from surefoot.web.answers import Answer, envelop
+from surefoot.web.etags import make_tag
+from surefoot.web.failures import from_status
+from surefoot.web.plan import SAFE_METHODS
+
+if TYPE_CHECKING:
+    from surefoot.web.exchange import Exchange
+
+
+def render(exchange: "Exchange", answer: Answer) -> Answer:
+    plan, reads = exchange.plan, exchange.method in SAFE_METHODS
+    if plan is not None and not plan.wraps_responses:
+        return answer
+    if answer.status >= 400:
+        return _envelop_own_error(exchange, answer)
+    if plan is None or answer.status >= 300:
+        return answer
+    if reads and not plan.gives and (produced := answer.header(b"content-type")):
+        media_type, _ = media.content_type(produced.decode("latin-1"))
+        transport.check_accept(exchange.visit, (media_type,) if media_type else ())
+    if answer.body and answer.is_json_document():
+        shows_resource = answer.status != 202 and (reads or answer.body != b"null")
+        has_meta = (plan.has_meta or exchange.has_meta) and answer.body.startswith(b'{"data":')
+        answer.body = envelop(answer.body, has_meta)
+        if shows_resource and answer.header(b"etag") is None:
+            answer.headers.append((b"etag", make_tag(answer.body, exchange.versioned_rows)))
+    return answer
+
+
+def answer_wrong_method(exchange: "Exchange", answer: Answer) -> Answer:
+    """The router knows only the first handler of a path, and nothing of OPTIONS."""
+    template, methods = exchange.site.methods_at(exchange.scope)
+    if not methods:
+        return answer
+    if exchange.counting is not None:
+        exchange.counting.template = template
+    allow = (b"allow", ", ".join(methods).encode())
+    if exchange.method == "OPTIONS":
+        body = envelop(json.dumps({"methods": methods}, separators=(",", ":")).encode())
+        return Answer(200, [allow, (b"content-type", media.JSON.encode())], body)
+    if answer.failure is not None:
+        answer.failure.headers.pop("allow", None)
+    answer.headers = [*answer.without(b"allow"), allow]
+    return answer
+
+
+def _envelop_own_error(exchange: "Exchange", answer: Answer) -> Answer:
+    """A JSON error that the app built itself keeps its status, headers and content."""
+    if not answer.body or not answer.is_json_document():
+        return answer
+    try:
+        content = json.loads(answer.body)
+    except ValueError:
+        content = None
+    retry_after = answer.header(b"retry-after")
+    headers = {"retry-after": retry_after.decode("latin-1")} if retry_after else {}
+    failure = exchange.setup.service.errors.resolve(from_status(answer.status, content, headers))
+    return Answer(answer.status, answer.without(b"content-type", b"retry-after"), b"", failure)

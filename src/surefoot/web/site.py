@@ -1,0 +1,215 @@
+"""Surefoot installed on one app: finds its routes, and keeps up when more are added."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.routing import APIRoute, RouteContext, iter_route_contexts
+from starlette._utils import get_route_path
+from starlette.middleware import Middleware
+from starlette.responses import Response
+from starlette.routing import Host, Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from surefoot.errors import ApiError, ConfigurationError
+from surefoot.idempotency.witness import listen_for_commits
+from surefoot.logs import install_logging, logger
+from surefoot.runtime import Runtime
+from surefoot.storage.faults import explain
+from surefoot.web import internals, media
+from surefoot.web.answers import Answer, render_failure
+from surefoot.web.edge import Edge
+from surefoot.web.exchange import Exchange
+from surefoot.web.failures import replace_default_handlers
+from surefoot.web.openapi import install_openapi
+from surefoot.web.plan import KEYED_METHODS, ApiPlan, Plan
+from surefoot.web.setup import Setup
+from surefoot.web.visit import SCOPE_KEY, Visit
+
+_METHOD_ORDER = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+
+
+def site_of(app: Any) -> "Site | None":
+    site: Site | None = getattr(getattr(app, "state", None), "surefoot_site", None)
+    return site
+
+
+class Site:
+    def __init__(self, setup: Setup, app: FastAPI, prefix: str = "") -> None:
+        self.setup, self.app, self.prefix = setup, app, prefix
+        self.plans: list[Plan] = []
+        # The sites of the FastAPI apps that are mounted in this one.
+        self.mounted: list[Site] = []
+        self._routers: list[APIRouter] = []
+        self._stamp = -1
+        self._max_body_size: int | None = None
+        self._serving: WeakSet[Runtime] = WeakSet()
+        self._warned: set[str] = set()
+
+    def install(self) -> None:
+        app = self.app
+        if site_of(app) is not None:
+            raise ConfigurationError("Surefoot is installed on this app already.")
+        app.state.surefoot_site = self
+        install_logging()
+        install_openapi(self)
+        build = app.build_middleware_stack
+        app.build_middleware_stack = lambda: self._build_stack(build)  # type: ignore[method-assign]
+        app.middleware_stack = None
+
+    async def runtime(self) -> Runtime:
+        self.refresh()
+        runtime = await self.setup.service.runtime()
+        if runtime not in self._serving:
+            self._serving.add(runtime)
+            for start in self.setup.service.when_serving:
+                start(runtime)
+        return runtime
+
+    def refresh(self) -> None:
+        """Make a plan for every route that has none. It needs no database."""
+        if internals.routes_stamp(self._routers) == self._stamp:
+            return
+        self.plans, self.mounted = [], []
+        for context in iter_route_contexts(self.app.routes):
+            route = internals.served_by(context)
+            if isinstance(getattr(route, "app", None), Plan):
+                plan: Plan | None = route.app
+            elif plan := self._plan(context):
+                route.app = plan
+            if plan is not None:
+                self._check(plan)
+                self.plans.append(plan)
+        self._routers = list(internals.routers_under(self.app.router))
+        self._stamp = internals.routes_stamp(self._routers)
+
+    def body_limit(self, plan: Plan) -> int:
+        limits = (plan.max_body_size, self._max_body_size)
+        stated = next((limit for limit in limits if limit is not None), None)
+        return self.setup.service.settings.max_body_size if stated is None else stated
+
+    def methods_at(self, scope: Scope) -> tuple[str, list[str]]:
+        """The template of the request's path, and every method that any handler takes there."""
+        plans = self._plans_at(scope)
+        if not plans:
+            return "", []
+        methods = {"OPTIONS"}.union(*(plan.methods for plan in plans))
+        methods |= {"HEAD"} if "GET" in methods else set()
+        ordered = [method for method in _METHOD_ORDER if method in methods]
+        return plans[0].template, ordered + sorted(methods.difference(ordered))
+
+    def refuse_if_verb(self, scope: Scope) -> None:
+        """`/orders/{id}` also matches `/orders/7:cancel`, which is another route's path."""
+        plans = self._plans_at(scope)
+        if plans and plans[0].has_verb and all(scope["method"] not in p.methods for p in plans):
+            raise ApiError("METHOD_NOT_ALLOWED")
+
+    def read_route(self, scope: Scope) -> Any:
+        """The GET route of the resource that a request addresses, custom verb or not."""
+        plans = self._plans_at(scope)
+        if plans and plans[0].has_verb:
+            plans = self._plans_at({**scope, "path": scope["path"].rpartition(":")[0]})
+        return next((p.route for p in plans if "GET" in p.methods and p.wiring), None)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning("%s", message)
+
+    def _plans_at(self, scope: Scope) -> list[Plan]:
+        path = get_route_path(scope)
+        plans = [plan for plan in self.plans if plan.methods and plan.route.path_regex.match(path)]
+        return [plan for plan in plans if plan.has_verb] or plans
+
+    def _plan(self, context: RouteContext) -> Plan | None:
+        route, app = context.original_route, self.app
+        if isinstance(route, APIRoute):
+            return ApiPlan(context, self.prefix, self.setup)
+        if isinstance(route, Route):
+            docs = (
+                app.openapi_url,
+                app.docs_url,
+                app.redoc_url,
+                app.swagger_ui_oauth2_redirect_url,
+            )
+            return Plan(context, self.prefix, wraps_responses=context.path not in docs)
+        if not isinstance(route, Mount | Host):
+            return None
+        mounted = getattr(route, "_base_app", route.app)
+        if isinstance(mounted, FastAPI):
+            if (site := site_of(mounted)) is None:
+                site = Site(self.setup, mounted, self.prefix + (context.path or ""))
+                site.install()
+            site.refresh()
+            self.mounted.append(site)
+            return None
+        if isinstance(mounted, APIRouter):
+            raise ConfigurationError(
+                f"The router mounted at {context.path} cannot be protected; use include_router()."
+            )
+        if isinstance(mounted, StaticFiles):
+            return Plan(context, self.prefix, wraps_responses=False, rate_limited=False)
+        return Plan(context, self.prefix, wraps_responses=False)
+
+    def _check(self, plan: Plan) -> None:
+        if not isinstance(plan, ApiPlan):
+            return
+        if plan.policy.ttl is not None:
+            self.setup.service.settings.check_ttl(plan.policy.ttl, f"The ttl of {plan.span}")
+        if (
+            plan.methods & KEYED_METHODS
+            and plan.wiring.authenticators
+            and not plan.is_transactional
+        ):
+            listen_for_commits()
+        for scheme in plan.unregistered_schemes():
+            self.warn_once(
+                f"The security scheme {scheme} is not part of any `authenticate` dependency, "
+                "so its callers count as anonymous."
+            )
+
+    def _build_stack(self, build: Callable[[], ASGIApp]) -> ASGIApp:
+        """Built at start-up, so the exchange is innermost whenever middleware was added."""
+        app = self.app
+        own, own_limit = app.user_middleware, app.max_body_size
+        app.user_middleware = [*own, Middleware(_Inner, site=self)]
+        if self.setup.envelope:
+            replace_default_handlers(app)
+            if not app.exception_handlers.keys() & {500, Exception}:
+                app.exception_handlers[Exception] = self._last_resort
+            # FastAPI's own limiter would answer in plain text.
+            self._max_body_size, app.max_body_size = own_limit, None
+        try:
+            return Edge(build(), self)
+        finally:
+            app.user_middleware, app.max_body_size = own, own_limit
+
+    async def _last_resort(self, request: Request, error: Exception) -> Response:
+        """The envelope for an exception in the app's middleware, outside any exchange."""
+        visit: Visit = request.scope[SCOPE_KEY]
+        failure = self.setup.service.errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
+        answer, as_problem = Answer(0, []), media.prefers_problem(visit.header(b"accept") or "")
+        render_failure(answer, failure, visit.request_id.decode(), as_problem)
+        response = Response(answer.body, failure.status)
+        response.raw_headers += answer.headers
+        return response
+
+
+class _Inner:
+    def __init__(self, app: ASGIApp, site: Site) -> None:
+        self.app = app
+        self._site = site
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        visit: Visit = scope[SCOPE_KEY]
+        if visit.exchange is not None:
+            # This app is mounted in another, whose exchange now only passes messages on.
+            visit.exchange.outlet.is_open = True
+        # The app's middleware may have rewritten them.
+        visit.read_headers(scope)
+        visit.exchange = Exchange(self._site, visit, scope, send)
+        return await visit.exchange.run(self.app, receive)

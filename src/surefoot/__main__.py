@@ -1,0 +1,4 @@
+from surefoot.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="surefoot")

@@ -1,0 +1,85 @@
+"""`surefoot demo`: the sample service, ready to try."""
+
+import os
+import secrets
+import socket
+
+import click
+
+_HOST = "127.0.0.1"
+_APP = "surefoot.sample.app:app"
+_WELCOME = """\
+Worklogs is starting at {url}, on {database}. Its API is at {url}/docs.
+
+In another terminal, set this token:
+
+  TOKEN={token}
+
+Create a worklog. Send it twice: the second answer is a replay, and there is still one worklog.
+
+  curl -i {url}/v1/worklogs -H "Authorization: Bearer $TOKEN" \\
+    -H 'Idempotency-Key: first-try' -H 'Content-Type: application/json' -d '{{"title": "Try it"}}'
+
+List your worklogs, then ask without a token:
+
+  curl {url}/v1/worklogs -H "Authorization: Bearer $TOKEN"
+  curl -i {url}/v1/worklogs
+
+Press Ctrl+C to stop.
+"""
+
+
+@click.command("demo", epilog="Example: surefoot demo --port 9000 --workers 2")
+@click.option("--port", type=click.IntRange(1, 65535), default=8000, show_default=True)
+@click.option(
+    "--database",
+    metavar="URL",
+    envvar="APP_DATABASE_URL",
+    default="sqlite:///worklogs.db",
+    show_default=True,
+    show_envvar=True,
+    help="A PostgreSQL or SQLite database.",
+)
+@click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
+def command(port: int, database: str, workers: int) -> None:
+    """Serve the sample service, and print requests to try."""
+    import asyncio
+
+    import uvicorn
+
+    from surefoot.cli.loading import load_service
+    from surefoot.sample.auth import issue_token
+
+    _check_port(port)
+    # Workers are new processes, which read their settings from the environment.
+    os.environ["APP_DATABASE_URL"] = database
+    for name, default in [
+        ("APP_JWT_ROTATION_OVERLAP", "24h"),
+        ("WORKLOGS_JWT_SECRET", secrets.token_urlsafe(32)),
+    ]:
+        os.environ[name] = os.environ.get(name) or default
+
+    token, service = issue_token("demo"), load_service(_APP)
+    # Started once here, a wrong setting is one line rather than one from each worker.
+    asyncio.run(service.runtime())
+    shown = service.database.url.set(query={})
+    click.echo(_WELCOME.format(url=f"http://{_HOST}:{port}", database=shown, token=token))
+    uvicorn.run(
+        _APP,
+        host=_HOST,
+        port=port,
+        workers=workers,
+        server_header=False,
+        # uvicorn would believe X-Forwarded-For from loopback; APP_TRUSTED_PROXIES decides instead.
+        proxy_headers=False,
+        # On a busy machine a worker that is still importing would be taken for hung.
+        timeout_worker_healthcheck=60,
+    )
+
+
+def _check_port(port: int) -> None:
+    try:
+        socket.create_server((_HOST, port)).close()
+    except OSError as error:
+        reason = os.strerror(error.errno or 0).lower()
+        raise click.ClickException(f"Port {port}: {reason}; choose another with --port.") from None

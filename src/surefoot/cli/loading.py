@@ -1,0 +1,60 @@
+"""Finding the user's application from `module:name`, as uvicorn does."""
+
+import os
+import sys
+from functools import reduce
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from surefoot.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from surefoot.service import Service
+    from surefoot.web.site import Site
+
+
+def load(target: str) -> Any:
+    """Import `package.module:name` from the working directory. `package/module.py` works too."""
+    path, _, name = target.strip().rpartition(":")
+    module_name = ".".join(os.path.normpath(path).removesuffix(".py").split(os.sep))
+    if not (name and all(module_name.split("."))):
+        raise ConfigurationError(f"{target!r} must read module:name, such as main:app.")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        module = import_module(module_name)
+    except ModuleNotFoundError as error:
+        if f"{module_name}.".startswith(f"{error.name}."):
+            raise ConfigurationError(
+                f"There is no module {module_name} in {os.getcwd()} or among installed packages."
+            ) from None
+        raise ConfigurationError(f"{module_name} cannot be imported: {error}.") from None
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise ConfigurationError(f"The module {module_name} has nothing named {name}.") from None
+
+
+def load_site(target: str) -> "Site":
+    """The installation on an app. `site.app` is the app, and `site.refresh()` plans its routes."""
+    from fastapi import FastAPI
+
+    from surefoot.web.site import site_of
+
+    app = loaded = load(target)
+    # ASGI middleware that is wrapped around an app keeps it as `app`.
+    while not isinstance(app, FastAPI) and hasattr(app, "app"):
+        app = app.app
+    if not isinstance(app, FastAPI):
+        raise ConfigurationError(f"{target} is a {type(loaded).__name__}, not a FastAPI app.")
+    if (site := site_of(app)) is None:
+        raise ConfigurationError(f"Surefoot is not installed on {target}; call install(app).")
+    return site
+
+
+def load_service(target: str) -> "Service":
+    """The service of an app, or of a `Surefoot` that has no app."""
+    from surefoot.facade import Surefoot
+
+    loaded = load(target)
+    return loaded._service if isinstance(loaded, Surefoot) else load_site(target).setup.service

@@ -1,0 +1,41 @@
+"""What a user can put right is told in one line. A fault in a program keeps its traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from surefoot.errors import ApiError, ConfigurationError
+
+
+@contextmanager
+def in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
+        raise click.UsageError(_flat(error.format_message()) + hint) from None
+    except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+        raise
+    except Exception as error:
+        if (line := _describe(error)) is None:
+            raise
+        raise click.ClickException(_flat(line)) from None
+
+
+def _describe(error: Exception) -> str | None:
+    if isinstance(error, ConfigurationError | ApiError):
+        return str(error)
+    from surefoot.storage.faults import error_state, explain
+
+    if error_state(error) or explain(error):
+        return f"The database cannot be used: {getattr(error, 'orig', error)}"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return None
+
+
+def _flat(text: str) -> str:
+    return " ".join(text.split())

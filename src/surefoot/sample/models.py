@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import DateTime, Enum, String, Text, TypeDecorator, UniqueConstraint
+from sqlalchemy import DateTime, Enum, Index, String, Text, TypeDecorator, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
-from ulid import ULID
 
 from surefoot import Caller
+from surefoot.pagination.ids import UlidType, new_ulid
 
 
 class Status(StrEnum):
@@ -45,7 +45,7 @@ class Base(DeclarativeBase):
 class Worklog(Base):
     __tablename__ = "worklogs"
 
-    id: Mapped[str] = mapped_column(String(26), primary_key=True, default=lambda: str(ULID()))
+    id: Mapped[str] = mapped_column(UlidType, primary_key=True, default=new_ulid)
     owner: Mapped[str] = mapped_column(String(32))
     title: Mapped[str] = mapped_column(String(200))
     description: Mapped[str | None] = mapped_column(Text)
@@ -56,5 +56,12 @@ class Worklog(Base):
     created_at: Mapped[datetime] = mapped_column(UtcDateTime, default=_now)
     updated_at: Mapped[datetime] = mapped_column(UtcDateTime, default=_now, onupdate=_now)
 
-    __table_args__ = (UniqueConstraint("owner", "reference", name="worklogs_reference"),)
+    __table_args__ = (
+        UniqueConstraint("owner", "reference", name="worklogs_reference"),
+        # One index for each sort. It ends in the id, which breaks ties, and serves both directions.
+        Index("worklogs_by_created_at", "owner", "created_at", "id"),
+        Index("worklogs_by_title", "owner", "title", "id"),
+        Index("worklogs_by_minutes", "owner", "minutes", "id"),
+        Index("worklogs_by_status", "owner", "status", "created_at", "id"),
+    )
     __mapper_args__ = {"version_id_col": version}  # noqa: RUF012 - SQLAlchemy's own convention

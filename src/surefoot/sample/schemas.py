@@ -6,6 +6,8 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from surefoot.pagination.ids import Ulid
+
 from .models import Status
 
 # PostgreSQL cannot store a NUL, so it is refused on SQLite too.
@@ -23,7 +25,7 @@ class NewWorklog(BaseModel):
 
 
 class WorklogOut(NewWorklog):
-    id: str
+    id: Ulid
     version: int
     created_at: datetime
     updated_at: datetime

@@ -1,0 +1,1 @@
+"""Collections: ids, pages, sorting, filters, cursors and batches."""

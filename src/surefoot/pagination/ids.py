@@ -1,0 +1,57 @@
+"""ULIDs in paths, models and columns. They are plain upper-case strings everywhere."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import GetPydanticSchema
+from pydantic_core import core_schema
+from sqlalchemy import Dialect, String, TypeDecorator
+from sqlalchemy.exc import DontWrapMixin
+from sqlalchemy.sql import operators
+from ulid import ULID
+
+from surefoot.errors import ApiError
+
+_SPELLING = re.compile(r"^[0-7][0-9A-HJKMNP-TV-Za-hjkmnp-tv-z]{25}$")
+_MALFORMED = "An id must be a ULID: 26 letters and digits"
+_TAKE_WHOLE_IDS = (operators.eq, operators.ne, operators.in_op, operators.not_in_op)
+
+
+def _schema(*_: Any) -> core_schema.CoreSchema:
+    text = core_schema.str_schema(
+        pattern=_SPELLING.pattern, min_length=26, max_length=26, to_upper=True, to_lower=False
+    )
+    return core_schema.custom_error_schema(text, "ID_INVALID", custom_error_message=_MALFORMED)
+
+
+# For a path parameter or a model's field. Lower case is accepted.
+Ulid = Annotated[str, GetPydanticSchema(_schema)]
+
+
+def new_ulid() -> str:
+    return str(ULID())
+
+
+class _MalformedId(ApiError, DontWrapMixin):
+    pass
+
+
+class UlidType(TypeDecorator[str]):
+    """A column of ULIDs, stored as VARCHAR(26). A malformed one is a 400, and is never sent."""
+
+    impl = String
+    cache_ok = True
+
+    def __init__(self, length: int = 26) -> None:
+        super().__init__(length)
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        if value is None:
+            return None
+        if not _SPELLING.fullmatch(text := str(value)):
+            raise _MalformedId("VALIDATION_FAILED", _MALFORMED)
+        return text.upper()
+
+    def coerce_compared_value(self, op: Any, value: Any) -> Any:
+        # A range or a LIKE may well be given part of an id.
+        return self if op in _TAKE_WHOLE_IDS else String()

@@ -13,26 +13,48 @@ if TYPE_CHECKING:
     from surefoot.errors import ConfigurationError as ConfigurationError
     from surefoot.errors import ErrorCode as ErrorCode
     from surefoot.facade import Surefoot as Surefoot
+    from surefoot.pagination.batches import Batch as Batch
+    from surefoot.pagination.ids import Ulid as Ulid
+    from surefoot.pagination.ids import UlidType as UlidType
+    from surefoot.pagination.ids import new_ulid as new_ulid
     from surefoot.ratelimit.algorithms import Algorithm as Algorithm
     from surefoot.ratelimit.limits import Limit as Limit
     from surefoot.storage.migrations import include_name as include_name
     from surefoot.web.conditional import IfMatch as IfMatch
+    from surefoot.web.paging import Collection as Collection
+    from surefoot.web.paging import CursorPage as CursorPage
+    from surefoot.web.paging import CursorRequest as CursorRequest
+    from surefoot.web.paging import Page as Page
+    from surefoot.web.paging import PageRequest as PageRequest
     from surefoot.web.parameters import ApiVersion as ApiVersion
     from surefoot.web.parameters import DerivedKey as DerivedKey
+    from surefoot.web.patching import apply_patch as apply_patch
+    from surefoot.web.patching import patch_model as patch_model
     from surefoot.web.policy import policy as policy
 
 _HOMES = {
     "Algorithm": "ratelimit.algorithms",
     "ApiError": "errors",
     "ApiVersion": "web.parameters",
+    "Batch": "pagination.batches",
     "Caller": "caller",
+    "Collection": "web.paging",
     "ConfigurationError": "errors",
+    "CursorPage": "web.paging",
+    "CursorRequest": "web.paging",
     "DerivedKey": "web.parameters",
     "ErrorCode": "errors",
     "IfMatch": "web.conditional",
     "Limit": "ratelimit.limits",
+    "Page": "web.paging",
+    "PageRequest": "web.paging",
     "Surefoot": "facade",
+    "Ulid": "pagination.ids",
+    "UlidType": "pagination.ids",
+    "apply_patch": "web.patching",
     "include_name": "storage.migrations",
+    "new_ulid": "pagination.ids",
+    "patch_model": "web.patching",
     "policy": "web.policy",
 }
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from surefoot.pagination.ids import UlidType as UlidType
     from surefoot.pagination.ids import new_ulid as new_ulid
     from surefoot.ratelimit.algorithms import Algorithm as Algorithm
+    from surefoot.ratelimit.direct import RateLimitStatus as RateLimitStatus
     from surefoot.ratelimit.limits import Limit as Limit
     from surefoot.storage.migrations import include_name as include_name
     from surefoot.web.conditional import IfMatch as IfMatch
@@ -48,6 +49,7 @@ _HOMES = {
     "Limit": "ratelimit.limits",
     "Page": "web.paging",
     "PageRequest": "web.paging",
+    "RateLimitStatus": "ratelimit.direct",
     "Surefoot": "facade",
     "Ulid": "pagination.ids",
     "UlidType": "pagination.ids",

@@ -1,0 +1,1 @@
+"""Surefoot beside bare FastAPI and the stack that it replaces: `python -m benchmarks --help`."""

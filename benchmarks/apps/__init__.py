@@ -1,0 +1,1 @@
+"""The programs under measurement. Each runs in its own process, set up by `BENCH_*` variables."""

@@ -1,0 +1,119 @@
+"""The service that every contender serves: one table, one authentication, one set of handlers."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, FastAPI, HTTPException, UploadFile, params
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel, ConfigDict, Field
+from sqlalchemy import Select, select
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+
+POOL_SIZE = 15
+UNREACHABLE_LIMIT = "1000000000/minute"
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Order(Base):
+    __tablename__ = "orders"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    owner: Mapped[int] = mapped_column(index=True)
+    title: Mapped[str]
+    quantity: Mapped[int]
+
+
+class NewOrder(BaseModel):
+    title: str = Field(min_length=1, max_length=200)
+    quantity: int = Field(ge=0)
+
+
+class OrderOut(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    id: int
+    title: str
+    quantity: int
+
+
+class Document(BaseModel):
+    text: str = ""
+    lines: list[NewOrder] = []
+
+
+@dataclass(frozen=True)
+class User:
+    id: int
+
+
+# A table look-up, so that the cost of authentication hides no contender's own.
+USERS = {f"token-{number}": User(number) for number in range(100)}
+
+
+async def current_user(
+    credentials: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())],
+) -> User:
+    if user := USERS.get(credentials.credentials):
+        return user
+    raise HTTPException(401, headers={"WWW-Authenticate": "Bearer"})
+
+
+CurrentUser = Annotated[User, Depends(current_user)]
+
+
+def orders_of(user: User) -> Select[Order]:
+    return select(Order).where(Order.owner == user.id)
+
+
+def create_shop(
+    session: Callable[..., Any],
+    sync_session: Callable[..., Any],
+    *,
+    outside_effects: Sequence[params.Depends] = (),
+    strict_limit: Sequence[params.Depends] = (),
+) -> FastAPI:
+    """Every route but the list of orders, which each contender pages in its own way."""
+    app = FastAPI()
+    Database = Annotated[AsyncSession, Depends(session)]
+    SyncDatabase = Annotated[Session, Depends(sync_session)]
+
+    async def save(session: AsyncSession, user: User, title: str, quantity: int) -> OrderOut:
+        session.add(order := Order(owner=user.id, title=title, quantity=quantity))
+        await session.commit()
+        return OrderOut.model_validate(order)
+
+    async def get_profile(user: CurrentUser) -> User:
+        return user
+
+    async def create_order(new: NewOrder, user: CurrentUser, session: Database) -> OrderOut:
+        return await save(session, user, new.title, new.quantity)
+
+    def create_order_sync(new: NewOrder, user: CurrentUser, session: SyncDatabase) -> OrderOut:
+        session.add(order := Order(owner=user.id, title=new.title, quantity=new.quantity))
+        session.commit()
+        return OrderOut.model_validate(order)
+
+    async def create_document(new: Document, user: CurrentUser, session: Database) -> OrderOut:
+        return await save(session, user, "document", len(new.lines))
+
+    async def create_upload(file: UploadFile, user: CurrentUser, session: Database) -> OrderOut:
+        return await save(session, user, "upload", file.size or 0)
+
+    # First, so that a measured request is matched against all of them.
+    for number in range(int(os.environ.get("BENCH_EXTRA_ROUTES", "0"))):
+        app.get(f"/v1/things{number}/{{id}}")(get_profile)
+
+    app.get("/v1/profile")(get_profile)
+    app.get("/v1/limitedProfile", dependencies=strict_limit)(get_profile)
+    app.post("/v1/orders", status_code=201)(create_order)
+    app.post("/v1/syncOrders", status_code=201)(create_order_sync)
+    app.post("/v1/payments", status_code=201, dependencies=outside_effects)(create_order)
+    app.post("/v1/documents", status_code=201)(create_document)
+    app.post("/v1/uploads", status_code=201)(create_upload)
+    return app

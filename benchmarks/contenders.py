@@ -1,0 +1,39 @@
+"""Who is measured, and how each is set up."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    app: Literal["bare", "peers", "protected"]
+    database: Literal["postgresql", "sqlite"] = "postgresql"
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def replays(self) -> bool:
+        return self.app != "bare"
+
+    @property
+    def sends_limit_headers(self) -> bool:
+        return self.app != "bare" and self.env.get("BENCH_LIMIT_HEADERS") != "off"
+
+    def variant(self, suffix: str, **env: str) -> "Contender":
+        return replace(self, name=f"{self.name}-{suffix}", env={**self.env, **env})
+
+
+BARE = Contender("bare", "bare")
+BARE_SQLITE = Contender("bare-sqlite", "bare", "sqlite")
+
+# The peers always count in Redis; the name says where their idempotency keys are.
+PEERS_POSTGRES = Contender("peers-postgres", "peers", env={"BENCH_KEY_STORE": "postgresql"})
+PEERS_REDIS = Contender("peers-redis", "peers", env={"BENCH_KEY_STORE": "redis"})
+PEERS_SQLITE = Contender("peers-sqlite", "peers", "sqlite", {"BENCH_KEY_STORE": "sqlite"})
+
+# Surefoot's keys are always in the database; "only" says that its counters are there too.
+SUREFOOT = Contender("surefoot", "protected", env={"BENCH_COUNTER_STORE": "redis"})
+SUREFOOT_POSTGRES_ONLY = Contender("surefoot-postgres-only", "protected")
+SUREFOOT_SQLITE = Contender("surefoot-sqlite", "protected", "sqlite", SUREFOOT.env)
+SUREFOOT_SQLITE_ONLY = Contender("surefoot-sqlite-only", "protected", "sqlite")

@@ -1,0 +1,111 @@
+"""Every comparison: who takes part, and what each is measured on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from benchmarks import scripts, workloads
+from benchmarks.contenders import (
+    BARE,
+    BARE_SQLITE,
+    PEERS_POSTGRES,
+    PEERS_REDIS,
+    PEERS_SQLITE,
+    SUREFOOT,
+    SUREFOOT_POSTGRES_ONLY,
+    SUREFOOT_SQLITE,
+    SUREFOOT_SQLITE_ONLY,
+    Contender,
+)
+from benchmarks.deployment import Deployment
+from benchmarks.load import BodyLoad, FullTableLoad, Load, Soak
+from benchmarks.options import Figures, Options
+from benchmarks.workloads import GET, LEASED_WRITE, PAGE, REFUSED, REPLAY, SYNC_WRITE, WRITE
+
+Measure = Callable[[Deployment, Options], Figures]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Each subject is compared with each baseline.
+
+    Both are measured in the same way, unless `measure_baselines` is given.
+    """
+
+    title: str
+    measure: Measure
+    baselines: Sequence[Contender] = (BARE,)
+    subjects: Sequence[Contender] = (SUREFOOT,)
+    measure_baselines: Measure | None = None
+    single_round: bool = False
+
+    def entries(self) -> list[tuple[Contender, Measure]]:
+        return [
+            *((contender, self.measure_baselines or self.measure) for contender in self.baselines),
+            *((contender, self.measure) for contender in self.subjects),
+        ]
+
+
+BOTH_PEERS = (PEERS_POSTGRES, PEERS_REDIS)
+BODY_SIZES = {"200b": 200, "100kib": 100 * 2**10, "9mib": 9 * 2**20}
+
+SCENARIOS = {
+    "write": Scenario("Keyed write, PostgreSQL", Load(WRITE), (BARE, *BOTH_PEERS)),
+    "replay": Scenario("Replay", Load(REPLAY), BOTH_PEERS),
+    "get": Scenario(
+        "Authenticated GET",
+        Load(GET),
+        (BARE, PEERS_REDIS, PEERS_REDIS.variant("no-headers", BENCH_LIMIT_HEADERS="off")),
+        (SUREFOOT, SUREFOOT_SQLITE_ONLY, SUREFOOT_POSTGRES_ONLY),
+    ),
+    "write-sqlite": Scenario(
+        "Keyed write, SQLite",
+        Load(WRITE),
+        (BARE_SQLITE, PEERS_SQLITE),
+        (SUREFOOT_SQLITE, SUREFOOT_SQLITE_ONLY),
+    ),
+    "page": Scenario("100-item page", Load(PAGE), (BARE, PEERS_POSTGRES), subjects=()),
+    "sync": Scenario("Keyed write, `def` handler", Load(SYNC_WRITE)),
+    "counters": Scenario(
+        "Keyed write, counters in the database",
+        Load(WRITE),
+        subjects=(SUREFOOT, SUREFOOT_POSTGRES_ONLY),
+    ),
+    "lease": Scenario("Keyed write under a lease", Load(LEASED_WRITE)),
+    "executor-async": Scenario("`run_once`, 16 tasks", partial(scripts.consume, "async")),
+    "executor-sync": Scenario("`run_once_sync`, one thread", partial(scripts.consume, "sync")),
+    "refusal": Scenario(
+        "429, beside a GET that is admitted",
+        Load(REFUSED),
+        (BARE, SUREFOOT.variant("admitted")),
+        (SUREFOOT, SUREFOOT_SQLITE_ONLY, SUREFOOT_POSTGRES_ONLY),
+        measure_baselines=Load(GET),
+    ),
+    **{
+        f"body-{kind}-{label}": Scenario(
+            f"Keyed write of {size:,} bytes ({kind}), one at a time",
+            BodyLoad(workloads.write_with_body(kind, size)),
+        )
+        for kind in workloads.BODY_KINDS
+        for label, size in BODY_SIZES.items()
+    },
+    "connections-get": Scenario("GET, 512 connections", Load(replace(GET, connections=512))),
+    "connections-write": Scenario(
+        "Keyed write, 512 connections", Load(replace(WRITE, connections=512))
+    ),
+    "routes": Scenario(
+        "GET, behind 500 other routes",
+        Load(GET),
+        (BARE.variant("500", BENCH_EXTRA_ROUTES="500"),),
+        (SUREFOOT.variant("500", BENCH_EXTRA_ROUTES="500"),),
+    ),
+    "stored-keys": Scenario(
+        "Keyed write on a full table, with the reaper running",
+        FullTableLoad(WRITE),
+        (BARE, SUREFOOT.variant("empty")),
+        (SUREFOOT.variant("full", APP_IDEMPOTENCY_TTL="2s"),),
+        measure_baselines=Load(WRITE),
+    ),
+    "memory": Scenario("Memory along many keyed writes", Soak(WRITE), single_round=True),
+    "start-up": Scenario("Start-up", scripts.start_up),
+}

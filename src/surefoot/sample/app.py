@@ -8,9 +8,8 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
-from . import worklogs
+from . import batches, listing, migrations, worklogs
 from .auth import jwt_secret
-from .models import Base
 from .service import surefoot
 
 
@@ -21,13 +20,15 @@ class ServiceStatus(BaseModel):
 @asynccontextmanager
 async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
     jwt_secret()
-    await run_in_threadpool(Base.metadata.create_all, surefoot.engine)
+    await run_in_threadpool(migrations.upgrade)
     yield
 
 
 app = FastAPI(title="Worklogs", version="1", lifespan=lifespan)
 surefoot.install(app)
 app.include_router(worklogs.router)
+app.include_router(listing.router)
+app.include_router(batches.router)
 
 
 @app.get("/v1/status", tags=["status"])

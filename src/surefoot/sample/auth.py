@@ -2,15 +2,25 @@
 
 import os
 import time
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jwt
 from fastapi import Depends
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel
 
 from surefoot import ApiError, Caller, ConfigurationError
 
 bearer = HTTPBearer(bearerFormat="JWT")
+
+
+class Claims(BaseModel):
+    """A claim of another type is refused, as a guess could put two callers in one scope."""
+
+    sub: str
+    tenant: str | None = None
+    org: str | None = None
+    kind: Literal["user", "api_key"] | None = None
 
 
 def jwt_secret() -> str:
@@ -29,8 +39,8 @@ async def authenticate(token: Annotated[HTTPAuthorizationCredentials, Depends(be
         claims = jwt.decode(
             token.credentials, jwt_secret(), ["HS256"], options={"require": ["sub", "exp"]}
         )
-        kind = "api_key" if claims.get("kind") == "api_key" else "user"
-        return Caller(claims["sub"], claims.get("tenant"), kind, claims.get("org"))
+        named = Claims.model_validate(claims)
+        return Caller(named.sub, named.tenant, named.kind or "user", named.org)
     except (jwt.InvalidTokenError, ValueError):
         raise ApiError(
             "UNAUTHENTICATED",

@@ -1,0 +1,39 @@
+"""Finding a key's records from what an operator knows: the caller and the key."""
+
+from typing import NamedTuple
+
+from surefoot.caller import Caller
+from surefoot.idempotency.keys import ScopedKey
+from surefoot.runtime import Runtime
+from surefoot.storage import records
+from surefoot.storage.records import Record, State
+
+
+class Entry(NamedTuple):
+    key: ScopedKey
+    record: Record
+    state: str
+
+
+async def look_up(
+    runtime: Runtime, caller: Caller, realm: str, key: str, use_case: str | None
+) -> list[Entry]:
+    """A key's digest covers its use case, so each one that the caller has used is tried."""
+    keyring, transact = runtime.keyring, runtime.lane.transact
+    owner = (keyring.tenant(caller), keyring.principal(caller, realm))
+    entries = []
+    for name in [use_case] if use_case else await transact(records.use_cases, *owner):
+        scoped = ScopedKey(keyring, caller, name, key, realm)
+        if record := await transact(records.find, scoped.scope):
+            entries.append(Entry(scoped, record, await _state(runtime, record)))
+    return entries
+
+
+async def _state(runtime: Runtime, record: Record) -> str:
+    if record.state == State.RUNNING and await runtime.leases.is_alive(
+        record.owner or "", record.lease_left or 0
+    ):
+        return State.RUNNING
+    if record.expires_in <= 0:
+        return "expired"
+    return State.DONE if record.state == State.DONE else State.UNKNOWN

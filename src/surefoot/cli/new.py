@@ -1,0 +1,92 @@
+"""`surefoot new`: a project made from the sample."""
+
+import keyword
+import os
+import re
+import secrets
+import shlex
+import subprocess
+import sys
+from functools import partial
+from importlib.machinery import PathFinder
+from pathlib import Path
+from string import Template
+from tempfile import TemporaryDirectory
+
+import click
+
+_RESERVED = {"surefoot", "tests", "vendor", *sys.stdlib_module_names, *keyword.kwlist}
+_NEXT_STEPS = """\
+Made {directory}. Next:
+
+  cd {directory}
+  python3 -m venv .venv && . .venv/bin/activate
+  pip install -e '.[test]'
+  pytest
+  python -m {package}"""
+
+
+@click.command("new", epilog="Example: surefoot new timesheets")
+@click.argument("directory", metavar="NAME", type=click.Path(file_okay=False, path_type=Path))
+def command(directory: Path) -> None:
+    """Start a project from the sample, in the directory NAME.
+
+    It has tests, migrations, an OpenAPI snapshot and secrets of its own. No file is overwritten.
+    """
+    name = directory.resolve().name
+    if not re.fullmatch(r"[A-Za-z]([A-Za-z0-9_-]*[A-Za-z0-9])?", name):
+        raise click.ClickException(
+            f"{name!r} cannot name a project; use letters, digits, - and _, from a letter on."
+        )
+    package = name.lower().replace("-", "_")
+    files = _render(name, package)
+    for path in [*files, "openapi.json"]:
+        if os.path.lexists(directory / path):
+            raise click.ClickException(f"{directory / path} exists already; nothing was written.")
+    if package in _RESERVED or getattr(PathFinder.find_spec(package), "origin", None):
+        raise click.ClickException(f"The name {package} is taken in Python; choose another.")
+    files["openapi.json"] = _snapshot(files, package)
+    _write(directory, files)
+    click.echo(_NEXT_STEPS.format(directory=shlex.quote(str(directory)), package=package))
+
+
+def _render(name: str, package: str) -> dict[str, bytes]:
+    from surefoot.cli.vendoring import PACKAGE, build_wheel, files_under
+
+    wheel_name, wheel = build_wheel()
+    values = {
+        "name": name,
+        "package": package,
+        "wheel": wheel_name,
+        "app_secret": secrets.token_urlsafe(32),
+        "jwt_secret": secrets.token_urlsafe(32),
+    }
+    files = {f"vendor/{wheel_name}": wheel}
+    for path, content in files_under(PACKAGE / "sample").items():
+        files[f"{package}/{path}"] = content.replace(b"surefoot.sample", package.encode())
+    for path, content in files_under(PACKAGE / "cli" / "template").items():
+        target = path.removesuffix(".tmpl").replace("dot-", ".").replace("package/", f"{package}/")
+        files[target] = Template(content.decode()).substitute(values).encode()
+    return files
+
+
+def _snapshot(files: dict[str, bytes], package: str) -> bytes:
+    """The project describes itself, under its own settings rather than this shell's."""
+    environment = {k: v for k, v in os.environ.items() if not k.upper().startswith("APP_")}
+    write = ["-m", "surefoot", "openapi", f"{package}.app:app", "--output", "openapi.json"]
+    with TemporaryDirectory() as trial:
+        _write(Path(trial), files)
+        subprocess.run(
+            [sys.executable, *write], cwd=trial, env=environment, stdout=subprocess.PIPE, check=True
+        )
+        return Path(trial, "openapi.json").read_bytes()
+
+
+def _write(directory: Path, files: dict[str, bytes]) -> None:
+    # Directories first: a file in the way of one is found before anything is written.
+    for path in files:
+        (directory / path).parent.mkdir(parents=True, exist_ok=True)
+    for path, content in files.items():
+        opener = partial(os.open, mode=0o600 if path == ".env" else 0o666)
+        with open(directory / path, "xb", opener=opener) as file:
+            file.write(content)

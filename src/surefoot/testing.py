@@ -1,0 +1,108 @@
+"""For an app's own tests: prove that a route survives a retry and a race, and move the clock.
+
+`send(key)` makes the request with that `Idempotency-Key`, through any blocking HTTP client, and
+returns the response. `count()` says how many times the work has been done: rows, charges, mails.
+"""
+
+import inspect
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
+from threading import Barrier
+from typing import Any, TypeVar
+
+from surefoot.facade import Surefoot
+from surefoot.quantities import Duration, parse_duration
+
+__all__ = ["assert_survives_race", "assert_survives_retry", "move_clock"]
+
+Response = TypeVar("Response")
+
+
+def assert_survives_retry(send: Callable[[str], Response], count: Callable[[], int]) -> Response:
+    """Send one request twice: it must take effect once, and be replayed. Returns the response."""
+    key, before = str(uuid.uuid4()), count()
+    first = _succeeded(_answered(send(key)), "The first request")
+    _check_done_once(count() - before, "One request")
+    retry = send(key)
+    _check_done_once(count() - before, "A request and its retry")
+    _check_replay(first, retry)
+    return first
+
+
+def assert_survives_race(
+    send: Callable[[str], Response], count: Callable[[], int], *, racers: int = 8
+) -> Response:
+    """Send one request from several threads at once: it must take effect once.
+
+    Each racer gets the one response, or is told that it is in flight. Returns that response.
+    """
+    if racers < 2:
+        raise ValueError("A race needs at least 2 racers.")
+    key, before, start = str(uuid.uuid4()), count(), Barrier(racers)
+
+    def race(_: int) -> Response:
+        start.wait()
+        return _answered(send(key))
+
+    with ThreadPoolExecutor(racers) as threads:
+        responses = list(threads.map(race, range(racers)))
+    served = [_succeeded(each, "A racer") for each in responses if not _is_in_flight(each)]
+    _check_done_once(count() - before, f"{racers} requests at once")
+    _check(bool(served), "Every racer was told that another was in flight.")
+    first, *replays = sorted(served, key=_is_replay)
+    for replay in [*replays, send(key)]:
+        _check_replay(first, replay)
+    return first
+
+
+def move_clock(surefoot: Surefoot, by: Duration) -> AbstractContextManager[object]:
+    """Move time on for this service's keys, rate limits, cursors and operations.
+
+    In a `with` block it moves back at the end. The app's own clock stays as it is.
+    """
+    clock, undo = surefoot._service.clock, ExitStack()
+    undo.callback(setattr, clock, "skew_ms", clock.skew_ms)
+    clock.skew_ms += round(parse_duration(by) * 1000)
+    return undo
+
+
+def _check(holds: bool, complaint: str) -> None:
+    # Not an `assert`, which `python -O` would remove.
+    if not holds:
+        raise AssertionError(complaint)
+
+
+def _check_done_once(times: int, what: str) -> None:
+    _check(times == 1, f"{what} did the work {times} times, going by count(); it must be once.")
+
+
+def _answered(response: Response) -> Response:
+    if inspect.iscoroutine(response):
+        response.close()
+        raise TypeError("send() must block until it has the response; use TestClient.")
+    return response
+
+
+def _succeeded(response: Response, who: str) -> Response:
+    answer: Any = response
+    _check(answer.status_code < 400, f"{who} got {answer.status_code}: {answer.text[:500]}")
+    return response
+
+
+def _check_replay(first: Any, again: Any) -> None:
+    _succeeded(again, "The repeated request")
+    _check(_is_replay(again), "The repeated request was not a replay. Does send() pass the key?")
+    _check(
+        (again.status_code, again.content) == (first.status_code, first.content),
+        "The replay's status or body differs from the first response's.",
+    )
+
+
+def _is_replay(response: Any) -> bool:
+    return bool(response.headers.get("idempotent-replayed") == "true")
+
+
+def _is_in_flight(response: Any) -> bool:
+    return response.status_code == 409 and b"IDEMPOTENT_IN_FLIGHT" in response.content

@@ -1,0 +1,1 @@
+"""An ordinary FastAPI app, written with no thought of Surefoot."""

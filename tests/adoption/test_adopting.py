@@ -1,0 +1,100 @@
+"""The app in ordinary/ adopts Surefoot by the edits that docs/adopting.md shows, and no others."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+from sqlalchemy import create_engine, text
+
+from surefoot.testing import assert_survives_race, assert_survives_retry
+from tests.cli.conftest import SUREFOOT, run
+from tests.support.server import PROJECT_ROOT, Server
+
+PAGE = PROJECT_ROOT / "docs" / "adopting.md"
+ANA = {"username": "ana", "password": "correct horse"}
+
+
+def copy_app(directory):
+    return Path(shutil.copytree(Path(__file__).with_name("ordinary"), directory / "app"))
+
+
+def follow_the_page(app):
+    edits = re.findall(r"```diff\n# (\S+)\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    assert edits
+    for name, edit in edits:
+        before, after = (
+            "".join(f"{line[1:]}\n" for line in edit.splitlines() if not line.startswith(other))
+            for other in "+-"
+        )
+        source = (app / name).read_text()
+        assert source.count(before) == 1, f"{name} has no such lines:\n{before}"
+        (app / name).write_text(source.replace(before, after))
+
+
+def test_its_own_tests_pass_before_and_after(tmp_path):
+    app = copy_app(tmp_path)
+    assert "3 passed" in run(sys.executable, "-m", "pytest", cwd=app).stdout
+    follow_the_page(app)
+    assert "3 passed" in run(sys.executable, "-m", "pytest", cwd=app).stdout
+    assert list(app.glob("shop.db*")) == []
+
+
+@pytest.fixture
+def adopted(tmp_path, database_url):
+    app = copy_app(tmp_path)
+    follow_the_page(app)
+    return app, {"DATABASE_URL": database_url.replace("postgresql:", "postgresql+psycopg:")}
+
+
+def test_its_writes_become_exactly_once_and_its_answers_stay(adopted):
+    app, env = adopted
+
+    def alembic(*arguments):
+        return run(sys.executable, "-m", "alembic", *arguments, cwd=app, env=os.environ | env)
+
+    alembic("upgrade", "head")
+    with (
+        Server("shop.main:app", cwd=app, env=env) as server,
+        httpx.Client(base_url=server.url, timeout=60) as client,
+    ):
+
+        def log_in():
+            token = client.post("/token", data=ANA).json()["access_token"]
+            client.headers["Authorization"] = f"Bearer {token}"
+
+        def order(key, item="tea"):
+            return client.post("/orders", json={"item": item}, headers={"Idempotency-Key": key})
+
+        client.post("/users", data=ANA)
+        log_in()
+        first = order("k")
+        assert first.json() == {"id": 1, "item": "tea", "user_id": 1}
+        assert "X-RateLimit-Remaining" in first.headers
+        log_in()
+        assert order("k").content == first.content
+        mismatch = order("k", "coffee")
+        assert mismatch.headers["Content-Type"] == "application/problem+json"
+        assert mismatch.json()["code"] == "IDEMPOTENT_REQUEST_MISMATCH"
+
+        # Authentication's own commits are kept, on a replay and on a refusal too.
+        engine = create_engine(env["DATABASE_URL"])
+        with engine.connect() as connection:
+            assert connection.scalar(text('SELECT requests FROM "user"')) == 3
+        engine.dispose()
+
+        assert "detail" in order("other", "").json()
+        for assert_survives in (assert_survives_retry, assert_survives_race):
+            assert_survives(order, lambda: len(client.get("/orders").json()))
+
+    assert "No new upgrade operations" in alembic("check").stdout
+
+
+def test_check_reports_the_guarantee_that_the_page_promises(tmp_path):
+    app = copy_app(tmp_path)
+    follow_the_page(app)
+    table = run("sh", "-c", f"'{SUREFOOT}' check shop.main:app || true", cwd=app).stdout
+    assert re.search(r"POST +/orders .*exactly once", table), table

@@ -1,0 +1,64 @@
+"""A small app whose routes end in every way that an operator or the test kit can meet."""
+
+import threading
+from typing import Annotated
+
+from fastapi import Depends, FastAPI, Header
+from sqlalchemy import text
+
+from surefoot import Caller, DerivedKey, Surefoot, policy
+
+
+def customer(x_user: Annotated[str, Header()], x_tenant: Annotated[str | None, Header()] = None):
+    return Caller(x_user, x_tenant)
+
+
+def admin(x_user: Annotated[str, Header()]):
+    return Caller(x_user)
+
+
+class Shop:
+    def __init__(self, database_url, **settings):
+        self.surefoot = surefoot = Surefoot(
+            database_url, authenticate=[customer, admin], **settings
+        )
+        self.app = app = FastAPI()
+        surefoot.install(app)
+        self.charges, self.fails = [], False
+        self.entered, self.may_finish = threading.Event(), threading.Event()
+        self.may_finish.set()
+        as_customer = Depends(customer)
+
+        def order(session=Depends(surefoot.sync_session)):  # noqa: B008
+            session.execute(text("INSERT INTO orders VALUES (1)"))
+            session.commit()
+            return {"ordered": True}
+
+        def charge(derived_key: DerivedKey):
+            self.charges.append(derived_key)
+            self.entered.set()
+            assert self.may_finish.wait(60)
+            if self.fails:
+                raise RuntimeError("The provider hung up.")
+            return {"charged": True}
+
+        for path, handler, dependencies in [
+            ("/v1/orders", order, [as_customer]),
+            ("/v1/unkeyed", order, [as_customer, policy(key="ignored")]),
+            ("/v1/limited", order, [as_customer, policy(limits="1/day")]),
+            ("/v1/charges", charge, [as_customer]),
+            ("/v1/refunds", charge, [Depends(admin)]),
+        ]:
+            app.post(path, status_code=201, dependencies=dependencies)(handler)
+
+    def create_tables(self):
+        with self.surefoot.engine.begin() as connection:
+            connection.execute(text("CREATE TABLE orders (n integer)"))
+
+    def orders(self):
+        with self.surefoot.engine.connect() as connection:
+            return connection.scalar(text("SELECT count(*) FROM orders"))
+
+    def post(self, path, key, user="ana", **headers):
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        return self.client.post(path, headers={"X-User": user, "Idempotency-Key": key, **headers})

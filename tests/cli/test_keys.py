@@ -1,0 +1,155 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from sqlalchemy import text
+
+from surefoot.testing import move_clock
+from tests.support.services import wait_until
+
+ANA = ("k", "--caller", "ana")
+
+
+@pytest.fixture(autouse=True)
+def _operators_shell(database_url, monkeypatch):
+    monkeypatch.setenv("APP_DATABASE_URL", database_url)
+
+
+def execute(shop, statement, **values):
+    table = "surefoot_" if shop.surefoot.engine.name == "sqlite" else "surefoot."
+    with shop.surefoot.engine.begin() as connection:
+        result = connection.execute(text(statement.format(f"{table}idempotency_keys")), values)
+        return result.scalar() if result.returns_rows else None
+
+
+def leave_unknown(shop, path="/v1/charges", **headers):
+    shop.fails = True
+    assert shop.post(path, "k", **headers).status_code == 500
+    shop.fails = False
+    assert shop.post(path, "k", **headers).json()["error"]["code"] == "IDEMPOTENT_OUTCOME_UNKNOWN"
+
+
+@contextmanager
+def charge_running(shop):
+    shop.may_finish.clear()
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(shop.post, "/v1/charges", "k")
+        assert shop.entered.wait(60)
+        try:
+            yield answer
+        finally:
+            shop.may_finish.set()
+
+
+def test_show_tells_the_state_expiry_and_derived_key_of_each_use_case(shop, cli):
+    shop.post("/v1/orders", "k")
+    leave_unknown(shop)
+    charge, order = cli("keys", "show", *ANA).output.splitlines()
+    assert charge.startswith("POST /v1/charges: unknown,")
+    assert charge.endswith(shop.charges[0])
+    assert order.startswith("POST /v1/orders: done (status 201),")
+    expiry = datetime.fromisoformat(order.split("expiry ")[1].split(",")[0])
+    assert timedelta(hours=23) < expiry - datetime.now(UTC) <= timedelta(hours=24)
+
+
+def test_a_key_is_found_under_its_own_caller_only(shop, cli, mistake):
+    shop.post("/v1/orders", "k", x_tenant="acme")
+    assert "done" in cli("keys", "show", '"k"', "--caller", "ana", "--tenant", "acme").output
+    for other in ["--caller bob", "--tenant other", "--kind api_key", "--realm admin"]:
+        assert "no record" in mistake("keys", "show", *ANA, "--tenant", "acme", *other.split())
+
+
+def test_a_released_key_runs_once_more(shop, cli):
+    leave_unknown(shop)
+    assert "released" in cli("keys", "release", *ANA).output
+    assert [shop.post("/v1/charges", "k").status_code for _ in range(2)] == [201, 201]
+    assert len(shop.charges) == 2
+
+
+def test_releasing_an_admins_key_leaves_the_customers_alone(shop, cli):
+    leave_unknown(shop)
+    leave_unknown(shop, "/v1/refunds")
+    assert cli("keys", "release", *ANA, "--realm", "admin").exit_code == 0
+    assert shop.post("/v1/refunds", "k").status_code == 201
+    assert shop.post("/v1/charges", "k").status_code == 409
+
+
+def test_a_key_with_two_use_cases_is_released_by_name_only(shop, cli, mistake):
+    shop.post("/v1/orders", "k")
+    leave_unknown(shop)
+    assert "'POST /v1/charges', 'POST /v1/orders'" in mistake("keys", "release", *ANA)
+    assert cli("keys", "release", *ANA, "--use-case", "POST /v1/charges").exit_code == 0
+    assert shop.post("/v1/charges", "k").status_code == 201
+
+
+def test_a_key_that_is_done_is_never_released(shop, mistake):
+    shop.post("/v1/charges", "k")
+    assert "it is done" in mistake("keys", "release", *ANA)
+    assert shop.post("/v1/charges", "k").headers["Idempotent-Replayed"] == "true"
+
+
+def test_a_running_key_is_never_released(shop, cli, mistake):
+    with charge_running(shop) as answer:
+        assert ": running," in cli("keys", "show", *ANA).output
+        assert "still running" in mistake("keys", "release", *ANA)
+    assert answer.result().status_code == 201
+    assert shop.post("/v1/charges", "k").headers["Idempotent-Replayed"] == "true"
+
+
+def test_a_key_whose_lease_is_being_renewed_is_never_released(open_shop, database_url, mistake):
+    shop = open_shop(database_url, idempotency_lease="4s")
+    with charge_running(shop):
+        execute(shop, "UPDATE {} SET lease_until = 0")
+        owner = execute(shop, "SELECT owner FROM {}")
+        service = shop.surefoot._service
+        leases = shop.client.portal.call(service.runtime).leases
+        wait_until(lambda: shop.client.portal.call(leases.is_alive, owner, 0), 30, "no renewal")
+        assert "still running" in mistake("keys", "release", *ANA)
+
+
+def test_a_key_whose_lease_has_lapsed_is_released(open_shop, database_url, cli):
+    shop = open_shop(database_url, idempotency_lease="1h")
+    with charge_running(shop):
+        execute(shop, "UPDATE {} SET lease_until = 0")
+        assert ": unknown," in cli("keys", "show", *ANA).output
+        assert cli("keys", "release", *ANA).exit_code == 0
+        assert execute(shop, "SELECT count(*) FROM {}") == 0
+
+
+def test_reap_deletes_expired_keys_with_progress_and_keeps_live_ones(shop, cli):
+    shop.post("/v1/orders", "k")
+    execute(
+        shop,
+        """INSERT INTO {} (tenant, principal, use_case, key_digest, request_hash, state,
+            created_at, expires_at)
+        WITH RECURSIVE series(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM series WHERE n < 1200)
+        SELECT '', CAST(n AS text), 'old', :digest, :digest, 'done', 0, 1 FROM series""",
+        digest=b"x",
+    )
+    result = cli("keys", "reap")
+    assert result.stderr.splitlines() == ["500 so far", "1,000 so far", "1,200 so far"]
+    assert result.stdout == "Expired keys deleted: 1,200.\n"
+    assert execute(shop, "SELECT count(*) FROM {}") == 1
+    with move_clock(shop.surefoot, "23h"):
+        assert shop.post("/v1/orders", "k").headers["Idempotent-Replayed"] == "true"
+
+
+def test_an_expired_key_needs_no_release(shop, mistake):
+    leave_unknown(shop)
+    execute(shop, "UPDATE {} SET expires_at = 1")
+    assert "expired" in mistake("keys", "release", *ANA)
+
+
+def test_the_operator_needs_the_services_secret(open_shop, database_url, cli, mistake, monkeypatch):
+    open_shop(database_url, secret="a-secret-for-this-test").post("/v1/orders", "k")
+    assert "APP_SECRET" in mistake("keys", "show", *ANA)
+    monkeypatch.setenv("APP_SECRET", "a-secret-for-this-test")
+    assert "done" in cli("keys", "show", *ANA).output
+
+
+def test_a_wrong_database_is_named_and_left_untouched(mistake, tmp_path):
+    lines = [mistake("keys", "reap") for _ in range(2)]
+    assert lines[0] == lines[1]
+    assert "no database at" in lines[0] or "tables are missing" in lines[0]
+    assert list(tmp_path.iterdir()) == []

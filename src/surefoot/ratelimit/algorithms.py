@@ -58,6 +58,8 @@ class SlidingWindow:
 
 
 def parse_algorithm(value: str | Algorithm) -> Algorithm:
+    if isinstance(value, type):
+        raise ValueError("pass an instance of the algorithm, not its class")
     if isinstance(value, Algorithm):
         return value
     match str(value).strip().lower().replace("_", "-"):

@@ -1,6 +1,5 @@
 """Admitting or refusing one request against all of its limits."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from surefoot.telemetry import Telemetry
 
 # How long, and for how many accounts, a process trusts what the store last told it.
 _MEMORY_SECONDS, _MEMORY_SIZE = 1.0, 10_000
+_MOST_TRIES = 3
 
 
 class Quota(NamedTuple):
@@ -59,6 +59,10 @@ def caller_subject(keyring: Keyring, caller: Caller, realm: str = "") -> str:
     return f"{tenant}:{keyring.principal(caller, realm)}"
 
 
+def _counter(account: Account, span: str, limit: Limit, slot: int | str) -> str:
+    return f"{{{account.subject}}}:{span}:{limit.window}:{slot}"
+
+
 class Limiter:
     """Its methods give None where the store is down and requests are to go through."""
 
@@ -92,17 +96,24 @@ class Limiter:
             del self._memory[account]
         changes = self._changes(account, now, 1)
         reads = self._changes(unless_spent, now, 0) if unless_spent else []
-        counts = await self.meter.add(changes + reads)
-        if counts is None:
-            self._in_outage()
-            return None
-        allowance = self._judge(account, now, counts, uncounted=0)
-        if unless_spent and not (other := self._note(unless_spent, now, counts[len(changes) :]))[0]:
-            account, allowance = unless_spent, other
-        if not allowance.allowed:
-            refunds = [(name, -amount, lifetime) for name, amount, lifetime in changes if amount]
-            await self._record_refusal(account, allowance, route, now, refunds)
-        return allowance
+        for _ in range(_MOST_TRIES):
+            counts = await self.meter.add(changes + reads)
+            if counts is None:
+                self._in_outage()
+                return None
+            allowance = self._judge(account, now, counts, uncounted=0)
+            other = self._note(unless_spent, now, counts[len(changes) :]) if unless_spent else None
+            if allowance.allowed and (other is None or other.allowed):
+                return allowance
+            counts = await self.meter.add([(name, -added, life) for name, added, life in changes])
+            if unless_spent and other and not other.allowed:
+                return await self._refuse(unless_spent, other, route, now)
+            # The first count may have held requests that another limit then refused.
+            settled = self._judge(account, now, counts, uncounted=1) if counts else allowance
+            if not settled.allowed:
+                return await self._refuse(account, settled, route, now)
+        # Only such requests are in the way, and they are leaving.
+        return allowance._replace(reset=now)
 
     async def peek(self, account: Account, route: str) -> Allowance | None:
         """Say whether one more request would be admitted, without counting it."""
@@ -115,7 +126,7 @@ class Limiter:
             return None
         allowance = self._note(account, now, counts)
         if not allowance.allowed:
-            await self._record_refusal(account, allowance, route, now, [])
+            return await self._refuse(account, allowance, route, now)
         return allowance
 
     def refusal(self, allowance: Allowance, route: str) -> ApiError:
@@ -127,8 +138,9 @@ class Limiter:
         for _, limit, span in account.quotas:
             added = amount
             for slot in self._algorithm.slots(limit, now):
-                name = f"{account.subject}:{span}:{limit.window}:{slot}"
-                changes.append((name, added, limit.window * 2000 + 1000))
+                changes.append(
+                    (_counter(account, span, limit, slot), added, limit.window * 2000 + 1000)
+                )
                 added = 0
         return changes
 
@@ -153,19 +165,14 @@ class Limiter:
             self._remember(account, allowance, now)
         return allowance
 
-    async def _record_refusal(
-        self,
-        account: Account,
-        allowance: Allowance,
-        route: str,
-        now: float,
-        refunds: Sequence[Change],
-    ) -> None:
+    async def _refuse(
+        self, account: Account, allowance: Allowance, route: str, now: float
+    ) -> Allowance:
         self._remember(account, allowance, now)
         _, limit, span = allowance.quota
         # Counted in the store, so that one worker warns rather than each.
-        warnings = f"{account.subject}:{span}:{limit.window}:warned:{int(now // limit.window)}"
-        counts = await self.meter.add([(warnings, 1, limit.window * 1000 + 1000), *refunds])
+        warnings = _counter(account, span, limit, f"warned:{int(now // limit.window)}")
+        counts = await self.meter.add([(warnings, 1, limit.window * 1000 + 1000)])
         if counts and counts[0] == 1:
             logger.warning(
                 "Caller %s is over the limit of %s on %s. See %s",
@@ -174,6 +181,7 @@ class Limiter:
                 route,
                 BUILT_IN["RATE_LIMIT_EXCEEDED"].runbook,
             )
+        return allowance
 
     def _remember(self, account: Account, allowance: Allowance, now: float) -> None:
         if len(self._memory) >= _MEMORY_SIZE:
@@ -182,7 +190,9 @@ class Limiter:
 
     def _recall(self, account: Account, now: float) -> Allowance | None:
         known = self._memory.get(account)
-        return known[1] if known is not None and now < known[0] else None
+        # Bounded on both sides, because the clock may be set back.
+        is_fresh = known is not None and now < known[0] <= now + _MEMORY_SECONDS
+        return known[1] if known and is_fresh else None
 
     def _in_outage(self) -> None:
         if self._refuse_in_outage:

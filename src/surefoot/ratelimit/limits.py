@@ -1,5 +1,6 @@
 """Limits, and how they are written."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ _UNITS = {
     }.items()
     for name in names.split()
 }
-_LIMIT = re.compile(r"([0-9]{1,15}) ?(?:/|per) ?([0-9]{0,4}) ?([a-z]+)")
+_LIMIT = re.compile(r"([0-9]{1,15}) ?(?:/|per) ?([0-9]{0,9}) ?([a-z]+)")
+_LONGEST_WINDOW = 366 * 86400
 
 
 class Limit(NamedTuple):
@@ -31,7 +33,7 @@ class Limit(NamedTuple):
         return f"{self.requests}/{self.window}s"
 
 
-Written = str | Iterable[str]
+Written = str | Limit | Iterable[str | Limit]
 LimitSource = Written | Callable[[Caller | None], Written | None]
 
 
@@ -43,12 +45,14 @@ def _parse(text: str) -> tuple[Limit, ...]:
         if not match or match[3] not in _UNITS or not int(match[1]) * int(match[2] or 1):
             raise ValueError("write a limit such as 600/minute, 10/second or 100/15m")
         limits.append(Limit(int(match[1]), int(match[2] or 1) * _UNITS[match[3]]))
+        if limits[-1].window > _LONGEST_WINDOW:
+            raise ValueError("the longest window allowed is 366d")
     return tuple(limits)
 
 
 def parse_limits(written: Written | None) -> tuple[Limit, ...]:
-    if isinstance(written, str):
-        return _parse(written)
+    if isinstance(written, str | Limit):
+        return _parse(str(written))
     if not isinstance(written, Iterable | None):
         raise ValueError("write a limit as text, such as 600/minute")
     return tuple(limit for text in written or () for limit in _parse(str(text)))
@@ -63,6 +67,8 @@ class Limits:
 
     @classmethod
     def parse(cls, source: LimitSource | None) -> "Limits":
+        if inspect.iscoroutinefunction(source):
+            raise ValueError("choose limits in a plain function; look a plan up in `identify`")
         return cls(chosen=(source,)) if callable(source) else cls(parse_limits(source))
 
     def __add__(self, other: "Limits") -> "Limits":

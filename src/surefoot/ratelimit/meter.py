@@ -2,10 +2,12 @@
 
 import asyncio
 import contextvars
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from surefoot.errors import ConfigurationError
 from surefoot.logs import logger
 from surefoot.telemetry import Telemetry
 
@@ -15,10 +17,15 @@ _Request = tuple[Sequence[Change], "asyncio.Future[list[int] | None]"]
 
 # The 200 ms of patience are spent in ticks, so that a busy event loop is not taken for an outage.
 _TICK, _TICKS = 0.025, 8
-_RETRY_AFTER = 0.5
+# Requests stop waiting long before this, but a slow connection must get the time to open.
+_LONGEST_TRIP = 5.0
+_RETRY_AFTER = 0.25
 
 
 class CounterStore(Protocol):
+    async def connect(self) -> None:
+        """Get ready for `add`. A `ConfigurationError` says that waiting will not help."""
+
     async def add(self, changes: Mapping[str, tuple[int, int]]) -> Mapping[str, int]:
         """Atomically add to each counter, given `(amount, lifetime)`, and return the counts."""
 
@@ -38,29 +45,43 @@ class Meter:
         self._sender: asyncio.Task[None] | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._ticks = 0
-        self._down_until: float | None = None
+        self._trip_time = self._resting_until = 0.0
+        self._is_down = False
+
+    async def start(self) -> None:
+        """Connect now, so that the first requests do not spend their patience on it."""
+        try:
+            async with asyncio.timeout(_LONGEST_TRIP):
+                await self.store.connect()
+        except ConfigurationError:
+            raise
+        except Exception as error:
+            self._go_down(type(error).__name__, _RETRY_AFTER)
 
     def add(self, changes: Sequence[Change]) -> "asyncio.Future[list[int] | None]":
         """Give each counter's value just after its change, or None while the store is down."""
         counts: asyncio.Future[list[int] | None] = self._loop.create_future()
-        if self._down_until is not None and time.monotonic() < self._down_until:
+        if self._is_down and time.monotonic() < self._resting_until:
             counts.set_result(None)
             return counts
         self._waiting.append((changes, counts))
         if self._sender is None:
             # The round trip serves many requests, so it runs in the context of none.
             self._sender = self._loop.create_task(self._send(), context=contextvars.Context())
-            self._ticks = 0
-            self._watchdog = self._watchdog or self._loop.call_later(_TICK, self._tick)
+            self._ticks, self._trip_time = 0, 0.0
+            if self._watchdog is None:
+                self._watch()
         return counts
 
     async def close(self) -> None:
-        self._stop_sending()
+        self._abandon_trip()
+        self._let_through()
         await self.store.close()
 
     async def _send(self) -> None:
         while self._waiting:
-            self._sent, self._waiting, self._ticks = self._waiting, [], 0
+            self._sent, self._waiting = self._waiting, []
+            self._ticks, self._trip_time = 0, 0.0
             totals: dict[str, tuple[int, int]] = {}
             for changes, _ in self._sent:
                 for name, amount, lifetime in changes:
@@ -70,13 +91,15 @@ class Meter:
                     )
             try:
                 after = await self.store.add(totals)
+                before = {name: after[name] - total for name, (total, _) in totals.items()}
             except Exception as error:
                 if self._sender is asyncio.current_task():
-                    self._go_down(type(error).__name__)
+                    self._sender = None
+                    self._go_down(type(error).__name__, _RETRY_AFTER)
                 return
             if self._sender is not asyncio.current_task():
                 return
-            self._share_out({name: after[name] - total for name, (total, _) in totals.items()})
+            self._share_out(before)
         self._sender = None
 
     def _share_out(self, running: dict[str, int]) -> None:
@@ -88,32 +111,46 @@ class Meter:
                 values.append(running[name])
             if not counts.done():
                 counts.set_result(values)
-        self._sent = []
-        if self._down_until is not None:
-            self._down_until = None
+        # A late answer earns the store another try, but only a timely one ends the outage.
+        if self._is_down and self._sent:
+            self._is_down = False
             logger.info("The rate-limit store answers again; counting has resumed.")
+        self._sent, self._resting_until = [], 0.0
 
-    def _tick(self) -> None:
+    def _watch(self) -> None:
+        self._watchdog = self._loop.call_later(_TICK, self._tick, time.monotonic())
+
+    def _tick(self, set_at: float) -> None:
         self._watchdog = None
         if self._sender is None:
             return
-        self._ticks += 1
-        if self._ticks < _TICKS:
-            self._watchdog = self._loop.call_later(_TICK, self._tick)
-        else:
-            self._go_down("no answer in 200 ms")
+        elapsed = time.monotonic() - set_at
+        # A late tick shows that this process was busy, and says nothing about the store.
+        self._ticks += elapsed < 2 * _TICK
+        self._trip_time += min(elapsed, 2 * _TICK)
+        if self._trip_time > _LONGEST_TRIP:
+            self._abandon_trip()
+            self._go_down("no answer", 0)
+            return
+        if self._sent and self._ticks >= _TICKS:
+            self._go_down("no answer in time", math.inf)
+        self._watch()
 
-    def _go_down(self, cause: str) -> None:
-        if self._down_until is None:
+    def _go_down(self, cause: str, rest: float) -> None:
+        if not self._is_down:
             logger.warning("The rate-limit store is down (%s); requests are not counted.", cause)
             self._telemetry.count("store.outages", store="counters")
-        self._down_until = time.monotonic() + _RETRY_AFTER
-        self._stop_sending()
+        self._is_down, self._resting_until = True, time.monotonic() + rest
+        self._let_through()
 
-    def _stop_sending(self) -> None:
+    def _abandon_trip(self) -> None:
+        # Not awaited: a driver may need the hung server's help to cancel.
         if self._sender is not None:
             self._sender.cancel()
+        self._sender = None
+
+    def _let_through(self) -> None:
         for _, counts in self._sent + self._waiting:
             if not counts.done():
                 counts.set_result(None)
-        self._sender, self._sent, self._waiting = None, [], []
+        self._sent, self._waiting = [], []

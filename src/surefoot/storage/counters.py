@@ -1,54 +1,147 @@
 """Counter stores: a table beside the app's database, or Redis."""
 
+import asyncio
 import json
-from collections.abc import Mapping
-from typing import Any
+import sqlite3
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, TypeVar
+
+from sqlalchemy.exc import DBAPIError
 
 from surefoot.errors import ConfigurationError, import_extra
+from surefoot.ratelimit.meter import CounterStore
 from surefoot.storage.lane import Lane
 from surefoot.storage.sql import Sql
 
-_UPSERT = """
-    INSERT INTO {{own}}counters AS c (name, hits, expires_at) {rows}
-    ON CONFLICT (name) DO UPDATE SET hits = c.hits + excluded.hits
-    RETURNING name, hits
-"""
-_ADD = Sql(
-    _UPSERT.format(
-        rows="""SELECT key, json_extract(value, '$[0]'), {now} + json_extract(value, '$[1]')
-        FROM json_each(:changes) WHERE true"""
-    ),
-    # In one order, so that two workers' batches cannot deadlock.
-    postgresql=_UPSERT.format(
-        rows="""SELECT key, CAST(value ->> 0 AS bigint), {now} + CAST(value ->> 1 AS bigint)
-        FROM json_each(CAST(CAST(:changes AS text) AS json)) ORDER BY key"""
-    ),
-)
-_REAP = Sql("""
-    DELETE FROM {own}counters WHERE name IN (
-        SELECT name FROM {own}counters WHERE expires_at <= (SELECT {now}) LIMIT 1000
-    ) RETURNING 1
-""")
+T = TypeVar("T")
+Changes = Mapping[str, tuple[int, int]]
+
+_BAD_URL = "APP_RATE_LIMIT_STORE is not a valid Redis URL."
 
 
-class DatabaseCounters:
+def make_counters(redis_url: str | None, side_lane: Lane) -> CounterStore:
+    if redis_url:
+        return RedisCounters(redis_url)
+    on_sqlite = side_lane.engine.name == "sqlite"
+    return SqliteCounters(side_lane) if on_sqlite else PostgresCounters(side_lane)
+
+
+class SqliteCounters:
+    """Each write is one statement that returns nothing, so it locks the file and lets go of it
+    within one call into SQLite. A busy process, whose threads wait for the GIL between calls,
+    then never keeps the other workers waiting.
+    """
+
+    _SET_UP = """
+        PRAGMA temp_store = MEMORY;
+        CREATE TEMP TABLE batch (id INTEGER PRIMARY KEY, changes TEXT, now INTEGER, counts TEXT);
+        CREATE TEMP TRIGGER count_batch AFTER UPDATE OF changes ON batch BEGIN
+            INSERT INTO surefoot_counters (name, hits, expires_at)
+            SELECT key, json_extract(value, '$[0]'), new.now + json_extract(value, '$[1]')
+            FROM json_each(new.changes) WHERE json_extract(value, '$[0]') != 0
+            ON CONFLICT (name) DO UPDATE SET hits = hits + excluded.hits;
+            UPDATE batch SET counts = (
+                SELECT json_group_object(key, coalesce(hits, 0))
+                FROM json_each(new.changes) LEFT JOIN surefoot_counters ON name = key
+            );
+        END;
+        INSERT INTO batch (id) VALUES (1);
+    """
+    _REAP = """
+        DELETE FROM surefoot_counters
+        WHERE name IN (SELECT name FROM surefoot_counters WHERE expires_at <= ? LIMIT 1000)
+    """
+
+    def __init__(self, side_lane: Lane) -> None:
+        self._lane = side_lane
+        self._thread = ThreadPoolExecutor(1, "surefoot-counters")
+
+    async def connect(self) -> None:
+        await self.add({})
+
+    async def add(self, changes: Changes) -> Mapping[str, int]:
+        return await self._call(lambda: self._add(json.dumps(changes)))
+
+    async def reap(self) -> int:
+        return await self._call(lambda: self._file.execute(self._REAP, (self._now(),)).rowcount)
+
+    async def close(self) -> None:
+        if "_file" in vars(self):
+            await self._call(vars(self).pop("_file").close)
+        self._thread.shutdown(wait=False)
+
+    @cached_property
+    def _file(self) -> sqlite3.Connection:
+        pooled = self._lane.engine.raw_connection()
+        file: Any = pooled.driver_connection
+        pooled.detach()
+        file.isolation_level = None
+        file.executescript(self._SET_UP)
+        return file  # type: ignore[no-any-return]
+
+    def _add(self, batch: str) -> dict[str, int]:
+        self._file.execute("UPDATE batch SET changes = ?, now = ?", (batch, self._now()))
+        return dict(json.loads(self._file.execute("SELECT counts FROM batch").fetchall()[0][0]))
+
+    def _now(self) -> int:
+        return int(self._lane.clock.now() * 1000)
+
+    def _call(self, function: Callable[[], T]) -> "asyncio.Future[T]":
+        return asyncio.get_running_loop().run_in_executor(self._thread, function)
+
+
+class PostgresCounters:
+    # In one order, so that two workers' batches cannot deadlock. Reads take the row's lock too:
+    # a snapshot could miss a racing request.
+    _ADD = Sql("""
+        INSERT INTO {own}counters AS c (name, hits, expires_at)
+        SELECT key, CAST(value ->> 0 AS bigint), {now} + CAST(value ->> 1 AS bigint)
+        FROM json_each(CAST(CAST(:changes AS text) AS json)) ORDER BY key
+        ON CONFLICT (name) DO UPDATE SET hits = c.hits + excluded.hits
+        RETURNING name, hits
+    """)
+    _REAP = Sql("""
+        DELETE FROM {own}counters WHERE name IN (
+            SELECT name FROM {own}counters WHERE expires_at <= (SELECT {now})
+            LIMIT 1000 FOR UPDATE SKIP LOCKED
+        ) RETURNING 1
+    """)
+
     def __init__(self, side_lane: Lane) -> None:
         self._lane = side_lane
 
-    async def add(self, changes: Mapping[str, tuple[int, int]]) -> Mapping[str, int]:
-        batch = json.dumps(changes)
-        rows = await self._lane.transact(lambda connection: connection.run(_ADD, changes=batch))
-        return {row[0]: row[1] for row in rows}
+    async def connect(self) -> None:
+        await self.add({})
+
+    async def add(self, changes: Changes) -> Mapping[str, int]:
+        batch, has_reconnected = json.dumps(changes), False
+        while True:
+            try:
+                rows = await self._lane.transact(lambda c: c.run(self._ADD, changes=batch))
+                return {row[0]: row[1] for row in rows}
+            except DBAPIError as error:
+                # Neither is an outage: a connection that was closed while it sat idle, or a race
+                # lost where the database's default isolation is above READ COMMITTED.
+                if error.connection_invalidated and not has_reconnected:
+                    has_reconnected = True
+                elif getattr(error.orig, "sqlstate", None) != "40001":
+                    raise
 
     async def reap(self) -> int:
-        return len(await self._lane.transact(lambda connection: connection.run(_REAP)))
+        return len(await self._lane.transact(lambda connection: connection.run(self._REAP)))
 
     async def close(self) -> None:
         """The lane is not this store's to close."""
 
 
+def DatabaseCounters(side_lane: Lane) -> CounterStore:
+    return make_counters(None, side_lane)
+
+
 class RedisCounters:
-    """Each command names one key, so a cluster may place keys as it likes."""
+    """Each command names one key, and a name's `{tag}` keeps a caller on one node of a cluster."""
 
     def __init__(self, url: str) -> None:
         redis = import_extra("redis.asyncio", "redis")
@@ -59,10 +152,25 @@ class RedisCounters:
         once = redis.retry.Retry(import_extra("redis.backoff", "redis").NoBackoff(), 0)
         try:
             self._redis: Any = client.from_url(f"{scheme}:{rest}", retry=once, socket_timeout=None)
-        except ValueError:
-            raise ConfigurationError("APP_RATE_LIMIT_STORE is not a valid Redis URL.") from None
+        except (ValueError, TypeError, redis.cluster.RedisClusterException):
+            raise ConfigurationError(_BAD_URL) from None
+        self._refused: type[Exception] = redis.AuthenticationError
+        self._ping = {"target_nodes": "primaries"} if cluster else {}
 
-    async def add(self, changes: Mapping[str, tuple[int, int]]) -> Mapping[str, int]:
+    async def connect(self) -> None:
+        try:
+            await self._redis.ping(**self._ping)
+        except TypeError:
+            # An option that the client does not know is found only as it connects.
+            raise ConfigurationError(_BAD_URL) from None
+        except Exception as error:
+            if isinstance(error, self._refused) or isinstance(error.__cause__, self._refused):
+                raise ConfigurationError(
+                    "Redis refused the user or password in APP_RATE_LIMIT_STORE."
+                ) from None
+            raise
+
+    async def add(self, changes: Changes) -> Mapping[str, int]:
         pipeline = self._redis.pipeline(transaction=False)
         added = [name for name, (amount, _) in changes.items() if amount]
         # Reads go last: of two racing requests, at least one then sees the other.

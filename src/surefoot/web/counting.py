@@ -2,8 +2,12 @@
 
 import math
 import time
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from fastapi.security.api_key import APIKeyBase
+from starlette.requests import HTTPConnection
 
 from surefoot.caller import Caller
 from surefoot.ratelimit.addresses import Origin, find_origin
@@ -13,6 +17,9 @@ if TYPE_CHECKING:
     from surefoot.web.exchange import Exchange
 
 UNKNOWN_PATHS = "(unknown path)"
+
+_FORWARDING_HEADERS = frozenset({b"x-forwarded-for", b"forwarded", b"x-real-ip"})
+_CREDENTIAL_HEADERS = frozenset({b"authorization", b"x-api-key"})
 
 
 class Counting:
@@ -30,11 +37,8 @@ class Counting:
         """Before authentication: an address that has failed too often gets no further try."""
         origin = self._origin()
         if origin.shared:
-            self._exchange.site.warn_once(
-                "X-Forwarded-For arrives from a private address that is not trusted, so all "
-                "anonymous callers share one limit. Add the proxy to APP_TRUSTED_PROXIES."
-            )
-        elif failures := self._account(self._by_address("failures", origin), None):
+            return
+        if failures := self._account(self._by_address("failures", origin), None):
             self._failures = failures
             allowance = await self._limiter.peek(failures, self.template)
             if allowance is not None and not allowance.allowed:
@@ -43,6 +47,10 @@ class Counting:
     async def count(self, caller: Caller | None, realm: str = "") -> None:
         self.is_due = False
         if caller is None:
+            # Authentication that answers a wrong credential with None has failed all the same.
+            if self._failures and self._offers_credentials():
+                await self._count_failure()
+            self._failures = None
             subject = self._by_address("address", self._origin())
         else:
             subject = caller_subject(self._runtime.keyring, caller, realm)
@@ -53,13 +61,30 @@ class Counting:
             )
             self._conclude(account, allowance)
 
-    async def count_refused(self, status: int) -> None:
+    async def count_refused(self, status: int, code: str | None = "MALFORMED_REQUEST") -> None:
         """For a request that never reached its gate."""
-        failures, self._failures = self._failures, None
-        # Apart from the address's count, so that filling that one does not buy free guesses.
-        if failures and status in (401, 403):
-            await self._limiter.admit(failures, self.template)
+        # Some authentication answers 400 or 404. A body that does not parse never got that far.
+        if status in (401, 403, 404) or (status == 400 and code != "MALFORMED_REQUEST"):
+            await self._count_failure()
+        self._failures = None
         await self.count(None)
+
+    async def _count_failure(self) -> None:
+        # Apart from the address's count, so that filling that one does not buy free guesses.
+        if self._failures:
+            await self._limiter.admit(self._failures, self.template)
+
+    def _offers_credentials(self) -> bool:
+        exchange = self._exchange
+        if not _CREDENTIAL_HEADERS.isdisjoint(exchange.visit.headers):
+            return True
+        assert exchange.plan and exchange.plan.wiring
+        request = HTTPConnection(exchange.scope)
+        places = {"header": "headers", "query": "query_params", "cookie": "cookies"}
+        return any(
+            key.name in getattr(request, places[key.in_.value])
+            for key in _api_keys(exchange.plan.wiring.authenticators)
+        )
 
     def _account(self, subject: str, caller: Caller | None) -> Account | None:
         quotas = make_quotas("default", self._runtime.settings.rate_limit.of(caller))
@@ -73,11 +98,18 @@ class Counting:
 
     def _origin(self) -> Origin:
         visit = self._exchange.visit
-        return find_origin(
+        origin = find_origin(
             visit.peer(self._exchange.scope),
             visit.header(b"x-forwarded-for"),
             self._runtime.settings.trusted_proxies,
+            is_forwarded=not _FORWARDING_HEADERS.isdisjoint(visit.headers),
         )
+        if origin.shared:
+            self._exchange.site.warn_once(
+                "Requests are forwarded by a private address, so all anonymous callers share one "
+                "limit. Add the proxy to APP_TRUSTED_PROXIES, and have it send X-Forwarded-For."
+            )
+        return origin
 
     def _conclude(self, account: Account, allowance: Allowance | None) -> None:
         self.is_due = False
@@ -91,6 +123,13 @@ class Counting:
         )
         if not allowance.allowed:
             raise self._limiter.refusal(allowance, self.template)
+
+
+def _api_keys(dependencies: Sequence[Any]) -> Iterator[Any]:
+    for dependency in dependencies:
+        if isinstance(dependency.call, APIKeyBase):
+            yield dependency.call.model
+        yield from _api_keys(dependency.dependencies)
 
 
 @lru_cache(maxsize=256)

@@ -1,0 +1,141 @@
+import asyncio
+import logging
+import time
+from contextlib import AsyncExitStack, asynccontextmanager
+from types import SimpleNamespace
+
+import httpx
+import psycopg
+import pytest
+from redis import Redis
+from sqlalchemy import text
+
+from surefoot.ratelimit import meter
+from tests.ratelimit.shop import DAY, make_app
+
+PUBLIC = "203.0.113.7"
+
+
+class Shop:
+    """A running app, and its clients."""
+
+    def __init__(self, app):
+        self.app, self.calls, self.surefoot = app, app.state.calls, app.state.surefoot
+        self.clock = self.surefoot._service.clock
+
+    async def get(self, path="/me", token=None, *, method="GET", peer=PUBLIC, headers=(), **more):
+        headers = httpx.Headers(headers)
+        if token:
+            headers["authorization"] = f"Bearer {token}"
+        transport = httpx.ASGITransport(self.app, raise_app_exceptions=False, client=(peer, 50000))
+        request = httpx.Request(method, f"http://shop{path}", headers=headers, **more)
+        response = await transport.handle_async_request(request)
+        await response.aread()
+        return response
+
+    async def order(self, key, token="ana"):
+        headers = {"idempotency-key": key}
+        return await self.get("/orders", token, method="POST", headers=headers, json={})
+
+    async def statuses(self, times, *args, **kwargs):
+        return [(await self.get(*args, **kwargs)).status_code for _ in range(times)]
+
+    async def remaining(self, *args, **kwargs):
+        return int((await self.get(*args, **kwargs)).headers["x-ratelimit-remaining"])
+
+    async def until_counted(self):
+        async with asyncio.timeout(60):
+            while "x-ratelimit-limit" not in (await self.get("/me", "probe")).headers:
+                await asyncio.sleep(0.05)
+
+    def wait(self, seconds):
+        self.clock.skew_ms += round(float(seconds) * 1000)
+
+    def counter_names(self):
+        service = self.surefoot._service
+        if url := service.settings.rate_limit_store:
+            with Redis.from_url(url, decode_responses=True) as client:
+                return client.keys()
+        database = service.database
+        table = "surefoot_counters" if database.on_sqlite else "surefoot.counters"
+        lane = database.make_side_lane(None) if database.on_sqlite else database.sync_lane
+        with lane.engine.connect() as connection:
+            return connection.scalars(text(f"SELECT name FROM {table}")).all()
+
+
+@asynccontextmanager
+async def lifespan(app):
+    to_app, from_app = asyncio.Queue(), asyncio.Queue()
+    task = asyncio.create_task(app({"type": "lifespan", "state": {}}, to_app.get, from_app.put))
+    await to_app.put({"type": "lifespan.startup"})
+    if (await from_app.get())["type"] == "lifespan.startup.failed":
+        await task
+    try:
+        yield
+    finally:
+        await to_app.put({"type": "lifespan.shutdown"})
+        await task
+
+
+@pytest.fixture
+def midnight(monkeypatch):
+    """Time stands at the start of a day, and moves only by `Shop.wait`."""
+    start = time.time() // DAY * DAY
+    monkeypatch.setattr("surefoot.clock.time", SimpleNamespace(time=lambda: start))
+    return start
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """A loaded test machine can stall a healthy store for longer than a request would wait."""
+    monkeypatch.setattr(meter, "_TICKS", 1000)
+
+
+@pytest.fixture
+async def start(sqlite_url, midnight):
+    async with AsyncExitStack() as stack:
+
+        async def start(**settings):
+            app = make_app(**{"database": sqlite_url, "rate_limit": "3/hour", **settings})
+            await stack.enter_async_context(lifespan(app))
+            return Shop(app)
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def shared_databases():
+    return {}
+
+
+@pytest.fixture(params=["sqlite", "postgres", "pgbouncer", "redis"])
+def store(request, sqlite_url, shared_databases):
+    """The settings that choose an empty store."""
+    if request.param == "sqlite":
+        return {"database": sqlite_url}
+    if request.param == "redis":
+        return {"database": sqlite_url, "rate_limit_store": request.getfixturevalue("redis_url")}
+    if request.param not in shared_databases:
+        server = request.getfixturevalue(request.param)
+        shared_databases[request.param] = server.create_database()
+    with psycopg.connect(shared_databases[request.param]) as connection:
+        if connection.execute("SELECT to_regclass('surefoot.counters')").fetchone()[0]:
+            connection.execute("TRUNCATE surefoot.counters, surefoot.idempotency_keys")
+    return {"database": shared_databases[request.param]}
+
+
+@pytest.fixture(params=["fixed-window", "sliding-window"])
+def algorithm(request):
+    return request.param
+
+
+@pytest.fixture
+async def shop(start, store, algorithm, patient):
+    """Three requests an hour, on every store with every algorithm."""
+    return await start(**store, rate_limit_algorithm=algorithm)
+
+
+@pytest.fixture
+def warnings(caplog):
+    caplog.set_level(logging.DEBUG, "surefoot")
+    return lambda: [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]

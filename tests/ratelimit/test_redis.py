@@ -1,0 +1,69 @@
+"""The ways to reach Redis."""
+
+import pytest
+from redis import Redis as Client
+
+from surefoot import ConfigurationError
+from tests.support.services import HOST, Redis, free_port, wait_until
+
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]
+
+
+class Cluster(Redis):
+    """One node that owns every slot."""
+
+    def _command(self):
+        return [*super()._command(), "--cluster-enabled", "yes", "--cluster-port", free_port()]
+
+    def start(self):
+        super().start()
+        with Client.from_url(self.url, decode_responses=True) as client:
+            if not client.execute_command("CLUSTER", "SLOTS"):
+                client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+            state = lambda: "cluster_state:ok" in str(client.execute_command("CLUSTER", "INFO"))  # noqa: E731
+            wait_until(state, 30, "the cluster is not ready")
+
+
+@pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
+async def test_a_password_is_used_and_a_wrong_one_stops_start_up(start, tls):
+    with Redis(password="p@ss/w:rd", tls=tls) as server:
+        shop = await start(rate_limit_store=server.url)
+        assert await shop.statuses(4, "/me", "ana") == [200, 200, 200, 429]
+        assert shop.counter_names()
+        with pytest.raises(ConfigurationError, match="password in APP_RATE_LIMIT_STORE") as caught:
+            await start(rate_limit_store=server.url.replace("p%40ss", "hunter2"))
+        assert "hunter2" not in str(caught.value)
+
+
+async def test_a_certificate_that_is_not_trusted_gets_no_counts(start, warnings):
+    with Redis(tls=True) as server:
+        shop = await start(rate_limit_store=server.url.partition("?")[0])
+        assert "x-ratelimit-limit" not in (await shop.get("/status")).headers
+        assert ["store is down" in warning for warning in warnings()] == [True]
+
+
+async def test_a_valkey_url_works_in_any_letter_case(start, redis_url):
+    shop = await start(rate_limit_store=redis_url.replace("redis", " Valkey"))
+    assert await shop.statuses(4, "/status") == [200, 200, 200, 429]
+
+
+async def test_an_unknown_option_in_the_url_stops_start_up(start, redis_url):
+    with pytest.raises(ConfigurationError, match="APP_RATE_LIMIT_STORE"):
+        await start(rate_limit_store=f"{redis_url}?colour=red")
+
+
+async def test_a_cluster_counts_exactly_and_survives_a_restart(start):
+    with Cluster() as cluster:
+        url = f"redis+cluster://{HOST}:{cluster.port}"
+        shop = await start(rate_limit_store=url, rate_limit_algorithm="sliding-window")
+        assert await shop.statuses(3, "/search", "ana") == [200, 200, 429]
+        with Client.from_url(cluster.url) as client:
+            names = client.keys()
+            slots = {client.execute_command("CLUSTER", "KEYSLOT", name) for name in names}
+        assert len(names) > len(slots) == 1
+        assert await shop.statuses(4, "/me", "wrong") == [401, 401, 401, 429]
+        cluster.kill()
+        assert await shop.statuses(4, "/me", "bob") == [200] * 4
+        cluster.start()
+        await shop.until_counted()
+        assert await shop.statuses(4, "/me", "eve") == [200, 200, 200, 429]

@@ -13,9 +13,12 @@ _SERVER_LOGGERS = ("uvicorn.error", "_granian", "_granian.utils", "hypercorn.err
 
 
 def log_unhandled(exception: BaseException, doing: str) -> None:
-    logger.error("Unhandled exception in %s [%s]", doing, request_id.get(), exc_info=exception)
-    # It is raised on for error trackers, and the server would log it a second time.
-    vars(exception)["surefoot_logged"] = True
+    """It is raised on for error trackers, so each outer layer would log it again."""
+    current = request_id.get()
+    # One exception object may be raised in many requests, by a shared future for instance.
+    if current == "-" or getattr(exception, "surefoot_logged", None) != current:
+        logger.error("Unhandled exception in %s [%s]", doing, current, exc_info=exception)
+        vars(exception)["surefoot_logged"] = current
 
 
 def log_refusal(error: ApiError, entry: ErrorCode | None, doing: str) -> None:

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from surefoot import ApiError, Caller
+from surefoot import ApiError, Caller, IfMatch, Ulid, apply_patch, patch_model
 
 from .auth import CurrentCaller
 from .models import Worklog, owner_of
@@ -11,6 +11,8 @@ from .schemas import NewWorklog, WorklogOut
 from .service import Session
 
 router = APIRouter(tags=["worklogs"])
+
+WorklogPatch = patch_model(NewWorklog)
 
 
 async def find(session: AsyncSession, caller: Caller, id: str) -> Worklog:
@@ -31,5 +33,42 @@ async def create_worklog(
 
 
 @router.get("/v1/worklogs/{id}")
-async def get_worklog(id: str, caller: CurrentCaller, session: Session) -> WorklogOut:
+async def get_worklog(id: Ulid, caller: CurrentCaller, session: Session) -> WorklogOut:
     return WorklogOut.model_validate(await find(session, caller, id))
+
+
+@router.put("/v1/worklogs/{id}")
+async def replace_worklog(
+    id: Ulid, new: NewWorklog, if_match: IfMatch, caller: CurrentCaller, session: Session
+) -> WorklogOut:
+    worklog = await find(session, caller, id)
+    if_match.check(worklog)
+    for name, value in new:
+        setattr(worklog, name, value)
+    await session.commit()
+    return WorklogOut.model_validate(worklog)
+
+
+@router.patch("/v1/worklogs/{id}")
+async def update_worklog(
+    id: Ulid,
+    patch: WorklogPatch,  # type: ignore[valid-type]
+    if_match: IfMatch,
+    caller: CurrentCaller,
+    session: Session,
+) -> WorklogOut:
+    worklog = await find(session, caller, id)
+    if_match.check(worklog)
+    apply_patch(worklog, patch)
+    await session.commit()
+    return WorklogOut.model_validate(worklog)
+
+
+@router.delete("/v1/worklogs/{id}", status_code=204)
+async def delete_worklog(
+    id: Ulid, if_match: IfMatch, caller: CurrentCaller, session: Session
+) -> None:
+    worklog = await find(session, caller, id)
+    if_match.check(worklog)
+    await session.delete(worklog)
+    await session.commit()

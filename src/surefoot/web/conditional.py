@@ -1,4 +1,4 @@
-"""`If-Match` on writes, and `If-None-Match` on reads."""
+"""Conditional requests: a write's preconditions are checked by its handler, a read's after it."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse
 from surefoot.errors import ApiError
 from surefoot.logs import logger
 from surefoot.web.answers import Answer, envelop
-from surefoot.web.etags import Version, hash_body, parse_tags, version_key, version_of
+from surefoot.web.etags import Tags, hash_body, version_in, version_key, version_of
 from surefoot.web.visit import Visit, exchange_of
 
 if TYPE_CHECKING:
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from surefoot.web.plan import ApiPlan
 
 _KEPT_IN_304 = (b"etag", b"cache-control", b"vary", b"expires", b"content-location", b"set-cookie")
+_DUMP_OPTIONS = (
+    *("include", "exclude", "by_alias"),
+    *("exclude_unset", "exclude_defaults", "exclude_none"),
+)
 
 
 class Precondition:
@@ -26,35 +30,38 @@ class Precondition:
 
     def __init__(self, exchange: "Exchange") -> None:
         self._exchange = exchange
-        header = exchange.visit.header(b"if-match")
-        self._tags = None if header is None else parse_tags(header)
-        self.is_pending = header is not None
+        self._required, self._unwanted = _conditions(exchange.visit)
+        self._is_unchecked = self._required is not None
 
     def check(self, resource: Any) -> None:
         """Answer 412 unless `resource`, a row or what GET returns for it, is as the client saw it.
 
         For a row the check holds until the commit, so of two racing writers one gets 412.
+        A PUT that may create passes None where there is no resource yet.
         """
-        self.is_pending = False
-        if self._exchange.visit.headers.get(b"if-none-match") == b"*":
-            raise ApiError("PRECONDITION_FAILED", "The resource exists already.")
-        if self._tags is None or "*" in self._tags:
+        self._is_unchecked = False
+        required, unwanted = self._required, self._unwanted
+        if resource is None:
+            if required is not None:
+                raise ApiError("RESOURCE_NOT_FOUND")
             return
         state = inspect(resource, raiseerr=False)
         is_row = isinstance(state, InstanceState)
         version = version_of(resource) if is_row else None
-        if not _any_matches(self._tags, version, lambda: hash_body(self._represent(resource))):
+
+        def current_hash() -> str:
+            return hash_body(self._represent(resource))
+
+        if unwanted is not None and unwanted.match(version, current_hash):
+            raise ApiError("PRECONDITION_FAILED", "The resource matches If-None-Match.")
+        if required is not None and not required.match(version, current_hash):
             raise ApiError("PRECONDITION_FAILED")
-        if version is not None and callable(next_version := state.mapper.version_id_generator):
-            # The UPDATE that compares the version must run even if only related rows change.
-            key = str(version_key(state))
-            setattr(resource, key, next_version(getattr(resource, key)))
-        elif is_row and state.session is not None:
-            _lock_before_writing(state.session, state)
+        if is_row and required is not None and not required.is_wildcard:
+            _hold_until_commit(state)
 
     def refuse_if_unchecked(self, *_: Any) -> None:
-        if self.is_pending:
-            self.is_pending = False
+        if self._is_unchecked:
+            self._is_unchecked = False
             logger.error("The handler takes IfMatch but did not call check() before it finished.")
             raise ApiError("INTERNAL_ERROR")
 
@@ -68,15 +75,26 @@ class Precondition:
         value, errors = field.validate(resource, {}, loc=("response",))
         if errors:
             raise TypeError("check() needs a versioned row, or what the GET handler returns.")
-        options = ("include", "exclude", "by_alias", "exclude_unset", "exclude_defaults")
-        chosen = {o: getattr(route, f"response_model_{o}") for o in (*options, "exclude_none")}
-        return envelop(field.serialize_json(value, **chosen))
+        options = {name: getattr(route, f"response_model_{name}") for name in _DUMP_OPTIONS}
+        return envelop(field.serialize_json(value, **options))
+
+
+async def read_if_match(request: Request) -> Precondition:
+    exchange = exchange_of(request.scope)
+    return exchange.precondition or Precondition(exchange)
+
+
+IfMatch = Annotated[Precondition, Depends(read_if_match)]
 
 
 def require_precondition(exchange: "Exchange", plan: "ApiPlan") -> Precondition | None:
     """Before a write's handler: `If-Match` is there if required, and is never ignored."""
-    if b"if-match" not in exchange.visit.headers:
-        if plan.policy.if_match and plan.requires_if_match_on(frozenset([exchange.method])):
+    headers = exchange.visit.headers
+    if b"if-match" not in headers:
+        only_creates = exchange.method == "PUT" and headers.get(b"if-none-match") == b"*"
+        if only_creates and not plan.evaluates_if_match:
+            raise ApiError("PRECONDITION_FAILED", "This route cannot evaluate If-None-Match.")
+        if not only_creates and plan.requires_if_match_on(frozenset([exchange.method])):
             raise ApiError("PRECONDITION_REQUIRED")
         return None
     if not plan.evaluates_if_match:
@@ -87,38 +105,32 @@ def require_precondition(exchange: "Exchange", plan: "ApiPlan") -> Precondition 
     return precondition
 
 
-async def read_if_match(request: Request) -> Precondition:
-    return exchange_of(request.scope).precondition or Precondition(exchange_of(request.scope))
-
-
-IfMatch = Annotated[Precondition, Depends(read_if_match)]
-
-
 def answer_read(visit: Visit, answer: Answer) -> Answer:
     """Evaluate a GET's preconditions against the response that it would get."""
-    required, unwanted = visit.header(b"if-match"), visit.header(b"if-none-match")
+    required, unwanted = _conditions(visit)
     if (required is None and unwanted is None) or not (etag := answer.header(b"etag")):
         return answer
-    tag = "".join(parse_tags(etag.decode("latin-1")))
-    if required is not None and "*" not in (tags := parse_tags(required)) and tag not in tags:
-        digest, *version = tag.split(".")
-        current = Version(*version) if len(version) == 2 else None
-        if not _any_matches(tags, current, lambda: digest):
-            raise ApiError("PRECONDITION_FAILED")
-    if unwanted is not None and {"*", tag} & set(parse_tags(unwanted)):
+    tag = "".join(Tags(etag.decode("latin-1")).values)
+    digest, version = version_in(tag)
+    if required and not (required.lists(tag) or required.match(version, lambda: digest)):
+        raise ApiError("PRECONDITION_FAILED")
+    if unwanted is not None and unwanted.lists(tag):
         return Answer(304, [header for header in answer.headers if header[0] in _KEPT_IN_304])
     return answer
 
 
-def _any_matches(tags: list[str], version: Version | None, current_hash: Any) -> bool:
-    """Compare the version where a tag has one for this row, and the hash otherwise."""
-    hashes = []
-    for digest, *stated in (tag.split(".") for tag in tags):
-        if version is None or stated[:1] != [version.row]:
-            hashes.append(digest)
-        elif stated[1:] == [version.number]:
-            return True
-    return any(len(digest) == 24 for digest in hashes) and current_hash() in hashes
+def _conditions(visit: Visit) -> tuple[Tags | None, Tags | None]:
+    required, unwanted = visit.header(b"if-match"), visit.header(b"if-none-match")
+    return None if required is None else Tags(required), Tags(unwanted) if unwanted else None
+
+
+def _hold_until_commit(state: InstanceState[Any]) -> None:
+    row, key, next_version = state.obj(), version_key(state), state.mapper.version_id_generator
+    if key is not None and callable(next_version):
+        # The UPDATE that compares the version must run even if only related rows change.
+        setattr(row, key, next_version(getattr(row, key)))
+    elif state.session is not None:
+        _lock_before_writing(state.session, state)
 
 
 def _lock_before_writing(session: Session, state: InstanceState[Any]) -> None:
@@ -126,16 +138,17 @@ def _lock_before_writing(session: Session, state: InstanceState[Any]) -> None:
 
     Not at once, because `check` cannot await.
     """
-    mapper = state.mapper
-    seen = {a: state.attrs[a.key].history for a in mapper.column_attrs if a.key in state.dict}
-    loaded = {a: [*h.deleted, *h.unchanged][0] for a, h in seen.items() if h.deleted or h.unchanged}
-    is_this_row = [c == v for c, v in zip(mapper.primary_key, state.identity or (), strict=True)]
-    reread = select(*(attribute.class_attribute for attribute in loaded)).where(*is_this_row)
-    pending = [reread.with_for_update()]
+    mapper, loaded = state.mapper, {}
+    for attribute in mapper.column_attrs:
+        history = state.attrs[attribute.key].history
+        if as_read := history.deleted or history.unchanged:
+            loaded[attribute.class_attribute] = as_read[0]
+    key = zip(mapper.primary_key, state.identity or (), strict=True)
+    pending = [select(*loaded).where(*(column == value for column, value in key))]
 
     def compare(*_: Any) -> None:
         if pending:
-            current = session.connection().execute(pending.pop()).one_or_none()
+            current = session.connection().execute(pending.pop().with_for_update()).one_or_none()
             if current is None or list(current) != list(loaded.values()):
                 raise ApiError("PRECONDITION_FAILED")
 

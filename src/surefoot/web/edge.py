@@ -1,5 +1,6 @@
 """The outermost layer: start-up, shutdown, and the headers that every response has."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -47,7 +48,7 @@ class Edge:
             return [*own, *(header for header in visit.reply_headers if header[0] not in names)]
         headers, vary, cache_control = [], b"", [(b"cache-control", b"no-store")]
         for header in own:
-            name = header[0]
+            name = header[0].lower()
             if name == b"vary":
                 vary += header[1] + b","
             elif name not in _DROPPED:
@@ -68,6 +69,9 @@ class Edge:
                 await self._site.runtime()
             else:
                 await service.aclose()
+                # Starlette reports from within its `except`, with the whole traceback.
+                if isinstance(error := sys.exception(), ConfigurationError):
+                    message = {**message, "message": str(error)}
             await send(message)
 
         try:

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import inspect
 from sqlalchemy.orm import InstanceState
 
-_TAG = re.compile(r'(?:[Ww]/)?"([^"]*)"|([^\s,"]+)')
+_HASH_LENGTH = 24
+_TAG = re.compile(r'(?:[Ww]/)?(?:"([^"]*)"|([^\s,"]+))')
 
 
 class Version(NamedTuple):
@@ -20,7 +21,7 @@ class Version(NamedTuple):
 
 
 def hash_body(body: bytes) -> str:
-    return hashlib.sha256(body).hexdigest()[:24]
+    return hashlib.sha256(body).hexdigest()[:_HASH_LENGTH]
 
 
 def make_tag(body: bytes, rows: Sequence[Any]) -> bytes:
@@ -30,9 +31,33 @@ def make_tag(body: bytes, rows: Sequence[Any]) -> bytes:
     return b'"%b"' % ".".join((hash_body(body), *(version or ()))).encode()
 
 
-def parse_tags(header: str) -> list[str]:
-    """A tag that a proxy has weakened, or a client has unquoted, is still that tag."""
-    return [quoted or bare for quoted, bare in _TAG.findall(header)]
+def version_in(tag: str) -> tuple[str, Version | None]:
+    """A tag's hash and version."""
+    digest, *version = tag.split(".")
+    return (digest, Version(*version)) if len(version) == 2 else (tag, None)
+
+
+class Tags:
+    """`If-Match` or `If-None-Match`. A weakened or unquoted tag is still that tag."""
+
+    def __init__(self, header: str) -> None:
+        found = _TAG.findall(header)
+        self.values = [quoted or bare for quoted, bare in found]
+        self.is_wildcard = ("", "*") in found
+
+    def lists(self, tag: str) -> bool:
+        return self.is_wildcard or tag in self.values
+
+    def match(self, version: Version | None, current_hash: Callable[[], str]) -> bool:
+        """Compare the version where a tag has one for this row, and the hash otherwise."""
+        hashes = []
+        for digest, stated in map(version_in, self.values):
+            if version and stated and stated.row == version.row:
+                if stated == version:
+                    return True
+            elif len(digest) == _HASH_LENGTH:
+                hashes.append(digest)
+        return self.is_wildcard or (bool(hashes) and current_hash() in hashes)
 
 
 def version_key(state: InstanceState[Any]) -> str | None:

@@ -11,12 +11,25 @@ from fastapi.exception_handlers import (
 )
 from fastapi.exceptions import RequestValidationError
 from pydantic_core.core_schema import ErrorType
+from sqlalchemy.orm.exc import StaleDataError
 from starlette.exceptions import HTTPException
 
 from surefoot.errors import MAX_VIOLATIONS, ApiError, general_code, invalid, violation
+from surefoot.storage.faults import error_state, explain
 
+_NOT_NULL_VIOLATIONS = ("23502", "SQLITE_CONSTRAINT_NOTNULL")
 _PYDANTIC_KINDS = frozenset(get_args(ErrorType))
 _PARSING_FAILED = "There was an error parsing the body"
+
+
+def explain_for(error: BaseException, method: str, is_conditional: bool) -> ApiError | None:
+    """What an exception means to the client of this request; None for a fault in the program."""
+    if is_conditional and isinstance(error, StaleDataError):
+        return ApiError("PRECONDITION_FAILED")
+    # Elsewhere the app has left a value out; in a PATCH the client has cleared one.
+    if method == "PATCH" and error_state(error) in _NOT_NULL_VIOLATIONS:
+        return invalid([violation("body", "", "NOT_NULLABLE", "A required field cannot be null")])
+    return explain(error)
 
 
 def replace_default_handlers(app: FastAPI) -> None:
@@ -51,10 +64,10 @@ async def _on_validation_error(_request: Request, error: RequestValidationError)
 def from_status(status: int, detail: Any, headers: Mapping[str, str] | None = None) -> ApiError:
     if isinstance(detail, str):
         return ApiError(general_code(status), detail, headers=headers)
-    details = detail if isinstance(detail, dict) else {"detail": detail}
-    stated = details.get("message", details.get("detail"))
-    message = stated if isinstance(stated, str) else None
-    details = {name: value for name, value in details.items() if value is not message}
+    if not isinstance(detail, dict):
+        detail = {} if detail is None else {"detail": detail}
+    details, name = dict(detail), "message" if "message" in detail else "detail"
+    message = details.pop(name) if isinstance(details.get(name), str) else None
     return ApiError(general_code(status), message, details=details, headers=headers)
 
 
@@ -80,7 +93,8 @@ def _reason(kind: str, fault: Mapping[str, Any]) -> str:
         return f"The tag must be one of {context['expected_tags']}"
     # A message that the app's own validator wrote may say anything.
     if kind in ("value_error", "assertion_error") or kind not in _PYDANTIC_KINDS:
-        if any(len(text) > 2 and text in message for text in _scalars(fault.get("input"))):
+        submitted = (text.strip().casefold() for text in _scalars(fault.get("input")))
+        if any(len(text) > 2 and text in message.casefold() for text in submitted):
             return "Input is not valid"
         return message.removeprefix("Value error, ").removeprefix("Assertion failed, ")
     if context.keys() & {"error", "encoding_error", "value", "tz_actual"}:

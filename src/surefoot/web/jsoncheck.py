@@ -31,8 +31,10 @@ def check_json(body: bytes) -> None:
     for _ in range(0 if too_deep else MAX_DEPTH):
         # Each pass takes off the innermost level.
         before, structure = len(structure), structure.replace(b"[]", b"")
-        if len(structure) in (0, before):
+        if not structure:
             return
+        if len(structure) == before:
+            raise _malformed("The body is not valid JSON.")
     raise _malformed(f"JSON may nest at most {MAX_DEPTH} deep.")
 
 

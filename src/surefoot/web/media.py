@@ -8,6 +8,9 @@ import mimeparse
 JSON = "application/json"
 PROBLEM = "application/problem+json"
 
+# The parser takes quadratic time over a long run of parameters.
+_LONGEST_TYPE = 256
+
 _Range = tuple[str, str, dict[str, str]]
 
 
@@ -15,7 +18,7 @@ _Range = tuple[str, str, dict[str, str]]
 def content_type(header: str) -> tuple[str, str]:
     """The media type and its charset, in lower case. Both are "" where it makes no sense."""
     try:
-        kind, subtype, parameters = mimeparse.parse_mime_type(header.lower())
+        kind, subtype, parameters = mimeparse.parse_mime_type(header[:_LONGEST_TYPE].lower())
     except ValueError:
         return "", ""
     return f"{kind}/{subtype}", parameters.get("charset", "")
@@ -55,7 +58,7 @@ def _ranges(accept: str) -> list[_Range]:
     ranges = []
     for item in accept.lower().split(",", 64)[:64]:
         with suppress(ValueError):
-            kind, subtype, parameters = mimeparse.parse_media_range(item)
+            kind, subtype, parameters = mimeparse.parse_media_range(item[:_LONGEST_TYPE])
             if kind and subtype:
                 ranges.append((kind, subtype, {"q": parameters["q"]}))
     return ranges

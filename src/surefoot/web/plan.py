@@ -55,6 +55,15 @@ class Plan:
     def is_keyed(self, method: str) -> bool:
         return method in KEYED_METHODS and self.policy.key != "ignored"
 
+    def hides(self, verb: "Plan") -> bool:
+        """Whether this route's last parameter would swallow the other's `:verb`."""
+        return (
+            not self.has_verb
+            and bool(self.methods & verb.methods)
+            and self.template.count("/") == verb.template.count("/")
+            and self.route.path_regex.match(verb.route.path_format) is not None
+        )
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             receive = await exchange_of(scope).enter(self, scope, receive)

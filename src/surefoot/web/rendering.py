@@ -51,11 +51,11 @@ def answer_wrong_method(exchange: "Exchange", answer: Answer) -> Answer:
 
 
 def _envelop_own_error(exchange: "Exchange", answer: Answer) -> Answer:
-    """A JSON error that the app built itself keeps its status, headers and content."""
-    if not answer.body or not answer.is_json_document():
+    """A JSON or empty error that the app built itself keeps its status, headers and content."""
+    if answer.failure is not None or (answer.body != b"" and not answer.is_json_document()):
         return answer
     try:
-        content = json.loads(answer.body)
+        content = json.loads(answer.body or b"null")
     except ValueError:
         content = None
     retry_after = answer.header(b"retry-after")

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surefoot.errors import ApiError, ConfigurationError
 from surefoot.idempotency.witness import listen_for_commits
-from surefoot.logs import install_logging, logger
+from surefoot.logs import install_logging, log_unhandled, logger
 from surefoot.runtime import Runtime
 from surefoot.storage.faults import explain
 from surefoot.web import internals, media
@@ -82,6 +82,8 @@ class Site:
             if plan is not None:
                 self._check(plan)
                 self.plans.append(plan)
+        if self.setup.envelope:
+            self._check_verbs_are_reachable()
         self._routers = list(internals.routers_under(self.app.router))
         self._stamp = internals.routes_stamp(self._routers)
 
@@ -170,6 +172,15 @@ class Site:
                 "so its callers count as anonymous."
             )
 
+    def _check_verbs_are_reachable(self) -> None:
+        """The router takes the first match, and would hand `7:cancel` to a handler as an id."""
+        for position, verb in enumerate(self.plans):
+            for plain in self.plans[:position] if verb.has_verb else ():
+                if plain.hides(verb):
+                    raise ConfigurationError(
+                        f"Add {verb.span} before {plain.span}, which hides it."
+                    )
+
     def _build_stack(self, build: Callable[[], ASGIApp]) -> ASGIApp:
         """Built at start-up, so the exchange is innermost whenever middleware was added."""
         app = self.app
@@ -189,6 +200,7 @@ class Site:
     async def _last_resort(self, request: Request, error: Exception) -> Response:
         """The envelope for an exception in the app's middleware, outside any exchange."""
         visit: Visit = request.scope[SCOPE_KEY]
+        log_unhandled(error, "middleware")
         failure = self.setup.service.errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
         answer, as_problem = Answer(0, []), media.prefers_problem(visit.header(b"accept") or "")
         render_failure(answer, failure, visit.request_id.decode(), as_problem)

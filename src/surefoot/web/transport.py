@@ -8,6 +8,7 @@ from starlette.types import Message, Receive, Scope
 from surefoot.errors import ApiError
 from surefoot.idempotency.fingerprint import digest_json
 from surefoot.web import media
+from surefoot.web.fingerprint import FORM_TYPES
 from surefoot.web.jsoncheck import check_json
 from surefoot.web.visit import Visit
 
@@ -83,12 +84,21 @@ def check_content(visit: Visit, plan: "Plan", method: str) -> None:
         and method != "PATCH"
         and "-patch+" not in media_type
     )
-    if not taken or (media.is_json(media_type) and charset not in ("", "utf-8", "utf8")):
+    if not taken or not _is_readable(media_type, charset):
         raise ApiError(
             "UNSUPPORTED_MEDIA_TYPE",
             f"Send Content-Type: {' or '.join(plan.takes)}, in UTF-8.",
             headers={"accept-patch": ", ".join(plan.takes)} if method == "PATCH" else {},
         )
+
+
+def _is_readable(media_type: str, charset: str) -> bool:
+    if charset in ("", "utf-8", "utf8", "us-ascii"):
+        return True
+    if media_type in FORM_TYPES:
+        # Java's clients say so by default. Starlette would use any codec named, even UTF-7.
+        return charset == "iso-8859-1"
+    return not media.is_json(media_type)
 
 
 def too_large(limit: int) -> ApiError:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from surefoot.errors import ConfigurationError as ConfigurationError
     from surefoot.errors import ErrorCode as ErrorCode
     from surefoot.facade import Surefoot as Surefoot
+    from surefoot.operations.context import OperationContext as OperationContext
+    from surefoot.operations.states import Accepted as Accepted
     from surefoot.pagination.batches import Batch as Batch
     from surefoot.pagination.ids import Ulid as Ulid
     from surefoot.pagination.ids import UlidType as UlidType
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from surefoot.web.policy import policy as policy
 
 _HOMES = {
+    "Accepted": "operations.states",
     "Algorithm": "ratelimit.algorithms",
     "ApiError": "errors",
     "ApiVersion": "web.parameters",
@@ -47,6 +50,7 @@ _HOMES = {
     "ErrorCode": "errors",
     "IfMatch": "web.conditional",
     "Limit": "ratelimit.limits",
+    "OperationContext": "operations.context",
     "Page": "web.paging",
     "PageRequest": "web.paging",
     "RateLimitStatus": "ratelimit.direct",

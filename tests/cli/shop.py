@@ -18,11 +18,11 @@ def admin(x_user: Annotated[str, Header()]):
 
 
 class Shop:
-    def __init__(self, database_url, **settings):
+    def __init__(self, database_url, app_options=None, **settings):
         self.surefoot = surefoot = Surefoot(
             database_url, authenticate=[customer, admin], **settings
         )
-        self.app = app = FastAPI()
+        self.app = app = FastAPI(**app_options or {})
         surefoot.install(app)
         self.charges, self.fails = [], False
         self.entered, self.may_finish = threading.Event(), threading.Event()

@@ -1,0 +1,79 @@
+"""What docs/deployment.md and docs/runbooks.md tell an operator is true."""
+
+import re
+import secrets
+import socket
+
+import psycopg
+import pytest
+from fastapi.testclient import TestClient
+from sqlalchemy import make_url
+
+from surefoot import ConfigurationError
+from surefoot.errors import BUILT_IN
+from surefoot.telemetry import EVENTS
+from tests.cli.conftest import JWT_SECRET
+from tests.cli.shop import Shop
+from tests.support.server import PROJECT_ROOT, Server
+
+PAGE = (PROJECT_ROOT / "docs" / "deployment.md").read_text()
+
+
+def test_each_code_that_links_to_a_runbook_has_one():
+    page = (PROJECT_ROOT / "docs" / "runbooks.md").read_text()
+    headings = {f"docs/runbooks.md#{name.lower()}" for name in re.findall(r"\n## (.*)", page)}
+    assert headings == {entry.runbook for entry in BUILT_IN.values() if entry.runbook}
+
+
+def test_every_counter_is_listed():
+    assert set(re.findall(r"\| `surefoot\.(\S+)` \|", PAGE)) == set(EVENTS)
+
+
+def test_changing_the_secret_forgets_no_key(shop, database_url):
+    def retry(**settings):
+        worker = Shop(database_url, **settings)
+        with TestClient(worker.app) as worker.client:
+            return worker.post("/v1/orders", "k").headers["Idempotent-Replayed"]
+
+    one, two = "the-first-secret-of-two", "the-second-secret-of-two"
+    shop.post("/v1/orders", "k")
+    assert retry(secret=one, secret_previous="generated")
+    assert retry(secret=two, secret_previous=one)
+    assert retry(secret=two)
+    assert shop.post("/v1/orders", "k").headers["Idempotent-Replayed"]
+    with pytest.raises(ConfigurationError, match="APP_SECRET"):
+        retry(secret=one)
+
+
+def test_the_grants_are_all_that_a_service_needs(cli, postgres_url):
+    role = f"shop_{secrets.token_hex(4)}"
+    (grants,) = re.findall(r"```sql\n(.*?)```", PAGE, re.DOTALL)
+    assert cli("migrate", "--database", postgres_url).exit_code == 0
+    with psycopg.connect(postgres_url, autocommit=True) as owner:
+        owner.execute(f"CREATE ROLE {role} LOGIN PASSWORD '{role}'; {grants.replace('shop', role)}")
+        try:
+            url = make_url(postgres_url).set(username=role, password=role)
+            shop = Shop(url, auto_migrate=False)
+            with TestClient(shop.app) as shop.client:
+                shop.post("/v1/charges", "k")
+                retry = shop.post("/v1/charges", "k")
+        finally:
+            owner.execute(f"DROP OWNED BY {role}; DROP ROLE {role}")
+    assert {"idempotent-replayed", "x-ratelimit-remaining"} <= retry.headers.keys()
+
+
+def test_uvicorn_refuses_a_broken_request_by_itself(sqlite_url):
+    requests = [
+        b"hello",
+        b"BREW /v1/status HTTP/1.1",
+        b"GET /" + b"a" * 2**16 + b" HTTP/1.1",
+        b"POST /v1/worklogs HTTP/1.1\r\nContent-Length: many",
+    ]
+    env = {"APP_DATABASE_URL": sqlite_url, "WORKLOGS_JWT_SECRET": JWT_SECRET}
+    with Server("surefoot.sample.app:app", env=env) as server:
+        for request in requests:
+            with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
+                connection.sendall(request + b"\r\n\r\n")
+                answer = connection.recv(4096)
+            assert answer.startswith(b"HTTP/1.1 400") and b"x-request-id" not in answer
+        assert server.log.count("Invalid HTTP request received.") == len(requests)

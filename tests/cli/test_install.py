@@ -1,0 +1,79 @@
+"""Surefoot as users get it: installed without extras, in a clean environment, far from here.
+
+These reach the package index and take a minute or more each, so SUREFOOT_TEST_INSTALL=1 turns them
+on.
+"""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from tests.cli.conftest import run
+from tests.cli.test_demo import create, demo, printed_token
+from tests.support.server import PROJECT_ROOT
+
+pytestmark = [
+    pytest.mark.skipif(
+        not os.environ.get("SUREFOOT_TEST_INSTALL"), reason="set SUREFOOT_TEST_INSTALL=1"
+    ),
+    pytest.mark.timeout(900),
+]
+
+
+def install(environment, *requirements, cwd=None):
+    run(sys.executable, "-m", "venv", environment)
+    run(environment / "bin" / "pip", "install", "--no-compile", *requirements, cwd=cwd)
+    return environment / "bin"
+
+
+def copy_checkout(source):
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    for name in run(*listing, cwd=PROJECT_ROOT).stdout.splitlines():
+        if (PROJECT_ROOT / name).is_file():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(PROJECT_ROOT / name, source / name)
+
+
+def as_wheel(source):
+    run(sys.executable, "-m", "build", source)
+    return next(source.glob("dist/*.whl"))
+
+
+def as_git_url(source):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+        run(*git, *step, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_a_plain_install_serves_the_demo_and_makes_a_project(package, tmp_path):
+    copy_checkout(source := tmp_path / "source")
+    surefoot = install(tmp_path / "plain", package(source)) / "surefoot"
+    shutil.rmtree(source)
+
+    with demo(tmp_path, surefoot=surefoot) as server:
+        first, retry = (create(server, printed_token(server)) for _ in range(2))
+    assert (first.status_code, retry.content) == (201, first.content)
+
+    for extra, setting in {
+        "postgres": "APP_DATABASE_URL=postgresql://127.0.0.1:{port}/x",
+        "redis": "APP_RATE_LIMIT_STORE=redis://127.0.0.1:{port}",
+        "s3": "APP_OBJECT_STORE=s3://bucket",
+    }.items():
+        settings = [setting.format(port=server.port), f"AWS_ENDPOINT_URL={server.url}"]
+        settings += ["AWS_ACCESS_KEY_ID=dummy", "AWS_SECRET_ACCESS_KEY=dummy"]
+        command = ["env", *settings, surefoot, "demo", "--port", server.port]
+        ran = run(*command, cwd=tmp_path, succeeds=False, timeout=120)
+        (line,) = (ran.stdout + ran.stderr).splitlines()
+        assert f"surefoot[{extra}]" in line
+
+    run(surefoot, "new", "made/shop", cwd=tmp_path)
+    shutil.rmtree(tmp_path / "plain")
+    project = (tmp_path / "made" / "shop").rename(tmp_path / "moved here")
+    tools = install(project / ".venv", "-e", ".[test,postgres]", cwd=project)
+    assert "7 passed" in run(tools / "pytest", cwd=project).stdout
+    run(tools / "surefoot", "check", "shop.app:app", cwd=project)
+    assert "surefoot @ file://" in run(tools / "pip", "freeze").stdout

@@ -54,8 +54,13 @@ class Trip(BaseModel):
 
 TripPatch = patch_model(Trip)
 STORED = {
-    "trip_name": "Alps", "remark": "cold", "code": "T-1", "tags": ["ski"],
-    "address": {"city": "Oslo"}, "first_day": date(2030, 1, 10), "last_day": date(2030, 1, 20),
+    "trip_name": "Alps",
+    "remark": "cold",
+    "code": "T-1",
+    "tags": ["ski"],
+    "address": {"city": "Oslo"},
+    "first_day": date(2030, 1, 10),
+    "last_day": date(2030, 1, 20),
 }
 
 

@@ -8,7 +8,8 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import wraps
 from typing import Annotated, Any, ClassVar, Self
 
 import sqlalchemy
@@ -56,7 +57,7 @@ class Patch(BaseModel):
         if cls.__whole__ is None or not isinstance(sent, dict):
             return parse(sent)
         patch = parse(_reshaped(cls.__whole__, deepcopy(sent)))
-        patch._sent, patch._parsed = sent, dict(patch)
+        patch._sent, patch._parsed = sent, dict(vars(patch))
         return patch
 
 
@@ -73,13 +74,13 @@ def patch_model(model: type[BaseModel], *, exclude: Iterable[str] = ()) -> type[
     spanning = set()
     for name, declared in model.model_fields.items():
         rules = [*declared.metadata, *_field_validators(model, name)]
-        alone = [rule for rule in rules if not _may_span(rule)]
-        if len(alone) < len(rules):
+        if any(map(_may_span, rules)):
             spanning.add(name)
+            rules = [_without_verdict(rule) if _may_span(rule) else rule for rule in rules]
         if name not in excluded and not declared.frozen:
             options = declared.asdict()["attributes"]
             options |= {"default": MISSING, "default_factory": None, "validate_default": False}
-            fields[name] = Annotated[declared.annotation, Field(**options), *alone]
+            fields[name] = Annotated[declared.annotation, Field(**options), *rules]
     config = model.model_config | {"title": None}
     patch = create_model(
         f"{model.__name__}Patch",
@@ -101,8 +102,7 @@ def apply_patch(target: Any, patch: BaseModel) -> None:
     """Set the patch's fields on a row, an object or a dict, or answer 400 and set none."""
     if not isinstance(patch, Patch):
         raise TypeError("apply_patch() takes an instance of a model that patch_model() made.")
-    changes = {name: value for name, value in patch if value is not MISSING}
-    changes = {name: changes[name] for name in type(patch).model_fields if name in changes}
+    changes = {name: value for name, value in vars(patch).items() if value is not MISSING}
     if patch.__whole__ is not None:
         changes = _merge(patch.__whole__, target, patch, changes)
     if nulls := [name for name in changes if changes[name] is None and _is_not_null(target, name)]:
@@ -123,8 +123,10 @@ def apply_patch(target: Any, patch: BaseModel) -> None:
 
 @dataclass
 class _Merging:
-    patch: type[Patch]
     stored: dict[str, Any]
+    # The fields that are as the client sent them, or that it might have sent.
+    open: set[str]
+    spanning: frozenset[str]
     # The stored values as the model's validators were shown them.
     shown: dict[str, Any] = field(default_factory=dict)
 
@@ -138,9 +140,11 @@ def _merge(
     for name, declared in whole.model_fields.items():
         if stored.get(name) is MISSING and not declared.is_required():
             stored[name] = declared.get_default(call_default_factory=True, validated_data=stored)
-    edited = {n: v for n, v in changes.items() if v is not patch._parsed.get(n, MISSING)}
-    document = deepcopy(patch._sent) | {_key(whole, n): v for n, v in (stored | edited).items()}
-    merging = _Merging(type(patch), stored)
+    as_parsed = {n for n, v in vars(patch).items() if v is patch._parsed.get(n, MISSING)}
+    # What the handler has put in the patch is final, like what is stored.
+    edited = {name: value for name, value in changes.items() if name not in as_parsed}
+    merging = _Merging(stored | edited, as_parsed, patch.__spanning__)
+    document = deepcopy(patch._sent) | {_key(whole, n): v for n, v in merging.stored.items()}
     try:
         merged = whole.__pydantic_validator__.validate_python(
             document, from_attributes=True, by_alias=True, by_name=True, context={Patch: merging}
@@ -149,7 +153,7 @@ def _merge(
         faults = [{**fault, "loc": ("body", *fault["loc"])} for fault in error.errors()]
         raise invalid([describe(fault) for fault in faults]) from None
     values = {name: getattr(merged, name) for name in whole.model_fields}
-    return {n: v for n, v in values.items() if n not in merging.shown or v != merging.shown[n]}
+    return edited | {n: v for n, v in values.items() if v != merging.shown.get(n, MISSING)}
 
 
 def _merge_field(value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
@@ -159,7 +163,7 @@ def _merge_field(value: Any, validate: Callable[[Any], Any], info: ValidationInf
     if merging is None or name not in merging.stored:
         return validate(value)
     shown = stored = merging.stored[name]
-    if name in merging.patch.model_fields and value != stored:
+    if name in merging.open and value != stored:
         return validate(value)
     try:
         typed = stored if stored is MISSING else validate(stored)
@@ -167,7 +171,7 @@ def _merge_field(value: Any, validate: Callable[[Any], Any], info: ValidationInf
         if type(typed) is not type(stored) or not isinstance(stored, Hashable):
             shown = typed
     except ValidationError:
-        if merging.patch.__spanning__ & {name, "*"}:
+        if merging.spanning & {name, "*"}:
             raise
     merging.shown[name] = shown
     return shown
@@ -191,12 +195,25 @@ def _field_validators(model: type[BaseModel], name: str) -> Iterator[Any]:
 
 
 def _may_span(rule: Any) -> bool:
-    """Whether it takes `info`, whose `data` holds the other fields."""
-    if isinstance(rule, AfterValidator):
+    """Whether it is a validator that takes `info`, whose `data` holds the other fields."""
+    if isinstance(rule, tuple(_VALIDATORS.values())):
+        # A built-in may have no signature.
         with suppress(ValueError):
             parameters = list(inspect.signature(rule.func).parameters.values())
-            return any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters[1:])
+            further = parameters[2 if isinstance(rule, WrapValidator) else 1 :]
+            return any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in further)
     return False
+
+
+def _without_verdict(rule: Any) -> Any:
+    """A rule that spans fields may reshape a value now, but cannot judge it yet."""
+
+    def attempt(value: Any, *further: Any) -> Any:
+        with suppress(Exception):
+            return rule.func(value, *further)
+        return further[0](value) if isinstance(rule, WrapValidator) else value
+
+    return replace(rule, func=wraps(rule.func)(attempt))
 
 
 def _key(model: type[BaseModel], name: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 from fastapi import Depends
 from starlette.requests import HTTPConnection
 
-from surefoot.errors import ApiError, ConfigurationError
+from surefoot.errors import ApiError, ConfigurationError, ErrorCode
 from surefoot.idempotency.functions import check_use_case
 from surefoot.quantities import Duration, parse_duration
 from surefoot.ratelimit.limits import Limits, LimitSource
@@ -29,12 +29,13 @@ class Policy:
     cache: float | None = None
     if_match: str | None = None
     limits: Limits = field(default_factory=Limits)
+    errors: tuple[str | ErrorCode, ...] = ()
     waive: frozenset[str] = frozenset()
 
     def refined_by(self, inner: "Policy") -> "Policy":
         stated = {f.name: v for f in fields(inner) if (v := getattr(inner, f.name)) is not None}
         stated |= {"limits": self.limits + inner.limits, "waive": self.waive | inner.waive}
-        return replace(self, **stated)
+        return replace(self, **stated | {"errors": self.errors + inner.errors})
 
     async def __call__(self, connection: HTTPConnection) -> None:
         # Surefoot takes a policy out of the route as it reads it, so this one went unread.
@@ -56,9 +57,10 @@ def policy(
     rate_limited: bool | None = None,
     cache: Duration | None = None,
     if_match: Literal["optional", "required"] | None = None,
+    errors: str | ErrorCode | Iterable[str | ErrorCode] = (),
     waive: str | Iterable[str] = (),
 ) -> Any:
-    """Options for `dependencies=[...]`. The innermost wins; `limits` and `waive` add up.
+    """Options for `dependencies=[...]`. The innermost wins; `limits`, `errors`, `waive` add up.
 
     key: whether a POST or PATCH honours, requires or ignores `Idempotency-Key`.
     use_case: the name that keys are scoped by, in place of the method and route.
@@ -69,6 +71,7 @@ def policy(
     rate_limited: False exempts the route from every limit.
     cache: how long the caller may reuse a successful response.
     if_match: whether a write must be conditional.
+    errors: codes that the handler raises, for the OpenAPI document.
     waive: rules of `surefoot check` that the route may break.
     """
     if key not in (None, "optional", "required", "ignored"):
@@ -86,6 +89,7 @@ def policy(
             cache=_parsed("cache", cache, parse_duration),
             if_match=if_match,
             limits=_parsed("limits", limits, Limits.parse) or Limits(),
+            errors=(errors,) if isinstance(errors, str | ErrorCode) else tuple(errors),
             waive=frozenset([waive] if isinstance(waive, str) else waive),
         )
     )

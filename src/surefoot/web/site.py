@@ -158,6 +158,12 @@ class Site:
     def _check(self, plan: Plan) -> None:
         if not isinstance(plan, ApiPlan):
             return
+        for code in plan.policy.errors:
+            if self.setup.service.errors.entry(ApiError(code)) is None:
+                raise ConfigurationError(
+                    f"{plan.span} declares the error {code}, which is not registered; "
+                    "pass it in Surefoot(errors=[...])."
+                )
         if plan.policy.ttl is not None:
             self.setup.service.settings.check_ttl(plan.policy.ttl, f"The ttl of {plan.span}")
         if (

@@ -1,17 +1,30 @@
-"""The OpenAPI document."""
+"""The OpenAPI document: FastAPI's own, amended to say what each route really does."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from surefoot.web.openapi.document import amend
+from surefoot.web.openapi.references import Json
 
 if TYPE_CHECKING:
     from surefoot.web.site import Site
 
 
 def install_openapi(site: "Site") -> None:
-    generate = site.app.openapi
+    def amending(generate: Callable[[], Json]) -> Callable[[], Json]:
+        def openapi() -> Json:
+            # The gates reorder dependencies, and the document must not depend on when it is read.
+            site.refresh()
+            return amend(generate(), site)
 
-    def openapi() -> dict[str, Any]:
-        # The gates reorder dependencies, and the document must not depend on when it is asked for.
-        site.refresh()
-        return generate()
+        return openapi
 
-    site.app.openapi = openapi  # type: ignore[method-assign]
+    app, kind = site.app, type(site.app)
+    current = amending(app.openapi)
+
+    def replace(_app: object, generate: Callable[[], Json]) -> None:
+        nonlocal current
+        current = amending(generate)
+
+    # FastAPI's way to customise the document is to assign `app.openapi`. Only a property sees that.
+    app.__class__ = type(kind.__name__, (kind,), {"openapi": property(lambda _: current, replace)})

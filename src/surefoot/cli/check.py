@@ -1,0 +1,51 @@
+"""`surefoot check`: a gate for CI."""
+
+import logging
+import shlex
+from pathlib import Path
+
+import click
+
+from surefoot.cli.openapi import SNAPSHOT_FILE
+
+
+@click.command("check", epilog="Example: surefoot check main:app --snapshot openapi.json")
+@click.argument("app")
+@click.option(
+    "--snapshot",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help=f"The committed OpenAPI document.  [default: {SNAPSHOT_FILE}, if it exists]",
+)
+@click.pass_context
+def command(context: click.Context, app: str, snapshot: Path | None) -> None:
+    """List an app's routes and their faults. Exits with 1 if there are any."""
+    from surefoot.cli.loading import load_site
+    from surefoot.logs import logger
+    from surefoot.web.check.routes import find_routes, tabulate
+    from surefoot.web.check.rules import find_drift, find_faults
+    from surefoot.web.openapi.snapshot import read_snapshot, take_snapshot
+
+    # The warnings of start-up are faults here, and would be told twice.
+    level = logger.level
+    context.call_on_close(lambda: logger.setLevel(level))
+    logger.setLevel(logging.ERROR)
+
+    site = load_site(app)
+    routes = list(find_routes(site))
+    if snapshot is None and SNAPSHOT_FILE.exists():
+        snapshot = SNAPSHOT_FILE
+    drift = [*find_drift(routes, read_snapshot(snapshot), take_snapshot(site))] if snapshot else []
+    faults = [*find_faults(routes), *drift]
+
+    click.echo(tabulate(routes) + "\n")
+    for fault in faults:
+        click.echo(f"{fault.where} [{fault.rule}] {fault.message}")
+    write = shlex.join(["surefoot", "openapi", app, *(["-o", str(snapshot)] if snapshot else [])])
+    if snapshot is None:
+        click.echo(f"There is no snapshot to compare with. To make one: {write}")
+    if drift:
+        click.echo(f"To accept the changes: {write}")
+    if len(faults) > len(drift):
+        click.echo('To waive a rule for one route: dependencies=[policy(waive="<rule>")]')
+    click.echo(f"{len(faults) or 'No'} fault{'' if len(faults) == 1 else 's'}.")
+    context.exit(1 if faults else 0)

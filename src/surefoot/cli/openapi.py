@@ -1,0 +1,34 @@
+"""`surefoot openapi`: write the snapshot that `surefoot check` compares with."""
+
+from pathlib import Path
+
+import click
+
+SNAPSHOT_FILE = Path("openapi.json")
+
+
+@click.command("openapi", epilog="Example: surefoot openapi main:app")
+@click.argument("app")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    default=SNAPSHOT_FILE,
+    show_default=True,
+    help="The file to write, or - for standard output.",
+)
+def command(app: str, output: Path) -> None:
+    """Write an app's OpenAPI document, as a snapshot to commit."""
+    from surefoot.cli.loading import load_site
+    from surefoot.web.openapi.snapshot import render_snapshot
+
+    content = render_snapshot(load_site(app)).encode()
+    if str(output) == "-":
+        click.echo(content, nl=False)
+        return
+    # Not parsed, as a snapshot with a merge conflict is just what needs writing again.
+    if output.is_file() and (present := output.read_bytes()) and b'"openapi"' not in present:
+        raise click.ClickException(f"{output} holds something else; choose another with --output.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_bytes(content)
+    click.echo(f"Wrote {output}.", err=True)

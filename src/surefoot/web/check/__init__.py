@@ -1,0 +1,1 @@
+"""What `surefoot check` looks at. None of it needs a database."""

@@ -1,0 +1,39 @@
+"""What a route declares. A test's `dependency_overrides` change none of it."""
+
+from typing import Any, get_args
+
+from surefoot.web.parameters import ApiVersion
+from surefoot.web.plan import ApiPlan
+
+
+def is_authenticated(plan: ApiPlan) -> bool:
+    return bool(plan.declared_wiring.authenticators)
+
+
+def is_exactly_once(plan: ApiPlan) -> bool:
+    return len(plan.declared_wiring.sessions) == 1 and not plan.policy.outside_effects
+
+
+def reads_api_version(plan: ApiPlan) -> bool:
+    read = get_args(ApiVersion)[1].dependency
+    return any(node.call is read for node in plan.declared_wiring.outside_authentication)
+
+
+def paging_parameters(plan: ApiPlan) -> set[str]:
+    """What the route reads through a `Collection`, such as `page` or `cursor`."""
+    return {
+        parameter.name
+        for node in plan.declared_wiring.outside_authentication
+        if getattr(node.call, "__module__", "") == "surefoot.web.paging"
+        for parameter in node.query_params
+    }
+
+
+def returns(plan: ApiPlan, kind: type) -> bool:
+    """Whether the response model, or a member of that union, is of this kind."""
+    model = plan.route.response_model
+    return any(is_kind(candidate, kind) for candidate in (model, *get_args(model)))
+
+
+def is_kind(candidate: Any, kind: type) -> bool:
+    return isinstance(candidate, type) and issubclass(candidate, kind)

@@ -44,7 +44,7 @@ class Shop:
         return int((await self.get(*args, **kwargs)).headers["x-ratelimit-remaining"])
 
     async def until_counted(self):
-        async with asyncio.timeout(60):
+        async with asyncio.timeout(20):
             while "x-ratelimit-limit" not in (await self.get("/me", "probe")).headers:
                 await asyncio.sleep(0.05)
 

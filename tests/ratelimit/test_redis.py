@@ -20,8 +20,7 @@ class Cluster(Redis):
         with Client.from_url(self.url, decode_responses=True) as client:
             if not client.execute_command("CLUSTER", "SLOTS"):
                 client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
-            state = lambda: "cluster_state:ok" in str(client.execute_command("CLUSTER", "INFO"))  # noqa: E731
-            wait_until(state, 30, "the cluster is not ready")
+            wait_until(lambda: client.cluster("info")["cluster_state"] == "ok", 30, "no cluster")
 
 
 @pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
@@ -61,7 +60,7 @@ async def test_a_cluster_counts_exactly_and_survives_a_restart(start):
             names = client.keys()
             slots = {client.execute_command("CLUSTER", "KEYSLOT", name) for name in names}
         assert len(names) > len(slots) == 1
-        assert await shop.statuses(4, "/me", "wrong") == [401, 401, 401, 429]
+        assert await shop.statuses(4, "/other", "wrong") == [401, 401, 401, 429]
         cluster.kill()
         assert await shop.statuses(4, "/me", "bob") == [200] * 4
         cluster.start()

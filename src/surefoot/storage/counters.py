@@ -136,10 +136,6 @@ class PostgresCounters:
         """The lane is not this store's to close."""
 
 
-def DatabaseCounters(side_lane: Lane) -> CounterStore:
-    return make_counters(None, side_lane)
-
-
 class RedisCounters:
     """Each command names one key, and a name's `{tag}` keeps a caller on one node of a cluster."""
 
@@ -150,8 +146,10 @@ class RedisCounters:
         client = redis.RedisCluster if cluster else redis.Redis
         # The meter keeps the time and tries again; a retry down here could count a hit twice.
         once = redis.retry.Retry(import_extra("redis.backoff", "redis").NoBackoff(), 0)
+        # With `driver_info`, each new connection would read the client's version from disk.
+        options = {"retry": once, "socket_timeout": None, "driver_info": None}
         try:
-            self._redis: Any = client.from_url(f"{scheme}:{rest}", retry=once, socket_timeout=None)
+            self._redis: Any = client.from_url(f"{scheme}:{rest}", **options)
         except (ValueError, TypeError, redis.cluster.RedisClusterException):
             raise ConfigurationError(_BAD_URL) from None
         self._refused: type[Exception] = redis.AuthenticationError

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationError
@@ -10,6 +9,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from surefoot.errors import ConfigurationError
 from surefoot.quantities import Duration, format_duration, parse_duration, parse_size
+from surefoot.ratelimit.addresses import Network, parse_networks
 from surefoot.ratelimit.algorithms import Algorithm, parse_algorithm
 from surefoot.ratelimit.limits import Limits
 
@@ -37,16 +37,6 @@ def _overlap(value: Duration | None) -> float | None:
     if value is None:
         return None
     return float("inf") if _word(value) == "none" else parse_duration(value)
-
-
-def _networks(value: Any) -> tuple[IPv4Network | IPv6Network, ...]:
-    names = [
-        str(name).strip() for name in (value.split(",") if isinstance(value, str) else value or ())
-    ]
-    try:
-        return tuple(ip_network(name, strict=False) for name in names if name)
-    except ValueError:
-        raise ValueError("list addresses or networks, such as 10.0.0.0/8,::1") from None
 
 
 def _url(*schemes: str) -> Callable[[str | None], str | None]:
@@ -116,6 +106,12 @@ class Settings(BaseSettings):
     object_store: Annotated[str | None, PlainValidator(_url("s3", "file"))] = _setting(
         None, "Where responses above 8 KiB go: `s3://bucket/prefix` or `file://…`."
     )
+    operations_runner: _Flag = _setting(
+        "true", "Run operations in the web process. Turn it off where `surefoot worker` runs them."
+    )
+    operations_concurrency: int = Field(
+        default=4, ge=1, description="Operations that one process runs at once."
+    )
     rate_limit_enabled: _Flag = _setting("true", "Count requests.")
     rate_limit: Annotated[Limits, PlainValidator(Limits.parse)] = _setting(
         "600/minute", "Each caller's limit; separate several with commas."
@@ -129,8 +125,8 @@ class Settings(BaseSettings):
     rate_limit_on_outage: Annotated[Literal["allow", "refuse"], BeforeValidator(_word)] = _setting(
         "allow", "While the counter store is down: `allow` requests, or `refuse` them with 503."
     )
-    trusted_proxies: Annotated[tuple[IPv4Network | IPv6Network, ...], PlainValidator(_networks)] = (
-        _setting(None, "Addresses or networks whose `X-Forwarded-For` is read, comma-separated.")
+    trusted_proxies: Annotated[tuple[Network, ...], PlainValidator(parse_networks)] = _setting(
+        None, "Addresses or networks whose `X-Forwarded-For` is read, comma-separated."
     )
     max_body_size: Annotated[int, PlainValidator(parse_size)] = _setting(
         "10MiB", "The largest request body."

@@ -67,6 +67,10 @@ _SAVE = Sql("""
         OR (k.state <> 'done' AND k.owner = :fence)
     RETURNING 1
 """)
+_USE_CASES = Sql("""
+    SELECT DISTINCT use_case FROM {own}idempotency_keys
+    WHERE tenant = :tenant AND principal = :principal ORDER BY use_case
+""")
 _FREE = Sql(f"""
     DELETE FROM {{own}}idempotency_keys WHERE {_IN_SCOPE} AND owner = :owner AND state <> 'done'
     RETURNING 1
@@ -89,6 +93,10 @@ _REAP = Sql(
 def find(connection: ManagedConnection, scope: Scope) -> Record | None:
     rows = connection.run(_FIND, **scope._asdict())
     return _record(rows[0]) if rows else None
+
+
+def use_cases(connection: ManagedConnection, tenant: str, principal: str) -> list[str]:
+    return [row[0] for row in connection.run(_USE_CASES, tenant=tenant, principal=principal)]
 
 
 def claim(connection: ManagedConnection, scope: Scope) -> tuple[bool, Record | None]:

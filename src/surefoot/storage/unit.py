@@ -37,6 +37,8 @@ class Unit:
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
         self.state = lane.new_state()
+        # The request or operation that the unit serves.
+        self.origin: Any = None
         self.sync_session: Session | None = None
         self._session: Session | AsyncSession | None = None
         self._engine: Engine = _UnitEngine(self)
@@ -206,6 +208,11 @@ class Unit:
                 return function(*args)
 
         return await self.lane.call(alone)
+
+
+def unit_of(session: Session) -> Unit | None:
+    """None for a session that is not the library's."""
+    return session.bind._unit if isinstance(session.bind, _UnitEngine) else None
 
 
 def _pending(session: Session) -> bool:

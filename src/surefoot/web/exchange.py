@@ -17,7 +17,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy.orm import Session
-from sqlalchemy.orm.exc import StaleDataError
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -27,12 +26,13 @@ from surefoot.idempotency.attempt import Attempt, Ending, Leased
 from surefoot.logs import log_refusal, log_unhandled
 from surefoot.runtime import Runtime
 from surefoot.storage.connection import remember_versioned
-from surefoot.storage.faults import explain
 from surefoot.storage.unit import Unit
 from surefoot.web import conditional, internals, keyed, media, rendering, transport
+from surefoot.web.accepted import announce
 from surefoot.web.answers import Answer, render_failure
 from surefoot.web.caching import apply_cache_policy
 from surefoot.web.counting import Counting
+from surefoot.web.failures import explain_for
 from surefoot.web.outlet import Outlet, Stop
 from surefoot.web.plan import SAFE_METHODS, ApiPlan, Plan
 from surefoot.web.visit import Visit
@@ -53,6 +53,8 @@ class Exchange:
     precondition: conditional.Precondition | None = None
     # Set where a handler returns a `WithMeta` model without declaring it.
     has_meta = False
+    # The ids of the operations that the handler started.
+    started: tuple[str, ...] = ()
 
     _replay: Answer | None = None
     _unrecorded: Answer | None = None
@@ -150,6 +152,7 @@ class Exchange:
     def unit(self, is_async: bool) -> Unit:
         if is_async not in self._units:
             self._units[is_async] = Unit(self.runtime.session_lane(is_async))
+            self._units[is_async].origin = self
         return self._units[is_async]
 
     async def session(self, is_async: bool) -> Any:
@@ -174,7 +177,7 @@ class Exchange:
         if answer.status == 405 and self.setup.envelope and self.plan is None:
             answer = rendering.answer_wrong_method(self, answer)
         if self.counting is not None and self.counting.is_due:
-            await self.counting.count_refused(answer.status)
+            await self.counting.count_refused(answer.status, answer.failure and answer.failure.code)
         if answer.status < 400:
             if self.precondition is not None:
                 self.precondition.refuse_if_unchecked()
@@ -182,6 +185,8 @@ class Exchange:
             if commit or self.method not in SAFE_METHODS:
                 for unit in self._units.values() if commit else self.handler_units:
                     await unit.settle_changes(commit)
+            if self.started:
+                announce(self, answer)
         return rendering.render(self, answer) if self.setup.envelope else answer
 
     async def _record_and_commit(self, answer: Answer) -> Answer:
@@ -252,7 +257,7 @@ class Exchange:
             with suppress(Exception):
                 await self._record_and_commit(await self._render(Answer.of_failure(failure, False)))
             return False
-        expected = explain(error) is not None
+        expected = self._as_refusal(error) is not None
         if not expected:
             self.visit.announce_close(self.scope)
         await self.respond(self._explain(error))
@@ -274,9 +279,7 @@ class Exchange:
         self._background_failed = error is not None
 
     def _explain(self, error: Exception) -> Answer:
-        known, errors = explain(error), self.setup.service.errors
-        if isinstance(error, StaleDataError) and self.precondition is not None:
-            known = ApiError("PRECONDITION_FAILED")
+        known, errors = self._as_refusal(error), self.setup.service.errors
         if known is None:
             log_unhandled(error, self._doing())
         else:
@@ -285,6 +288,9 @@ class Exchange:
         if failure.status == 413:
             self.visit.announce_close(self.scope)
         return Answer.of_failure(failure, known is error and not isinstance(error, Outage))
+
+    def _as_refusal(self, error: Exception) -> ApiError | None:
+        return explain_for(error, self.method, self.precondition is not None)
 
     def _doing(self) -> str:
         """The template, never the path, which is the client's text."""

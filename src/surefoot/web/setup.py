@@ -27,10 +27,8 @@ class Setup:
         envelope: bool,
     ) -> None:
         self.service = service
-        self.authenticators = authenticators
-        self.identify = identify
         self.envelope = envelope
-        self.realms = _name_realms(authenticators)
+        self.authenticate_with(authenticators, identify)
 
         async def session(connection: HTTPConnection) -> AsyncSession:
             return await self._session(connection, is_async=True)  # type: ignore[no-any-return]
@@ -40,6 +38,12 @@ class Setup:
             return await self._session(connection, is_async=False)  # type: ignore[no-any-return]
 
         self.session, self.sync_session = session, sync_session
+
+    def authenticate_with(
+        self, authenticators: Sequence[Dependency], identify: Dependency | None
+    ) -> None:
+        self.authenticators, self.identify = authenticators, identify
+        self.realms = _name_realms(authenticators)
 
     async def to_caller(self, user: Any, extras: dict[str, Any]) -> Caller | None:
         caller = user

@@ -9,8 +9,7 @@ from typing import Any
 from sqlalchemy import DateTime, Enum, Index, String, Text, TypeDecorator, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from surefoot import Caller
-from surefoot.pagination.ids import UlidType, new_ulid
+from surefoot import Caller, UlidType, new_ulid
 
 
 class Status(StrEnum):

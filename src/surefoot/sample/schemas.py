@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from surefoot.pagination.ids import Ulid
+from surefoot import Ulid
 
 from .models import Status
 

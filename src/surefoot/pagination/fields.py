@@ -1,0 +1,125 @@
+"""What a resource declares, the fields that sort and filter, and how `sort` is read."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BaseModel, Strict
+from sqlalchemy import Label
+from sqlalchemy.orm import QueryableAttribute
+from sqlalchemy.types import NullType
+
+from surefoot.errors import ApiError, ConfigurationError, invalid, violation
+
+Declared = str | QueryableAttribute[Any] | Label[Any]
+
+RESERVED = frozenset({"page", "size", "sort", "cursor", "order_by", "filter"})
+
+
+class Order(NamedTuple):
+    """One step of a sort. `field` is the name in Python, not the one that clients use."""
+
+    field: str
+    descending: bool
+
+
+@dataclass(frozen=True)
+class Field:
+    # What clients call it.
+    alias: str
+    # None stands for the column that the model reads, in whichever select is paged.
+    expression: Any
+    annotation: Any
+    validation_alias: Any = None
+
+
+class Fields:
+    def __init__(
+        self,
+        model: type[BaseModel],
+        sorts: Iterable[Declared],
+        filters: Iterable[Declared],
+        default_sort: str | Sequence[str],
+    ) -> None:
+        self.model = model
+        self.sorts = _declare(model, sorts)
+        self.filters = _declare(model, filters)
+        self._sort_names = {field.alias: name for name, field in self.sorts.items()}
+        for name, field in self.filters.items():
+            if field.alias in RESERVED:
+                raise ConfigurationError(
+                    f"A filter cannot be called {field.alias}; give its column another label."
+                )
+            if field.annotation is None:
+                raise ConfigurationError(
+                    f"The filter {name} has no type; give its expression one with type_=."
+                )
+        self.default_sort: tuple[Order, ...] = ()
+        try:
+            self.default_sort = self.parse_sort(_listed(default_sort))
+        except ApiError as error:
+            raise ConfigurationError(f"default_sort is not valid: {error.message}") from None
+
+    def parse_sort(self, written: Sequence[str]) -> tuple[Order, ...]:
+        orders: dict[str, Order] = {}
+        for step in written:
+            alias, comma, direction = (part.strip() for part in step.partition(","))
+            if (name := self._sort_names.get(alias)) is None:
+                raise self.sort_error("sort", "SORT_FIELD_UNKNOWN", "sort names an unknown field")
+            if comma and direction.lower() not in ("asc", "desc"):
+                raise self.sort_error("sort", "SORT_DIRECTION_INVALID", "sort has a bad direction")
+            if name in orders:
+                raise self.sort_error("sort", "SORT_FIELD_REPEATED", "sort names a field twice")
+            orders[name] = Order(name, direction.lower() == "desc")
+        return tuple(orders.values()) or self.default_sort
+
+    def spell(self, sort: Iterable[Order]) -> list[str]:
+        return [f"{self.sorts[name].alias},{'desc' if down else 'asc'}" for name, down in sort]
+
+    def sort_error(self, parameter: str, code: str, fault: str) -> ApiError:
+        advice = f"write sort=field,asc or sort=field,desc with {', '.join(self._sort_names)}"
+        message = f"{fault}; {advice if self.sorts else 'this collection has one fixed order'}"
+        return invalid([violation("query", parameter, code, message)])
+
+
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _declare(model: type[BaseModel], declared: Iterable[Declared]) -> Mapping[str, Field]:
+    fields = {}
+    for each in _listed(declared):
+        if isinstance(each, str):
+            name, expression = each, None
+        elif isinstance(each, Label | QueryableAttribute):
+            name, expression = str(each.key), each
+        else:
+            raise ConfigurationError(f'Give {each} the name that clients use, with .label("name").')
+        if info := model.model_fields.get(name):
+            # A query string is text, which a strict type would never accept.
+            rules = [rule for rule in info.metadata if not isinstance(rule, Strict)]
+            annotation = Annotated[info.annotation, *rules] if rules else info.annotation
+            alias = info.serialization_alias or name
+            fields[name] = Field(alias, expression, annotation, info.validation_alias)
+        elif expression is None:
+            raise ConfigurationError(
+                f"{model.__name__} has no field {name}; name one of "
+                f"{', '.join(model.model_fields)}, or pass a column."
+            )
+        else:
+            fields[name] = Field(_alias(model, name), expression, _python_type(expression.type))
+    return fields
+
+
+def _alias(model: type[BaseModel], name: str) -> str:
+    """A column that the model does not show is still spelled like the fields that it does."""
+    generator = model.model_config.get("alias_generator")
+    if generator is not None and not callable(generator):
+        generator = generator.serialization_alias or generator.alias
+    return generator(name) if generator else name
+
+
+def _python_type(column_type: Any) -> Any:
+    column_type = getattr(column_type, "impl_instance", column_type)
+    is_known = not isinstance(column_type, NullType) and column_type.python_type is not object
+    return column_type.python_type if is_known else None

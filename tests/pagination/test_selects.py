@@ -1,0 +1,165 @@
+"""Whatever the shape of the select, pages hold resources and `total` counts them."""
+
+import pytest
+import sqlalchemy as sa
+from pydantic import BaseModel, Field, model_validator
+from sqlalchemy.orm import aliased, contains_eager, joinedload, selectinload, with_loader_criteria
+
+from surefoot import Collection, ConfigurationError
+from tests.pagination.library import Book, Copy, Review
+
+
+class Titled(BaseModel):
+    title: str
+
+
+class Stars(BaseModel):
+    stars: int
+
+
+class Reviewed(Titled):
+    reviews: list[Stars]
+
+
+@pytest.fixture
+def reviewed(library):
+    books = library.add([{"title": title, "notes": {"a": 1}} for title in "abcd"])
+    stars = {books[0]: [1, 2, 3], books[1]: [5], books[2]: [4, 4]}
+    library.add([{"book_id": b, "stars": s} for b, given in stars.items() for s in given], Review)
+    return library
+
+
+def listed(library, **query):
+    """Every item, which must be the same by number and by cursor."""
+    walked = library.walk("/v1/things", size=2, **query)
+    pages = [library.page("/v1/things", size=2, page=number, **query) for number in range(5)]
+    assert [item for page in pages for item in page["data"]] == walked
+    assert {page["meta"]["page"]["total"] for page in pages} == {len(walked)}
+    return walked
+
+
+def titles(items):
+    return "".join(item["title"] for item in items)
+
+
+OTHER = aliased(Book)
+NOT_B = with_loader_criteria(Book, Book.title != "b")
+SHAPES = {
+    "join": (sa.select(Book).join(Book.reviews), "abc"),
+    "outer join": (sa.select(Book).outerjoin(Review), "abcd"),
+    "implicit join": (sa.select(Book).where(Review.book_id == Book.id), "abc"),
+    "select_from": (sa.select(Book).select_from(sa.join(Book, Review)), "abc"),
+    "exists": (sa.select(Book).where(Book.reviews.any(Review.stars > 3)), "bc"),
+    "grouped": (sa.select(Book).join(Review).group_by(Book.id).having(sa.func.count() > 1), "ac"),
+    "ordered": (sa.select(Book).order_by(Book.title.desc()), "abcd"),
+    "alias": (sa.select(OTHER).where(OTHER.title > "a"), "bcd"),
+    "columns": (sa.select(Book.id, Book.title).join(Review), "abc"),
+    "table": (sa.select(Book.__table__), "abcd"),
+    "criteria": (sa.select(Book).options(NOT_B), "acd"),
+    "criteria and join": (sa.select(Book).join(Review).options(NOT_B), "ac"),
+    "criteria and columns": (sa.select(Book.id, Book.title).options(NOT_B), "acd"),
+}
+
+
+@pytest.mark.parametrize(("query", "expected"), SHAPES.values(), ids=SHAPES)
+def test_each_resource_is_listed_and_counted_once(reviewed, query, expected):
+    reviewed.expose(Collection(Titled, sort=["title"], filter=["title"]), query)
+    assert titles(listed(reviewed, sort="title")) == expected
+    assert titles(listed(reviewed, sort="title,desc")) == expected[::-1]
+    assert titles(listed(reviewed, title="c")) == "c"
+
+
+@pytest.mark.parametrize("query", [sa.select(Book), sa.select(Book).outerjoin(Review)])
+def test_criteria_that_the_session_adds_hide_rows_from_the_total_too(reviewed, query):
+    def hide(state):
+        state.statement = state.statement.options(NOT_B)
+
+    reviewed.expose(Collection(Titled, sort=["title"]), query)
+    sa.event.listen(sa.orm.Session, "do_orm_execute", hide)
+    try:
+        assert titles(listed(reviewed, sort="title")) == "acd"
+    finally:
+        sa.event.remove(sa.orm.Session, "do_orm_execute", hide)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        sa.select(Book).options(selectinload(Book.reviews)),
+        sa.select(Book).options(joinedload(Book.reviews)),
+        sa.select(Book).outerjoin(Book.reviews).options(contains_eager(Book.reviews)),
+    ],
+    ids=["selectin", "joined", "contains"],
+)
+def test_no_limit_cuts_a_resources_children_short(reviewed, query):
+    reviewed.expose(Collection(Reviewed, sort=["title"], default_sort="title"), query)
+    assert [len(book["reviews"]) for book in listed(reviewed)] == [3, 1, 2, 0]
+
+
+def test_a_joined_column_sorts_and_filters(reviewed):
+    book = Book.title.label("book")
+    reviews = Collection(Stars, sort=[book, "stars"], filter=[book])
+    reviewed.expose(reviews, sa.select(Review).join(Review.book))
+    found = listed(reviewed, sort=["book,desc", "stars"])
+    assert [review["stars"] for review in found] == [4, 4, 5, 1, 2, 3]
+    assert listed(reviewed, book="b") == [{"stars": 5}]
+
+
+def test_an_aggregate_sorts_and_filters(reviewed):
+    class Rated(Titled):
+        best: int | None
+
+    best = sa.func.max(Review.stars).label("best")
+    query = sa.select(Book.id, Book.title, best).outerjoin(Review).group_by(Book.id)
+    reviewed.expose(Collection(Rated, sort=["best"], filter=["best"]), query)
+    assert titles(listed(reviewed, sort="best,desc")) == "bcad"
+    assert titles(listed(reviewed, best=4)) == "c"
+
+
+@pytest.mark.parametrize("query", [sa.select(Copy), sa.select(Copy).distinct()])
+def test_a_composite_key_breaks_ties(library, query):
+    class Place(BaseModel):
+        shelf: int
+        slot: int
+
+    places = [{"shelf": shelf, "slot": slot} for shelf in range(2) for slot in range(3)]
+    library.add([place | {"wear": 1} for place in places], Copy)
+    library.expose(Collection(Place, sort=[Copy.wear, "slot"]), query)
+    assert listed(library) == places
+    assert listed(library, sort="wear,desc") == places[::-1]
+    assert listed(library, sort="slot") == sorted(places, key=lambda place: place["slot"])
+
+
+def test_a_model_that_inspects_the_object_is_given_the_object(reviewed):
+    class Signed(Titled):
+        @model_validator(mode="before")
+        @classmethod
+        def sign(cls, book):
+            return {"title": book.owner[0].upper() + book.title}
+
+    reviewed.expose(Collection(Signed, sort=["title"], default_sort="title"), sa.select(Book))
+    assert titles(listed(reviewed)) == "AaAbAcAd"
+
+
+def test_a_field_may_read_a_column_of_another_name(reviewed):
+    class Renamed(BaseModel):
+        owner: str = Field(validation_alias="title")
+
+    reviewed.expose(Collection(Renamed, sort=["owner"], filter=["owner"]), sa.select(Book))
+    assert [item["owner"] for item in listed(reviewed, sort="owner,desc")] == list("dcba")
+    assert listed(reviewed, owner="c") == [{"owner": "c"}]
+
+
+@pytest.mark.parametrize(
+    ("query", "sort", "complaint"),
+    [
+        (sa.select(Book).limit(3), "title", "no limit"),
+        (sa.select(Book.title), "title", "primary key"),
+        (sa.select(Book.id), "title", "no column title"),
+        (sa.select(Book).join(Review), "stars", "several rows"),
+    ],
+)
+def test_a_select_that_cannot_be_paged_says_why(reviewed, query, sort, complaint):
+    reviewed.expose(Collection(Titled, sort=["title", Review.stars]), query)
+    with pytest.raises(ConfigurationError, match=complaint):
+        reviewed.get("/v1/things", params={"sort": sort})

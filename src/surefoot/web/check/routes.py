@@ -58,7 +58,7 @@ def tabulate(routes: list[Route]) -> str:
         caller = "authenticated" if route.is_authenticated else "anonymous"
         rows.append((str(route), caller, _guarantee(route), _key(route), _limits(route)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in dict.fromkeys(rows))
 
 
 def _guarantee(route: Route) -> str:

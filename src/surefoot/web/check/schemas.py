@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from surefoot.web.openapi.references import Json, alternatives
 
 _FLOORS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _CEILINGS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
+_NESTED = ("allOf", "prefixItems", "propertyNames", "contentSchema")
 _WORDING = {"title", "description", "example", "examples", "deprecated", "discriminator"}
 _STRUCTURE = {"properties", "required", "items", "additionalProperties", "enum", "const", "type"}
 
@@ -73,6 +74,11 @@ class SchemaComparison:
     def _of_keywords(self, old: Json, new: Json, at: str) -> Iterator[Change]:
         for keyword in (old.keys() | new.keys()) - _WORDING - _STRUCTURE:
             before, after = old.get(keyword), new.get(keyword)
+            if keyword in _NESTED and (pairs := _paired(before, after)):
+                # Equal references may lead to schemas that differ.
+                for part, successor in pairs:
+                    yield from self.changes(part, successor, f"{at}.{keyword}")
+                continue
             if before == after or keyword.startswith("x-"):
                 continue
             what = f"{at}: {keyword} went from {json.dumps(before)} to {json.dumps(after)}"
@@ -139,6 +145,12 @@ def _by_type(document: Json, schema: Json) -> dict[str, Json]:
             if named.setdefault(name, member) is member:
                 break
     return named
+
+
+def _paired(old: Any, new: Any) -> list[tuple[Json, Json]]:
+    """A keyword's schemas side by side, if it has as many as before."""
+    before, after = ([each] if isinstance(each, dict) else each or [] for each in (old, new))
+    return list(zip(before, after, strict=True)) if len(before) == len(after) else []
 
 
 def _values(schema: Json) -> set[str]:

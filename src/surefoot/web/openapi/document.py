@@ -58,6 +58,7 @@ def amend(document: Json, site: "Site") -> Json:
             _add_key(document, operation, plan, plan.policy.ttl or default_ttl)
         if envelope:
             _add_conventions(document, operation, plan, method)
+        _add_other_ways_in(document, operation, plan)
         if len(plan.methods) > 1:
             _give_own_id(operation, plan, method)
 
@@ -101,6 +102,18 @@ def _add_conventions(document: Json, operation: Json, plan: ApiPlan, method: str
         is_derived = facts.is_kind(plan.route.body_field.field_info.annotation, Patch)
         notes = [operation.get("description"), _PATCH_NOTE, _FIELDS_NOTE if is_derived else None]
         operation["description"] = "\n\n".join(filter(None, notes))
+
+
+def _add_other_ways_in(document: Json, operation: Json, plan: ApiPlan) -> None:
+    """The routes of operations have a hidden twin for each further way to authenticate."""
+    for twin in getattr(plan.route, "others", ()):
+        for scheme in facts.security_schemes(twin.dependant):
+            definition = scheme.model.model_dump(mode="json", by_alias=True, exclude_none=True)
+            document["components"].setdefault("securitySchemes", {})[scheme.scheme_name] = (
+                definition
+            )
+            if {scheme.scheme_name: []} not in operation.setdefault("security", []):
+                operation["security"].append({scheme.scheme_name: []})
 
 
 def _find_header(document: Json, operation: Json, name: str) -> Json | None:

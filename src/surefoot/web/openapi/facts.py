@@ -1,7 +1,10 @@
 """What a route declares. A test's `dependency_overrides` change none of it."""
 
-from typing import Any, get_args
+from collections.abc import Iterator
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
+from surefoot.web.internals import Dependant, is_security_scheme
 from surefoot.web.parameters import ApiVersion
 from surefoot.web.plan import ApiPlan
 
@@ -29,10 +32,17 @@ def paging_parameters(plan: ApiPlan) -> set[str]:
     }
 
 
-def returns(plan: ApiPlan, kind: type) -> bool:
-    """Whether the response model, or a member of that union, is of this kind."""
+def models(plan: ApiPlan) -> tuple[Any, ...]:
+    """The response model, or the members of that union."""
     model = plan.route.response_model
-    return any(is_kind(candidate, kind) for candidate in (model, *get_args(model)))
+    return get_args(model) if get_origin(model) in (Union, UnionType) else (model,)
+
+
+def security_schemes(node: Dependant) -> Iterator[Any]:
+    if is_security_scheme(node):
+        yield node.call
+    for child in node.dependencies:
+        yield from security_schemes(child)
 
 
 def is_kind(candidate: Any, kind: type) -> bool:

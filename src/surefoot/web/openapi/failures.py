@@ -11,7 +11,7 @@ from surefoot.web.plan import SAFE_METHODS, ApiPlan
 
 ERROR_CODES = "x-error-codes"
 
-_HEADERS = {"401": "WWW-Authenticate", "415": "Accept-Patch"}
+_HEADERS = {"401": ["WWW-Authenticate"], "415": ["Accept-Patch"]}
 
 
 def add_failures(
@@ -103,7 +103,9 @@ def _response(document: Json, status: str, envelope: bool) -> Json:
     }
     # A stored failure is replayed, and an app may register a retryable code with any status.
     names = ["X-Request-Id", *RATE_LIMIT_HEADERS, "Retry-After", "Idempotent-Replayed"]
-    add_headers(document, response, [*names, *filter(None, [_HEADERS.get(status)])])
+    if envelope:
+        names += ["Cache-Control", *_HEADERS.get(status, ())]
+    add_headers(document, response, names)
     return response
 
 

@@ -5,6 +5,7 @@ from copy import deepcopy
 from fastapi.dependencies.utils import get_typed_return_annotation
 from starlette.responses import FileResponse, Response, StreamingResponse
 
+from surefoot.operations.states import Accepted
 from surefoot.web import media
 from surefoot.web.answers import WithMeta
 from surefoot.web.openapi import facts, schemas
@@ -19,6 +20,8 @@ def amend_successes(
     document: Json, operation: Json, plan: ApiPlan, method: str, envelope: bool
 ) -> None:
     responses = operation["responses"]
+    if Accepted in facts.models(plan):
+        _move_accepted(document, responses, str(plan.route.status_code or 200))
     names = ["X-Request-Id", *(RATE_LIMIT_HEADERS if plan.policy.rate_limited is not False else ())]
     if plan.is_keyed(method) and facts.is_authenticated(plan):
         names.append("Idempotent-Replayed")
@@ -27,7 +30,7 @@ def amend_successes(
     for status in [status for status in responses if status[0] in "23"]:
         responses[status] = response = deepcopy(resolve(document, responses[status]))
         if not envelope:
-            add_headers(document, response, names)
+            add_headers(document, response, [*names, *(_HEADERS["202"] if status == "202" else ())])
             continue
         is_tagged = status[0] == "2" and _envelop(document, response, plan) and status != "202"
         caching = ["Cache-Control", *(["ETag"] if is_tagged else [])]
@@ -35,6 +38,22 @@ def amend_successes(
         if is_tagged and status == "200" and method in ("GET", "HEAD"):
             unchanged = responses.setdefault("304", {"description": "Not Modified"})
             add_headers(document, unchanged, [*names, *caching])
+
+
+def _move_accepted(document: Json, responses: Json, declared: str) -> None:
+    """Starting an operation is 202, whichever status the route declares for its other answers."""
+    body = responses.get(declared, {}).get("content", {}).get(media.JSON, {})
+    schema = body.get("schema", {})
+    for member in schema.get("anyOf", [schema]) if declared != "202" else ():
+        if resolve(document, member).get("title") == Accepted.__name__:
+            started = responses.setdefault("202", {"description": "An operation was started."})
+            started.setdefault("content", {}).setdefault(
+                media.JSON, {"schema": {"$ref": member["$ref"]}}
+            )
+            others = [other for other in schema.get("anyOf", ()) if other is not member]
+            body["schema"] = others[0] if len(others) == 1 else {"anyOf": others}
+            if not others:
+                del responses[declared]
 
 
 def _envelop(document: Json, response: Json, plan: ApiPlan) -> bool:
@@ -54,7 +73,7 @@ def _envelop(document: Json, response: Json, plan: ApiPlan) -> bool:
         return False
 
     data = {key: value for key, value in body.get("schema", {}).items() if key != "title"}
-    has_meta = facts.returns(plan, WithMeta)
+    has_meta = any(facts.is_kind(model, WithMeta) for model in facts.models(plan))
     body["schema"] = schemas.envelope(document, data, has_meta, schemas.pascal_case(route.name))
     examples = [(body, "example"), *((each, "value") for each in body.get("examples", {}).values())]
     for holder, key in examples:

@@ -1,0 +1,59 @@
+"""Rewrites the tables of docs/reference.md from the code: python -m tests.openapi.reference"""
+
+import logging
+import re
+
+from surefoot.errors import BUILT_IN
+from surefoot.settings import Settings, variable_name
+from surefoot.web.openapi.headers import REQUEST_HEADERS, RESPONSE_HEADERS
+from tests.support.server import PROJECT_ROOT
+
+PAGE = PROJECT_ROOT / "docs" / "reference.md"
+
+
+def errors():
+    yield "Code", "Status", "Category", "Retryable", "Logged as", "Default message"
+    for entry in BUILT_IN.values():
+        code = f"`{entry.code}`"
+        yield (
+            f"[{code}]({entry.runbook.rpartition('docs/')[2]})" if entry.runbook else code,
+            entry.status or "in an operation",
+            entry.category,
+            "yes" if entry.retryable else "no",
+            logging.getLevelName(entry.log_level),
+            entry.message,
+        )
+
+
+def headers(registry):
+    return [("Header", "Meaning"), *((f"`{name}`", meaning) for name, meaning in registry.items())]
+
+
+def settings():
+    yield "Variable", "Default", "Meaning"
+    for name, field in Settings.model_fields.items():
+        default = "unset" if field.default is None else f"`{field.default}`"
+        yield f"`{variable_name(name)}`", default, field.description
+
+
+def table(rows):
+    lines = [[str(cell).replace("|", r"\|") for cell in row] for row in rows]
+    lines.insert(1, ["---"] * len(lines[0]))
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def rewritten(page):
+    for name, rows in {
+        "errors": errors(),
+        "request headers": headers(REQUEST_HEADERS),
+        "response headers": headers(RESPONSE_HEADERS),
+        "settings": settings(),
+    }.items():
+        before, marker, rest = page.partition(f"<!-- generated: {name} -->\n")
+        assert marker, f"The page has no place for the {name}."
+        page = before + marker + table(rows) + re.sub(r"\A(\|.*\n)*", "", rest)
+    return page
+
+
+if __name__ == "__main__":
+    PAGE.write_text(rewritten(PAGE.read_text("utf-8")), "utf-8")

@@ -135,7 +135,9 @@ class Registry:
         return iter(self._entries.values())
 
     def entry(self, error: ApiError) -> ErrorCode | None:
-        return error.entry or self._entries.get(error.code)
+        given, registered = error.entry, self._entries.get(error.code)
+        drifts = given and registered and given.status != registered.status
+        return registered if drifts else given or registered
 
     def resolve(self, error: ApiError) -> Failure:
         entry = self.entry(error)

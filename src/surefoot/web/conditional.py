@@ -31,7 +31,7 @@ class Precondition:
     def __init__(self, exchange: "Exchange") -> None:
         self._exchange = exchange
         self._required, self._unwanted = _conditions(exchange.visit)
-        self._is_unchecked = self._required is not None
+        self._is_unchecked = bool(self._required or self._unwanted)
 
     def check(self, resource: Any) -> None:
         """Answer 412 unless `resource`, a row or what GET returns for it, is as the client saw it.
@@ -96,8 +96,9 @@ def require_precondition(exchange: "Exchange", plan: "ApiPlan") -> Precondition 
             raise ApiError("PRECONDITION_FAILED", "This route cannot evaluate If-None-Match.")
         if not only_creates and plan.requires_if_match_on(frozenset([exchange.method])):
             raise ApiError("PRECONDITION_REQUIRED")
-        return None
-    if not plan.evaluates_if_match:
+        if not (plan.evaluates_if_match and b"if-none-match" in headers):
+            return None
+    elif not plan.evaluates_if_match:
         raise ApiError("PRECONDITION_FAILED", "This route cannot evaluate If-Match.")
     precondition = Precondition(exchange)
     for unit in exchange.handler_units:

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from surefoot.errors import ConfigurationError
 from surefoot.logs import request_id
 from surefoot.storage.faults import explain
-from surefoot.web.caching import merge_vary
+from surefoot.web.caching import merge_vary, never_public
 from surefoot.web.visit import SCOPE_KEY, Visit
 
 if TYPE_CHECKING:
@@ -46,16 +46,20 @@ class Edge:
             # An app that has clients keeps its own headers, a request id among them.
             names = {name for name, _ in own}
             return [*own, *(header for header in visit.reply_headers if header[0] not in names)]
-        headers, vary, cache_control = [], b"", [(b"cache-control", b"no-store")]
+        headers, vary, controls = [], b"", []
         for header in own:
             name = header[0].lower()
             if name == b"vary":
                 vary += header[1] + b","
+            elif name == b"cache-control":
+                controls.append(header[1])
             elif name not in _DROPPED:
                 headers.append(header)
-                if name == b"cache-control":
-                    cache_control = []
-        return [*headers, *cache_control, (b"vary", merge_vary(vary)), *visit.reply_headers]
+        control = b", ".join(controls) or b"no-store"
+        if controls and visit.exchange is not None and visit.exchange.caller is not None:
+            control = never_public(control)
+        headers += (b"cache-control", control), (b"vary", merge_vary(vary)), *visit.reply_headers
+        return headers
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._site.setup.service

@@ -43,7 +43,7 @@ class Tags:
     def __init__(self, header: str) -> None:
         found = _TAG.findall(header)
         self.values = [quoted or bare for quoted, bare in found]
-        self.is_wildcard = ("", "*") in found
+        self.is_wildcard = ("", "*") in found and "*" in map(str.strip, header.split(","))
 
     def lists(self, tag: str) -> bool:
         return self.is_wildcard or tag in self.values

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from traceback import walk_tb
 from typing import Any, get_args
 
 from fastapi import FastAPI, Request, Response
@@ -29,7 +30,23 @@ def explain_for(error: BaseException, method: str, is_conditional: bool) -> ApiE
     # Elsewhere the app has left a value out; in a PATCH the client has cleared one.
     if method == "PATCH" and error_state(error) in _NOT_NULL_VIOLATIONS:
         return invalid([violation("body", "", "NOT_NULLABLE", "A required field cannot be null")])
+    if isinstance(error, ValueError | RecursionError) and _passed_through(
+        error, "starlette.requests", "json"
+    ):
+        return ApiError("MALFORMED_REQUEST", "The body is not valid JSON.")
+    if isinstance(error, UnicodeEncodeError) and _passed_through(
+        error, "sqlalchemy.engine.default"
+    ):
+        return ApiError("VALIDATION_FAILED", "A value holds a character that cannot be stored.")
     return explain(error)
+
+
+def _passed_through(error: BaseException, module: str, function: str | None = None) -> bool:
+    """For a handler that reads the body itself, and so gets it unchecked."""
+    return any(
+        frame.f_globals.get("__name__") == module and function in (None, frame.f_code.co_name)
+        for frame, _ in walk_tb(error.__traceback__)
+    )
 
 
 def replace_default_handlers(app: FastAPI) -> None:

@@ -17,10 +17,15 @@ def render(exchange: "Exchange", answer: Answer) -> Answer:
     plan, reads = exchange.plan, exchange.method in SAFE_METHODS
     if plan is not None and not plan.wraps_responses:
         return answer
+    if answer.status == 405 and plan is not None:
+        _add_allow(exchange, answer)
     if answer.status >= 400:
         return _envelop_own_error(exchange, answer)
     if plan is None or answer.status >= 300:
         return answer
+    if answer.status == 204:
+        # FastAPI labels the body that is not there.
+        answer.headers = answer.without(b"content-type")
     if reads and not plan.gives and (produced := answer.header(b"content-type")):
         media_type, _ = media.content_type(produced.decode("latin-1"))
         transport.check_accept(exchange.visit, (media_type,) if media_type else ())
@@ -48,6 +53,15 @@ def answer_wrong_method(exchange: "Exchange", answer: Answer) -> Answer:
         answer.failure.headers.pop("allow", None)
     answer.headers = [*answer.without(b"allow"), allow]
     return answer
+
+
+def _add_allow(exchange: "Exchange", answer: Answer) -> None:
+    """A handler that refuses its own method leaves the path's others."""
+    if answer.header(b"allow") is None and not (
+        answer.failure and "allow" in answer.failure.headers
+    ):
+        others = [m for m in exchange.site.methods_at(exchange.scope)[1] if m != exchange.method]
+        answer.headers.append((b"allow", ", ".join(others).encode()))
 
 
 def _envelop_own_error(exchange: "Exchange", answer: Answer) -> Answer:

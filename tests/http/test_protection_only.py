@@ -1,0 +1,72 @@
+from typing import Annotated
+
+import pytest
+from fastapi import Depends, FastAPI, HTTPException, Response
+
+from surefoot import policy
+from tests.http.shop import ANA, AUTHENTICATED, JSON, PROBLEM, Note, Text, texts
+
+
+def existing_app():
+    app = FastAPI()
+
+    @app.get("/notes/{id}")
+    def read(id: int, response: Response):
+        response.headers["Cache-Control"] = "public, max-age=5"
+        response.headers["X-Powered-By"] = "us"
+        if id == 404:
+            raise HTTPException(404, {"own": "shape"})
+        return {"ratio": 1 / id}
+
+    @app.put("/notes/{id}", dependencies=AUTHENTICATED)
+    def write(id: int, note: Text):
+        return len(note.text)
+
+    return app
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "options"),
+    [
+        *[("GET", f"/notes/{id}", {}) for id in (1, 0, 404, "x", "1?" + "q" * 9000)],
+        *[(method, "/notes/1", {}) for method in ("HEAD", "OPTIONS", "POST")],
+        ("GET", "/nowhere", {}),
+        ("GET", "/notes/1", {"headers": {"Accept": "text/html", "If-None-Match": "*"}}),
+        ("PUT", "/notes/1", {"json": {"text": "a"}}),
+        ("PUT", "/notes/1", {"json": {"text": "a"}, "headers": ANA | {"If-Match": '"x"'}}),
+        ("PUT", "/notes/1", {"json": {"text": "a" * 2000}, "headers": ANA}),
+        ("PUT", "/notes/1", {"content": "{", "headers": ANA | JSON}),
+        ("PUT", "/notes/1", {"content": "a", "headers": ANA | {"Content-Type": "text/plain"}}),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_app_answers_as_it_did_without_surefoot(make_surefoot, serve, method, path, options):
+    make_surefoot(envelope=False, max_body_size=1000).install(protected := existing_app())
+    before = serve(existing_app()).request(method, path, **options)
+    after = serve(protected).request(method, path, **options)
+    assert (after.status_code, after.content) == (before.status_code, before.content)
+    assert before.headers.items() <= after.headers.items()
+    added = set(after.headers) - set(before.headers)
+    assert {name for name in added if "ratelimit" not in name} == {"x-request-id"}
+
+
+def test_keys_and_limits_apply_and_their_errors_are_problems(make_surefoot, serve):
+    surefoot, app = make_surefoot(envelope=False), FastAPI()
+    surefoot.install(app)
+
+    @app.post("/notes", dependencies=[*AUTHENTICATED, policy(limits="3/day")])
+    async def create(new: Text, session: Annotated[object, Depends(surefoot.session)]):
+        session.add(Note(text=new.text))
+        await session.commit()
+        return new
+
+    client, headers = serve(app), ANA | {"Idempotency-Key": "k"}
+    first, retry, *refused = [
+        client.post("/notes", json={"text": t}, headers=headers) for t in "aabb"
+    ]
+    assert first.json() == retry.json() == {"text": "a"}
+    assert [(r.headers["content-type"], r.json()["status"], r.json()["code"]) for r in refused] == [
+        (PROBLEM, 422, "IDEMPOTENT_REQUEST_MISMATCH"),
+        (PROBLEM, 429, "RATE_LIMIT_EXCEEDED"),
+    ]
+    assert texts(surefoot) == ["a"]

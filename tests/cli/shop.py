@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import Depends, FastAPI, Header
 from sqlalchemy import text
 
-from surefoot import Caller, DerivedKey, Surefoot, policy
+from surefoot import Accepted, Caller, DerivedKey, Surefoot, policy
 
 
 def customer(x_user: Annotated[str, Header()], x_tenant: Annotated[str | None, Header()] = None):
@@ -42,11 +42,21 @@ class Shop:
                 raise RuntimeError("The provider hung up.")
             return {"charged": True}
 
+        @surefoot.operation("stocktake")
+        def stocktake() -> None:
+            if self.fails:
+                raise RuntimeError("The shelf fell over.")
+
+        async def start_stocktake(session=Depends(surefoot.session)) -> Accepted:  # noqa: B008
+            return await stocktake.start(session)
+
+        app.post("/v1/stocktakes", status_code=202, dependencies=[as_customer])(start_stocktake)
         for path, handler, dependencies in [
             ("/v1/orders", order, [as_customer]),
             ("/v1/unkeyed", order, [as_customer, policy(key="ignored")]),
             ("/v1/limited", order, [as_customer, policy(limits="1/day")]),
             ("/v1/charges", charge, [as_customer]),
+            ("/v1/reports", lambda: "x" * 10_000, [as_customer]),
             ("/v1/refunds", charge, [Depends(admin)]),
         ]:
             app.post(path, status_code=201, dependencies=dependencies)(handler)

@@ -2,7 +2,6 @@ import os
 import re
 import sys
 import tomllib
-import zipfile
 
 import httpx
 import pytest
@@ -60,18 +59,24 @@ def test_git_would_commit_no_secret(project, tmp_path):
     assert (project / ".env").stat().st_mode & 0o077 == 0
 
 
-def test_surefoot_is_only_ever_asked_for_by_its_wheel(project):
+def test_surefoot_is_only_ever_asked_for_by_its_wheel(project, tmp_path):
     declared = tomllib.loads((project / "pyproject.toml").read_text())["project"]
     groups = [declared["dependencies"], *declared["optional-dependencies"].values()]
     (source,) = {
         need.partition(" @ ")[2] for group in groups for need in group if "surefoot" in need
     }
-    with zipfile.ZipFile(source.replace("{root:uri}", str(project))) as wheel:
-        names = wheel.namelist()
-        metadata = wheel.read(next(name for name in names if name.endswith("/METADATA")))
-    assert "surefoot/facade.py" in names
-    assert b"Requires-Dist: fastapi" in metadata
-    assert b"Requires-Dist: surefoot" not in metadata
+    wheel = source.replace("{root:uri}", str(project))
+    run(PYTHON, "-m", "pip", "install", "--no-index", "--no-deps", "--target", tmp_path, wheel)
+    (metadata,) = tmp_path.glob("*.dist-info/METADATA")
+    assert "Requires-Dist: fastapi" in metadata.read_text()
+    assert "Requires-Dist: surefoot" not in metadata.read_text()
+
+    # The copy is whole: run in place of the original, it makes a project in its turn.
+    from_the_copy = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(tmp_path)}}
+    where = run(PYTHON, "-c", "import surefoot; print(surefoot.__file__)", **from_the_copy)
+    assert where.stdout.startswith(str(tmp_path))
+    run(tmp_path / "bin" / "surefoot", "new", "child", **from_the_copy)
+    assert (tmp_path / "child" / ".gitignore").exists()
 
 
 def test_the_project_stands_on_the_public_names_alone(project):
@@ -86,7 +91,7 @@ def test_a_second_project_has_its_own_secrets_and_can_grow(project, tmp_path):
         models.write("    billed_at: Mapped[datetime | None] = mapped_column(UtcDateTime)\n")
     alembic = [PYTHON, "-m", "alembic"]
     run(*alembic, "upgrade", "head", cwd=grown)
-    assert "billed_at" in run(*alembic, "check", cwd=grown, succeeds=False).stderr
+    assert "billed_at" in run(*alembic, "check", cwd=grown, succeeds=False).stdout
     run(*alembic, "revision", "--autogenerate", "-m", "Bill", cwd=grown)
     run(*alembic, "upgrade", "head", cwd=grown)
     run(*alembic, "check", cwd=grown)

@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from tests.support.services import free_port
+from tests.support.services import free_port, wait_until
 
 KEY, USER = "private-key", "private-user"
 
@@ -94,3 +94,21 @@ def test_an_outage_is_counted_once(observed, collector):
     shop = observed(rate_limit_store=f"redis://127.0.0.1:{free_port()}")
     assert [shop.post("/v1/orders", key).status_code for key in "abc"] == [201] * 3
     assert collector.counts() == {("surefoot.store.outages", ("store", "counters")): 1}
+
+
+def test_an_object_store_outage_is_counted(observed, collector, tmp_path):
+    shop = observed(object_store=(tmp_path / "objects").as_uri())
+    (tmp_path / "objects").rmdir()
+    (tmp_path / "objects").write_text("A file stands where the folder was.")
+    assert shop.post("/v1/reports", KEY, USER).status_code == 201
+    assert collector.counts() == {("surefoot.store.outages", ("store", "objects")): 1}
+
+
+@pytest.mark.parametrize("status", ["SUCCEEDED", "FAILED"])
+def test_operations_are_counted_by_name_and_ending(observed, collector, status):
+    shop = observed()
+    shop.fails = status == "FAILED"
+    assert shop.post("/v1/stocktakes", KEY, USER).status_code == 202
+    wait_until(collector.counts, 60, "nothing was counted")
+    labels = ("operation", "stocktake"), ("status", status)
+    assert collector.counts() == {("surefoot.operations.finished", *labels): 1}

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
-from . import batches, listing, migrations, worklogs
+from . import batches, exports, listing, migrations, worklogs
 from .auth import jwt_secret
 from .service import surefoot
 
@@ -29,6 +29,7 @@ surefoot.install(app)
 app.include_router(worklogs.router)
 app.include_router(listing.router)
 app.include_router(batches.router)
+app.include_router(exports.router)
 
 
 @app.get("/v1/status", tags=["status"])

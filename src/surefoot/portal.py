@@ -4,9 +4,12 @@ import asyncio
 import os
 import threading
 from collections.abc import Coroutine
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_LONGEST_STEP = 15.0
 
 
 class Portal:
@@ -24,7 +27,12 @@ class Portal:
                     target=_run, args=[self.loop], name="surefoot", daemon=True
                 ).start()
             loop = self.loop
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+        outcome = asyncio.run_coroutine_threadsafe(coroutine, loop)
+        try:
+            return outcome.result()
+        finally:
+            # A signal handler may raise here. The caller's clean-up must follow the step.
+            wait([outcome], timeout=_LONGEST_STEP)
 
     def stop(self) -> None:
         with self._lock:

@@ -43,7 +43,7 @@ def _url(*schemes: str) -> Callable[[str | None], str | None]:
     def parse(value: str | None) -> str | None:
         if value is None or _word(value) == "database":
             return None
-        scheme, separator, rest = value.strip().partition("://")
+        scheme, separator, rest = str(value).strip().partition("://")
         if not separator or scheme.lower() not in schemes:
             raise ValueError("it must start with " + " or ".join(f"{s}://" for s in schemes))
         return f"{scheme.lower()}://{rest}"
@@ -52,7 +52,7 @@ def _url(*schemes: str) -> Callable[[str | None], str | None]:
 
 
 def _secret(value: str | None) -> str | None:
-    if value is not None and len(value.strip()) < 16:
+    if value is not None and not (isinstance(value, str) and len(value.strip()) >= 16):
         raise ValueError("it must be at least 16 random characters")
     return value and value.strip()
 

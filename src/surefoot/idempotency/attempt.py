@@ -32,10 +32,13 @@ class Ending(Enum):
     FAULT = auto()
 
     @classmethod
-    def of(cls, status: int, on_purpose: bool) -> "Ending":
+    def of(cls, status: int, on_purpose: bool, outside_effects: bool) -> "Ending":
         if status < 400:
             return cls.SUCCESS
-        return cls.REFUSAL if status < 500 or (status == 503 and on_purpose) else cls.FAULT
+        if status >= 500:
+            return cls.REFUSAL if status == 503 and on_purpose else cls.FAULT
+        # An escaped database error reads as a 4xx, yet says nothing of a card charged before it.
+        return cls.REFUSAL if on_purpose or not outside_effects else cls.FAULT
 
 
 class KeyedRequest(NamedTuple):
@@ -89,6 +92,9 @@ class Attempt(ABC):
     @abstractmethod
     async def finish(self, ending: Ending, result: Result) -> Result | None:
         """Record the ending. Gives a result only where another attempt's stands instead."""
+
+    async def withdraw(self) -> None:  # noqa: B027 - only a committed claim needs undoing
+        """Free the key, as the work could not be started."""
 
     def close(self) -> None:
         line, self._line = self._line, None
@@ -234,12 +240,16 @@ class Leased(Attempt):
             return None
         return await self._give_way()
 
+    async def withdraw(self) -> None:
+        await self.finish(Ending.REFUSAL, Result(503))
+
     async def doubt(self) -> None:
         """Withdraw a stored result: something failed after it was sent."""
         await self._alone(records.doubt, self._scope, self._owner)
 
     def close(self) -> None:
         self._runtime.leases.drop(self._owner)
+        self.witness.is_dismissed = True
         super().close()
 
     async def _take(self) -> bool:

@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NotRequired, Required, TypedDict, get_type_hints
 
 from pydantic import TypeAdapter
@@ -62,10 +63,13 @@ class KeyedCall:
     """
 
     _attempt: Attempt
+    _has_begun = False
 
     def __init__(self, function: Callable[..., Any], terms: Terms, commit_on_success: bool) -> None:
         for unknown in terms.keys() - Terms.__annotations__.keys():
             raise TypeError(f"run_once() has no argument named {unknown}.")
+        if "payload" not in terms:
+            raise TypeError("run_once() needs a payload; pass None if there is none.")
         self._caller = as_caller(terms.get("principal"))
         self._use_case = check_use_case(terms.get("use_case"))
         self._key = check_key(terms.get("key", ""))
@@ -74,7 +78,7 @@ class KeyedCall:
         self._wants = signature.parameters
         returns = signature.return_annotation
         if isinstance(returns, str):
-            returns = get_type_hints(function, include_extras=True)["return"]
+            returns = _evaluate(returns, function)
         self._returns = _adapter(Any if returns is signature.empty else returns)
 
     async def begin(self, runtime: "Runtime", is_async: bool) -> Result | None:
@@ -93,13 +97,17 @@ class KeyedCall:
         self._unit = unit = Unit(runtime.session_lane(is_async) if has_session else runtime.lane)
         transactional = has_session and not terms.get("outside_effects")
         self._attempt = (Transactional if transactional else Leased)(runtime, request, unit)
-        runs = False
+        self._has_begun, self._is_async, runs = True, is_async, False
         try:
             with _explained():
                 stored = await self._attempt.begin()
             if stored is None and has_session:
                 unit.hand_to_handler(eager=transactional)
-                await unit.reserve()
+                try:
+                    await unit.reserve()
+                except Outage:
+                    await self._attempt.withdraw()
+                    raise
             runs = stored is None
             return stored
         finally:
@@ -115,7 +123,10 @@ class KeyedCall:
         if isinstance(self._attempt, Leased):
             listen_for_commits()
             self._attempt.witness.watch()
-        return self._function(self._terms["payload"], **extras)
+        value = self._function(self._terms["payload"], **extras)
+        if self._is_async and not inspect.isawaitable(value):
+            raise TypeError("This function is not async; use `surefoot.run_once_sync(...)`.")
+        return value
 
     async def succeed(self, value: Any) -> Result:
         try:
@@ -132,13 +143,16 @@ class KeyedCall:
         failure = self._runtime.errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
         on_purpose = isinstance(error, ApiError) and not isinstance(error, Outage)
         stored = Result(failure.status, failure=failure.final())
+        ending = Ending.of(failure.status, on_purpose, self._terms.get("outside_effects", False))
         with _explained():
-            winner = await self._attempt.finish(Ending.of(failure.status, on_purpose), stored)
+            winner = await self._attempt.finish(ending, stored)
         if winner is None:
             raise error
         return winner
 
     async def close(self) -> None:
+        if not self._has_begun:
+            return
         try:
             await self._unit.close()
         finally:
@@ -149,6 +163,15 @@ class KeyedCall:
         if result.failure is not None:
             raise result.failure.as_error()
         return self._returns.validate_json(result.body or b"null")
+
+
+def _evaluate(annotation: str, function: Any) -> Any:
+    """This one alone: the others may name types that are imported only for type checking."""
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
+    names = getattr(function, "__globals__", None) or vars(inspect.getmodule(function))
+    holder = SimpleNamespace(__annotations__={"return": annotation})
+    return get_type_hints(holder, names, include_extras=True)["return"]
 
 
 @contextmanager

@@ -7,17 +7,19 @@ from sqlalchemy import Connection, Engine, event
 
 class Witness:
     saw_commit = False
+    is_dismissed = False
 
     def watch(self) -> None:
         """Watch this task, and the threads that it hands work to."""
-        _watching.set(self)
+        # Leased work may call `run_once`, whose witness must not displace this one.
+        _watching.set((*(other for other in _watching.get() if not other.is_dismissed), self))
 
 
-_watching: ContextVar[Witness | None] = ContextVar("surefoot_witness", default=None)
+_watching: ContextVar[tuple[Witness, ...]] = ContextVar("surefoot_witness", default=())
 
 
 def _note_commit(_connection: Connection) -> None:
-    if witness := _watching.get():
+    for witness in _watching.get():
         witness.saw_commit = True
 
 

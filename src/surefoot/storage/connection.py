@@ -5,12 +5,14 @@ what lets an app keep its own session class and its own `commit()` calls.
 """
 
 import re
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Connection, CursorResult, Engine
+from sqlalchemy import Connection, CursorResult, Engine, RootTransaction
+from sqlalchemy.pool import reset_rollback
 from sqlalchemy.util import await_
 
 from surefoot.errors import Outage
@@ -46,6 +48,19 @@ class TransactionState:
     changed: bool = False
     committed: bool = False
     rolled_back: bool = False
+    # Its request is over. A thread or task that outlives it would commit without the record.
+    closed: bool = False
+
+
+class _Transaction(RootTransaction):
+    """Tells a rollback(), which is a decision, from a close(), which may be an oversight."""
+
+    __slots__ = ()
+
+    def _do_rollback(self) -> None:
+        assert isinstance(self.connection, ManagedConnection)
+        self.connection.state.rolled_back = True
+        super()._do_rollback()
 
 
 class ManagedConnection(Connection):
@@ -53,11 +68,13 @@ class ManagedConnection(Connection):
     _holds_writer = False
     # Marked work exists; a savepoint was ever set; one stands at the last mark; work follows it.
     _marked = _has_savepoint = _savepoint_current = _unmarked_work = False
-    _lost = False
+    _lost = _statement_failed = False
 
     def __init__(self, engine: Engine, lane: "Lane", state: TransactionState) -> None:
         self.lane = lane
         self.state = state
+        # A cancelled handler's thread runs on, and must not share its connection with the pool.
+        self._in_use = threading.RLock()
         super().__init__(engine)
 
     @property
@@ -111,13 +128,24 @@ class ManagedConnection(Connection):
 
     def release(self) -> None:
         """Give the connection back, rolling back whatever was not committed for real."""
-        self._marked = self._lost = False
-        try:
-            super().close()
-        finally:
-            self._ended()
+        with self._in_use:
+            self._marked = self._lost = False
+            try:
+                if not self.in_transaction():
+                    # SQLAlchemy knows of nothing to roll back, but the driver may.
+                    self._transaction = None
+                    resets = self.engine.pool._reset_on_return is reset_rollback
+                    if self._dbapi_connection is not None and not resets:
+                        with suppress(Exception):
+                            self.dialect.do_rollback(self.connection)
+                super().close()
+            finally:
+                self._ended()
 
     # What follows is called by SQLAlchemy on behalf of the app's session.
+
+    def begin(self) -> RootTransaction:
+        return super().begin() if self._transaction else _Transaction(self)
 
     def close(self) -> None:
         if not self.state.held:
@@ -136,33 +164,39 @@ class ManagedConnection(Connection):
     ) -> CursorResult[Any]:
         text = statement if isinstance(statement, str) else statement.string
         changes_rows = _CHANGES_ROWS.match(text) is not None
-        if self._transaction is None:
-            self._autobegin()
-        self._before_statement(changes_rows or (self.on_sqlite and _needs_writer(statement, text)))
-        try:
-            result = super()._execute_context(dialect, constructor, statement, *args, **kwargs)
-        except BaseException:
-            # SQLite rolls the whole transaction back by itself on some errors, a full disk for one.
-            if self._holds_writer and not self._sqlite_transaction_stands():
-                self._lost = self._marked
-                self._ended()
-            raise
+        writes = changes_rows or (self.on_sqlite and _needs_writer(statement, text))
+        with self._in_use:
+            if self._transaction is None:
+                self._autobegin()
+            self._before_statement(writes)
+            try:
+                result = super()._execute_context(dialect, constructor, statement, *args, **kwargs)
+            except BaseException:
+                self._statement_failed = True
+                # SQLite rolls the whole transaction back on some errors, a full disk for one.
+                if self._holds_writer and not self._sqlite_transaction_stands():
+                    self._lost = self._marked
+                    self._ended()
+                raise
         if changes_rows and (result.returns_rows or result.rowcount != 0):
             self.state.changed = True
         return result
 
     def _commit_impl(self) -> None:
-        if self.state.held:
-            self._refuse_if_lost()
-            self._marked = self._marked or self._unmarked_work
-            self._savepoint_current = self._unmarked_work = False
-        else:
-            super()._commit_impl()
-            self._ended()
-        self.state.committed = True
+        with self._in_use:
+            self._refuse_if_over()
+            if not self.state.held:
+                super()._commit_impl()
+                self._ended()
+            elif self._statement_failed and self._is_aborted():
+                # As a plain COMMIT would. Marking it would doom the work marked before it too.
+                self._rollback_impl()
+            else:
+                self._marked = self._marked or self._unmarked_work
+                self._savepoint_current = self._unmarked_work = False
+            self.state.committed = True
 
     def _rollback_impl(self) -> None:
-        self.state.rolled_back = True
         if self._marked and not self._lost and not self.invalidated:
             if self._unmarked_work:
                 self._run_on_driver("ROLLBACK TO SAVEPOINT surefoot_mark")
@@ -190,7 +224,7 @@ class ManagedConnection(Connection):
         return super().execution_options(**options)
 
     def _before_statement(self, writes: bool) -> None:
-        self._refuse_if_lost()
+        self._refuse_if_over()
         if writes or self.state.eager:
             self.begin_writing()
         # Set only now, so that the usual handler, which ends with commit(), pays for none.
@@ -231,6 +265,19 @@ class ManagedConnection(Connection):
         if self._lost:
             raise Outage("the transaction was lost")
 
+    def _refuse_if_over(self) -> None:
+        self._refuse_if_lost()
+        if self.state.closed:
+            raise session_is_over()
+
+    def _is_aborted(self) -> bool:
+        """PostgreSQL refuses every statement after a failed one, until a rollback."""
+        try:
+            self.connection.cursor().execute("SELECT 1")
+        except self.dialect.loaded_dbapi.Error:
+            return True
+        return False
+
     def _sqlite_transaction_stands(self) -> bool:
         if self.invalidated:
             return False
@@ -243,6 +290,13 @@ class ManagedConnection(Connection):
         if self._holds_writer and self.lane.writer is not None:
             self._holds_writer = False
             self.lane.writer.leave()
+
+
+def session_is_over() -> RuntimeError:
+    return RuntimeError(
+        "This session's request or call is over. Work that outlives it needs a session of its "
+        "own, from surefoot.open_session() or open_sync_session()."
+    )
 
 
 def _needs_writer(statement: Any, text: str) -> bool:

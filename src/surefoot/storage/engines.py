@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import URL, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Engine, SingletonThreadPool, StaticPool, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import await_
@@ -20,6 +20,7 @@ _ASYNCPG_OPTIONS = {
     *("host", "port", "user", "password", "dbname", "passfile", "application_name"),
     *("sslmode", "sslcert", "sslkey", "sslrootcert", "sslcrl", "sslpassword"),
 }
+_SSL_MODES = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
 
 
 def parse_url(written: str | URL) -> URL:
@@ -37,6 +38,8 @@ def parse_url(written: str | URL) -> URL:
         _check_sqlite(url)
     # asyncpg's URLs say `ssl`. `pgbouncer` is a hint that the connection is asked for instead.
     query = {"sslmode" if k == "ssl" else k: v for k, v in url.query.items() if k != "pgbouncer"}
+    if backend == "postgresql" and isinstance(mode := query.get("sslmode"), str):
+        query["sslmode"] = _SSL_MODES.get(mode.lower(), mode.lower())
     return url.set(drivername=backend + plus + driver, query=query)
 
 
@@ -81,6 +84,11 @@ def make_engine(url: URL, *, is_async: bool, pool_size: int) -> Engine:
 
 
 def adopt_engine(engine: Engine) -> Engine:
+    if isinstance(engine.pool, StaticPool | SingletonThreadPool):
+        raise ConfigurationError(
+            f"The engine's {type(engine.pool).__name__} shares connections, so one request could "
+            "commit another's work. Leave `poolclass` out."
+        )
     # On checkout, not on connect: an app's own engine may have opened connections already.
     if engine.name == "sqlite" and not event.contains(engine, "checkout", _configure_sqlite):
         event.listen(engine, "checkout", _configure_sqlite)

@@ -6,6 +6,8 @@ driver is async and in a thread where it is not.
 
 import asyncio
 import contextvars
+import os
+import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -42,9 +44,12 @@ class Lane:
         capacity = _capacity(engine)
         if not self.is_async:
             capacity = min(capacity, _MOST_SYNC_PLACES)
-        # Requests queue here rather than in the pool, where each would block a thread.
-        self.places = Turnstile(capacity)
-        self._threads = ThreadPoolExecutor(capacity + 8, "surefoot")
+        self._capacity = capacity
+        self._open()
+        if not self.is_async and hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=_weakly(self._before_fork), after_in_child=_weakly(self._after_fork)
+            )
 
     def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         if self.is_async:
@@ -72,7 +77,30 @@ class Lane:
         if self.is_async:
             await self.call(self.engine.dispose)
         else:
+            # No thread can be started once the interpreter is exiting.
             self.engine.dispose()
+
+    def _open(self) -> None:
+        # Requests queue here rather than in the pool, where each would block a thread.
+        self.places = Turnstile(self._capacity)
+        self._threads = ThreadPoolExecutor(self._capacity + 8, "surefoot")
+
+    def _before_fork(self) -> None:
+        # A child must not so much as close a SQLite connection that it inherited.
+        if self.writer is not None:
+            self.engine.dispose()
+
+    def _after_fork(self) -> None:
+        """A child has none of its parent's threads, and must not speak on its connections."""
+        self.engine.dispose(close=False)
+        self._open()
+        if self.writer is not None:
+            self.writer.reset()
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    reference = weakref.WeakMethod(method)
+    return lambda: alive() if (alive := reference()) else None
 
 
 def _capacity(engine: Engine) -> int:

@@ -17,7 +17,11 @@ class _Waiter:
 
 class Turnstile:
     def __init__(self, capacity: int) -> None:
-        self._free = capacity
+        self._capacity = capacity
+        self.reset()
+
+    def reset(self) -> None:
+        self._free = self._capacity
         self._queue: deque[_Waiter] = deque()
         self._lock = threading.Lock()
 

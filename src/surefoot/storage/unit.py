@@ -1,17 +1,20 @@
 """A unit of work: the session that a handler is given, and the transaction beneath it."""
 
-import threading
+import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
+import anyio
 from sqlalchemy import Engine
+from sqlalchemy.exc import IllegalStateChangeError
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session
 
-from surefoot.errors import ApiError, Outage
+from surefoot.errors import ApiError, ConfigurationError, Outage
 from surefoot.logs import logger
-from surefoot.storage.connection import DeferredHooks, ManagedConnection
+from surefoot.storage.connection import DeferredHooks, ManagedConnection, session_is_over
 from surefoot.storage.engines import PATIENCE
 from surefoot.storage.lane import Lane
 
@@ -45,8 +48,6 @@ class Unit:
         self._pinned: ManagedConnection | None = None
         self._hooks: DeferredHooks | None = None
         self._has_place = False
-        # A thread runs on when its task is cancelled, and the clean-up must wait for it.
-        self._busy = threading.Lock()
 
     @property
     def session(self) -> Any:
@@ -58,12 +59,14 @@ class Unit:
                 default: Any = AsyncSession if is_async else Session
                 self._session = default(bind, expire_on_commit=False)
             else:
-                self._session = make(bind=bind)
+                self._session = _refuse_other_binds(make(bind=bind))
             self.sync_session = getattr(self._session, "sync_session", self._session)
             self._defer_hooks()
         return self._session
 
     def connection(self) -> ManagedConnection:
+        if self.state.closed:
+            raise session_is_over()
         if not self.state.held:
             return ManagedConnection(self._engine, self.lane, self.state)
         if self._pinned is None:
@@ -133,17 +136,22 @@ class Unit:
     async def release(self) -> None:
         """End the transaction and give the connection back. Loaded objects stay usable."""
         try:
-            if self._pinned or self._busy.locked() or self._session_connection(any_bind=True):
-                await self._call(self._let_go)
+            if self._pinned or self._session_connection(any_bind=True):
+                # In a cancelled scope every await fails, and the connection would never go back.
+                with anyio.CancelScope(shield=True):
+                    await self._call(self._let_go)
             else:
                 self._let_go()
         finally:
             self._leave()
 
     async def close(self) -> None:
-        await self.release()
-        if self.sync_session is not None:
-            self.sync_session.close()
+        self.state.closed = True
+        # A cancelled handler's thread may be inside a method of the session.
+        with suppress(IllegalStateChangeError):
+            await self.release()
+            if self.sync_session is not None:
+                self.sync_session.close()
 
     def _commit(self, record: Callable[[ManagedConnection], bool] | None) -> bool:
         hooks = self._hooks if self.state.committed else None
@@ -165,7 +173,7 @@ class Unit:
         return True
 
     def _let_go(self) -> None:
-        pinned, self._pinned = self._pinned, None
+        pinned, self._pinned = self._pinned or self._session_connection(), None
         self.state.held = self.state.eager = False
         self.state.lock = None
         if self._hooks is not None:
@@ -202,17 +210,28 @@ class Unit:
     async def _call(self, function: Callable[..., T], *args: Any) -> T:
         if self.lane.is_async:
             return await self.lane.call(function, *args)
-
-        def alone() -> T:
-            with self._busy:
-                return function(*args)
-
-        return await self.lane.call(alone)
+        job = asyncio.ensure_future(self.lane.call(function, *args))
+        try:
+            return await asyncio.shield(job)
+        finally:
+            # A thread runs on when its task is cancelled, and the clean-up must come after it.
+            while not job.done():
+                with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
+                    await asyncio.wait([job])
 
 
 def unit_of(session: Session) -> Unit | None:
     """None for a session that is not the library's."""
     return session.bind._unit if isinstance(session.bind, _UnitEngine) else None
+
+
+def _refuse_other_binds(session: Any) -> Any:
+    if getattr(session, "sync_session", session).binds:
+        raise ConfigurationError(
+            "The session factory has `binds`, whose writes could not commit with a key's record. "
+            "Give Surefoot a factory without them."
+        )
+    return session
 
 
 def _pending(session: Session) -> bool:

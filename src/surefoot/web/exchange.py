@@ -124,10 +124,15 @@ class Exchange:
             unit.hand_to_handler(eager=writes and plan.is_transactional)
             if plan.is_transactional and plan.is_keyed(self.method):
                 unit.hold()
+        try:
+            for unit in self.handler_units:
+                if unit.state.held or not unit.lane.is_async:
+                    await unit.reserve()
+        except Outage:
+            if self.attempt is not None:
+                await self.attempt.withdraw()
+            raise
         self._handler_runs = True
-        for unit in self.handler_units:
-            if unit.state.held or not unit.lane.is_async:
-                await unit.reserve()
         if writes and self.setup.envelope:
             self.precondition = conditional.require_precondition(self, plan)
 
@@ -191,7 +196,8 @@ class Exchange:
 
     async def _record_and_commit(self, answer: Answer) -> Answer:
         attempt = self.attempt if self._handler_runs else None
-        ending = Ending.of(answer.status, answer.on_purpose)
+        outside_effects = bool(self.plan and self.plan.policy.outside_effects)
+        ending = Ending.of(answer.status, answer.on_purpose, outside_effects)
         if answer.status >= 400 and self._handler_runs:
             kept = any(unit.state.committed for unit in self.handler_units)
             if kept or (attempt and attempt.will_store(ending)):
@@ -221,7 +227,7 @@ class Exchange:
             as_problem = not self.setup.envelope or media.prefers_problem(accept)
             render_failure(answer, answer.failure, self.visit.request_id.decode(), as_problem)
         if self.setup.envelope and self.plan is not None:
-            apply_cache_policy(answer, self.plan.policy.cache, self.caller is not None)
+            apply_cache_policy(answer, self.plan.policy.cache)
         await self.outlet.deliver(answer, self.method)
 
     def _may_commit_later(self, attempt: Attempt, ending: Ending) -> bool:
@@ -298,8 +304,10 @@ class Exchange:
 
     async def _close(self) -> None:
         try:
-            for unit in self._units.values():
-                await unit.close()
+            if self._units:
+                await self._units.popitem()[1].close()
         finally:
-            if self.attempt is not None:
+            if self._units:
+                await self._close()
+            elif self.attempt is not None:
                 self.attempt.close()

@@ -52,11 +52,12 @@ class Wiring:
         self.handler_side = [own, *_walk(own, self._authenticates)]
         self.outside_authentication = [tree, *_walk(tree, self._authenticates)]
 
-        calls = [node.call for node in self.handler_side if node.call not in self.overrides]
+        calls = [self.overrides.get(node.call, node.call) for node in self.handler_side]
         kinds = {True: setup.session, False: setup.sync_session}
         # Whether each of the library's sessions that the handler uses is async.
         self.sessions = [is_async for is_async, call in kinds.items() if call in calls]
-        self.exits_late = any(map(internals.exits_after_response, self.handler_side[1:]))
+        # Whoever declares it: a handler can reach a guard's session, or its user's.
+        self.exits_late = any(map(internals.exits_after_response, _walk(tree)))
         self.fingerprinted_headers = self._fingerprinted_headers(tree)
 
     def gated(self) -> list[Dependant]:

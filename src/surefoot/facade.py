@@ -12,8 +12,9 @@ from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session
 
 from surefoot.caller import Caller
-from surefoot.errors import ErrorCode
+from surefoot.errors import ConfigurationError, ErrorCode
 from surefoot.idempotency.functions import KeyedCall, Terms
+from surefoot.operations.definitions import Operation
 from surefoot.ratelimit.direct import RateLimitStatus, hit
 from surefoot.ratelimit.limits import Written
 from surefoot.service import Service
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Dependency = Callable[..., Any]
+Identify = Callable[..., Caller | Awaitable[Caller | None] | None]
 
 
 class Surefoot:
@@ -40,7 +42,7 @@ class Surefoot:
         database: str | URL | Engine | AsyncEngine | None = None,
         *,
         authenticate: Dependency | Sequence[Dependency] = (),
-        identify: Callable[..., Caller | Awaitable[Caller | None] | None] | None = None,
+        identify: Identify | None = None,
         envelope: bool = True,
         errors: Iterable[ErrorCode] = (),
         session_factory: Callable[..., AsyncSession] | None = None,
@@ -56,8 +58,7 @@ class Surefoot:
             commit_on_success=commit_on_success,
             settings=settings,
         )
-        authenticators = [authenticate] if callable(authenticate) else list(authenticate)
-        self._web_options = (authenticators, identify, envelope)
+        self._web_options = (_listed(authenticate), identify, envelope)
 
     @cached_property
     def _web(self) -> "Setup":
@@ -66,11 +67,46 @@ class Surefoot:
 
         return Setup(self._service, *self._web_options)
 
-    def install(self, app: "FastAPI") -> None:
-        """Protect every route of `app`, whether it is added before or after this call."""
+    def install(
+        self,
+        app: "FastAPI",
+        *,
+        authenticate: Dependency | Sequence[Dependency] = (),
+        identify: Identify | None = None,
+    ) -> None:
+        """Protect every route of `app`, whether it is added before or after this call.
+
+        Name `authenticate` and `identify` here instead where they need this Surefoot's session.
+        """
+        from surefoot.web.operations import install_operations
         from surefoot.web.site import Site
 
-        Site(self._web, app).install()
+        web, given = self._web, _listed(authenticate)
+        if given and web.authenticators and given != list(web.authenticators):
+            raise ConfigurationError("`authenticate` is given twice; name it in one place.")
+        if given or identify:
+            web.authenticate_with(given or web.authenticators, identify or web.identify)
+        site = Site(web, app)
+        site.install()
+        install_operations(site)
+
+    def operation(
+        self, name: str, *, batch: bool = False
+    ) -> Callable[[Callable[..., Any]], Operation]:
+        """Register a function as a long-running operation, under a name that must not change.
+
+        It takes one typed input, and may take `session` and `context`. The session's writes
+        commit with the result. With `batch`, it is started with a list and called for each item,
+        and each item commits or fails alone.
+        """
+        if callable(name):
+            raise ConfigurationError('Name the operation: @surefoot.operation("orders.export").')
+        service = self._service
+        return lambda function: service.operations.add(Operation(service, name, function, batch))
+
+    def use_celery(self, celery: Any, **task_options: Any) -> None:
+        """Have this Celery app's workers run the operations. `queue=` and the like pass through."""
+        self._service.operations.use_celery(celery, **task_options)
 
     @property
     def session(self) -> Callable[..., Awaitable[AsyncSession]]:
@@ -157,3 +193,7 @@ class Surefoot:
     def close(self) -> None:
         """Close what the blocking methods opened."""
         self._service.close()
+
+
+def _listed(authenticate: Dependency | Sequence[Dependency]) -> list[Dependency]:
+    return [authenticate] if callable(authenticate) else list(authenticate)

@@ -16,8 +16,9 @@ from surefoot.logs import logger
 from surefoot.ratelimit.limiter import Limiter
 from surefoot.ratelimit.meter import Meter
 from surefoot.storage import records
-from surefoot.storage.counters import DatabaseCounters, RedisCounters
+from surefoot.storage.counters import make_counters
 from surefoot.storage.database import Database
+from surefoot.storage.engines import with_own_pool
 from surefoot.storage.lane import Lane
 from surefoot.storage.leases import Leases
 from surefoot.storage.objects import ObjectStore
@@ -49,9 +50,8 @@ class Runtime:
         self.leases = Leases(self.side_lane, settings.idempotency_lease)
         objects = settings.object_store
         self.vault = Vault(ObjectStore(objects, self.clock, telemetry) if objects else None)
-        redis = settings.rate_limit_store
         self.limiter = Limiter(
-            Meter(RedisCounters(redis) if redis else DatabaseCounters(self.side_lane), telemetry),
+            Meter(make_counters(settings.rate_limit_store, self.side_lane), telemetry),
             settings.rate_limit_algorithm,
             self.clock,
             telemetry,
@@ -65,6 +65,8 @@ class Runtime:
             *([self.vault.objects.reap] if self.vault.objects else []),
         ]
         self._tasks: set[asyncio.Task[None]] = set()
+        self._work: set[asyncio.Task[None]] = set()
+        self._operation_lanes: dict[bool, Lane] = {}
         self._starting = asyncio.Lock()
 
     @cached_property
@@ -74,19 +76,39 @@ class Runtime:
     def session_lane(self, is_async: bool) -> Lane:
         return self.async_lane if is_async else self.database.sync_lane
 
+    def operation_lane(self, is_async: bool) -> Lane:
+        """Operations hold connections for long, so they take none from the pool of requests."""
+        if is_async not in self._operation_lanes:
+            self._operation_lanes[is_async] = _twin(self.session_lane(is_async))
+        return self._operation_lanes[is_async]
+
+    @cached_property
+    def queue_lane(self) -> Lane:
+        """For single statements on the operations table, which must not wait behind their work."""
+        return _twin(self.lane) if self.database.on_sqlite else self.side_lane
+
     async def start(self) -> None:
         async with self._starting:
             if not self.is_ready:
                 self.keyring = await self.database.prepare(self.lane)
+                if self.settings.rate_limit_enabled:
+                    await self.limiter.meter.start()
                 self.spawn(self.leases.keep_renewing())
                 self.spawn(self._keep_reaping())
                 self.is_ready = True
 
-    def spawn(self, upkeep: Coroutine[Any, Any, None]) -> None:
-        """Run something until the runtime closes, outside any request's context."""
-        task = asyncio.create_task(upkeep, context=contextvars.Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    def spawn(self, coroutine: Coroutine[Any, Any, None], *, is_work: bool = False) -> None:
+        """Run something until the runtime closes, outside any request's context.
+
+        Work stops before upkeep, as it needs its leases renewed to the last.
+        """
+        tasks = self._work if is_work else self._tasks
+        task = asyncio.create_task(coroutine, context=contextvars.Context())
+        tasks.add(task)
+        task.add_done_callback(tasks.discard)
+
+    async def stop_working(self) -> None:
+        await _cancel(self._work)
 
     async def reap_keys(self) -> int:
         names = await self.lane.transact(records.reap)
@@ -95,17 +117,17 @@ class Runtime:
         return len(names)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        lanes = [self.side_lane, vars(self).get("async_lane"), vars(self.database).get("sync_lane")]
+        await self.stop_working()
+        await _cancel(self._tasks)
+        opened = [vars(self).get(name) for name in ("side_lane", "queue_lane", "async_lane")]
+        lanes = {*opened, *self._operation_lanes.values(), vars(self.database).get("sync_lane")}
         # A store that hangs must not hold up the shutdown.
         with suppress(Exception):
             async with asyncio.timeout(3):
+                await self.limiter.meter.close()
                 for lane in lanes:
                     if lane and lane.engine is not self.database.given_engine(lane.is_async):
                         await lane.close()
-                await self.limiter.meter.close()
 
     async def _keep_reaping(self) -> None:
         interval = min(_LONGEST_REAP_INTERVAL, max(self.settings.idempotency_ttl, 1))
@@ -118,3 +140,19 @@ class Runtime:
                         await asyncio.sleep(0.02)
                 except Exception as error:
                     logger.warning("The reaper failed (%s); it will try again.", repr(error)[:200])
+
+
+async def _cancel(tasks: set[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        # A second cancellation would cut short the clean-up that the first began.
+        if not task.cancelling():
+            task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _twin(lane: Lane) -> Lane:
+    engine = with_own_pool(lane.engine)
+    if options := lane.engine.get_execution_options():
+        engine = engine.execution_options(**options)
+    # An operation may idle in its transaction. Its lease is what bounds its locks.
+    return Lane(engine, lane.clock, writer=lane.writer, idle_limit=0, sessions=lane.sessions)

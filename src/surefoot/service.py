@@ -11,6 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 
 from surefoot.clock import Clock
 from surefoot.errors import ErrorCode, Registry
+from surefoot.operations.catalog import Catalog
 from surefoot.portal import Portal
 from surefoot.runtime import Runtime
 from surefoot.settings import Settings, read_settings
@@ -37,8 +38,9 @@ class Service:
         self.commit_on_success = commit_on_success
         self.clock = Clock()
         self.portal = Portal()
+        self.operations = Catalog(self)
         # Called once for each runtime that serves an app, after the app's own start-up.
-        self.when_serving: list[Callable[[Runtime], None]] = []
+        self.when_serving: list[Callable[[Runtime], None]] = [self.operations.serve]
         self._runtimes: dict[asyncio.AbstractEventLoop, tuple[Runtime, asyncio.Task[None]]] = {}
 
     @cached_property
@@ -71,6 +73,11 @@ class Service:
         if not runtime.is_ready:
             await runtime.start()
         return runtime
+
+    async def stop_serving(self) -> None:
+        """Hand back what this event loop works on, while the app's own resources are still open."""
+        if running := self._runtimes.get(asyncio.get_running_loop()):
+            await running[0].stop_working()
 
     async def aclose(self) -> None:
         if running := self._runtimes.get(asyncio.get_running_loop()):

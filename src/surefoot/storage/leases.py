@@ -35,6 +35,9 @@ class Leases:
     def drop(self, owner: str) -> None:
         self._held.discard(owner)
 
+    def holds(self, owner: str) -> bool:
+        return owner in self._held
+
     async def is_alive(self, owner: str, first_lease_left: int) -> bool:
         return first_lease_left > 0 or bool(
             await self._lane.transact(lambda connection: connection.run(_IS_ALIVE, owner=owner))

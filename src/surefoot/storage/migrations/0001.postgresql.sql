@@ -57,3 +57,48 @@ CREATE UNLOGGED TABLE surefoot.counters (
 ) WITH (fillfactor = 70);
 
 CREATE INDEX counters_expiry ON surefoot.counters (expires_at);
+
+-- `due_at` is set while it is PENDING, `worker` while a worker may hold its locks, and
+-- `expires_at` once it has ended. So no search ever walks the finished rows.
+CREATE TABLE surefoot.operations (
+    id text PRIMARY KEY,
+    name text NOT NULL,
+    tenant text NOT NULL,
+    principal text NOT NULL,
+    status text NOT NULL,
+    input bytea,
+    items bigint,
+    outcome bytea,
+    attempts bigint NOT NULL DEFAULT 0,
+    worker text,
+    lease_until bigint,
+    due_at bigint,
+    created_at bigint NOT NULL,
+    expires_at bigint
+);
+
+CREATE INDEX operations_due ON surefoot.operations (due_at) WHERE due_at IS NOT NULL;
+
+CREATE INDEX operations_leased ON surefoot.operations (lease_until)
+WHERE lease_until IS NOT NULL;
+
+CREATE INDEX operations_expiry ON surefoot.operations (expires_at)
+WHERE expires_at IS NOT NULL;
+
+-- The results of a batch's items, or the chunks of an operation's files.
+CREATE TABLE surefoot.operation_parts (
+    operation text NOT NULL,
+    number bigint NOT NULL,
+    content bytea NOT NULL,
+    PRIMARY KEY (operation, number)
+);
+
+ALTER TABLE surefoot.operation_parts ALTER content SET STORAGE EXTERNAL;
+
+CREATE TABLE surefoot.operation_signals (
+    operation text PRIMARY KEY,
+    cancel bigint NOT NULL DEFAULT 0,
+    done bigint,
+    total bigint,
+    expires_at bigint NOT NULL
+);

@@ -24,3 +24,38 @@ CREATE TABLE surefoot_idempotency_keys (
 );
 
 CREATE INDEX surefoot_idempotency_expiry ON surefoot_idempotency_keys (expires_at);
+
+-- `due_at` is set while it is PENDING, `worker` while a worker may hold its locks, and
+-- `expires_at` once it has ended. So no search ever walks the finished rows.
+CREATE TABLE surefoot_operations (
+    id TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    tenant TEXT NOT NULL,
+    principal TEXT NOT NULL,
+    status TEXT NOT NULL,
+    input BLOB,
+    items INTEGER,
+    outcome BLOB,
+    attempts INTEGER NOT NULL DEFAULT 0,
+    worker TEXT,
+    lease_until INTEGER,
+    due_at INTEGER,
+    created_at INTEGER NOT NULL,
+    expires_at INTEGER
+);
+
+CREATE INDEX surefoot_operations_due ON surefoot_operations (due_at) WHERE due_at IS NOT NULL;
+
+CREATE INDEX surefoot_operations_leased ON surefoot_operations (lease_until)
+WHERE lease_until IS NOT NULL;
+
+CREATE INDEX surefoot_operations_expiry ON surefoot_operations (expires_at)
+WHERE expires_at IS NOT NULL;
+
+-- The results of a batch's items, or the chunks of an operation's files.
+CREATE TABLE surefoot_operation_parts (
+    operation TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    content BLOB NOT NULL,
+    PRIMARY KEY (operation, number)
+);

@@ -12,3 +12,11 @@ CREATE TABLE IF NOT EXISTS surefoot_counters (
 ) WITHOUT ROWID;
 
 CREATE INDEX IF NOT EXISTS surefoot_counters_expiry ON surefoot_counters (expires_at);
+
+CREATE TABLE IF NOT EXISTS surefoot_operation_signals (
+    operation TEXT PRIMARY KEY,
+    cancel INTEGER NOT NULL DEFAULT 0,
+    done INTEGER,
+    total INTEGER,
+    expires_at INTEGER NOT NULL
+);

@@ -1,0 +1,48 @@
+"""`surefoot worker`: run operations apart from the web processes."""
+
+import asyncio
+import logging
+import signal
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from surefoot.service import Service
+
+
+@click.command("worker", epilog="Example: surefoot worker main:app")
+@click.argument("target", metavar="MODULE:APP")
+def command(target: str) -> None:
+    """Run an app's operations until SIGTERM, which hands them back.
+
+    The app's lifespan runs first. Name its Surefoot instead of the app to do without it.
+    """
+    from surefoot.cli.loading import load, load_service, load_site
+    from surefoot.facade import Surefoot
+
+    service = load_service(target)
+    app = None if isinstance(load(target), Surefoot) else load_site(target).app
+    # It changes nothing where the app has set logging up itself.
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    asyncio.run(_work(service, app.router.lifespan_context(app) if app else nullcontext()))
+
+
+async def _work(service: "Service", lifespan: AbstractAsyncContextManager[Any]) -> None:
+    stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
+    try:
+        runtime = await service.runtime()
+        async with lifespan:
+            if not service.operations.known:
+                raise click.ClickException(
+                    "No operation is registered; name a module that imports them all."
+                )
+            service.operations.serve(runtime, is_worker=True)
+            click.echo(f"Running operations: {', '.join(sorted(service.operations.known))}")
+            await stopping.wait()
+            await service.stop_serving()
+    finally:
+        await service.aclose()

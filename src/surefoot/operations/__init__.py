@@ -1,0 +1,1 @@
+"""Long-running operations: durable, taken over when a worker dies, and committed once."""

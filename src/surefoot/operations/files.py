@@ -1,0 +1,71 @@
+"""Files that an operation makes. They wait in a temporary file, and commit with its result.
+
+So making one takes no lock, a failed attempt leaves nothing behind, and any worker can serve it.
+"""
+
+import tempfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from surefoot.operations.sealing import Seal
+
+_CHUNK_SIZE = 256 * 1024
+
+
+class Spool:
+    """The sealed chunks of all of one operation's files, numbered as they come."""
+
+    def __init__(self, seal: Seal) -> None:
+        self._seal = seal
+        self._disk: IO[bytes] | None = None
+        self._sizes: list[int] = []
+
+    def add(self, chunk: bytes) -> int:
+        number = len(self._sizes)
+        self._disk = self._disk or tempfile.TemporaryFile()  # noqa: SIM115 - see close()
+        self._sizes.append(self._disk.write(self._seal.close(number, zlib.compress(chunk, 1))))
+        return number
+
+    def __iter__(self) -> Iterator[bytes]:
+        if self._disk is not None:
+            self._disk.seek(0)
+            yield from map(self._disk.read, self._sizes)
+
+    def close(self) -> None:
+        if self._disk is not None:
+            self._disk.close()
+
+
+def open_chunk(seal: Seal, number: int, sealed: bytes) -> bytes:
+    return zlib.decompress(seal.open(number, sealed))
+
+
+class OperationFile:
+    """Write to it, and put its `url` in the result. It needs no closing."""
+
+    def __init__(self, spool: Spool, url: str, media_type: str) -> None:
+        self.url = url
+        self._spool, self._media_type = spool, media_type
+        self._buffer = bytearray()
+        self._chunks: list[int] = []
+        self._size = 0
+
+    def write(self, content: str | bytes) -> int:
+        """Text is written as UTF-8."""
+        self._buffer += content.encode() if isinstance(content, str) else content
+        while len(self._buffer) >= _CHUNK_SIZE:
+            self._spill()
+        return len(content)
+
+    def finish(self) -> dict[str, Any]:
+        """Give what a download needs to know."""
+        if self._buffer:
+            self._spill()
+        return {"media_type": self._media_type, "size": self._size, "chunks": self._chunks}
+
+    def _spill(self) -> None:
+        chunk = bytes(self._buffer[:_CHUNK_SIZE])
+        del self._buffer[:_CHUNK_SIZE]
+        self._chunks.append(self._spool.add(chunk))
+        self._size += len(chunk)

@@ -1,0 +1,59 @@
+"""What is stored of an operation: its owner as a pseudonym, and everything else encrypted."""
+
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from surefoot.caller import Caller
+from surefoot.errors import Failure
+from surefoot.keyring import Keyring, seal, unseal
+from surefoot.storage.operations import Owner
+
+
+class Starter(NamedTuple):
+    """Who started an operation, and the prefix that their URLs have."""
+
+    caller: Caller | None
+    realm: str = ""
+    root_path: str = ""
+
+    def on_behalf_of(self, caller: Caller | None) -> "Starter":
+        """Another caller is taken to use the service's first way to authenticate."""
+        return self if caller in (None, self.caller) else Starter(caller, "", self.root_path)
+
+    def owner(self, keyring: Keyring) -> Owner:
+        if self.caller is None:
+            return Owner("", "")
+        return Owner(keyring.tenant(self.caller), keyring.principal(self.caller, self.realm))
+
+
+class Seal:
+    """One operation's key. Each piece is bound to its place, so none can stand in for another."""
+
+    def __init__(self, keyring: Keyring, id: str) -> None:
+        self._key = keyring.digest("operation", id)
+
+    def close(self, place: str | int, content: bytes) -> bytes:
+        return seal(self._key, content, str(place).encode())
+
+    def open(self, place: str | int, sealed: bytes) -> bytes:
+        return unseal(self._key, bytes(sealed), str(place).encode())
+
+    def close_json(self, place: str | int, value: Any) -> bytes:
+        return self.close(place, to_json(value, fallback=str, inf_nan_mode="null"))
+
+    def open_json(self, place: str | int, sealed: bytes) -> Any:
+        return from_json(self.open(place, sealed))
+
+    def close_error(self, failure: Failure) -> bytes:
+        return self.close_json("outcome", {"error": failure.members()})
+
+    def close_input(self, starter: Starter, input: bytes) -> bytes:
+        caller = starter.caller
+        facts = caller and [caller.id, caller.tenant, caller.kind, caller.org]
+        return self.close("input", b"%b\n%b" % (to_json([facts, *starter[1:]]), input))
+
+    def open_input(self, sealed: bytes) -> tuple[Starter, bytes]:
+        head, _, input = self.open("input", sealed).partition(b"\n")
+        facts, realm, root_path = from_json(head)
+        return Starter(facts and Caller(*facts), realm, root_path), input

@@ -1,0 +1,160 @@
+"""The routes on which a caller follows an operation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastapi import Depends, Request, Response
+from fastapi.responses import StreamingResponse
+from fastapi.routing import APIRoute
+from starlette.types import Message, Receive, Scope, Send
+
+from surefoot.operations.desk import Desk
+from surefoot.operations.states import PATH, RETRY_AFTER, OperationReport
+from surefoot.pagination.ids import Ulid
+from surefoot.web.accepted import starter_of
+from surefoot.web.policy import policy
+from surefoot.web.site import Site
+from surefoot.web.visit import exchange_of
+
+_POLL_AGAIN = {
+    "Retry-After": {
+        "description": "Seconds until the next poll. Absent once the operation has ended.",
+        "schema": {"type": "integer", "minimum": 1},
+    }
+}
+_REPORTS: dict[str, Any] = {
+    "response_model_exclude_unset": True,
+    "responses": {200: {"headers": _POLL_AGAIN}},
+}
+_DOWNLOADS: dict[str, Any] = {
+    "response_class": Response,
+    "responses": {200: {"description": "The file.", "content": {"*/*": {}}}},
+}
+
+
+def _desk(request: Request, id: str) -> Desk:
+    exchange = exchange_of(request.scope)
+    return Desk(exchange.runtime, starter_of(exchange), id)
+
+
+async def get_operation(id: Ulid, request: Request, response: Response) -> OperationReport:
+    """Poll until `status` is SUCCEEDED, FAILED or CANCELLED. The outcome is kept for 7 days."""
+    report = await _desk(request, id).report()
+    if not report.status.is_final:
+        response.headers["Retry-After"] = RETRY_AFTER
+    return report
+
+
+async def cancel_operation(id: Ulid, request: Request, response: Response) -> OperationReport:
+    """Ask it to stop. One that has ended stays as it is, so this is safe to repeat."""
+    await _desk(request, id).cancel()
+    return await get_operation(id, request, response)
+
+
+async def download_operation_file(id: Ulid, name: str, request: Request) -> Response:
+    """A file that the operation's result links to."""
+    media_type, size, content = await _desk(request, id).download(name)
+    headers = {
+        "Content-Disposition": f'attachment; filename="{name}"',
+        # With a length, a download that breaks off cannot pass for a whole one.
+        "Content-Length": str(size),
+        "X-Content-Type-Options": "nosniff",
+    }
+    return StreamingResponse(content if request.method == "GET" else (), 200, headers, media_type)
+
+
+def install_operations(site: Site) -> None:
+    catalog = site.setup.service.operations
+    catalog.starter_of_request = starter_of
+    if catalog.known:
+        _add_routes(site)
+    else:
+        catalog.when_needed.append(lambda: _add_routes(site))
+
+
+def _add_routes(site: Site) -> None:
+    router = site.app.router
+    ways = [[Depends(way)] for way in site.setup.authenticators] or [[]]
+    endpoints: Sequence[tuple[str, str, Callable[..., Any], dict[str, Any]]] = (
+        ("GET", "/{id}", get_operation, _REPORTS),
+        ("POST", "/{id}:cancel", cancel_operation, _REPORTS),
+        ("GET", "/{id}/files/{name}", download_operation_file, _DOWNLOADS),
+    )
+    own = len(router.routes)
+    for method, path, endpoint, options in endpoints:
+        for way in ways:
+            router.add_api_route(
+                PATH + path,
+                endpoint,
+                methods=[method],
+                dependencies=[*way, *([policy(key="ignored")] if method == "POST" else [])],
+                tags=["operations"],
+                include_in_schema=way is ways[0],
+                route_class_override=_AnyWay if len(ways) > 1 else APIRoute,
+                **options,
+            )
+        first, *others = router.routes[-len(ways) :]
+        if isinstance(first, _AnyWay):
+            first.others = others
+    # Ahead of the app's own, among which may be a catch-all.
+    router.routes[:] = router.routes[own:] + router.routes[:own]
+
+
+class _AnyWay(APIRoute):
+    """One route for each way to authenticate, tried in turn until one finds the operation.
+
+    As dependencies of a single route, the first to refuse would shut out the callers of the rest.
+    """
+
+    others: Sequence[Any] = ()
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, best = exchange_of(scope), None
+        for route in (self, *self.others):
+            exchange.caller, attempt = None, _Attempt(send)
+            try:
+                await APIRoute.handle(route, scope, receive, attempt.send)
+            except Exception as error:
+                if attempt.is_served:
+                    raise
+                attempt.error = error
+            if attempt.is_served:
+                return
+            # One who is known by any way is told 404, not the 401 of another way.
+            if best is None or exchange.caller is not None:
+                best = attempt
+            if attempt.is_final(exchange.caller is not None):
+                best = attempt
+                break
+        assert best is not None
+        await best.refuse()
+
+
+class _Attempt:
+    """Lets a success through, and holds a failure back."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._held: list[Message] = []
+        self.is_served = False
+        self.error: Exception | None = None
+
+    async def send(self, message: Message) -> None:
+        self.is_served |= message["type"] == "http.response.start" and message["status"] < 300
+        if self.is_served:
+            await self._send(message)
+        else:
+            self._held.append(message)
+
+    def is_final(self, is_authenticated: bool) -> bool:
+        """No other way may get round a rate limit, or hide an outage."""
+        code = getattr(self.error, "code", None)
+        if is_authenticated:
+            return code != "RESOURCE_NOT_FOUND"
+        return code in ("RATE_LIMIT_EXCEEDED", "DEPENDENCY_UNAVAILABLE")
+
+    async def refuse(self) -> None:
+        if self.error is not None:
+            raise self.error
+        for message in self._held:
+            await self._send(message)

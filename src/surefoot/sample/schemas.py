@@ -17,11 +17,15 @@ Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 class NewWorklog(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, from_attributes=True)
 
-    title: Annotated[Text, Field(min_length=1, max_length=200)]
-    description: Annotated[Text, Field(max_length=20_000)] | None = None
+    title: Annotated[Text, Field(min_length=1, max_length=200, examples=["Write the report"])]
+    description: Annotated[Text, Field(max_length=20_000)] | None = Field(
+        None, examples=["Figures for the third quarter"]
+    )
     status: Status = Status.OPEN
-    minutes: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
-    reference: Annotated[Text, Field(max_length=200)] | None = None
+    minutes: Annotated[int, Field(ge=0, le=2**31 - 1, strict=True)] | None = Field(
+        None, examples=[45]
+    )
+    reference: Annotated[Text, Field(max_length=200)] | None = Field(None, examples=["TICKET-7"])
 
 
 class WorklogOut(NewWorklog):

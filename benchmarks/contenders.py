@@ -8,7 +8,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class Contender:
     name: str
-    app: Literal["bare", "peers", "protected"]
+    app: Literal["bare", "peers", "protected", "ledger"]
     database: Literal["postgresql", "sqlite"] = "postgresql"
     env: Mapping[str, str] = field(default_factory=dict)
 
@@ -37,3 +37,6 @@ SUREFOOT = Contender("surefoot", "protected", env={"BENCH_COUNTER_STORE": "redis
 SUREFOOT_POSTGRES_ONLY = Contender("surefoot-postgres-only", "protected")
 SUREFOOT_SQLITE = Contender("surefoot-sqlite", "protected", "sqlite", SUREFOOT.env)
 SUREFOOT_SQLITE_ONLY = Contender("surefoot-sqlite-only", "protected", "sqlite")
+
+LEDGER = Contender("surefoot-postgres", "ledger", env=SUREFOOT.env)
+LEDGER_SQLITE = Contender("surefoot-sqlite", "ledger", "sqlite", SUREFOOT.env)

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from benchmarks import scripts, workloads
+from benchmarks import depth, scripts, workloads
 from benchmarks.contenders import (
     BARE,
     BARE_SQLITE,
+    LEDGER,
+    LEDGER_SQLITE,
     PEERS_POSTGRES,
     PEERS_REDIS,
     PEERS_SQLITE,
@@ -64,7 +66,17 @@ SCENARIOS = {
         (BARE_SQLITE, PEERS_SQLITE),
         (SUREFOOT_SQLITE, SUREFOOT_SQLITE_ONLY),
     ),
-    "page": Scenario("100-item page", Load(PAGE), (BARE, PEERS_POSTGRES), subjects=()),
+    "page": Scenario("100-item page", Load(PAGE), (BARE, PEERS_POSTGRES)),
+    **{
+        f"depth-{label}": Scenario(
+            f"Last cursor page against the first, and batches, at {rows:,} rows",
+            partial(depth.measure, rows),
+            baselines=(),
+            subjects=(LEDGER, LEDGER_SQLITE),
+            single_round=True,
+        )
+        for label, rows in {"10k": 10_000, "1m": 1_000_000}.items()
+    },
     "sync": Scenario("Keyed write, `def` handler", Load(SYNC_WRITE)),
     "counters": Scenario(
         "Keyed write, counters in the database",

@@ -1,11 +1,21 @@
 """The shop under Surefoot, with every default on."""
 
 import os
+from typing import Annotated
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
+from sqlalchemy.ext.asyncio import AsyncSession
 
-from benchmarks.apps.shop import POOL_SIZE, UNREACHABLE_LIMIT, create_shop, current_user
-from surefoot import Caller, Surefoot, policy
+from benchmarks.apps.shop import (
+    POOL_SIZE,
+    UNREACHABLE_LIMIT,
+    CurrentUser,
+    OrderOut,
+    create_shop,
+    current_user,
+    orders_of,
+)
+from surefoot import Caller, Collection, Page, PageRequest, Surefoot, policy
 
 
 def create_surefoot() -> Surefoot:
@@ -30,5 +40,15 @@ def create_app() -> FastAPI:
         outside_effects=[policy(outside_effects=True)],
         strict_limit=[policy(limits=["1/hour"])],
     )
+    orders = Collection(OrderOut, sort=["id"], default_sort="id")
+
+    @app.get("/v1/orders")
+    async def list_orders(
+        user: CurrentUser,
+        session: Annotated[AsyncSession, Depends(surefoot.session)],
+        paging: Annotated[PageRequest[OrderOut], Depends(orders.by_page)],
+    ) -> Page[OrderOut]:
+        return await paging.fetch(session, orders_of(user))
+
     surefoot.install(app)
     return app

@@ -6,6 +6,7 @@ from typing import Annotated
 import anyio.to_thread
 import pytest
 from fastapi import APIRouter, Depends, FastAPI, Response
+from sqlalchemy import update
 
 from surefoot import ApiError, ConfigurationError, IfMatch, policy
 from tests.http.shop import ANA, AUTHENTICATED, Note, Text, VersionedNote, add, refusal, texts
@@ -263,3 +264,36 @@ def test_requiring_if_match_without_evaluating_it_stops_start_up(app, serve):
     app.put("/thing", dependencies=[policy(if_match="required")])(lambda: 1)
     with pytest.raises(ConfigurationError, match="PUT /thing requires If-Match"):
         serve(app)
+
+
+@both_tables
+def test_the_check_also_guards_a_write_made_with_a_statement(make_notes, postgres_url, table):
+    notes, meet = make_notes(table, postgres_url), meeting(postgres_url)
+    Session = Annotated[object, Depends(notes.surefoot.sync_session)]
+
+    @notes.app.post("/notes/{id}:append")
+    def append(id: int, if_match: IfMatch, session: Session):
+        if_match.check(session.get(table, id))
+        meet()
+        session.execute(update(table).where(table.id == id).values(text=table.text + "!"))
+        session.commit()
+
+    headers = {"If-Match": notes.tag()}
+    answers = race(*[lambda: notes.client.post("/notes/1:append", headers=headers)] * 2)
+    assert sorted(response.status_code for response in answers) == [200, 412]
+    assert notes.texts() == ["old!", "other"]
+
+
+@both_tables
+def test_another_versioned_row_of_the_request_does_not_speak_for_the_resource(make_notes, table):
+    notes = make_notes(table)
+    add(notes.surefoot, VersionedNote(id=9, text="an account"))
+
+    @notes.app.get("/account/notes/1", response_model=Text)
+    async def read(session: Annotated[object, Depends(notes.surefoot.session)]):
+        await session.get(VersionedNote, 9)
+        return await session.get(table, 1)
+
+    tag = notes.client.get("/account/notes/1").headers["etag"]
+    assert notes.send("new", tag).status_code == 200
+    assert refusal(notes.send("lost", tag)) == FAILED

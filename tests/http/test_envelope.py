@@ -18,7 +18,7 @@ from fastapi import (
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse, RedirectResponse
 from pydantic import BaseModel, Field, field_validator
-from sqlalchemy import text
+from sqlalchemy import create_engine, text
 
 from surefoot import ApiError, ConfigurationError, ErrorCode, policy
 from tests.http.shop import ANA, AUTHENTICATED, PROBLEM, Note, Text, add, details, refusal, texts
@@ -438,3 +438,17 @@ def test_a_passing_database_failure_is_503_and_the_next_request_is_served(databa
     assert response.json()["error"]["retryable"] is True
     assert int(response.headers["retry-after"]) >= 1
     assert run("select 1").status_code == 200
+
+
+@pytest.mark.parametrize("fault", ["unreachable", "pool exhausted"])
+def test_an_engine_that_gives_no_connection_is_503(app, client, sqlite_url, tmp_path, fault):
+    url = f"postgresql+psycopg:///none?host={tmp_path}" if fault == "unreachable" else sqlite_url
+    engine = create_engine(url, pool_size=1, max_overflow=0, pool_timeout=0.01)
+
+    @app.get("/twice")
+    def connect_twice():
+        with engine.connect(), engine.connect():
+            pass
+
+    assert refusal(client.get("/twice")) == (503, "DEPENDENCY_UNAVAILABLE")
+    engine.dispose()

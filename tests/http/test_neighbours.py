@@ -1,5 +1,8 @@
 """Middleware, mounted apps, files and root paths."""
 
+import asyncio
+from contextlib import asynccontextmanager
+
 import pytest
 from fastapi import FastAPI, HTTPException, WebSocket
 from fastapi.middleware.cors import CORSMiddleware
@@ -8,6 +11,7 @@ from fastapi.responses import FileResponse, PlainTextResponse, StreamingResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.testclient import WebSocketDenialResponse
 
+from surefoot import ConfigurationError
 from tests.http.shop import ANA, AUTHENTICATED, refusal
 
 ORIGIN = "https://shop.example"
@@ -124,3 +128,23 @@ def test_any_other_mounted_app_keeps_its_bodies(app, serve):
     assert (response.status_code, response.text) == (404, "mine")
     assert "server" not in response.headers
     assert {"x-request-id", "x-ratelimit-limit"} <= set(response.headers)
+
+
+def test_a_configuration_error_in_the_apps_own_start_up_is_one_line(surefoot):
+    @asynccontextmanager
+    async def lifespan(_):
+        raise ConfigurationError("SHOP_KEY is not set.")
+        yield
+
+    surefoot.install(app := FastAPI(lifespan=lifespan))
+    sent = []
+
+    async def receive():
+        return {"type": "lifespan.startup"}
+
+    async def send(message):
+        sent.append(message)
+
+    with pytest.raises(ConfigurationError):
+        asyncio.run(app({"type": "lifespan", "state": {}}, receive, send))
+    assert sent == [{"type": "lifespan.startup.failed", "message": "SHOP_KEY is not set."}]

@@ -304,3 +304,16 @@ def test_null_for_a_not_null_column_is_400(make_surefoot, database_url, serve, b
     found = details(serve(app).patch("/note", json={"text": None}))
     assert (found["field"], found["code"]) == ("" if by_hand else "text", "NOT_NULLABLE")
     assert texts(surefoot) == ["kept"]
+
+
+@pytest.mark.parametrize("is_table", [False, True])
+def test_the_rules_of_a_sqlmodel_span_fields_too(is_table):
+    class Span(SQLModel, table=is_table):
+        id: int | None = Column(default=None, primary_key=True)
+        low: int
+        high: int
+        _check = field_validator("high")(above_low)
+
+    assert patched(Span, {"low": 3, "high": 5}, {"low": 4}) == {"low": 4, "high": 5}
+    with pytest.raises(ApiError, match="VALIDATION_FAILED"):
+        patched(Span, {"low": 3, "high": 5}, {"low": 6})

@@ -326,3 +326,23 @@ def test_middleware_cannot_make_an_authenticated_response_public_either(app, ser
 def test_vary_is_merged_with_the_apps_own(app, client, own, merged):
     app.get("/vary")(lambda: Response(headers={"Vary": own}))
     assert client.get("/vary").headers.get_list("vary") == [merged]
+
+
+def test_a_json_syntax_error_says_where_it_is(client, ran):
+    response = client.post("/v1/notes", content='{\n  "text": a\n}', headers=JSON)
+    assert response.json()["error"]["message"] == "The body is not valid JSON at line 2, column 11."
+
+
+def test_an_app_or_a_router_may_set_the_body_limit(surefoot, serve):
+    surefoot.install(app := FastAPI(max_body_size=20))
+    router = APIRouter(max_body_size=40)
+
+    @router.post("/router")
+    @app.post("/app")
+    def create(note: Text): ...
+
+    app.include_router(router)
+    client, note = serve(app), {"text": "a" * 20}
+    assert refusal(client.post("/app", json=note)) == (413, "PAYLOAD_TOO_LARGE")
+    assert client.post("/router", json=note).status_code == 200
+    assert refusal(client.post("/router", json={"text": "a" * 40})) == (413, "PAYLOAD_TOO_LARGE")

@@ -7,7 +7,7 @@ from surefoot.web.answers import Answer
 _VARY = (b"Accept", b"Accept-Encoding", b"Authorization")
 
 
-def apply_cache_policy(answer: Answer, max_age: float | None, *_: object) -> None:
+def apply_cache_policy(answer: Answer, max_age: float | None) -> None:
     """A response that is left without the header gets `no-store` on its way out."""
     succeeded = answer.status < 300 or answer.status == 304
     if max_age is not None and succeeded and answer.header(b"cache-control") is None:

@@ -33,12 +33,19 @@ def explain_for(error: BaseException, method: str, is_conditional: bool) -> ApiE
     if isinstance(error, ValueError | RecursionError) and _passed_through(
         error, "starlette.requests", "json"
     ):
-        return ApiError("MALFORMED_REQUEST", "The body is not valid JSON.")
+        return _not_json(error)
     if isinstance(error, UnicodeEncodeError) and _passed_through(
         error, "sqlalchemy.engine.default"
     ):
         return ApiError("VALIDATION_FAILED", "A value holds a character that cannot be stored.")
     return explain(error)
+
+
+def _not_json(error: Exception) -> ApiError:
+    where = ""
+    if isinstance(error, json.JSONDecodeError):
+        where = f" at line {error.lineno}, column {error.colno}"
+    return ApiError("MALFORMED_REQUEST", f"The body is not valid JSON{where}.")
 
 
 def _passed_through(error: BaseException, module: str, function: str | None = None) -> bool:
@@ -71,7 +78,7 @@ async def _on_http_exception(request: Request, error: HTTPException) -> Response
 async def _on_validation_error(_request: Request, error: RequestValidationError) -> Response:
     faults = error.errors()
     if isinstance(error.__cause__, json.JSONDecodeError):
-        raise ApiError("MALFORMED_REQUEST", "The body is not valid JSON.") from None
+        raise _not_json(error.__cause__) from None
     # A dependency that is used twice reports its faults twice.
     described = [describe(fault) for fault in faults[: 2 * MAX_VIOLATIONS]]
     distinct = list({tuple(each.values()): each for each in described}.values())

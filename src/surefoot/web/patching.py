@@ -196,7 +196,7 @@ def _field_validators(model: type[BaseModel], name: str) -> Iterator[Any]:
 
 def _may_span(rule: Any) -> bool:
     """Whether it is a validator that takes `info`, whose `data` holds the other fields."""
-    if isinstance(rule, tuple(_VALIDATORS.values())):
+    if isinstance(rule, BeforeValidator | AfterValidator | PlainValidator | WrapValidator):
         # A built-in may have no signature.
         with suppress(ValueError):
             parameters = list(inspect.signature(rule.func).parameters.values())
@@ -223,5 +223,6 @@ def _key(model: type[BaseModel], name: str) -> str:
 
 def _is_not_null(target: Any, name: str) -> bool:
     mapper = sqlalchemy.inspect(type(target), raiseerr=False)
-    column = mapper.columns.get(name) if mapper else None
-    return getattr(column, "nullable", True) is False and not column.type.should_evaluate_none  # type: ignore[union-attr]
+    column: Any = mapper.columns.get(name) if mapper else None
+    # A JSON column stores None as a value.
+    return getattr(column, "nullable", True) is False and not column.type.should_evaluate_none

@@ -35,7 +35,8 @@ class Policy:
     def refined_by(self, inner: "Policy") -> "Policy":
         stated = {f.name: v for f in fields(inner) if (v := getattr(inner, f.name)) is not None}
         stated |= {"limits": self.limits + inner.limits, "waive": self.waive | inner.waive}
-        return replace(self, **stated | {"errors": self.errors + inner.errors})
+        stated["errors"] = self.errors + inner.errors
+        return replace(self, **stated)
 
     async def __call__(self, connection: HTTPConnection) -> None:
         # Surefoot takes a policy out of the route as it reads it, so this one went unread.

@@ -11,11 +11,16 @@ _BYTES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
 _QUANTITY = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) *([a-z]*)")
 
 
+def bare(value: object) -> str:
+    """Less what an env file leaves around a value: spaces, quotes and a byte-order mark."""
+    return str(value).strip("\ufeff \t\r\n\"'")
+
+
 def parse_duration(value: Duration) -> float:
     """Return seconds."""
     if isinstance(value, timedelta) and value >= timedelta(0):
         return value.total_seconds()
-    match = _QUANTITY.fullmatch(str(value).strip().lower())
+    match = _QUANTITY.fullmatch(bare(value).lower())
     if match is None or match[2] not in _SECONDS:
         raise ValueError("write a duration such as 200ms, 30s, 90m, 24h or 3d")
     return float(match[1]) * _SECONDS[match[2]]
@@ -30,7 +35,7 @@ def format_duration(seconds: float) -> str:
 
 def parse_size(value: str | int) -> int:
     """Return bytes."""
-    match = _QUANTITY.fullmatch(str(value).strip().lower())
+    match = _QUANTITY.fullmatch(bare(value).lower())
     if match is None or match[2] not in _BYTES:
         raise ValueError("write a size such as 512KiB or 10MiB")
     return int(float(match[1]) * _BYTES[match[2]])

@@ -1,14 +1,14 @@
 """Settings: each is a constructor argument or an `APP_` variable."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from surefoot.errors import ConfigurationError
-from surefoot.quantities import Duration, format_duration, parse_duration, parse_size
+from surefoot.quantities import Duration, bare, format_duration, parse_duration, parse_size
 from surefoot.ratelimit.addresses import Network, parse_networks
 from surefoot.ratelimit.algorithms import Algorithm, parse_algorithm
 from surefoot.ratelimit.limits import Limits
@@ -43,7 +43,7 @@ def _url(*schemes: str) -> Callable[[str | None], str | None]:
     def parse(value: str | None) -> str | None:
         if value is None or _word(value) == "database":
             return None
-        scheme, separator, rest = str(value).strip().partition("://")
+        scheme, separator, rest = bare(value).partition("://")
         if not separator or scheme.lower() not in schemes:
             raise ValueError("it must start with " + " or ".join(f"{s}://" for s in schemes))
         return f"{scheme.lower()}://{rest}"
@@ -58,7 +58,7 @@ def _secret(value: str | None) -> str | None:
 
 
 def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+    return bare(value).lower() if isinstance(value, str) else value
 
 
 def _setting(default: Any, description: str) -> Any:
@@ -131,6 +131,9 @@ class Settings(BaseSettings):
     max_body_size: Annotated[int, PlainValidator(parse_size)] = _setting(
         "10MiB", "The largest request body."
     )
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        return ((name, value) for name, value in super().__repr_args__() if name not in _PRIVATE)
 
     def check_ttl(self, ttl: float, owner: str) -> None:
         """A retry made with the first attempt's token must stay verifiable while its key lives."""

@@ -1,5 +1,9 @@
 """Sealing a result into its record, and opening it again."""
 
+from contextlib import suppress
+
+from cryptography.exceptions import InvalidTag
+
 from surefoot.errors import ApiError, Outage
 from surefoot.idempotency.keys import ScopedKey
 from surefoot.idempotency.result import Result
@@ -33,9 +37,12 @@ class Vault:
             if self.objects is None:
                 raise Outage("a stored response is in the object store; set APP_OBJECT_STORE")
             sealed = await self.objects.get(record.response_object)
-        if sealed is None or record.status is None:
-            raise ApiError("IDEMPOTENT_RESULT_UNAVAILABLE")
-        return Result.decode(record.status, unseal(key.sealing_key(), sealed, record.request_hash))
+        if sealed is not None and record.status is not None:
+            # A damaged copy is as good as none. Too short a one lacks even its nonce.
+            with suppress(InvalidTag, ValueError):
+                encoded = unseal(key.sealing_key(), sealed, record.request_hash)
+                return Result.decode(record.status, encoded)
+        raise ApiError("IDEMPOTENT_RESULT_UNAVAILABLE")
 
     async def _put(self, key: ScopedKey, sealed: bytes, ttl: float) -> str | None:
         if self.objects is not None:

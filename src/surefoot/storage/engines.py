@@ -12,6 +12,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import await_
 
 from surefoot.errors import ConfigurationError, import_extra
+from surefoot.quantities import bare
 
 # How long a request waits for a connection or for SQLite's writer before it is told to retry.
 PATIENCE = 5.0
@@ -25,7 +26,7 @@ _SSL_MODES = {"true": "require", "1": "require", "false": "disable", "0": "disab
 
 def parse_url(written: str | URL) -> URL:
     try:
-        url = make_url(written.strip().strip("\"'") if isinstance(written, str) else written)
+        url = make_url(bare(written) if isinstance(written, str) else written)
     except (ArgumentError, ValueError):
         raise ConfigurationError(
             "APP_DATABASE_URL is not a URL; write postgresql://user@host/name or sqlite:///app.db."
@@ -33,7 +34,9 @@ def parse_url(written: str | URL) -> URL:
     backend, plus, driver = url.drivername.lower().partition("+")
     backend = "postgresql" if backend == "postgres" else backend
     if backend not in ("postgresql", "sqlite"):
-        raise ConfigurationError(f"Surefoot works with PostgreSQL and SQLite, not with {backend}.")
+        raise ConfigurationError(
+            f"APP_DATABASE_URL: Surefoot works with PostgreSQL and SQLite, not with {backend}."
+        )
     if backend == "sqlite":
         _check_sqlite(url)
     # asyncpg's URLs say `ssl`. `pgbouncer` is a hint that the connection is asked for instead.
@@ -46,7 +49,8 @@ def parse_url(written: str | URL) -> URL:
 def _check_sqlite(url: URL) -> None:
     if not url.database or ":memory:" in url.database or url.query.get("mode") == "memory":
         raise ConfigurationError(
-            "An in-memory SQLite database would forget every key; name a file: sqlite:///app.db."
+            "APP_DATABASE_URL must name a file, as in sqlite:///app.db; "
+            "a database in memory would forget every key."
         )
     if sqlite3.sqlite_version_info < (3, 35):
         raise ConfigurationError(f"SQLite is {sqlite3.sqlite_version}; 3.35 or later is needed.")

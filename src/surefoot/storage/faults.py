@@ -29,6 +29,8 @@ def explain(error: BaseException) -> ApiError | None:
     """None where the exception is a fault in the program."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, exc.StatementError) and isinstance(error.orig, ApiError):
+        return error.orig
     if isinstance(error, StaleDataError):
         return ApiError("CONFLICT", "Another request changed the resource first; read it again.")
     if isinstance(error, exc.PendingRollbackError) and error.__context__:

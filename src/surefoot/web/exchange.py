@@ -23,6 +23,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from surefoot.caller import Caller
 from surefoot.errors import ApiError, Outage
 from surefoot.idempotency.attempt import Attempt, Ending, Leased
+from surefoot.idempotency.result import Result
 from surefoot.logs import log_refusal, log_unhandled
 from surefoot.runtime import Runtime
 from surefoot.storage.connection import remember_versioned
@@ -57,8 +58,8 @@ class Exchange:
     started: tuple[str, ...] = ()
 
     _replay: Answer | None = None
-    _unrecorded: Answer | None = None
-    _handler_runs = _background_failed = False
+    _unrecorded: tuple[Ending, Result] | None = None
+    _handler_runs = _background_failed = _app_has_ended = False
 
     def __init__(self, site: "Site", visit: Visit, scope: Scope, send: Send) -> None:
         self.site, self.setup, self.visit, self.scope = site, site.setup, visit, scope
@@ -76,7 +77,7 @@ class Exchange:
                 transport.check_url(self.scope)
             await app(self.scope, receive, self.outlet)
             if self._unrecorded is not None:
-                await self._record_late(self._unrecorded, Ending.SUCCESS)
+                await self._record_late(*self._unrecorded)
         except Exception as error:
             if not await self._handle(error):
                 raise
@@ -182,7 +183,9 @@ class Exchange:
         if answer.status == 405 and self.setup.envelope and self.plan is None:
             answer = rendering.answer_wrong_method(self, answer)
         if self.counting is not None and self.counting.is_due:
-            await self.counting.count_refused(answer.status, answer.failure and answer.failure.code)
+            await self.counting.count_refused(
+                answer.status, answer.failure.code if answer.failure else None
+            )
         if answer.status < 400:
             if self.precondition is not None:
                 self.precondition.refuse_if_unchecked()
@@ -208,7 +211,7 @@ class Exchange:
                 if unit.state.held and self._handler_runs:
                     await unit.commit()
         elif self._may_commit_later(attempt, ending):
-            self._unrecorded = Answer(answer.status, list(answer.headers), answer.body)
+            self._unrecorded = (ending, answer.result())
         else:
             if isinstance(attempt, Leased):
                 internals.before_teardown(self.scope, self._note_background_failure)
@@ -233,22 +236,27 @@ class Exchange:
     def _may_commit_later(self, attempt: Attempt, ending: Ending) -> bool:
         """Whether the app's own `yield` dependency may do the committing, after the response.
 
-        Recording first would promise, across a crash, a write that never happened.
+        Recording first would promise, across a crash, a write that never happened, and
+        freeing the key first would let a write that did happen repeat.
         """
-        if not isinstance(attempt, Leased) or ending is not Ending.SUCCESS:
+        if not isinstance(attempt, Leased) or ending is Ending.FAULT or self._app_has_ended:
             return False
         wiring = self.plan and self.plan.wiring
         return bool(wiring and wiring.exits_late and not attempt.witness.saw_commit)
 
-    async def _record_late(self, answer: Answer, ending: Ending) -> None:
+    async def _record_late(self, ending: Ending, result: Result) -> None:
         assert self.attempt is not None
         with suppress(ApiError):
-            await self.attempt.finish(ending, answer.result())
+            await self.attempt.finish(ending, result)
 
     # When something goes wrong
 
     async def _handle(self, error: Exception) -> bool:
         """False means that the exception must go on, to the server and to error trackers."""
+        self._app_has_ended = True
+        if self.outlet.is_open and self.outlet.is_stopped and self._unrecorded is not None:
+            # Our own refusal unwound the app, so its dependencies have committed nothing since.
+            await self._record_late(*self._unrecorded)
         if self.outlet.is_open:
             return self.outlet.is_stopped or bool(self._replay) or await self._handle_late(error)
         if self._replay is not None:
@@ -274,7 +282,7 @@ class Exchange:
         if self.visit.exchange is not self:
             return False
         if self._unrecorded is not None:
-            await self._record_late(self._unrecorded, Ending.FAULT)
+            await self._record_late(Ending.FAULT, self._unrecorded[1])
         elif isinstance(self.attempt, Leased) and not self._background_failed:
             with suppress(Exception):
                 await self.attempt.doubt()

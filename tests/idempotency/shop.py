@@ -1,0 +1,208 @@
+"""A small service whose handlers are written once, as blocking code, and served either way."""
+
+import asyncio
+import threading
+import time
+from contextlib import asynccontextmanager
+from typing import Annotated
+
+import httpx
+from fastapi import Depends, FastAPI, HTTPException
+from fastapi.security import HTTPBearer
+from sqlalchemy import ForeignKey, inspect, select, text
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy.util import await_
+from sqlalchemy.util.concurrency import in_greenlet
+
+from surefoot import Caller, Surefoot
+
+PATIENCE = 30
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Order(Base):
+    __tablename__ = "orders"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    title: Mapped[str]
+    reference: Mapped[str | None] = mapped_column(unique=True)
+    parent: Mapped[int | None] = mapped_column(
+        ForeignKey("orders.id", deferrable=True, initially="DEFERRED")
+    )
+
+
+async def current_user(credentials: Annotated[object, Depends(HTTPBearer())]):
+    """A token reads `[tenant/]name[.nonce]`."""
+    tenant, _, name = credentials.credentials.partition(".")[0].rpartition("/")
+    if credentials.credentials.endswith(".expired"):
+        raise HTTPException(401)
+    return Caller(name, tenant or None)
+
+
+User = Annotated[Caller, Depends(current_user)]
+
+
+def headers(key="k", token="ana"):
+    named = {"idempotency-key": key, "authorization": token and f"Bearer {token}"}
+    return {name: value for name, value in named.items() if value is not None}
+
+
+def create(session, title="a", **columns):
+    session.add(order := Order(title=title, **columns))
+    session.commit()
+    return {"id": order.id}
+
+
+def code(response):
+    body = response.json()
+    return response.status_code, body.get("error", body).get("code")
+
+
+def replayed(response):
+    return response.headers.get("idempotent-replayed") == "true"
+
+
+async def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        await asyncio.sleep(0.005)
+
+
+class Gate:
+    """Stops the first handler that reaches it, in a thread or on the loop, until it is opened."""
+
+    def __init__(self):
+        self.arrivals = 0
+        self._open = threading.Event()
+
+    def stop(self):
+        self.arrivals += 1
+        if self.arrivals == 1 and in_greenlet():
+            await_(until(self._open.is_set))
+        elif self.arrivals == 1:
+            assert self._open.wait(PATIENCE)
+
+    async def reached(self):
+        await until(lambda: self.arrivals)
+
+    def open(self):
+        self._open.set()
+
+
+class Shop:
+    def __init__(self, database, is_async, **options):
+        options = {"authenticate": current_user, "rate_limit_enabled": False, **options}
+        self.surefoot = Surefoot(database, **options)
+        self.app = FastAPI()
+        self.surefoot.install(self.app)
+        self.is_async = is_async
+        self.session = self.surefoot.session if is_async else self.surefoot.sync_session
+        self.runs = 0
+        self.client = httpx.AsyncClient(
+            transport=httpx.ASGITransport(self.app, raise_app_exceptions=False),
+            base_url="http://shop",
+        )
+
+    def using_session(self, work, session=None):
+        """A handler or dependency that calls `work(session)`."""
+        marker = Depends(session or self.session)
+
+        async def on_the_loop(session=marker):
+            return await session.run_sync(work)
+
+        def in_a_thread(session=marker):
+            return work(session)
+
+        return on_the_loop if self.is_async else in_a_thread
+
+    def route(self, work=create, *dependencies, path="/orders", session=None, **options):
+        def counted(session):
+            self.runs += 1
+            return work(session)
+
+        self.add(self.using_session(counted, session), *dependencies, path=path, **options)
+
+    def leased_route(self, work=create, *dependencies, **options):
+        """The handler has a session of its own."""
+
+        def handler():
+            self.runs += 1
+            with self.surefoot.open_sync_session() as session:
+                return work(session)
+
+        async def async_handler():
+            self.runs += 1
+            async with self.surefoot.open_session() as session:
+                return await session.run_sync(work)
+
+        self.add(async_handler if self.is_async else handler, *dependencies, **options)
+
+    def add(self, handler, *dependencies, path="/orders", **options):
+        options = {"methods": ["POST"], "status_code": 201, **options}
+        guards = [Depends(current_user), *dependencies]
+        self.app.add_api_route(path, handler, dependencies=guards, **options)
+
+    async def post(self, key="k", token="ana", path="/orders", method="POST", **request):
+        request["headers"] = {**headers(key, token), **request.get("headers", {})}
+        return await self.client.request(method, path, **request)
+
+    def start(self, *arguments, **request):
+        return asyncio.create_task(self.post(*arguments, **request))
+
+    def titles(self):
+        with self.surefoot.engine.connect() as connection:
+            return connection.scalars(select(Order.title).order_by(Order.id)).all()
+
+    def query(self, statement):
+        """`{own}` prefixes a table of the library's."""
+        engine = self.surefoot.engine
+        own = "surefoot_" if engine.name == "sqlite" else "surefoot."
+        with engine.begin() as connection:
+            result = connection.execute(text(statement.format(own=own)))
+            return result.all() if result.returns_rows else None
+
+    def records(self):
+        return self.query("SELECT * FROM {own}idempotency_keys")
+
+    def advance(self, seconds):
+        self.surefoot._service.clock.skew_ms += int(seconds * 1000)
+
+    async def leaks(self):
+        """Whatever is still held although no request runs."""
+        runtime = await self.surefoot._service.runtime()
+        held = {"twins": len(runtime.twins._lines), "leases": len(runtime.leases._held)}
+        for name, lane in (("sync", runtime.database.sync_lane), ("async", runtime.async_lane)):
+            held[f"{name} connections"] = lane.engine.pool.checkedout()
+            held[f"{name} places"] = lane.places._capacity - lane.places._free
+            held["writer"] = lane.writer is not None and not lane.writer._free
+        return {name: count for name, count in held.items() if count}
+
+
+def empty(engine):
+    """Cheaper than a new database for each test."""
+    Base.metadata.create_all(engine)
+    with engine.begin() as connection:
+        connection.execute(text("DELETE FROM orders"))
+        if engine.name != "sqlite" and inspect(engine).has_schema("surefoot"):
+            connection.execute(text("DELETE FROM surefoot.idempotency_keys"))
+
+
+@asynccontextmanager
+async def opened(database, is_async, **options):
+    """A shop on empty tables. Leaving it proves that nothing has leaked."""
+    shop = Shop(database, is_async, **options)
+    empty(shop.surefoot.engine)
+    try:
+        yield shop
+        # The runner of operations takes a connection now and then; a leak stays.
+        for _ in range(500):
+            if not (leaks := await shop.leaks()):
+                break
+            await asyncio.sleep(0.01)
+        assert leaks == {}
+    finally:
+        await shop.surefoot.aclose()
+        shop.surefoot.close()

@@ -1,0 +1,142 @@
+"""`run_once` and `run_once_sync`: the same guarantees without FastAPI."""
+
+import asyncio
+import subprocess
+import sys
+import textwrap
+from decimal import Decimal
+from functools import partial
+
+import pytest
+from pydantic import BaseModel
+
+from surefoot import ApiError, Caller, ConfigurationError
+from tests.idempotency.conftest import anywhere, without_pooler
+from tests.idempotency.shop import create
+
+pytestmark = pytest.mark.anyio
+
+TERMS = {"principal": "ana", "use_case": "pay", "key": "k", "payload": {"a": 1, "b": 2}}
+
+
+class Receipt(BaseModel):
+    id: int
+    amount: Decimal
+
+
+def run(shop, work, **terms):
+    async def on_the_loop(payload, session) -> Receipt:
+        return await session.run_sync(work)
+
+    def blocking(payload, session) -> Receipt:
+        return work(session)
+
+    if shop.is_async:
+        return shop.surefoot.run_once(on_the_loop, **TERMS | terms)
+    return asyncio.to_thread(shop.surefoot.run_once_sync, blocking, **TERMS | terms)
+
+
+def pay(session):
+    return Receipt(**create(session), amount=Decimal("1.10"))
+
+
+def crash(_):
+    raise KeyError
+
+
+async def test_a_function_runs_once_and_every_caller_gets_its_typed_result(open_shop):
+    shop = await open_shop(idempotency_wait="30s")
+    receipts = await asyncio.gather(*(run(shop, pay) for _ in range(5)))
+    receipts.append(await run(shop, pay, payload={"b": 2, "a": 1}, principal=Caller("ana")))
+    assert receipts == [Receipt(id=receipts[0].id, amount=Decimal("1.10"))] * 6
+    with pytest.raises(ApiError, match="IDEMPOTENT_REQUEST_MISMATCH"):
+        await run(shop, pay, payload={})
+    assert shop.titles() == ["a"]
+    for other in {"principal": "ben"}, {"use_case": "refund"}, {"principal": Caller("ana", "t")}:
+        await run(shop, pay, **other)
+    assert len(shop.titles()) == 4
+
+
+async def test_a_failure_frees_the_key_unless_it_follows_a_commit(shop):
+    for work in crash, lambda session: crash(pay(session)):
+        with pytest.raises(KeyError):
+            await run(shop, work)
+    with pytest.raises(ApiError, match="INTERNAL_ERROR"):
+        await run(shop, pay)
+    assert shop.titles() == ["a"]
+
+
+@without_pooler
+async def test_a_failure_with_outside_effects_is_unknown_unless_a_rerun_is_safe(shop):
+    with pytest.raises(KeyError):
+        await run(shop, crash, outside_effects=True)
+    with pytest.raises(ApiError, match="IDEMPOTENT_OUTCOME_UNKNOWN"):
+        await run(shop, pay, outside_effects=True)
+    await run(shop, pay, outside_effects=True, rerun_safe=True)
+    assert shop.titles() == ["a"]
+
+
+@anywhere
+async def test_a_call_may_have_its_own_ttl(shop):
+    await run(shop, pay, ttl="1h")
+    shop.advance(3601)
+    await run(shop, pay)
+    assert len(shop.titles()) == 2
+
+
+@anywhere
+async def test_bad_terms_are_refused_before_anything_runs(shop):
+    for terms, reason in [
+        ({"principal": None}, "Pass a principal"),
+        ({"principal": " "}, "Pass a principal"),
+        ({"use_case": ""}, "Pass a use case"),
+        ({"key": ""}, "IDEMPOTENCY_KEY_INVALID"),
+        ({"ttl": "73h"}, "the most allowed is 72h"),
+        ({"usecase": "x"}, "no argument named usecase"),
+    ]:
+        with pytest.raises((ApiError, ConfigurationError, TypeError), match=reason):
+            await run(shop, pay, **terms)
+    assert shop.titles() == []
+
+
+@anywhere
+async def test_a_partial_with_postponed_annotations_gets_a_derived_key(shop):
+    async def charge(fee, payload: "OnlyForTypeChecking", derived_key) -> "Decimal":  # noqa: F821
+        keys.append(derived_key)
+        return fee
+
+    keys = []
+    for _ in range(2):
+        assert await shop.surefoot.run_once(partial(charge, Decimal(2)), **TERMS) == Decimal(2)
+    assert [len(key) for key in keys] == [36]
+
+
+@without_pooler
+def test_a_consumer_loads_no_web_framework_and_may_fork(url):
+    script = """
+        import asyncio, os, signal, sys, uuid
+        from surefoot import Surefoot
+
+        surefoot = Surefoot(sys.argv[1])
+        terms = dict(principal="p", use_case="u", payload=None)
+        key = str(uuid.uuid4())
+
+        def pid(key):
+            return surefoot.run_once_sync(lambda _, session: os.getpid(), key=key, **terms)
+
+        async def async_pid(payload, session):
+            return os.getpid()
+
+        parent = pid(key)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            os._exit((pid(key), pid(key + "child")) != (parent, os.getpid()))
+        assert os.waitpid(child, 0)[1] == 0
+        assert asyncio.run(surefoot.run_once(async_pid, key=key + "child", **terms)) == child
+        assert pid(key + "again") == parent
+        surefoot.close()
+        assert not sys.modules.keys() & {"fastapi", "starlette"}
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script), url]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")

@@ -1,0 +1,197 @@
+"""Handlers that act outside the library's transaction: never twice."""
+
+import asyncio
+
+import pytest
+from fastapi import BackgroundTasks, Depends, HTTPException
+from fastapi.responses import JSONResponse
+from sqlalchemy import create_engine
+from sqlalchemy.orm import Session
+
+from surefoot import policy
+from tests.idempotency.conftest import anywhere, without_pooler
+from tests.idempotency.shop import Gate, Order, code, create, replayed, until
+
+pytestmark = pytest.mark.anyio
+
+UNKNOWN = (409, "IDEMPOTENT_OUTCOME_UNKNOWN")
+
+
+def fail(error):
+    raise error
+
+
+async def test_a_success_is_stored_and_a_refusal_frees_the_key(shop):
+    refusals = [HTTPException(402), HTTPException(503)]
+    shop.leased_route(lambda session: fail(refusals.pop(0)) if refusals else create(session))
+    answers = [await shop.post() for _ in range(4)]
+    assert [answer.status_code for answer in answers] == [402, 503, 201, 201]
+    assert (replayed(answers[3]), shop.titles()) == (True, ["a"])
+
+
+async def test_a_fault_leaves_the_outcome_unknown_until_the_key_expires(shop, caplog):
+    shop.leased_route(lambda session: create(session) and fail(RuntimeError()))
+    assert (await shop.post()).status_code == 500
+    assert code(await shop.post()) == UNKNOWN
+    assert "surefoot keys release" in caplog.text and "rerun_safe" in caplog.text
+    assert code(await shop.post(json="other")) == (422, "IDEMPOTENT_REQUEST_MISMATCH")
+    assert shop.titles() == ["a"]
+    shop.advance(24 * 3600 + 1)
+    assert (await shop.post()).status_code == 500
+
+
+@without_pooler
+async def test_a_route_that_is_safe_to_rerun_runs_again(shop):
+    shop.leased_route(lambda s: 1 / (shop.runs - 1) and create(s), policy(rerun_safe=True))
+    assert [(await shop.post()).status_code for _ in range(3)] == [500, 201, 201]
+    assert shop.titles() == ["a"]
+
+
+@without_pooler
+async def test_a_refusal_after_a_commit_on_the_apps_own_engine_is_stored(shop):
+    engine = create_engine(shop.surefoot.engine.url)
+
+    def work(_):
+        with Session(engine) as own:
+            create(own)
+        raise HTTPException(402)
+
+    shop.leased_route(work)
+    first, retry = await shop.post(), await shop.post()
+    assert (first.status_code, retry.status_code, replayed(retry)) == (402, 402, True)
+    assert shop.titles() == ["a"]
+    engine.dispose()
+
+
+@anywhere
+async def test_a_commit_is_noticed_after_a_nested_run_once(shop):
+    async def notify(payload):
+        pass
+
+    async def handler():
+        await shop.surefoot.run_once(notify, principal="p", use_case="u", key="k", payload=1)
+        async with shop.surefoot.open_session() as session:
+            await session.run_sync(create)
+        raise HTTPException(402)
+
+    shop.add(handler)
+    await shop.post(), await shop.post()
+    assert shop.titles() == ["a"]
+
+
+async def test_with_outside_effects_the_claim_comes_first_and_commit_is_real(shop):
+    def work(session):
+        states = [row.state for row in shop.records()]
+        create(session)
+        return states + shop.titles()
+
+    shop.route(work, policy(outside_effects=True))
+    assert [(await shop.post()).json()["data"] for _ in range(2)] == [["running", "a"]] * 2
+
+
+@without_pooler
+async def test_a_database_error_after_an_outside_effect_does_not_repeat_the_effect(shop):
+    shop.query("INSERT INTO orders (title, reference) VALUES ('taken', 'r')")
+    shop.route(lambda session: create(session, reference="r"), policy(outside_effects=True))
+    assert code(await shop.post()) == (409, "CONFLICT")
+    assert (code(await shop.post()), shop.runs) == (UNKNOWN, 1)
+
+
+@without_pooler
+async def test_a_lease_is_renewed_while_the_handler_runs(open_shop):
+    owner, other, gate = await open_shop(idempotency_lease="1s"), await open_shop(), Gate()
+    for shop in owner, other:
+        shop.leased_route(lambda session: gate.stop() or create(session), policy(rerun_safe=True))
+    request = owner.start()
+    await gate.reached()
+    # The first lease is over for `other`, and only a renewal made from now on is not.
+    owner.advance(3600), other.advance(1800)
+    runtime = await other.surefoot._service.runtime()
+    while not await runtime.leases.is_alive(owner.records()[0].owner, 0):
+        await asyncio.sleep(0.02)
+    assert code(await other.post()) == (409, "IDEMPOTENT_IN_FLIGHT")
+    gate.open()
+    assert ((await request).status_code, owner.titles()) == (201, ["a"])
+
+
+@pytest.mark.parametrize("rerun_safe", [True, False], ids=["successor", "no successor"])
+async def test_an_owner_that_stalls_past_its_lease_is_fenced(open_shop, rerun_safe):
+    owner, other, gate = await open_shop(), await open_shop(), Gate()
+    owner.leased_route(lambda _: gate.stop() or "late")
+    other.leased_route(lambda _: "successor", policy(rerun_safe=rerun_safe))
+    request = owner.start()
+    await gate.reached()
+    other.advance(600)
+    assert (await other.post()).status_code == (201 if rerun_safe else 409)
+    gate.open()
+    answers = [await request, await owner.post(), await other.post()]
+    assert {a.json()["data"] for a in answers} == {"successor" if rerun_safe else "late"}
+
+
+@without_pooler
+@pytest.mark.parametrize("as_guard", [False, True], ids=["parameter", "guard"])
+async def test_a_dependency_that_commits_after_the_response_precedes_the_record(shop, as_guard):
+    states = []
+
+    def own_session():
+        with Session(shop.surefoot.engine) as session:
+            sessions.append(session)
+            yield session
+            states.append([row.state for row in shop.records()])
+            session.commit()
+
+    def handler():
+        sessions[-1].add(Order(title="a", parent=-1 if len(sessions) == 1 else None))
+
+    def with_parameter(_=Depends(own_session)):
+        handler()
+
+    sessions = []
+    shop.add(handler, Depends(own_session)) if as_guard else shop.add(with_parameter)
+    await shop.post("fails late")
+    assert code(await shop.post("fails late")) == UNKNOWN
+    shop.query("DELETE FROM {own}idempotency_keys")
+    states.clear()
+    await shop.post()
+    assert states == [["running"]]
+    assert (replayed(await shop.post()), shop.titles()) == (True, ["a"])
+
+
+@without_pooler
+async def test_a_refusal_that_a_dependency_then_commits_is_stored(shop):
+    def own_session():
+        with Session(shop.surefoot.engine) as session, session.begin():
+            yield session
+
+    def handler(session=Depends(own_session)):
+        session.add(Order(title="declined"))
+        session.flush()
+        return JSONResponse({"detail": "declined"}, 402)
+
+    shop.add(handler)
+    assert [(await shop.post()).status_code for _ in range(2)] == [402, 402]
+    assert shop.titles() == ["declined"]
+
+
+@anywhere
+async def test_a_failing_background_task_does_not_withdraw_the_result(shop):
+    async def handler(tasks: BackgroundTasks):
+        tasks.add_task(fail, RuntimeError())
+
+    shop.add(handler)
+    await shop.post()
+    assert replayed(await shop.post())
+
+
+@without_pooler
+async def test_a_cancelled_handler_is_never_run_again(shop):
+    gate = Gate()
+    shop.leased_route(lambda session: create(session) and gate.stop())
+    request = shop.start()
+    await gate.reached()
+    request.cancel()
+    await asyncio.wait([request], timeout=1)
+    gate.open()
+    await until(request.done)
+    shop.advance(600)
+    assert (code(await shop.post()), shop.titles()) == (UNKNOWN, ["a"])

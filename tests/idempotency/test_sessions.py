@@ -1,0 +1,337 @@
+"""The library's session: its writes and the key's record commit together, or neither does."""
+
+import asyncio
+from contextlib import suppress
+
+import anyio
+import pytest
+import sqlmodel
+from blockbuster import blockbuster_ctx
+from fastapi import BackgroundTasks, Depends, HTTPException
+from sqlalchemy import StaticPool, create_engine, event, insert, make_url, select, text
+from sqlalchemy.exc import DBAPIError, IntegrityError
+from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
+from sqlalchemy.orm import sessionmaker
+from sqlmodel.ext.asyncio.session import AsyncSession as SqlModelAsyncSession
+
+from surefoot import ApiError, ConfigurationError, Surefoot
+from tests.idempotency.conftest import anywhere, on_postgresql, without_pooler
+from tests.idempotency.shop import Gate, Order, code, create, replayed, until
+
+pytestmark = pytest.mark.anyio
+
+
+def write(session, title, **columns):
+    session.execute(insert(Order).values(title=title, **columns))
+
+
+def leaves_work_uncommitted(session):
+    create(session, "kept")
+    write(session, "lost")
+
+
+def rolls_back_between_commits(session):
+    for title in "ab":
+        write(session, "lost")
+        session.rollback()
+        create(session, title)
+
+
+def uses_begin_blocks(session):
+    with session.begin():
+        write(session, "a")
+    with suppress(KeyError), session.begin():
+        write(session, "lost")
+        raise KeyError
+    with session.begin():
+        write(session, "b")
+
+
+def uses_savepoints(session):
+    create(session, "a", reference="r")
+    with suppress(IntegrityError), session.begin_nested():
+        write(session, "lost", reference="r")
+    with session.begin_nested():
+        write(session, "b")
+    session.commit()
+    with session.begin_nested():
+        write(session, "lost")
+
+
+def closes_the_session(session):
+    create(session, "a")
+    write(session, "lost")
+    session.close()
+    create(session, "b")
+    session.close()
+
+
+def recovers_from_a_conflict(session):
+    create(session, "a", reference="r")
+    try:
+        create(session, "lost", reference="r")
+    except IntegrityError:
+        session.rollback()
+    create(session, "b")
+
+
+def commits_after_a_failed_statement(session):
+    create(session, "kept", reference="r")
+    with suppress(IntegrityError):
+        write(session, "lost", reference="r")
+    session.commit()
+
+
+SCRIPTS = {
+    leaves_work_uncommitted: ["kept"],
+    rolls_back_between_commits: ["a", "b"],
+    uses_begin_blocks: ["a", "b"],
+    uses_savepoints: ["a", "b"],
+    closes_the_session: ["a", "b"],
+    recovers_from_a_conflict: ["a", "b"],
+    commits_after_a_failed_statement: ["kept"],
+}
+
+
+async def test_only_what_the_handler_commits_is_kept_as_in_plain_sqlalchemy(shop):
+    for script, kept in SCRIPTS.items():
+        path = f"/{script.__name__}"
+        shop.route(script, path=path, methods=["POST", "PUT"])
+        for method, key, times in ("PUT", None, 1), ("POST", None, 1), ("POST", "k", 2):
+            answers = [await shop.post(key, path=path, method=method) for _ in range(times)]
+            assert {answer.status_code for answer in answers} == {201}, (path, method, key)
+            assert shop.titles() == kept, (path, method, key)
+            shop.query("DELETE FROM orders")
+
+
+async def test_a_failure_before_any_commit_keeps_nothing_and_frees_the_key(shop):
+    failures = [RuntimeError(), HTTPException(404), ApiError("DEPENDENCY_UNAVAILABLE")]
+
+    def work(session):
+        with session.begin_nested():
+            write(session, "a")
+        if failures:
+            raise failures.pop(0)
+        session.commit()
+
+    shop.route(work)
+    assert [(await shop.post()).status_code for _ in range(4)] == [500, 404, 503, 201]
+    assert shop.titles() == ["a"]
+
+
+async def test_a_failure_after_a_commit_keeps_the_work_and_is_stored_as_final(shop):
+    failures = [RuntimeError(), HTTPException(404), ApiError("DEPENDENCY_UNAVAILABLE")]
+
+    def work(session):
+        leaves_work_uncommitted(session)
+        raise failures.pop(0)
+
+    shop.route(work)
+    for status in 500, 404, 503:
+        first, retry = await shop.post(str(status)), await shop.post(str(status))
+        assert (first.status_code, retry.status_code, replayed(retry)) == (status, status, True)
+        assert first.json()["error"] == retry.json()["error"]
+        assert not first.json()["error"]["retryable"]
+        assert "retry-after" not in {**first.headers, **retry.headers}
+    assert shop.titles() == ["kept"] * 3
+
+
+async def test_a_commit_that_fails_is_an_error_that_runs_no_hook_and_frees_the_key(shop):
+    ran, parents = [], [None, -1]
+
+    def work(session):
+        event.listen(session, "after_commit", lambda _: ran.append("hook"))
+        return create(session, parent=parents.pop())
+
+    async def handler(tasks: BackgroundTasks, made=Depends(shop.using_session(work))):
+        tasks.add_task(ran.append, "task")
+        return made
+
+    shop.add(handler)
+    assert code(await shop.post()) == (409, "CONFLICT")
+    assert (ran, shop.titles(), shop.records()) == ([], [], [])
+    assert (await shop.post()).status_code == 201
+    assert ran == ["hook", "task"]
+
+
+async def test_hooks_and_the_first_byte_follow_the_real_commit(shop):
+    seen = []
+
+    def work(session):
+        event.listen(session, "after_commit", lambda _: seen.append(("hook", shop.titles())))
+        create(session)
+        seen.append(("handler", shop.titles()))
+
+    @shop.app.middleware("http")
+    async def watch(request, call_next):
+        response = await call_next(request)
+        seen.append(("start", shop.titles()))
+        return response
+
+    shop.route(work)
+    await shop.post()
+    assert seen == [("handler", []), ("hook", ["a"]), ("start", ["a"])]
+
+
+@without_pooler
+async def test_a_forgotten_commit_is_a_500_that_says_so(shop, caplog):
+    forgetful = {
+        "/added": lambda session: session.add(Order(title="a")),
+        "/executed": lambda session: write(session, "a"),
+        "/closed": lambda session: write(session, "a") or session.close(),
+    }
+    for path, work in forgetful.items():
+        caplog.clear()
+        shop.route(work, path=path)
+        assert code(await shop.post(path=path)) == (500, "INTERNAL_ERROR"), path
+        assert "never called commit()" in caplog.text
+    assert shop.records() == []
+    shop.route(lambda session: write(session, "a") or session.rollback())
+    assert (await shop.post()).status_code == 201
+    assert shop.titles() == []
+
+
+@without_pooler
+async def test_commit_on_success_serves_a_dependency_that_used_to_commit(open_shop):
+    shop = await open_shop(commit_on_success=True)
+
+    async def async_block(session=Depends(shop.session)):
+        async with session.begin():
+            yield session
+
+    def block(session=Depends(shop.session)):
+        with session.begin():
+            yield session
+
+    wrapper = async_block if shop.is_async else block
+    shop.route(lambda session: session.add(Order(title="a")), session=wrapper)
+    assert [replayed(await shop.post()) for _ in range(2)] == [False, True]
+    assert shop.titles() == ["a"]
+
+
+@on_postgresql
+async def test_a_lost_connection_keeps_nothing_even_if_the_handler_carries_on(shop):
+    def work(session):
+        create(session)
+        if shop.runs == 1:
+            with suppress(DBAPIError):
+                session.execute(text("SELECT pg_terminate_backend(pg_backend_pid())"))
+            with suppress(Exception):
+                session.rollback()
+                create(session, "stray")
+
+    shop.route(work)
+    assert code(await shop.post()) == (503, "DEPENDENCY_UNAVAILABLE")
+    assert shop.titles() == []
+    assert (await shop.post()).status_code == 201
+    assert shop.titles() == ["a"]
+
+
+@without_pooler
+@pytest.mark.parametrize("options", [{}, {"pool_reset_on_return": None}], ids=["", "no reset"])
+async def test_the_apps_own_engine_does_the_work(open_shop, url, is_async, options):
+    driver = {"sqlite": "aiosqlite" if is_async else "pysqlite", "postgresql": "psycopg"}
+    address = make_url(url)
+    address = address.set(drivername=f"{address.drivername}+{driver[address.drivername]}")
+    engine = (create_async_engine if is_async else create_engine)(address, **options)
+    inner, statements = getattr(engine, "sync_engine", engine), []
+    shop = await open_shop(engine)
+    event.listen(inner, "before_cursor_execute", lambda *a: statements.append(a[2]))
+    shop.route(lambda session: 1 / (shop.runs - 1) and create(session))
+    answers = [await shop.post() for _ in range(3)]
+    assert [(a.status_code, replayed(a)) for a in answers] == [(500, 0), (201, 0), (201, 1)]
+    assert sum(statement.startswith("INSERT INTO orders") for statement in statements) == 1
+    if inner.name == "postgresql":
+        assert shop.query("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'") == []
+    await engine.dispose() if is_async else engine.dispose()
+
+
+def test_an_engine_that_cannot_keep_requests_apart_is_refused(sqlite_url, shared_postgresql):
+    for engine, reason in [
+        (create_engine(sqlite_url, poolclass=StaticPool), "StaticPool"),
+        (create_engine(shared_postgresql, isolation_level="AUTOCOMMIT"), "AUTOCOMMIT"),
+    ]:
+        surefoot = Surefoot(engine)
+        with pytest.raises(ConfigurationError, match=reason):
+            surefoot.run_once_sync(print, principal="p", use_case="u", key="k", payload=1)
+        surefoot.close()
+        engine.dispose()
+
+
+@without_pooler
+async def test_the_apps_session_class_and_options_are_kept(open_shop):
+    shop = await open_shop(
+        session_factory=async_sessionmaker(class_=SqlModelAsyncSession, autoflush=False),
+        sync_session_factory=sessionmaker(class_=sqlmodel.Session, autoflush=False),
+    )
+
+    def work(session):
+        create(session)
+        return [session.autoflush, *session.exec(sqlmodel.select(Order.title))]
+
+    shop.route(work)
+    assert [(await shop.post()).json()["data"] for _ in range(2)] == [[False, "a"]] * 2
+    assert shop.titles() == ["a"]
+
+
+@anywhere
+async def test_a_factory_that_binds_other_engines_fails_by_name(open_shop, url, caplog):
+    engine = create_async_engine(url.replace("sqlite:", "sqlite+aiosqlite:"))
+    shop = await open_shop(session_factory=async_sessionmaker(binds={Order: engine}))
+    shop.route()
+    assert (await shop.post()).status_code == 500
+    assert "`binds`" in caplog.text
+    assert shop.titles() == []
+
+
+async def test_a_cancelled_handler_that_runs_on_cannot_commit_without_its_record(shop):
+    gate, ended = Gate(), []
+
+    def work(session):
+        try:
+            session.scalar(select(Order.id))
+            gate.stop()
+            return create(session)
+        finally:
+            ended.append(True)
+
+    shop.route(work)
+    request = shop.start()
+    await gate.reached()
+    request.cancel()
+    await asyncio.wait([request], timeout=1)
+    gate.open()
+    await until(lambda: ended and request.done())
+    assert (await shop.post()).status_code == 201
+    assert shop.titles() == ["a"]
+
+
+@without_pooler
+@pytest.mark.parametrize("style", ["asyncio", "anyio"])
+async def test_a_request_cancelled_at_any_instant_leaks_nothing_and_writes_once(open_shop, style):
+    shop = await open_shop(idempotency_wait="20s")
+    shop.route(leaves_work_uncommitted)
+    await shop.post("warm")
+    delay, rounds, finished = 0.0001, 1, False
+    while not finished:
+        rounds += 1
+        with suppress(TimeoutError):
+            if style == "anyio":
+                with anyio.fail_after(delay):
+                    finished = await shop.post(str(rounds))
+            else:
+                finished = await asyncio.wait_for(shop.post(str(rounds)), delay)
+        assert (await shop.post(str(rounds))).status_code == 201
+        delay *= 1.25
+    assert shop.titles() == ["kept"] * rounds
+
+
+async def test_no_request_blocks_the_event_loop(open_shop):
+    shop = await open_shop(rate_limit_enabled=True)
+    shop.route()
+    shop.leased_route(path="/leased")
+    for path in "/orders", "/leased":
+        await shop.post("imports", path=path)
+    with blockbuster_ctx("surefoot"):
+        answers = [await shop.post(path=path) for path in ("/orders", "/leased") * 2]
+    assert [answer.status_code for answer in answers] == [201] * 4

@@ -165,17 +165,18 @@ class Surefoot:
             raise TypeError("This function is async; use `await surefoot.run_once(...)`.")
         service, wait_for = self._service, self._service.portal.call
         call = KeyedCall(function, terms, service.commit_on_success)
-        result = wait_for(call.begin(wait_for(service.runtime()), is_async=False))
-        if result is None:
-            try:
+        try:
+            # Inside the `try`, as a signal handler may raise while this thread waits.
+            result = wait_for(call.begin(wait_for(service.runtime()), is_async=False))
+            if result is None:
                 try:
                     value = contextvars.copy_context().run(call.invoke)
                 except Exception as error:
                     result = wait_for(call.fail(error))
                 else:
                     result = wait_for(call.succeed(value))
-            finally:
-                wait_for(call.close())
+        finally:
+            wait_for(call.close())
         return call.value(result)  # type: ignore[no-any-return]
 
     async def hit(self, principal: Caller | str, name: str, limits: Written) -> RateLimitStatus:

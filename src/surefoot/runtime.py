@@ -25,6 +25,7 @@ from surefoot.storage.objects import ObjectStore
 from surefoot.telemetry import Telemetry
 
 _LONGEST_REAP_INTERVAL = 60.0
+_LONGEST_CLEAN_UP = 10.0
 
 
 class Runtime:
@@ -147,7 +148,8 @@ async def _cancel(tasks: set[asyncio.Task[None]]) -> None:
         # A second cancellation would cut short the clean-up that the first began.
         if not task.cancelling():
             task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+    if tasks:
+        await asyncio.wait(tasks, timeout=_LONGEST_CLEAN_UP)
 
 
 def _twin(lane: Lane) -> Lane:

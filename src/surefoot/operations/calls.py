@@ -72,6 +72,12 @@ class Call:
             raise RuntimeError("The function tried to exit.") from error
 
 
+def raise_if_cancelling() -> None:
+    """A driver that is interrupted may raise an error of its own in place of the cancellation."""
+    if (task := asyncio.current_task()) is not None and task.cancelling():
+        raise asyncio.CancelledError
+
+
 def in_thread(function: Callable[..., Any], /, **arguments: Any) -> Future[Any]:
     """A daemon, unlike an executor's thread, lets the process exit while it runs."""
     future: Future[Any] = Future()

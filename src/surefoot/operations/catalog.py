@@ -56,7 +56,11 @@ class Catalog:
         def run_operation(id: str) -> None:
             service.portal.call(self._run(id))
 
-        self._send = lambda id: run_operation.apply_async([id], retry=False)
+        def send(ids: list[str]) -> None:
+            for id in ids:
+                run_operation.apply_async([id], retry=False)
+
+        self._send = send
 
     def serve(self, runtime: "Runtime", *, is_worker: bool = False) -> None:
         """Begin to run operations, unless the settings leave that to a worker."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from surefoot.errors import ApiError, Outage, general_code
 from surefoot.logs import log_refusal, log_unhandled, logger, request_id
-from surefoot.operations.calls import Call
+from surefoot.operations.calls import Call, raise_if_cancelling
 from surefoot.operations.context import OperationContext, Stopped
 from surefoot.operations.definitions import Operation
 from surefoot.operations.files import Spool
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 MOST_ATTEMPTS = 4
 _WATCH_INTERVAL = 0.2
-# Nobody is on the line, so an operation can wait for a connection or for SQLite's writer.
-_PATIENCE = 3600.0
+# Nobody is on the line, so an operation can wait longer for SQLite's writer.
+_PATIENCE = 30.0
 
 Record = Callable[[ManagedConnection], bool]
 
@@ -78,6 +78,7 @@ class Job:
             if not await self._end_in(ApiError("OPERATION_CANCELLED"), OperationStatus.CANCELLED):
                 await self._hand_back(counted=True)
         except Exception as error:
+            raise_if_cancelling()
             if self._is_worth_retrying(error):
                 logger.warning("%s will be tried again: %s", self._doing(), explain(error))
                 delay = int(random.uniform(250, 500) * 4 ** (self._attempts - 1))
@@ -112,6 +113,7 @@ class Job:
                 await self._perform(items[index], lambda data: self._record_item(True, data=data))
                 succeeded.append(True)
             except Exception as error:
+                raise_if_cancelling()
                 if self._is_worth_retrying(error):
                     raise
                 failure = self.runtime.errors.resolve(self._explain(error)).members()
@@ -127,8 +129,8 @@ class Job:
         """Call the function, and commit its writes together with the record of its result."""
         operation = self._operation
         lane = self.runtime.operation_lane(operation.is_async)
-        if not await lane.places.enter(_PATIENCE):
-            raise Outage("no database connection came free")
+        while not await lane.places.enter(_PATIENCE):
+            self._context.check_cancelled()
         unit = Unit(lane)
         unit.origin = self
         # On PostgreSQL every transaction takes the lock that lets a successor find and end it.
@@ -203,6 +205,7 @@ class Job:
         """Pass progress out, and a request to cancel in."""
         context, reported = self._context, None
         while not context._must_stop:
+            raise_if_cancelling()
             await asyncio.sleep(_WATCH_INTERVAL)
             # An outage here costs only freshness: the fence has the last word.
             with suppress(Exception):
@@ -237,8 +240,9 @@ class Job:
 
 
 def _writer_was_busy(error: Exception) -> bool:
-    """Another process's long write says nothing against this operation."""
-    return error_state(error) == "SQLITE_BUSY"
+    """Somebody else's long write on SQLite says nothing against this operation."""
+    in_this_process = isinstance(error, Outage) and "SQLite's writer" in error.cause
+    return in_this_process or error_state(error) == "SQLITE_BUSY"
 
 
 def _from_http_exception(error: Any) -> ApiError | None:

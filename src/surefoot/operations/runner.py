@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from surefoot.errors import ApiError
 from surefoot.logs import logger
-from surefoot.operations.calls import in_thread
+from surefoot.operations.calls import in_thread, raise_if_cancelling
 from surefoot.operations.definitions import Operation
 from surefoot.operations.job import MOST_ATTEMPTS, Job
 from surefoot.operations.sealing import Seal
@@ -26,7 +26,7 @@ _POLL_INTERVAL = 0.05
 # use up the attempts of its neighbours.
 _SUSPECT = 2
 
-Send = Callable[[str], None]
+Send = Callable[..., None]
 
 
 class Runner:
@@ -82,8 +82,7 @@ class Runner:
             ids = await runtime.queue_lane.transact(operations.offer, names, wait)
             if not ids:
                 return
-            for id in ids:
-                await asyncio.wrap_future(in_thread(send, id=id))
+            await asyncio.wrap_future(in_thread(send, ids=ids))
 
     async def _due(self, most: int) -> dict[str, int]:
         transact = self._runtime.queue_lane.transact
@@ -128,8 +127,10 @@ async def _repeat(
             await step()
             is_failing = False
         except Exception as error:
+            raise_if_cancelling()
             if not is_failing:
                 logger.warning("Operations are held up (%s).", type(error).__name__)
             is_failing = True
             await asyncio.sleep(1)
+        raise_if_cancelling()
         await pause()

@@ -32,7 +32,11 @@ def prefers_async(prefer: list[str]) -> bool:
     return any(re.match(r"\s*respond-async\s*(;|=|$)", each) for each in unquoted.split(","))
 
 
-@router.post("/v1/worklogs:batchCreate", status_code=201)
+@router.post(
+    "/v1/worklogs:batchCreate",
+    status_code=201,
+    responses={202: {"headers": {"Preference-Applied": {"schema": {"type": "string"}}}}},
+)
 async def batch_create_worklogs(
     batch: Batch[NewWorklog],
     caller: CurrentCaller,

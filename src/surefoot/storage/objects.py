@@ -11,7 +11,8 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from pathlib import Path
+from urllib.parse import unquote
 
 from surefoot.clock import Clock
 from surefoot.errors import ConfigurationError, Outage, import_extra
@@ -21,6 +22,7 @@ from surefoot.telemetry import Telemetry
 _FOLDER = "surefoot-responses"
 _OWN_NAME = re.compile(_FOLDER + r"/[0-9]+/[0-9a-f]{32}")
 _WRITE_TIMEOUT, _READ_TIMEOUT, _REST_AFTER_FAILURE = 1.5, 5.0, 10.0
+_DELETES_AT_ONCE = 20
 
 
 class ObjectStore:
@@ -28,13 +30,16 @@ class ObjectStore:
         self._clock, self._telemetry = clock, telemetry
         self._resting_until = 0.0
         stores = import_extra("obstore.store", "s3")
-        options: dict[str, Any] = {"mkdir": True, "automatic_cleanup": True}
-        if url.startswith("s3:"):
-            options = {"retry_config": {"max_retries": 1, "retry_timeout": timedelta(seconds=2)}}
         try:
-            self._store = stores.from_url(url, **options)
+            if url.startswith("file://"):
+                # Not parsed as a URL, where `file://var/objects` would name a host.
+                folder = Path(unquote(url.removeprefix("file://"))).expanduser().absolute()
+                self._store = stores.LocalStore(folder, mkdir=True, automatic_cleanup=True)
+            else:
+                retries = {"max_retries": 1, "retry_timeout": timedelta(seconds=2)}
+                self._store = stores.from_url(url, retry_config=retries)
         except Exception as error:
-            reason = str(error).splitlines()[0]
+            reason = str(error).partition("\n")[0]
             raise ConfigurationError(f"APP_OBJECT_STORE cannot be opened: {reason}") from None
 
     async def put(self, content: bytes, ttl: float) -> str | None:
@@ -67,19 +72,36 @@ class ObjectStore:
         except Exception as error:
             raise Outage(f"the object store failed with {type(error).__name__}") from error
 
-    async def delete(self, names: Sequence[str]) -> None:
-        for name in names:
-            with suppress(FileNotFoundError):
-                await self._store.delete_async(name)
+    async def delete(self, names: Sequence[str]) -> bool:
+        """False means that the store failed. What is left goes when its hour has passed."""
+        for first in range(0, len(names), _DELETES_AT_ONCE):
+            if time.monotonic() < self._resting_until:
+                return False
+            try:
+                async with asyncio.timeout(_READ_TIMEOUT), asyncio.TaskGroup() as group:
+                    for name in names[first : first + _DELETES_AT_ONCE]:
+                        group.create_task(self._delete(name))
+            except Exception:
+                logger.warning("The object store failed to delete; the reaper will try again.")
+                return False
+        return True
 
     async def reap(self) -> int:
         """Delete a batch of the objects whose hour has passed, and say how many."""
+        async with asyncio.timeout(_READ_TIMEOUT):
+            names = await self._expired()
+        return len(names) if await self.delete(names) else 0
+
+    async def _expired(self) -> list[str]:
         listing = await self._store.list_with_delimiter_async(_FOLDER)
         for folder in listing["common_prefixes"]:
             hour = folder.rpartition("/")[2]
             if hour.isdecimal() and int(hour) * 3600 <= self._clock.now():
-                async for batch in self._store.list(folder, chunk_size=100):
+                async for batch in self._store.list(folder, chunk_size=500):
                     if own := [o["path"] for o in batch if _OWN_NAME.fullmatch(o["path"])]:
-                        await self.delete(own)
-                        return len(own)
-        return 0
+                        return own
+        return []
+
+    async def _delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            await self._store.delete_async(name)

@@ -28,7 +28,16 @@ _REPORTS: dict[str, Any] = {
 }
 _DOWNLOADS: dict[str, Any] = {
     "response_class": Response,
-    "responses": {200: {"description": "The file.", "content": {"*/*": {}}}},
+    "responses": {
+        200: {
+            "description": "The file.",
+            "content": {"*/*": {}},
+            "headers": {
+                name: {"schema": {"type": "string"}}
+                for name in ("Content-Disposition", "X-Content-Type-Options")
+            },
+        }
+    },
 }
 
 

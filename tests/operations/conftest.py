@@ -1,0 +1,109 @@
+import sys
+import time
+from contextlib import ExitStack
+
+import pytest
+from fastapi.testclient import TestClient
+
+from tests.operations.shop import Base, Shop
+from tests.support.server import Server
+
+
+def eventually(look, timeout=15):
+    deadline = time.monotonic() + timeout
+    while not (seen := look()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.02)
+    return seen
+
+
+def bearing(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+class Polling:
+    def start(self, name, items=None, **task):
+        response = self.post(f"/v1/starts/{name}", json=task if items is None else items)
+        assert response.status_code == 202, response.text
+        return response.headers["Location"]
+
+    def look(self, url):
+        response = self.get(url)
+        assert response.status_code == 200, response.text
+        return response.json()["data"]
+
+    def outcome(self, url, **patience):
+        eventually(lambda: self.look(url)["status"] not in ("PENDING", "RUNNING"), **patience)
+        return self.look(url)
+
+
+class Client(Polling, TestClient):
+    def __init__(self, app, **options):
+        super().__init__(app, headers=bearing("ana"), raise_server_exceptions=False, **options)
+
+
+class Worker(Server):
+    """A process that serves no port, and is ready once it has logged `line`."""
+
+    def __init__(self, command, env, line):
+        super().__init__(command=[sys.executable, "-m", *command], env=env)
+        self._line = line
+
+    def _ready(self):
+        return self._line in self._log_since_start()
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(params=["async", "sync"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def open_shop(tmp_path, stack):
+    def open_shop(database, serve=True, **options):
+        shop = Shop(tmp_path, database, **options)
+        Base.metadata.create_all(shop.surefoot.engine)
+        stack.callback(shop.surefoot.engine.dispose)
+        stack.callback(shop.surefoot.close)
+        shop.client = Client(shop.app)
+        if serve:
+            stack.enter_context(shop.client)
+        return shop
+
+    return open_shop
+
+
+@pytest.fixture
+def shop(database_url, open_shop):
+    return open_shop(database_url)
+
+
+@pytest.fixture
+def make_worker(tmp_path, stack):
+    def make_worker(
+        database,
+        command=("surefoot", "worker", "tests.operations.served:app"),
+        line="Running operations",
+        **env,
+    ):
+        env = {
+            "APP_DATABASE_URL": database,
+            "APP_IDEMPOTENCY_LEASE": "2s",
+            "SHOP_DIRECTORY": str(tmp_path),
+            **env,
+        }
+        return stack.enter_context(Worker(command, env, line))
+
+    return make_worker
+
+
+@pytest.fixture
+def any_url(request):
+    """For `parametrize(..., indirect=True)` over sqlite, postgres and pgbouncer."""
+    return request.getfixturevalue(f"{request.param}_url")

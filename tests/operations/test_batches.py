@@ -1,0 +1,47 @@
+"""Async batches: each item stands alone."""
+
+from tests.operations.conftest import eventually
+
+
+def codes(outcome):
+    return [item.get("error", {}).get("code") for item in outcome["result"]["results"]]
+
+
+def test_a_batch_has_one_result_for_each_item(shop, kind):
+    outcome = shop.client.outcome(shop.client.start(f"{kind}-batch", [{"text": t} for t in "ab"]))
+    assert outcome["status"] == "SUCCEEDED"
+    assert "error" not in outcome
+    assert outcome["result"]["results"] == [
+        {"index": 0, "success": True, "data": {"text": "a", "caller": "ana"}},
+        {"index": 1, "success": True, "data": {"text": "b", "caller": "ana"}},
+    ]
+    assert shop.calls("a")[0][1] != shop.calls("b")[0][1]
+
+
+def test_items_that_fail_spoil_no_others(shop, kind):
+    items = [
+        {"text": "a", "unique": "x"},
+        {"text": "twin", "unique": "x"},
+        {"text": "refused", "then": "refuse"},
+        {"text": "crashed", "then": "crash"},
+        {"text": "orphan", "parent": 99},
+        {"text": "z"},
+    ]
+    outcome = shop.client.outcome(shop.client.start(f"{kind}-batch", items))
+    assert (outcome["status"], outcome["error"]["code"]) == ("FAILED", "BATCH_PARTIAL_FAILURE")
+    assert outcome["error"]["details"] == {"succeeded": 2, "failed": 4}
+    assert codes(outcome) == [None, "CONFLICT", "OUT_OF_STOCK", "INTERNAL_ERROR", "CONFLICT", None]
+    assert outcome["result"]["results"][2].keys() == {"index", "success", "error"}
+    assert "hunter2" not in str(outcome)
+    assert shop.notes() == ["a", "z"]
+
+
+def test_a_cancelled_batch_keeps_and_reports_the_items_that_were_done(shop, kind):
+    items = [{"text": "a"}, {"text": "b", "gate": "never"}, {"text": "c"}]
+    url = shop.client.start(f"{kind}-batch", items)
+    eventually(lambda: shop.client.look(url).get("progress") == {"done": 1, "total": 3})
+    shop.client.post(f"{url}:cancel")
+    outcome = shop.client.outcome(url)
+    assert (outcome["status"], outcome["error"]["code"]) == ("CANCELLED", "OPERATION_CANCELLED")
+    assert codes(outcome) == [None, "OPERATION_CANCELLED", "OPERATION_CANCELLED"]
+    assert shop.notes() == ["a"]

@@ -1,0 +1,172 @@
+"""Real worker processes, which are killed, frozen and told to stop."""
+
+import os
+
+import pytest
+from celery import Celery
+from redis import Redis
+
+from surefoot import Caller
+from surefoot.testing import move_clock
+from tests.operations.conftest import eventually
+from tests.operations.shop import Note
+from tests.operations.test_batches import codes
+
+
+@pytest.mark.parametrize("any_url", ["sqlite", "postgres", "pgbouncer"], indirect=True)
+def test_the_work_of_a_killed_worker_is_finished_by_another_once(any_url, open_shop, make_worker):
+    front = open_shop(any_url, operations_runner=False)
+    items = [{"text": "a"}, {"text": "b", "gate": "go", "writes": False}, {"text": "c"}]
+    batch = front.client.start("sync-batch", items)
+    worker = make_worker(any_url)
+    eventually(lambda: front.calls("b"))
+    single = front.client.start("async", gate="go")
+    eventually(front.calls)
+    worker.kill()
+    assert front.notes() == ["a"]
+    front.open("go")
+    open_shop(any_url, idempotency_lease="2s")
+    assert [front.client.outcome(url)["status"] for url in (single, batch)] == ["SUCCEEDED"] * 2
+    assert front.notes() == ["a", "c", "note"]
+    assert [len(front.calls(text)) for text in "abc"] == [1, 2, 1]
+    (first_process, first_key), (second_process, second_key) = front.calls()
+    assert first_process != second_process
+    assert first_key == second_key
+
+
+def test_a_live_worker_keeps_its_operation_past_the_first_lease(database_url, open_shop):
+    owner = open_shop(database_url, idempotency_lease="2s")
+    url = owner.client.start("async", gate="go", writes=False)
+    eventually(owner.calls)
+    open_shop(database_url, idempotency_lease="100ms")
+    with pytest.raises(AssertionError, match="never happened"):
+        eventually(lambda: len(owner.calls()) > 1, timeout=3)
+    owner.open("go")
+    assert owner.client.outcome(url)["status"] == "SUCCEEDED"
+
+
+def test_sigterm_hands_work_back_without_waiting_for_the_lease(
+    database_url, open_shop, make_worker
+):
+    front = open_shop(database_url, operations_runner=False)
+    urls = [
+        front.client.start("async", gate="go", writes=False),
+        front.client.start("sync", gate="go", writes=False, deaf=True),
+    ]
+    worker = make_worker(database_url, APP_IDEMPOTENCY_LEASE="1h")
+    eventually(lambda: len(front.calls()) == 2)
+    urls.append(front.client.start("sync", gate="go"))
+    eventually(lambda: len(front.calls()) == 3)
+    assert worker.terminate() == 0, worker.log
+    assert [front.client.look(url)["status"] for url in urls] == ["PENDING"] * 3
+    front.open("go")
+    open_shop(database_url)
+    assert [front.client.outcome(url)["status"] for url in urls] == ["SUCCEEDED"] * 3
+    assert front.notes() == ["note"]
+
+
+def test_one_that_keeps_killing_its_worker_fails_and_spares_its_neighbour(
+    postgres_url, open_shop, make_worker, tmp_path
+):
+    front = open_shop(postgres_url, operations_runner=False)
+    items = [{"text": "a"}, {"text": "poison", "gate": "die", "then": "die"}, {"text": "c"}]
+    poison = front.client.start("async-batch", items)
+    worker = make_worker(postgres_url)
+    neighbour = front.client.start("async", gate="go")
+    for attempt in (1, 2):
+        eventually(lambda: len(front.calls("poison")) == len(front.calls()) == attempt)  # noqa: B023
+        worker.kill()
+        worker.start()
+    front.open("die")
+
+    def keep_restarting():
+        # Whichever has the worker to itself now, the neighbour is let through only alone.
+        if len(front.calls()) == 3:
+            front.open("go")
+        if not worker.running:
+            worker.start()
+        return front.client.look(poison)["status"] == "FAILED"
+
+    eventually(keep_restarting, timeout=150)
+    front.open("go")
+    assert codes(front.client.look(poison)) == [None, "INTERNAL_ERROR", "INTERNAL_ERROR"]
+    assert front.client.outcome(neighbour)["status"] == "SUCCEEDED"
+    assert (len(front.calls("poison")), len(front.calls())) == (4, 3)
+    assert front.notes() == ["a", "note"]
+
+
+@pytest.mark.parametrize("any_url", ["sqlite", "postgres", "pgbouncer"], indirect=True)
+def test_a_frozen_worker_loses_its_locks_and_its_say(any_url, open_shop, make_worker):
+    front = open_shop(any_url, operations_runner=False)
+    note = front.client.post("/v1/notes", json={"text": "locked"}).json()["data"]
+    # SQLite's one lock cannot be broken, so there the worker freezes before it writes.
+    locks = None if any_url.startswith("sqlite") else note
+    url = front.client.start("sync", gate="go", locks=locks, writes=bool(locks))
+    worker = make_worker(any_url, APP_OPERATIONS_CONCURRENCY="1", APP_IDEMPOTENCY_LEASE="1h")
+    eventually(lambda: "progress" in front.client.look(url))
+    worker.freeze()
+    front.open("go")
+    successor = open_shop(any_url, serve=False, idempotency_lease="1s")
+    move_clock(successor.surefoot, "2h")
+    with successor.client:
+        finished = front.client.outcome(url)
+    assert finished["status"] == "SUCCEEDED"
+    worker.thaw()
+    front.client.outcome(front.client.start("sync", text="woken"))
+    assert front.client.look(url) == finished
+    assert front.notes() == (["locked+", "note", "woken"] if locks else ["locked", "woken"])
+
+
+def test_a_worker_that_was_taken_for_dead_commits_nothing(database_url, open_shop):
+    late = open_shop(database_url, idempotency_lease="1h", operations_concurrency=1)
+    successor = open_shop(database_url, serve=False, idempotency_lease="1s")
+
+    def write(who):
+        def function(session):
+            (late.directory / who).touch()
+            eventually((late.directory / f"{who} may go").exists)
+            session.add(Note(text=who))
+            return who
+
+        return function
+
+    operation = late.surefoot.operation("write")(write("late"))
+    successor.surefoot.operation("write")(write("successor"))
+    with late.surefoot.open_sync_session() as session:
+        url = operation.start_sync(session, caller=Caller("ana")).status_url
+    eventually((late.directory / "late").exists)
+    move_clock(successor.surefoot, "2h")
+    with successor.client:
+        eventually((late.directory / "successor").exists)
+        late.open("late may go")
+        late.open("successor may go")
+        assert late.client.outcome(url)["result"] == "successor"
+    late.client.outcome(late.client.start("sync", text="next"))
+    assert late.notes() == ["next", "successor"]
+
+
+def test_celery_runs_each_once_whatever_the_broker_loses_or_repeats(
+    database_url, redis_url, open_shop, make_worker, stack
+):
+
+    celery, broker = stack.enter_context(Celery(broker=redis_url)), Redis.from_url(redis_url)
+    stack.callback(broker.close)
+    front = open_shop(database_url, serve=False, idempotency_lease="1s")
+    front.surefoot.use_celery(celery)
+    stack.enter_context(front.client)
+
+    lost = front.client.start("async", text="lost")
+    eventually(lambda: broker.delete("celery"))
+    repeated = front.client.start("sync", text="repeated")
+    for _ in range(3):
+        celery.send_task("surefoot.run_operation", [repeated.rpartition("/")[2]])
+    assert front.client.look(lost)["status"] == "PENDING"
+
+    command = ["celery", "-A", "tests.operations.served:celery", "worker", "-c2", "-lINFO"]
+    options = ["--without-mingle", "--without-gossip"]
+    worker = make_worker(database_url, command + options, "ready.", SHOP_BROKER=redis_url)
+    assert {front.client.outcome(url)["status"] for url in (lost, repeated)} == {"SUCCEEDED"}
+    eventually(lambda: worker.log.count("succeeded in") >= 4)
+    assert front.notes() == ["lost", "repeated"]
+    (call,) = front.calls("repeated")
+    assert int(call[0]) != os.getpid()

@@ -8,7 +8,7 @@ from fastapi import Depends
 from sqlalchemy import create_engine, select
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from tests.idempotency.conftest import on_postgresql
+from tests.idempotency.conftest import anywhere, on_postgresql
 from tests.idempotency.shop import Gate, Order, code, create, replayed, until
 
 pytestmark = pytest.mark.anyio
@@ -85,6 +85,21 @@ async def test_more_requests_than_connections_and_threads_all_finish(open_shop):
 
     assert set(await asyncio.gather(*(keep_trying(str(n)) for n in range(45)))) == {201}
     assert len(shop.titles()) == 45
+
+
+@anywhere
+async def test_a_write_that_cannot_get_its_turn_is_a_503_that_uses_up_no_key(shop):
+    gate = Gate()
+    shop.route(lambda session: gate.stop() or create(session))
+    shop.leased_route(path="/leased")
+    slow = shop.start("slow")
+    await gate.reached()
+    for refused in await asyncio.gather(shop.post(), shop.post(path="/leased")):
+        assert code(refused) == (503, "DEPENDENCY_UNAVAILABLE")
+    gate.open()
+    await slow
+    assert [(await shop.post(path=p)).status_code for p in ("/orders", "/leased")] == [201, 201]
+    assert len(shop.titles()) == 3
 
 
 async def test_the_unique_constraint_settles_a_race_that_a_rollback_opened(open_shop):

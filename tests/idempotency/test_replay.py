@@ -1,5 +1,6 @@
 """Whose key it is, what counts as the same request, and what a retry is told."""
 
+import time
 from typing import Annotated
 
 import pytest
@@ -64,6 +65,24 @@ async def test_a_replay_has_the_handlers_headers_but_no_cookie_and_no_background
     for fresh in ("x-request-id", "x-ratelimit-remaining"):
         assert retry.headers[fresh] != first.headers[fresh]
     assert sent == [["a"]]
+
+
+@anywhere
+async def test_the_rate_limit_comes_before_a_replay(open_shop):
+    shop = await open_shop(rate_limit_enabled=True, rate_limit="1/day")
+    # Noon, far from the window's edge.
+    shop.advance(43200 - time.time() % 86400)
+    shop.route()
+    assert [(await shop.post()).status_code for _ in range(2)] == [201, 429]
+
+
+@anywhere
+@pytest.mark.parametrize("length", [3, 40])
+async def test_a_damaged_response_is_unavailable_and_the_work_is_not_repeated(shop, length):
+    shop.route()
+    await shop.post()
+    shop.query(f"UPDATE {{own}}idempotency_keys SET response = substr(response, 1, {length})")
+    assert (code(await shop.post()), shop.runs) == ((409, "IDEMPOTENT_RESULT_UNAVAILABLE"), 1)
 
 
 async def test_a_204_replays(shop):

@@ -284,6 +284,39 @@ async def test_a_factory_that_binds_other_engines_fails_by_name(open_shop, url, 
     assert shop.titles() == []
 
 
+@without_pooler
+async def test_a_commit_written_as_sql_is_refused(shop, caplog):
+    shop.route(lambda session: write(session, "a") or session.execute(text("commit;")))
+    assert ((await shop.post()).status_code, shop.titles()) == (500, [])
+    assert "call the session's commit()" in caplog.text
+
+
+@without_pooler
+@pytest.mark.parametrize("method", ["POST", "PUT"])
+async def test_every_way_to_fail_gives_the_connection_back(shop, method):
+    failures = [
+        lambda session: create(session, parent=-1),
+        lambda session: create(session, title=None),
+        lambda session: session.execute(text("INSERT INTO nowhere VALUES (1)")),
+        lambda session: write(session, "a") or object(),
+        lambda session: (session.begin_nested() and write(session, "a")) or 1 / 0,
+        lambda session: write(session, "a") or session.invalidate() or 1 / 0,
+    ]
+    shop.route(lambda session: (failures.pop() if failures else create)(session), methods=[method])
+    while failures:
+        assert (await shop.post(method=method)).status_code >= 400
+    assert ((await shop.post(method=method)).status_code, shop.titles()) == (201, ["a"])
+
+
+@without_pooler
+async def test_a_session_that_outlives_its_request_fails_by_name(shop):
+    escaped = []
+    shop.route(escaped.append)
+    await shop.post()
+    with pytest.raises(RuntimeError, match="open_session"):
+        write(escaped[0], "a")
+
+
 async def test_a_cancelled_handler_that_runs_on_cannot_commit_without_its_record(shop):
     gate, ended = Gate(), []
 

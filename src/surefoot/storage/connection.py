@@ -29,6 +29,7 @@ _CHANGES_ROWS = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _ONLY_READS = re.compile(_LEADING_NOISE + r"(?:select|with|pragma|explain)\b", re.I | re.DOTALL)
+_ENDS_TRANSACTION = re.compile(r"\s*(?:commit|end|rollback|abort)(?:\s+\w+)?[\s;]*$", re.I)
 _RETAKE_LOCK = Sql("SELECT pg_try_advisory_xact_lock(:lock)")
 
 
@@ -164,6 +165,11 @@ class ManagedConnection(Connection):
     ) -> CursorResult[Any]:
         text = statement if isinstance(statement, str) else statement.string
         changes_rows = _CHANGES_ROWS.match(text) is not None
+        if not changes_rows and self.state.held and _ENDS_TRANSACTION.match(text):
+            raise RuntimeError(
+                "That statement would part the work from its key's record; "
+                "call the session's commit() or rollback()."
+            )
         writes = changes_rows or (self.on_sqlite and _needs_writer(statement, text))
         with self._in_use:
             if self._transaction is None:

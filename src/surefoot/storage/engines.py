@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy import URL, Engine, SingletonThreadPool, StaticPool, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.pool import PoolResetState
 from sqlalchemy.util import await_
 
 from surefoot.errors import ConfigurationError, import_extra
@@ -96,6 +97,7 @@ def adopt_engine(engine: Engine) -> Engine:
     # On checkout, not on connect: an app's own engine may have opened connections already.
     if engine.name == "sqlite" and not event.contains(engine, "checkout", _configure_sqlite):
         event.listen(engine, "checkout", _configure_sqlite)
+        event.listen(engine, "reset", _end_failed_commit)
     return engine
 
 
@@ -123,6 +125,12 @@ def _adapt_to_pooler(connection: Any, _record: Any) -> None:
     if cursor.fetchall()[0][0] != driver.info.backend_pid:
         driver.prepare_threshold = None
     connection.rollback()
+
+
+def _end_failed_commit(connection: Any, _record: Any, reset: PoolResetState) -> None:
+    """A COMMIT that SQLite refuses leaves the write lock held, and SQLAlchemy pools it so."""
+    if reset.asyncio_safe and getattr(connection, "driver_connection", connection).in_transaction:
+        connection.rollback()
 
 
 def _configure_sqlite(connection: Any, record: Any, _proxy: Any) -> None:

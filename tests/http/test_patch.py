@@ -312,8 +312,17 @@ def test_the_rules_of_a_sqlmodel_span_fields_too(is_table):
         id: int | None = Column(default=None, primary_key=True)
         low: int
         high: int
+        width: int = 0
         _check = field_validator("high")(above_low)
 
-    assert patched(Span, {"low": 3, "high": 5}, {"low": 4}) == {"low": 4, "high": 5}
+        @model_validator(mode="after")
+        def measure(self):
+            self.width = self.high - self.low
+            return self
+
+    span = Span(low=3, high=5)
+    apply_patch(span, patch_model(Span).model_validate({"low": 4}))
+    assert span.model_dump() == {"id": None, "low": 4, "high": 5, "width": 1}
+    assert patched(Span, {"low": 3, "high": 5}, {"low": 4}) == {"low": 4, "high": 5, "width": 1}
     with pytest.raises(ApiError, match="VALIDATION_FAILED"):
         patched(Span, {"low": 3, "high": 5}, {"low": 6})

@@ -70,3 +70,30 @@ def test_keys_and_limits_apply_and_their_errors_are_problems(make_surefoot, serv
         (PROBLEM, 429, "RATE_LIMIT_EXCEEDED"),
     ]
     assert texts(surefoot) == ["a"]
+
+
+def test_a_retry_with_respaced_json_replays(make_surefoot, serve):
+    make_surefoot(envelope=False).install(app := FastAPI())
+    ran = []
+
+    @app.post("/notes", dependencies=AUTHENTICATED)
+    def create(note: Text):
+        ran.append(note.text)
+
+    client, headers = serve(app), ANA | JSON | {"Idempotency-Key": "k"}
+    for body in ('{"text":"a"}', '{ "text": "a" }'):
+        assert client.post("/notes", content=body, headers=headers).status_code == 200
+    assert ran == ["a"]
+
+
+def test_fastapis_own_body_limits_work_as_before(make_surefoot, serve):
+    make_surefoot(envelope=False).install(app := FastAPI(max_body_size=20))
+
+    @app.post("/more", max_body_size=40, dependencies=AUTHENTICATED)
+    @app.post("/plain")
+    def create(note: Text): ...
+
+    client, note = serve(app), {"text": "a" * 20}
+    assert client.post("/more", json=note, headers=ANA | {"Idempotency-Key": "k"}).is_success
+    refused = client.post("/plain", json=note)
+    assert (refused.status_code, refused.text) == (413, "Content Too Large")

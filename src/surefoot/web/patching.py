@@ -92,9 +92,7 @@ def patch_model(model: type[BaseModel], *, exclude: Iterable[str] = ()) -> type[
     found = model.__pydantic_decorators__
     spanning.update(name for old in found.validators.values() for name in old.info.fields)
     if spanning or found.model_validators or found.root_validators or model.__pydantic_post_init__:
-        validators = {"_surefoot_merge": field_validator("*", mode="wrap")(_merge_field)}
-        patch.__whole__ = create_model(model.__name__, __base__=model, __validators__=validators)
-        patch.__spanning__ = frozenset(spanning)
+        patch.__whole__, patch.__spanning__ = _mergeable(model), frozenset(spanning)
     return patch
 
 
@@ -129,6 +127,20 @@ class _Merging:
     spanning: frozenset[str]
     # The stored values as the model's validators were shown them.
     shown: dict[str, Any] = field(default_factory=dict)
+
+
+def _mergeable(model: type[BaseModel]) -> type[BaseModel]:
+    validators: Any = {"_surefoot_merge": field_validator("*", mode="wrap")(_merge_field)}
+    whole = create_model(model.__name__, __base__=model, __validators__=validators)
+    if sqlalchemy.inspect(model, raiseerr=False):
+        # The model is a SQLModel table. Its subclass must be plain data, not a row.
+        whole.model_config["table"] = False  # type: ignore[typeddict-unknown-key]
+        for name in whole.model_fields:
+            type.__setattr__(whole, name, None)
+    # pydantic would go through the model's own __init__, and lose the context on the way.
+    whole.__pydantic_custom_init__ = False
+    whole.model_rebuild(force=True)
+    return whole
 
 
 def _merge(

@@ -198,6 +198,9 @@ class Site:
                 app.exception_handlers[Exception] = self._last_resort
             # FastAPI's own limiter would answer in plain text.
             self._max_body_size, app.max_body_size = own_limit, None
+            if own_limit is not None:
+                # The router has a copy of it, which would undercut a route's higher limit.
+                app.router.middleware_stack = app.router.app
         try:
             return Edge(build(), self)
         finally:

@@ -42,16 +42,14 @@ async def check_request(exchange: "Exchange", plan: "Plan", receive: Receive) ->
     size = int(declared) if declared and declared.isdigit() and len(declared) < 20 else None
     if envelope and size is not None and size > limit:
         raise too_large(limit)
-    if not plan.takes or not (size or chunked):
+    if not (envelope and plan.takes and (size or chunked)):
         return body
-    if envelope:
-        check_content(visit, plan, method)
+    check_content(visit, plan, method)
     media_type, _ = media.content_type(visit.header(b"content-type") or media.JSON)
     coded = visit.headers.get(b"content-encoding", b"identity").lower() != b"identity"
     if media.is_json(media_type) and not coded:
         content = await body.read()
-        if envelope:
-            check_json(content)
+        check_json(content)
         # Before FastAPI parses it, so that the two parsed copies never exist together.
         if b"idempotency-key" in visit.headers and plan.is_keyed(method):
             body.digest = digest_json(content)

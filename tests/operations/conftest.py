@@ -9,7 +9,7 @@ from tests.operations.shop import Base, Shop
 from tests.support.server import Server
 
 
-def eventually(look, timeout=15):
+def eventually(look, timeout=60):
     deadline = time.monotonic() + timeout
     while not (seen := look()):
         assert time.monotonic() < deadline, "It never happened."

@@ -1,12 +1,13 @@
 """From the 202 to the final status, within one process."""
 
 import asyncio
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
-from sqlalchemy import create_engine, text
+from sqlalchemy import create_engine, event, text
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from surefoot import Caller, OperationContext
@@ -295,3 +296,61 @@ def test_the_apps_own_engine_and_isolation_level_are_used(postgres_url, open_sho
     with shop.surefoot.open_sync_session() as session:
         url = show.start_sync(session, caller=Caller("ana")).status_url
     assert shop.client.outcome(url)["result"] == level.lower()
+
+
+def test_a_database_that_keeps_failing_ends_it_after_four_attempts(postgres_url, open_shop):
+    shop, attempts = open_shop(postgres_url), []
+
+    @shop.surefoot.operation("unlucky")
+    def unlucky(session) -> None:
+        attempts.append(1)
+        session.execute(text("DO $$ BEGIN RAISE serialization_failure; END $$"))
+
+    with shop.surefoot.open_sync_session() as session:
+        url = unlucky.start_sync(session, caller=Caller("ana")).status_url
+    # The clock is moved past each pause between attempts.
+    error = eventually(
+        lambda: move_clock(shop.surefoot, "1s") and shop.client.look(url).get("error")
+    )
+    assert (error["code"], error["retryable"], len(attempts)) == ("DEPENDENCY_UNAVAILABLE", True, 4)
+
+
+def test_a_blocking_function_stops_at_its_next_query(shop):
+    ended = threading.Event()
+
+    @shop.surefoot.operation("endless")
+    def endless(session) -> None:
+        try:
+            while True:
+                with suppress(Exception):
+                    session.execute(text("SELECT 1"))
+                time.sleep(0.01)
+        finally:
+            ended.set()
+
+    with shop.surefoot.open_sync_session() as session, session.begin():
+        url = endless.start_sync(session, caller=Caller("ana")).status_url
+    eventually(lambda: shop.client.look(url)["status"] == "RUNNING")
+    eventually(lambda: any(t.name == "surefoot-operation" for t in threading.enumerate()))
+    shop.client.post(f"{url}:cancel")
+    eventually(ended.is_set)
+    assert shop.client.outcome(url)["status"] == "CANCELLED"
+
+
+def test_after_commit_hooks_wait_for_the_real_commit(shop):
+    seen = []
+
+    @shop.surefoot.operation("hooked")
+    def hooked(fails: bool, session) -> None:
+        event.listen(session, "after_commit", lambda _: seen.append(shop.notes()))
+        session.add(Note(text="kept"))
+        session.commit()
+        session.add(Note(text="undone"))
+        session.flush()
+        session.rollback()
+        assert not fails
+
+    for fails in (True, False):
+        with shop.surefoot.open_sync_session() as session:
+            shop.client.outcome(hooked.start_sync(session, fails, caller=Caller("ana")).status_url)
+    assert eventually(lambda: seen) == [["kept"]]

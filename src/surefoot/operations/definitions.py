@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable
 from functools import cached_property
+from types import GenericAlias
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 from pydantic import TypeAdapter
@@ -123,8 +124,8 @@ class Operation:
 
     @cached_property
     def _input(self) -> TypeAdapter[Any]:
-        declared = self._declared(self._input_name) if self._input_name else None
-        return TypeAdapter(list[declared] if self.is_batch else declared)  # type: ignore[valid-type]
+        declared: Any = self._declared(self._input_name) if self._input_name else None
+        return TypeAdapter(GenericAlias(list, declared) if self.is_batch else declared)
 
     @cached_property
     def _result(self) -> TypeAdapter[Any]:

@@ -1,0 +1,120 @@
+"""The app under torture. Nothing in its tables would stop a duplicate: that is the library's job.
+
+`BANK_HANDLERS` is `async`, `sync`, or `apart`: a deliberately broken variant, whose write commits
+before the key's record and on another connection.
+"""
+
+import asyncio
+import logging
+import os
+import secrets
+import time
+from typing import Annotated
+
+from fastapi import Depends, FastAPI, Request
+from pydantic import BaseModel
+from sqlalchemy import text
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+
+from surefoot import Accepted, ApiError, Caller, Surefoot, policy
+from tests.torture.transfers import Kind
+
+HANDLERS = os.environ["BANK_HANDLERS"]
+
+_MOVE = text("""
+    UPDATE accounts SET balance = balance + CASE id WHEN :payee THEN 1 ELSE -1 END * :amount
+    WHERE id IN (:payer, :payee)
+""")
+_ENTER = text("INSERT INTO transfers VALUES (:reference, :receipt, :payer, :payee, :amount)")
+
+
+class Order(BaseModel):
+    reference: str
+    kind: Kind
+    payer: int
+    payee: int
+    amount: int
+    # Seconds for which an operation dwells before its write, and again after it.
+    pause: float
+
+
+class Receipt(BaseModel):
+    receipt: str
+    statement: str
+
+
+async def customer(request: Request) -> Caller:
+    return Caller(request.headers["x-customer"])
+
+
+surefoot = Surefoot(authenticate=customer)
+app = FastAPI(dependencies=[Depends(customer)])
+surefoot.install(app)
+
+
+def move(session: Session, order: Order) -> Receipt:
+    # Random, so that a second run cannot pass for a replay of the first.
+    receipt = secrets.token_hex(8)
+    values = {**order.model_dump(), "receipt": receipt}
+    session.execute(_MOVE, values)
+    session.execute(_ENTER, values)
+    return Receipt(receipt=receipt, statement=receipt * 1000 if order.kind is Kind.LARGE else "")
+
+
+def pay(session: Session, order: Order) -> Receipt:
+    receipt = move(session, order)
+    if order.kind is Kind.DECLINED:
+        raise ApiError("CONFLICT")
+    session.commit()
+    if order.kind is Kind.FAILS_AFTER_COMMIT:
+        raise ApiError("FORBIDDEN", details={"receipt": receipt.receipt})
+    return receipt
+
+
+def announce(order: Order) -> None:
+    logging.warning("Settling %s.", order.reference)
+
+
+if HANDLERS == "sync":
+    BankSession = Annotated[Session, Depends(surefoot.sync_session)]
+
+    @surefoot.operation("settle")
+    def settle(order: Order, session: Session) -> Receipt:
+        announce(order)
+        time.sleep(order.pause)
+        receipt = move(session, order)
+        time.sleep(order.pause)
+        return receipt
+
+    def transfer(order: Order, session: BankSession) -> Receipt:
+        return pay(session, order)
+
+    def start_settling(order: Order, session: BankSession) -> Accepted:
+        return settle.start_sync(session, order)
+
+else:
+    BankSession = Annotated[AsyncSession, Depends(surefoot.session)]
+
+    @surefoot.operation("settle")
+    async def settle(order: Order, session: AsyncSession) -> Receipt:
+        announce(order)
+        await asyncio.sleep(order.pause)
+        receipt = await session.run_sync(move, order)
+        await asyncio.sleep(order.pause)
+        return receipt
+
+    async def transfer(order: Order, session: BankSession) -> Receipt:
+        if HANDLERS == "apart":
+            async with surefoot.open_session() as other:
+                return await other.run_sync(pay, order)
+        return await session.run_sync(pay, order)
+
+    async def start_settling(order: Order, session: BankSession) -> Accepted:
+        return await settle.start(session, order)
+
+
+app.post("/v1/transfers", status_code=201)(transfer)
+app.post("/v1/payouts", status_code=201, dependencies=[policy(outside_effects=True)])(transfer)
+app.post("/v1/settlements", status_code=202)(start_settling)
+logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")

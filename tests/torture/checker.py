@@ -1,0 +1,101 @@
+"""Compares what the clients were told with what the database holds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import NamedTuple
+
+from tests.faults.support import execute
+from tests.torture.transfers import ACCOUNTS, OPENING_BALANCE, Answer, Kind, Transfer
+
+
+class Violation(StrEnum):
+    LOST = "acknowledged write missing"
+    DUPLICATE = "key took effect twice"
+    UNASKED = "refused or unasked write kept"
+    DIFFERING = "answers to one key differ"
+    BALANCE = "balance wrong"
+    STUCK = "key or operation stuck"
+    BAD_ANSWER = "500 or other wrong answer"
+    DAMAGE = "process died or file damaged"
+
+
+class Books(NamedTuple):
+    """The database, once all is quiet."""
+
+    # Reference, receipt, payer, payee and amount.
+    rows: list[tuple]
+    balances: dict[int, int]
+    # The status of every operation, acknowledged or not.
+    operations: list[str]
+
+    @classmethod
+    def read(cls, url: str) -> "Books":
+        own = "surefoot_" if url.startswith("sqlite") else "surefoot."
+        return cls(
+            execute(url, "SELECT * FROM transfers"),
+            dict(execute(url, "SELECT id, balance FROM accounts")),
+            [status for (status,) in execute(url, f"SELECT status FROM {own}operations")],
+        )
+
+
+Finding = tuple[Violation, str]
+
+UNKNOWN = "IDEMPOTENT_OUTCOME_UNKNOWN"
+_EXPECTED = {Kind.DECLINED: 409, Kind.FAILS_AFTER_COMMIT: 403, Kind.OPERATION: 202}
+
+
+def check(transfers: list[Transfer], books: Books) -> Iterator[Finding]:
+    receipts, balances = defaultdict(list), dict.fromkeys(range(ACCOUNTS), OPENING_BALANCE)
+    for reference, receipt, payer, payee, amount in books.rows:
+        receipts[reference].append(receipt)
+        balances[payer] -= amount
+        balances[payee] += amount
+    # Every account, which implies their sum and also catches half a transaction.
+    for account, balance in balances.items():
+        if books.balances.get(account) != balance:
+            yield Violation.BALANCE, f"account {account} has {books.balances.get(account)}"
+    for transfer in transfers:
+        for violation, detail in _check_one(transfer, receipts.pop(transfer.reference, [])):
+            yield violation, f"{transfer.reference} ({transfer.kind}): {detail}"
+    for reference in receipts:
+        yield Violation.UNASKED, f"nobody sent {reference}"
+    started = sum(transfer.kind is Kind.OPERATION for transfer in transfers)
+    if len(books.operations) > started:
+        yield Violation.DUPLICATE, f"{len(books.operations)} operations for {started} keys"
+    for status, count in Counter(books.operations).items():
+        if status in ("PENDING", "RUNNING"):
+            yield Violation.STUCK, f"{count} operations are {status}"
+
+
+def _check_one(transfer: Transfer, kept: list[str]) -> Iterator[Finding]:
+    if len(kept) > 1:
+        yield Violation.DUPLICATE, f"{len(kept)} rows"
+    if transfer.is_stuck or not transfer.answers:
+        yield Violation.STUCK, "no final answer"
+    # Under a lease, "unknown" is an honest answer, whether the write was kept or not.
+    told = [a for a in transfer.answers if not (transfer.kind is Kind.LEASED and a.code == UNKNOWN)]
+    if wrong := [answer for answer in told if not _is_expected(transfer, answer)]:
+        yield Violation.BAD_ANSWER, f"{wrong[0].status} {wrong[0].body[:300]!r}"
+    elif len({answer.content for answer in told}) > 1:
+        yield Violation.DIFFERING, repr([answer.body[:100] for answer in told])
+    elif told:
+        yield from _check_effect(transfer, told[0], kept)
+
+
+def _is_expected(transfer: Transfer, answer: Answer) -> bool:
+    has_own_code = answer.status < 400 or answer.code in ("CONFLICT", "FORBIDDEN")
+    return has_own_code and answer.status == _EXPECTED.get(transfer.kind, 201)
+
+
+def _check_effect(transfer: Transfer, answer: Answer, kept: list[str]) -> Iterator[Finding]:
+    receipt = answer.receipt
+    if transfer.kind is Kind.OPERATION:
+        if transfer.report is None:
+            yield Violation.LOST, "its operation cannot be read"
+            return
+        receipt = transfer.report.get("result", {}).get("receipt")
+    if receipt is None and kept:
+        yield Violation.UNASKED, "it failed, and has a row"
+    elif receipt is not None and receipt not in kept:
+        yield Violation.LOST, f"receipt {receipt} has no row"

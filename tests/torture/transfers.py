@@ -1,0 +1,101 @@
+"""What the clients ask for, and all that they were told about it."""
+
+import json
+import random
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+ACCOUNTS = 200
+OPENING_BALANCE = 1_000_000
+CUSTOMERS = 20
+
+
+class Kind(StrEnum):
+    PLAIN = "plain"
+    # Its response is above 8 KiB, so it goes to the object store.
+    LARGE = "large"
+    # The handler writes, then refuses without committing.
+    DECLINED = "declined"
+    FAILS_AFTER_COMMIT = "fails after commit"
+    # The route declares outside effects, so the promise is "never twice".
+    LEASED = "leased"
+    # A worker makes the transfer later.
+    OPERATION = "operation"
+
+
+_PERCENT = {
+    Kind.PLAIN: 91,
+    Kind.LARGE: 1,
+    Kind.DECLINED: 2,
+    Kind.FAILS_AFTER_COMMIT: 2,
+    Kind.LEASED: 3,
+    Kind.OPERATION: 1,
+}
+_PATHS = {Kind.LEASED: "/v1/payouts", Kind.OPERATION: "/v1/settlements"}
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+    is_replay: bool = False
+    retry_after: int = 0
+
+    @property
+    def code(self) -> str | None:
+        """The library's code for a failure; None for a success or a bare error."""
+        if self.status < 400 or not self.body.startswith(b"{"):
+            return None
+        return json.loads(self.body).get("error", {}).get("code")
+
+    @property
+    def content(self):
+        """All that must not differ between two answers: a failure's request id may."""
+        body = json.loads(self.body) if self.code else None
+        return self.status, json.dumps(body["error"]) if body else self.body
+
+    @property
+    def receipt(self) -> str | None:
+        body = json.loads(self.body)
+        return (body.get("data") or body["error"].get("details") or {}).get("receipt")
+
+
+@dataclass(slots=True, eq=False)
+class Transfer:
+    """`reference` is the idempotency key too."""
+
+    reference: str
+    kind: Kind
+    payer: int
+    payee: int
+    amount: int
+    pause: float = 0
+    # Every answer that did not say to try again.
+    answers: list[Answer] = field(default_factory=list)
+    was_retried: bool = False
+    is_stuck: bool = False
+    # What its operation's status URL said in the end.
+    report: dict | None = None
+
+    @classmethod
+    def draw(cls, chance: random.Random, kind: Kind | None = None, pause: float = 0) -> "Transfer":
+        kind = kind or chance.choices(list(_PERCENT), list(_PERCENT.values()))[0]
+        payer, payee = chance.sample(range(ACCOUNTS), 2)
+        reference = f"transfer-{chance.getrandbits(64):016x}"
+        return cls(reference, kind, payer, payee, chance.randint(1, 999), pause)
+
+    def request(self, extra_header: str = "") -> bytes:
+        names = ("reference", "kind", "payer", "payee", "amount", "pause")
+        body = json.dumps({name: getattr(self, name) for name in names})
+        return (
+            f"POST {_PATHS.get(self.kind, '/v1/transfers')} HTTP/1.1\r\n{self._sender()}"
+            f"Idempotency-Key: {self.reference}\r\nContent-Type: application/json\r\n"
+            f"Content-Length: {len(body)}\r\n{extra_header}\r\n{body}"
+        ).encode()
+
+    def poll(self) -> bytes:
+        url = json.loads(self.answers[0].body)["data"]["statusUrl"]
+        return f"GET {url} HTTP/1.1\r\n{self._sender()}\r\n".encode()
+
+    def _sender(self) -> str:
+        return f"Host: bank\r\nX-Customer: {self.payer % CUSTOMERS}\r\n"

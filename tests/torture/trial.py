@@ -1,0 +1,159 @@
+"""One set-up, from its first transfer to the checker's verdict."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import uvloop
+
+from tests.faults.support import execute
+from tests.torture.checker import UNKNOWN, Books, Finding, Violation, check
+from tests.torture.clients import STUCK, Clients
+from tests.torture.deployment import Backends, Deployment, Setup
+from tests.torture.faults import FAULTS, Faults, kinds_for
+from tests.torture.transfers import Kind
+
+CLIENTS = 12
+# A fault can miss, say if the request in hand was just being answered. It is then tried again.
+_MOST_TRIES = 8
+_AUDITED = 0.02
+_ADVISORY_LOCKS = """
+    SELECT pid FROM pg_locks JOIN pg_database ON database = pg_database.oid
+    WHERE locktype = 'advisory' AND datname = current_database()
+"""
+
+
+@dataclass
+class Outcome:
+    setup: Setup
+    figures: dict[str, int] = field(default_factory=dict)
+    bitten: Counter[str] = field(default_factory=Counter)
+    missed: Counter[str] = field(default_factory=Counter)
+    # The faults that missed on every try.
+    toothless: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def run_trial(
+    setup: Setup,
+    backends: Backends,
+    *,
+    seed: int,
+    writes: int,
+    faults: int,
+    kinds: Sequence[str] = (),
+    logs: Path | None = None,
+) -> Outcome:
+    """`writes` is the least: the clients go on until the last fault is over."""
+    started, outcome = time.monotonic(), Outcome(setup)
+    chance = random.Random(f"{seed} {setup}")
+    kinds = [kind for kind in kinds_for(setup.database) if kind in kinds or not kinds]
+    moments = sorted(chance.randrange(writes) for _ in range(faults))
+    schedule = list(zip(moments, islice(_rounds(kinds, chance), faults), strict=False))
+    with ExitStack() as stack:
+        deployment = Deployment(setup, backends, stack)
+        if logs is not None:
+            stack.callback(_save_logs, deployment, logs / str(setup))
+        clients = Clients([server.port for server in deployment.servers], f"{seed} {setup}")
+        injector = Faults(deployment, clients, chance)
+        uvloop.run(_drive(clients, injector, schedule, writes, chance, outcome))
+        outcome.findings += _inspect(deployment)
+        books = Books.read(deployment.url)
+    outcome.findings += check(clients.transfers, books)
+    answers = [transfer.answers for transfer in clients.transfers]
+    outcome.figures = {
+        "keyed writes": len(answers),
+        "  rows in the database": len(books.rows),
+        "  retried": sum(transfer.was_retried for transfer in clients.transfers),
+        "  replayed": sum(any(answer.is_replay for answer in told) for told in answers),
+        "  leased, outcome unknown": sum(any(a.code == UNKNOWN for a in told) for told in answers),
+        "  operations succeeded": books.operations.count("SUCCEEDED"),
+        "  operations failed": books.operations.count("FAILED"),
+        "seconds": round(time.monotonic() - started),
+    }
+    return outcome
+
+
+def _rounds(kinds: list[str], chance: random.Random) -> Iterator[str]:
+    """Every kind has its turn before any has a second."""
+    while kinds:
+        yield from chance.sample(kinds, len(kinds))
+
+
+async def _drive(clients, injector, schedule, writes, chance, outcome) -> None:
+    async def inject():
+        for moment, kind in schedule:
+            while clients.finished <= moment and not is_stuck():
+                await asyncio.sleep(0.01)
+            for _ in range(_MOST_TRIES):
+                if is_stuck():
+                    return
+                if await FAULTS[kind](injector):
+                    outcome.bitten[kind] += 1
+                    break
+                outcome.missed[kind] += 1
+            else:
+                outcome.toothless.append(kind)
+
+    def is_stuck():
+        return clients.given_up > 0
+
+    def has_enough():
+        return is_stuck() or (injecting.done() and len(clients.transfers) >= writes)
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            injecting = tasks.create_task(inject())
+            for _ in range(CLIENTS):
+                tasks.create_task(clients.keep_paying(has_enough))
+        if not is_stuck():
+            await _audit(clients, chance)
+    finally:
+        clients.close()
+
+
+async def _audit(clients: Clients, chance: random.Random) -> None:
+    """Repeat every request that met trouble or is unusual, and a sample of the rest."""
+    deadline, queue = time.monotonic() + STUCK, iter(clients.transfers)
+
+    async def work():
+        for transfer in queue:
+            if (
+                transfer.was_retried
+                or transfer.kind is not Kind.PLAIN
+                or chance.random() < _AUDITED
+            ):
+                await clients.finish(transfer)
+            if transfer.kind is Kind.OPERATION and transfer.answers[0].status == 202:
+                await clients.follow(transfer, deadline)
+
+    await asyncio.gather(*(work() for _ in range(CLIENTS)))
+
+
+def _inspect(deployment: Deployment) -> Iterator[Finding]:
+    for process in deployment.processes:
+        if not process.running:
+            yield Violation.DAMAGE, f"exit status {process.exit_code}: {process.log[-300:]}"
+    if deployment.on_sqlite:
+        if (verdict := execute(deployment.url, "PRAGMA integrity_check")) != [("ok",)]:
+            yield Violation.DAMAGE, str(verdict)
+        return
+    # An attempt whose client gave up may still be running.
+    deadline = time.monotonic() + STUCK
+    while held := execute(deployment.url, _ADVISORY_LOCKS):
+        if time.monotonic() > deadline:
+            yield Violation.STUCK, f"{len(held)} locks are still held"
+            return
+        time.sleep(0.1)
+
+
+def _save_logs(deployment: Deployment, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, process in enumerate(deployment.processes):
+        (folder / f"{type(process).__name__.lower()}-{number}.log").write_text(process.log)

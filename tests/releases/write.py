@@ -1,0 +1,82 @@
+"""Write this release's databases: `python -m tests.releases.write`.
+
+Run it once, as the last step before a release. Never rewrite the folder of an earlier one.
+"""
+
+import json
+import logging
+import shutil
+import time
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tests.releases import snapshots
+from tests.releases.archive import serving
+from tests.support.services import Postgres
+
+
+def keyed(key, url, *, headers=None, **content):
+    headers = {"Idempotency-Key": key, **(headers or {})}
+    return {"method": "POST", "url": url, "headers": headers, **content}
+
+
+def get(url):
+    return {"method": "GET", "url": url}
+
+
+# Each with the status of its first answer. The extra fields put the fingerprint's rules on record.
+_KEYED = [
+    (201, keyed("json", "/v1/notes?z=1&a=2", json={"title": "crème", "z": [1.50, None], "a": {}})),
+    (201, keyed("header", "/v1/notes", json={"title": "b"}, headers={"X-Shelf": "top"})),
+    (201, keyed("in the object store", "/v1/notes?repeat=8200", json={"title": "c"})),
+    (201, keyed("form", "/v1/forms", data={"title": "d", "a": "1"})),
+    (201, keyed("multipart", "/v1/forms", data={"title": "e"}, files={"scan": "content"})),
+    (409, keyed("stored failure", "/v1/regrets", json={"title": "f"})),
+    (500, keyed("unknown outcome", "/v1/mails")),
+    (403, keyed("derived key", "/v1/charges")),
+]
+_COPY = keyed("finished", "/v1/copies", json={"title": "g"})
+_IMPORT = keyed("batch", "/v1/imports", json=[{"title": "h"}, {"title": ""}])
+_PENDING = keyed("pending", "/v1/copies", json={"title": "pending"})
+
+
+def fill(url: str, objects: Path) -> dict:
+    """Use the app, and give what a later release must answer."""
+    with serving(url, objects) as client:
+        for status, request in _KEYED:
+            assert (response := client.request(**request)).status_code == status, response.text
+        copy, batch = (client.request(**each).headers["location"] for each in (_COPY, _IMPORT))
+        file = snapshots.finished(client, copy)["result"]["url"]
+        assert snapshots.finished(client, batch)["status"] == "FAILED"
+    with serving(url, objects, operations_runner=False) as client:
+        pending = client.request(**_PENDING).headers["location"]
+        cursor = client.get("/v1/notes:listByCursor?size=2").json()["meta"]["cursor"]["next"]
+        requests = [request for _, request in _KEYED] + [_COPY, _IMPORT, _PENDING]
+        requests += map(
+            get, [copy, batch, file, pending, f"/v1/notes:listByCursor?cursor={cursor}"]
+        )
+        exchanges = [
+            {"request": request, "answer": snapshots.summary(client.request(**request))}
+            for request in requests
+        ]
+    return {"written_at": time.time(), "pending": pending, "exchanges": exchanges}
+
+
+def main() -> None:
+    logging.disable(logging.ERROR)
+    release = snapshots.HERE / version("surefoot")
+    with TemporaryDirectory() as scratch, Postgres(fsync=False) as postgres:
+        urls = {"sqlite": f"sqlite:///{scratch}/app.db", "postgresql": postgres.create_database()}
+        for kind, url in urls.items():
+            (folder := Path(scratch, "release", kind)).mkdir(parents=True)
+            expected = json.dumps(fill(url, folder / "objects"), indent=1)
+            (folder / "expected.json").write_text(expected + "\n")
+            snapshots.save(url, folder, postgres.binaries / "pg_dump")
+        shutil.rmtree(release, ignore_errors=True)
+        shutil.copytree(Path(scratch, "release"), release)
+    print(f"Wrote {release}")
+
+
+if __name__ == "__main__":
+    main()

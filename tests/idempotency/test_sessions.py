@@ -340,6 +340,44 @@ async def test_a_cancelled_handler_that_runs_on_cannot_commit_without_its_record
 
 
 @without_pooler
+@pytest.mark.parametrize("is_async", [False], indirect=True)
+@pytest.mark.parametrize("when", ["while the failure is sent", "afterwards"])
+async def test_a_thread_that_the_handler_gave_up_on_cannot_commit(shop, when):
+    gate, threads = Gate(), []
+
+    async def handler(session=Depends(shop.session)):
+        threads.append(
+            asyncio.create_task(asyncio.to_thread(lambda: gate.stop() or create(session)))
+        )
+        if len(threads) == 1:
+            await gate.reached()
+            raise TimeoutError
+        return await threads[-1]
+
+    async def let_it_run():
+        gate.open()
+        await asyncio.wait(threads)
+        threads[0].exception()
+
+    def slow_client(app):
+        async def serve(scope, receive, send):
+            async def send_late(message):
+                if when != "afterwards":
+                    await let_it_run()
+                await send(message)
+
+            await app(scope, receive, send_late)
+
+        return serve
+
+    shop.app.add_middleware(slow_client)
+    shop.add(handler)
+    assert (await shop.post()).status_code == 500
+    await let_it_run()
+    assert ((await shop.post()).status_code, shop.titles()) == (201, ["a"])
+
+
+@without_pooler
 @pytest.mark.parametrize("style", ["asyncio", "anyio"])
 async def test_a_request_cancelled_at_any_instant_leaks_nothing_and_writes_once(open_shop, style):
     shop = await open_shop(idempotency_wait="20s")

@@ -206,6 +206,10 @@ class Exchange:
             if kept or (attempt and attempt.will_store(ending)):
                 answer.failure = answer.failure and answer.failure.final()
                 answer.headers = answer.without(b"retry-after")
+            elif attempt and self._app_has_ended:
+                # A retry may run at once, so a thread that the handler left behind must not write.
+                for unit in self.handler_units:
+                    unit.state.closed = True
         if attempt is None:
             for unit in self.handler_units:
                 if unit.state.held and self._handler_runs:

@@ -84,6 +84,9 @@ class Settings(BaseSettings):
     database_idle_timeout: _Period = _setting(
         "60s", "How long PostgreSQL lets a writing transaction sit idle before it ends it."
     )
+    database_timeout: _Period = _setting(
+        "30s", "How long to wait for PostgreSQL's answer to a statement, except in an operation."
+    )
     auto_migrate: _Flag = _setting("true", "Bring the library's tables up to date at start-up.")
     secret: Annotated[str | None, PlainValidator(_secret)] = _setting(
         None, "Protects stored responses. Unset, one is generated into the database."

@@ -6,10 +6,12 @@ what lets an app keep its own session class and its own `commit()` calls.
 
 import re
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from sqlalchemy import Connection, CursorResult, Engine, RootTransaction
 from sqlalchemy.pool import reset_rollback
@@ -21,6 +23,8 @@ from surefoot.storage.sql import Sql
 
 if TYPE_CHECKING:
     from surefoot.storage.lane import Lane
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _LEADING_NOISE = r"(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*+"
 _CHANGES_ROWS = re.compile(
@@ -62,6 +66,23 @@ class _Transaction(RootTransaction):
         assert isinstance(self.connection, ManagedConnection)
         self.connection.state.rolled_back = True
         super()._do_rollback()
+
+
+def _watched(method: Method) -> Method:
+    """For a method that waits for the server: the watchdog ends a wait that lasts too long."""
+
+    @wraps(method)
+    def watched(self: "ManagedConnection", *args: Any, **kwargs: Any) -> Any:
+        watchdog = self.lane.watchdog
+        if watchdog is None or self in watchdog.waiting:
+            return method(self, *args, **kwargs)
+        watchdog.waiting[self] = time.monotonic()
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            watchdog.waiting.pop(self, None)
+
+    return cast(Method, watched)
 
 
 class ManagedConnection(Connection):
@@ -115,6 +136,7 @@ class ManagedConnection(Connection):
                 self.run(_RETAKE_LOCK, lock=state.lock)
         self._writing = True
 
+    @_watched
     def commit_for_real(self) -> None:
         self._refuse_if_lost()
         try:
@@ -127,6 +149,7 @@ class ManagedConnection(Connection):
         if self._unmarked_work:
             self._rollback_impl()
 
+    @_watched
     def release(self) -> None:
         """Give the connection back, rolling back whatever was not committed for real."""
         with self._in_use:
@@ -160,6 +183,7 @@ class ManagedConnection(Connection):
             super()._begin_impl(transaction)
         self._before_statement(writes=False)
 
+    @_watched
     def _execute_context(
         self, dialect: Any, constructor: Any, statement: Any, *args: Any, **kwargs: Any
     ) -> CursorResult[Any]:
@@ -188,6 +212,7 @@ class ManagedConnection(Connection):
             self.state.changed = True
         return result
 
+    @_watched
     def _commit_impl(self) -> None:
         with self._in_use:
             self._refuse_if_over()
@@ -202,6 +227,7 @@ class ManagedConnection(Connection):
                 self._savepoint_current = self._unmarked_work = False
             self.state.committed = True
 
+    @_watched
     def _rollback_impl(self) -> None:
         if self._marked and not self._lost and not self.invalidated:
             if self._unmarked_work:
@@ -241,6 +267,7 @@ class ManagedConnection(Connection):
             self._has_savepoint = self._savepoint_current = True
         self._unmarked_work = True
 
+    @_watched
     def _run_on_driver(self, statement: str, values: Any = ()) -> Sequence[Sequence[Any]]:
         self._refuse_if_lost()
         connection = self.connection

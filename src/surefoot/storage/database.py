@@ -17,6 +17,7 @@ from surefoot.storage.engines import adopt_engine, make_engine, parse_url, with_
 from surefoot.storage.lane import Lane
 from surefoot.storage.secret import load_root
 from surefoot.storage.turnstile import Turnstile
+from surefoot.storage.watchdog import Watchdog
 
 SessionFactory = Callable[..., Any]
 
@@ -41,6 +42,7 @@ class Database:
         self.url = parse_url(written)
         self.on_sqlite = self.url.get_backend_name() == "sqlite"
         self._writer = Turnstile(1) if self.on_sqlite else None
+        self.watchdog = None if self.on_sqlite else Watchdog(settings.database_timeout)
         self._keyring: Keyring | None = None
 
     def given_engine(self, is_async: bool) -> Engine | None:
@@ -88,7 +90,14 @@ class Database:
         self, engine: Engine, writer: Turnstile | None, sessions: SessionFactory | None = None
     ) -> Lane:
         idle_limit = self.settings.database_idle_timeout
-        return Lane(engine, self.clock, writer=writer, idle_limit=idle_limit, sessions=sessions)
+        return Lane(
+            engine,
+            self.clock,
+            writer=writer,
+            idle_limit=idle_limit,
+            sessions=sessions,
+            watchdog=self.watchdog,
+        )
 
 
 def _refuse_autocommit(connection: ManagedConnection) -> None:

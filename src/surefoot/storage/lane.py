@@ -18,6 +18,7 @@ from sqlalchemy.util import greenlet_spawn
 from surefoot.clock import Clock
 from surefoot.storage.connection import ManagedConnection, TransactionState
 from surefoot.storage.turnstile import Turnstile
+from surefoot.storage.watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -34,12 +35,14 @@ class Lane:
         writer: Turnstile | None,
         idle_limit: float,
         sessions: Callable[..., Any] | None = None,
+        watchdog: Watchdog | None = None,
     ) -> None:
         self.engine = engine
         self.clock = clock
         self.writer = writer
         self.idle_limit_ms = int(idle_limit * 1000)
         self.sessions = sessions
+        self.watchdog = watchdog
         self.is_async = engine.dialect.is_async
         capacity = _capacity(engine)
         if not self.is_async:

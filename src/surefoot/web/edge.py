@@ -66,7 +66,12 @@ class Edge:
         startup = [await receive()]
 
         async def receive_startup_first() -> Message:
-            return startup.pop() if startup else await receive()
+            if startup:
+                return startup.pop()
+            shutdown = await receive()
+            # Before the app's own shutdown closes what its operations use.
+            await service.stop_serving()
+            return shutdown
 
         async def send_when_done(message: Message) -> None:
             if message["type"] == "lifespan.startup.complete":

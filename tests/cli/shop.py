@@ -29,7 +29,7 @@ class Shop:
         self.may_finish.set()
         as_customer = Depends(customer)
 
-        def order(session=Depends(surefoot.sync_session)):  # noqa: B008
+        def order(session=Depends(surefoot.sync_session)):
             session.execute(text("INSERT INTO orders VALUES (1)"))
             session.commit()
             return {"ordered": True}
@@ -47,7 +47,7 @@ class Shop:
             if self.fails:
                 raise RuntimeError("The shelf fell over.")
 
-        async def start_stocktake(session=Depends(surefoot.session)) -> Accepted:  # noqa: B008
+        async def start_stocktake(session=Depends(surefoot.session)) -> Accepted:
             return await stocktake.start(session)
 
         app.post("/v1/stocktakes", status_code=202, dependencies=[as_customer])(start_stocktake)

@@ -76,9 +76,11 @@ def _snapshot(files: dict[str, bytes], package: str) -> bytes:
     write = ["-m", "surefoot", "openapi", f"{package}.app:app", "--output", "openapi.json"]
     with TemporaryDirectory() as trial:
         _write(Path(trial), files)
-        subprocess.run(
-            [sys.executable, *write], cwd=trial, env=environment, stdout=subprocess.PIPE, check=True
+        ran = subprocess.run(
+            [sys.executable, *write], cwd=trial, env=environment, capture_output=True, text=True
         )
+        if ran.returncode:
+            raise click.ClickException(f"The new project does not load: {ran.stderr.strip()}")
         return Path(trial, "openapi.json").read_bytes()
 
 

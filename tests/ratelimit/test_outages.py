@@ -37,6 +37,14 @@ async def assert_counted_again(shop, token="bob"):
     assert await shop.statuses(4, "/me", token) == [200, 200, 200, 429]
 
 
+def close_connections(postgres_url):
+    with psycopg.connect(postgres_url) as connection:
+        connection.execute(
+            "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND pid <> pg_backend_pid()"
+        )
+
+
 def outages(warnings):
     return sum("store is down" in warning for warning in warnings())
 
@@ -127,11 +135,7 @@ async def test_a_postgresql_that_closed_an_idle_connection_is_not_down(
 ):
     shop = await start(database=postgres_url.replace("postgresql", driver, 1))
     await shop.get("/me", "ana")
-    with psycopg.connect(postgres_url) as connection:
-        connection.execute(
-            "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity "
-            "WHERE datname = current_database() AND pid <> pg_backend_pid()"
-        )
+    close_connections(postgres_url)
     assert await shop.statuses(3, "/me", "ana") == [200, 200, 429]
 
 
@@ -159,9 +163,7 @@ async def test_requests_are_served_while_the_sqlite_side_file_is_locked(start, t
     await assert_counted_again(shop)
 
 
-async def test_a_saturated_event_loop_is_not_an_outage(start, store, warnings):
-    shop = await start(**store, rate_limit_algorithm="sliding-window")
-
+async def assert_exact_on_a_saturated_loop(shop):
     async def hog():
         while True:
             until = time.perf_counter() + 0.06
@@ -175,6 +177,18 @@ async def test_a_saturated_event_loop_is_not_an_outage(start, store, warnings):
         assert sum(map(bool, await asyncio.gather(*hits))) == 60
     finally:
         hogging.cancel()
+
+
+async def test_a_saturated_event_loop_is_not_an_outage(start, store, warnings):
+    shop = await start(**store, rate_limit_algorithm="sliding-window")
+    await assert_exact_on_a_saturated_loop(shop)
+    assert outages(warnings) == 0
+
+
+async def test_a_saturated_event_loop_gets_the_time_to_reconnect(start, postgres_url, warnings):
+    shop = await start(database=postgres_url)
+    close_connections(postgres_url)
+    await assert_exact_on_a_saturated_loop(shop)
     assert outages(warnings) == 0
 
 

@@ -99,7 +99,7 @@ async def test_a_route_in_a_nested_router_has_the_routers_limit(start):
 
 async def test_a_route_added_after_start_up_is_limited(start):
     shop = await start()
-    shop.app.add_api_route("/late", dict)
+    shop.app.add_api_route("/late", lambda: "ok")
     assert await shop.statuses(4, "/late") == [200, 200, 200, 429]
 
 

@@ -61,7 +61,7 @@ class Counting:
             )
             self._conclude(account, allowance)
 
-    async def count_refused(self, status: int, code: str | None = "MALFORMED_REQUEST") -> None:
+    async def count_refused(self, status: int, code: str | None) -> None:
         """For a request that never reached its gate."""
         # Some authentication answers 400 or 404. A body that does not parse never got that far.
         if status in (401, 403, 404) or (status == 400 and code != "MALFORMED_REQUEST"):

@@ -45,8 +45,8 @@ class Library:
     def walk(self, path="/v1/books", **query):
         return [item for page in self.pages(path, **query) for item in page["data"]]
 
-    def expose(self, collection, query, blocking=False):
-        """Serve `query` at /v1/things, by number and by cursor."""
+    def expose(self, collection, query, path="/v1/things", blocking=False):
+        """Serve `query` at `path`, by number and by cursor."""
         for verb, reader in (("", collection.by_page), (":listByCursor", collection.by_cursor)):
             Paging = Annotated[object, Depends(reader)]
 
@@ -60,7 +60,7 @@ class Library:
             ):
                 return paging.fetch(session, query)
 
-            self.app.get(f"/v1/things{verb}")(blocking_things if blocking else things)
+            self.app.get(path + verb)(blocking_things if blocking else things)
 
     @contextmanager
     def statements(self):

@@ -109,7 +109,7 @@ BOOKS = Collection(
 )
 
 
-async def authenticate(token=Depends(HTTPBearer())):  # noqa: B008
+async def authenticate(token=Depends(HTTPBearer())):
     name, _, tenant = token.credentials.partition("@")
     return Caller(name, tenant or None)
 

@@ -51,11 +51,11 @@ def test_a_batch_of_the_wrong_shape_writes_nothing(shelf, body, expected):
 
 
 def test_a_failure_names_its_item_and_writes_nothing(library, create):
-    library.add([{"isbn": "taken"}])
+    library.add([{"isbn": "978-0"}])
     faults = [
         (1, {"isbn": "0"}, 409),
         (36, {"isbn": "35"}, 409),
-        (0, {"isbn": "taken"}, 409),
+        (0, {"isbn": "978-0"}, 409),
         (20, {"pages": 13}, 400),
         (21, {"pages": 10**30}, 400),
         (5, {"title": "banned"}, 403),
@@ -69,7 +69,7 @@ def test_a_failure_names_its_item_and_writes_nothing(library, create):
             error = response.json()["error"]
             assert error["details"]["field"] == f"requests[{index}]"
             assert error["message"].startswith(f"requests[{index}]: ")
-            assert 'taken"' not in response.text
+            assert "978-0" not in response.text
             assert library.count() == 1
 
 

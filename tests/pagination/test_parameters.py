@@ -137,7 +137,7 @@ def test_pages_work_without_a_database(shelf):
 def test_openapi_lists_the_parameters(shelf):
     paths = shelf.get("/openapi.json").json()["paths"]
     by_page, by_cursor = (
-        {p["name"]: p["schema"] for p in paths[path]["get"]["parameters"] if p["in"] == "query"}
+        {p["name"]: p["schema"] for p in paths[path]["get"]["parameters"] if "in" in p}
         for path in ("/v1/books", "/v1/books:listByCursor")
     )
     shared = {"size", "sort", "id", "title", "pages", "genre", "lent", "addedAt", "price"}

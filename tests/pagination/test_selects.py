@@ -2,8 +2,19 @@
 
 import pytest
 import sqlalchemy as sa
+import sqlmodel
 from pydantic import BaseModel, Field, model_validator
-from sqlalchemy.orm import aliased, contains_eager, joinedload, selectinload, with_loader_criteria
+from sqlalchemy.dialects.postgresql import distinct_on
+from sqlalchemy.orm import (
+    DeclarativeBase,
+    Mapped,
+    aliased,
+    contains_eager,
+    joinedload,
+    mapped_column,
+    selectinload,
+    with_loader_criteria,
+)
 
 from surefoot import Collection, ConfigurationError
 from tests.pagination.library import Book, Copy, Review
@@ -29,10 +40,10 @@ def reviewed(library):
     return library
 
 
-def listed(library, **query):
+def listed(library, path="/v1/things", **query):
     """Every item, which must be the same by number and by cursor."""
-    walked = library.walk("/v1/things", size=2, **query)
-    pages = [library.page("/v1/things", size=2, page=number, **query) for number in range(5)]
+    walked = library.walk(path, size=2, **query)
+    pages = [library.page(path, size=2, page=number, **query) for number in range(5)]
     assert [item for page in pages for item in page["data"]] == walked
     assert {page["meta"]["page"]["total"] for page in pages} == {len(walked)}
     return walked
@@ -52,6 +63,10 @@ SHAPES = {
     "exists": (sa.select(Book).where(Book.reviews.any(Review.stars > 3)), "bc"),
     "grouped": (sa.select(Book).join(Review).group_by(Book.id).having(sa.func.count() > 1), "ac"),
     "ordered": (sa.select(Book).order_by(Book.title.desc()), "abcd"),
+    "distinct": (
+        sa.select(Book.id, Book.title).join(Review).distinct().order_by(Book.pages),
+        "abc",
+    ),
     "alias": (sa.select(OTHER).where(OTHER.title > "a"), "bcd"),
     "columns": (sa.select(Book.id, Book.title).join(Review), "abc"),
     "table": (sa.select(Book.__table__), "abcd"),
@@ -163,3 +178,54 @@ def test_a_select_that_cannot_be_paged_says_why(reviewed, query, sort, complaint
     reviewed.expose(Collection(Titled, sort=["title", Review.stars]), query)
     with pytest.raises(ConfigurationError, match=complaint):
         reviewed.get("/v1/things", params={"sort": sort})
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_distinct_on_still_picks_by_the_selects_own_order(reviewed):
+    best = sa.select(Review).ext(distinct_on(Review.book_id))
+    best = best.order_by(Review.book_id, Review.stars.desc())
+    reviewed.expose(Collection(Stars, sort=["stars"]), best)
+    assert [review["stars"] for review in listed(reviewed, sort="stars")] == [3, 4, 5]
+
+
+def test_an_inherited_entity_lists_only_its_own_kind(library):
+    class Base(DeclarativeBase):
+        pass
+
+    class Work(Base):
+        __tablename__ = "works"
+        __mapper_args__ = {"polymorphic_on": "kind", "polymorphic_identity": "work"}  # noqa: RUF012
+        id: Mapped[int] = mapped_column(primary_key=True)
+        kind: Mapped[str]
+        title: Mapped[str]
+
+    class Poem(Work):
+        __mapper_args__ = {"polymorphic_identity": "poem"}  # noqa: RUF012
+
+    class Play(Work):
+        __tablename__ = "plays"
+        __mapper_args__ = {"polymorphic_identity": "play"}  # noqa: RUF012
+        id: Mapped[int] = mapped_column(sa.ForeignKey("works.id"), primary_key=True)
+
+    Base.metadata.create_all(library.surefoot.engine)
+    for kind, names in ((Work, "a"), (Poem, "bcd"), (Play, "efg")):
+        library.add([{"title": title} for title in names], kind)
+    for kind, expected in ((Work, "gfedcba"), (Poem, "dcb"), (Play, "gfe")):
+        path = f"/v1/{kind.__name__.lower()}s"
+        library.expose(Collection(Titled, sort=["title"]), sa.select(kind), path=path)
+        assert titles(listed(library, path, sort="title,desc")) == expected
+
+
+def test_a_sqlmodel_table_is_its_own_model(library):
+    class Base(sqlmodel.SQLModel, registry=sa.orm.registry()):
+        metadata = sa.MetaData()
+
+    class Hero(Base, table=True):
+        id: int | None = sqlmodel.Field(default=None, primary_key=True)
+        title: str
+
+    Hero.__table__.create(library.surefoot.engine)
+    library.add([{"title": title} for title in "bca"], Hero)
+    library.expose(Collection(Hero, sort=["title"], filter=["id"]), sqlmodel.select(Hero))
+    assert titles(listed(library, sort="title")) == "abc"
+    assert titles(listed(library, id=2)) == "c"

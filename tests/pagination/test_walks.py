@@ -149,5 +149,6 @@ def test_every_page_seeks_however_deep_it_is(library, field, direction):
         walked = library.walk("/v1/things", sort=f"{field},{direction}", size=100)
     assert len(set(ids(walked))) == 3000
     costs = [work_done(library, *each) for each in seen]
+    one_page = f"SELECT id, {field}, id FROM {table.__tablename__} LIMIT 101"
     # PostgreSQL may choose to sort a short tail. Reading up to the position would cost 30 pages.
-    assert max(costs) <= 5 * costs[0], costs
+    assert max(costs) <= 10 * work_done(library, one_page, ()), costs

@@ -77,6 +77,8 @@ class Batch(BaseModel, Generic[Item]):
             find_culprit(indexes[: len(indexes) // 2])
             find_culprit(indexes[len(indexes) // 2 :])
 
+        # A fault in what the handler added earlier must not be blamed on an item.
+        session.flush()
         everything = range(len(self.requests))
         try:
             with session.begin_nested():

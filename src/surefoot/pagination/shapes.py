@@ -40,7 +40,8 @@ def has_options(query: Select[Any]) -> bool:
 
 def unordered(query: Select[Any]) -> Select[Any]:
     # DISTINCT ON picks its rows by the select's own order.
-    return query.order_by(None) if query._order_by_clauses and not query._distinct else query
+    picks_by_order = query._distinct_on or query._pre_columns_clause is not None
+    return query.order_by(None) if query._order_by_clauses and not picks_by_order else query
 
 
 def inheriting(outer: Select[Any], query: Select[Any]) -> Any:

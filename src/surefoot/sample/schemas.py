@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from surefoot import Ulid
@@ -14,6 +14,13 @@ from .models import Status
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
+def _number(value: object) -> object:
+    """pydantic would read `true` as 1."""
+    if isinstance(value, bool | str):
+        raise ValueError("Input should be a number")
+    return value
+
+
 class NewWorklog(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, from_attributes=True)
 
@@ -22,7 +29,7 @@ class NewWorklog(BaseModel):
         None, examples=["Figures for the third quarter"]
     )
     status: Status = Status.OPEN
-    minutes: Annotated[int, Field(ge=0, le=2**31 - 1, strict=True)] | None = Field(
+    minutes: Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(_number)] | None = Field(
         None, examples=[45]
     )
     reference: Annotated[Text, Field(max_length=200)] | None = Field(None, examples=["TICKET-7"])

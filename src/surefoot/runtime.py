@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import random
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import cached_property
@@ -144,12 +145,14 @@ class Runtime:
 
 
 async def _cancel(tasks: set[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        # A second cancellation would cut short the clean-up that the first began.
-        if not task.cancelling():
-            task.cancel()
-    if tasks:
-        await asyncio.wait(tasks, timeout=_LONGEST_CLEAN_UP)
+    deadline = time.monotonic() + _LONGEST_CLEAN_UP
+    while tasks and time.monotonic() < deadline:
+        for task in tasks:
+            # A second cancellation would cut short the clean-up that the first began. A time-out
+            # that has just fired looks like a first, and is then withdrawn: hence the rounds.
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.wait(tasks, timeout=0.01)
 
 
 def _twin(lane: Lane) -> Lane:

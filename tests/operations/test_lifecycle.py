@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import create_engine, event, text
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from surefoot import Caller, OperationContext
+from surefoot import Caller, OperationContext, Surefoot
 from surefoot.testing import move_clock
 from tests.operations.conftest import eventually
 from tests.operations.shop import Note, Task
@@ -316,11 +316,12 @@ def test_a_database_that_keeps_failing_ends_it_after_four_attempts(postgres_url,
 
 
 def test_a_blocking_function_stops_at_its_next_query(shop):
-    ended = threading.Event()
+    began, ended = threading.Event(), threading.Event()
 
     @shop.surefoot.operation("endless")
     def endless(session) -> None:
         try:
+            began.set()
             while True:
                 with suppress(Exception):
                     session.execute(text("SELECT 1"))
@@ -330,8 +331,7 @@ def test_a_blocking_function_stops_at_its_next_query(shop):
 
     with shop.surefoot.open_sync_session() as session, session.begin():
         url = endless.start_sync(session, caller=Caller("ana")).status_url
-    eventually(lambda: shop.client.look(url)["status"] == "RUNNING")
-    eventually(lambda: any(t.name == "surefoot-operation" for t in threading.enumerate()))
+    eventually(began.is_set)
     shop.client.post(f"{url}:cancel")
     eventually(ended.is_set)
     assert shop.client.outcome(url)["status"] == "CANCELLED"
@@ -354,3 +354,26 @@ def test_after_commit_hooks_wait_for_the_real_commit(shop):
         with shop.surefoot.open_sync_session() as session:
             shop.client.outcome(hooked.start_sync(session, fails, caller=Caller("ana")).status_url)
     assert eventually(lambda: seen) == [["kept"]]
+
+
+@pytest.mark.anyio
+async def test_shutdown_stops_work_whose_own_timeout_has_just_fired(sqlite_url):
+    surefoot, stopped = Surefoot(sqlite_url), []
+
+    async def poll():
+        try:
+            while True:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(0):
+                        await asyncio.Event().wait()
+        finally:
+            stopped.append(True)
+
+    runtime = await surefoot._service.runtime()
+    # Begun a step apart, so that one of them is in the midst of its time-out.
+    for _ in range(3):
+        runtime.spawn(poll(), is_work=True)
+        await asyncio.sleep(0)
+    await runtime.stop_working()
+    assert len(stopped) == 3
+    await surefoot.aclose()

@@ -55,7 +55,7 @@ class Call:
 
     def stop(self) -> None:
         self._context._must_stop = True
-        if self._task is not None and not self._task.cancelling():
+        if self._task is not None:
             self._task.cancel()
 
     async def close(self) -> None:

@@ -124,8 +124,9 @@ class Operation:
 
     @cached_property
     def _input(self) -> TypeAdapter[Any]:
-        declared: Any = self._declared(self._input_name) if self._input_name else None
-        return TypeAdapter(GenericAlias(list, declared) if self.is_batch else declared)
+        declared = self._declared(self._input_name) if self._input_name else None
+        whole: Any = GenericAlias(list, declared) if self.is_batch else declared
+        return TypeAdapter(whole)
 
     @cached_property
     def _result(self) -> TypeAdapter[Any]:

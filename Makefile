@@ -16,6 +16,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
+	$(BIN)/surefoot check surefoot.sample.app:app --snapshot tests/openapi/sample.openapi.json
 
 bench: .venv-bench/.installed
 	$(BENCH_BIN)/python -m benchmarks $(ARGS)

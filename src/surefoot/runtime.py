@@ -23,6 +23,7 @@ from surefoot.storage.engines import with_own_pool
 from surefoot.storage.lane import Lane
 from surefoot.storage.leases import Leases
 from surefoot.storage.objects import ObjectStore
+from surefoot.storage.watchdog import keep_ending_abandoned
 from surefoot.telemetry import Telemetry
 
 _LONGEST_REAP_INTERVAL = 60.0
@@ -97,6 +98,9 @@ class Runtime:
                     await self.limiter.meter.start()
                 self.spawn(self.leases.keep_renewing())
                 self.spawn(self._keep_reaping())
+                if self.database.watchdog is not None:
+                    self.spawn(self.database.watchdog.keep_watching())
+                    self.spawn(keep_ending_abandoned(self.side_lane))
                 self.is_ready = True
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], *, is_work: bool = False) -> None:
@@ -159,5 +163,5 @@ def _twin(lane: Lane) -> Lane:
     engine = with_own_pool(lane.engine)
     if options := lane.engine.get_execution_options():
         engine = engine.execution_options(**options)
-    # An operation may idle in its transaction. Its lease is what bounds its locks.
+    # An operation may idle, or run a long statement. Its lease is what bounds its locks.
     return Lane(engine, lane.clock, writer=lane.writer, idle_limit=0, sessions=lane.sessions)

@@ -184,14 +184,15 @@ def test_concurrency_is_bounded_and_takes_no_connection_from_requests(postgres_u
     assert {shop.client.outcome(url)["status"] for url in urls} == {"SUCCEEDED"}
 
 
-def test_it_may_idle_in_its_transaction_longer_than_a_request(postgres_url, open_shop):
-    shop = open_shop(postgres_url, database_idle_timeout="1s")
+def test_it_may_idle_and_wait_for_a_statement_longer_than_a_request(postgres_url, open_shop):
+    shop = open_shop(postgres_url, database_idle_timeout="1s", database_timeout="2s")
 
     @shop.surefoot.operation("idle")
     async def idle(session: AsyncSession) -> None:
         session.add(Note(text="patient"))
         await session.flush()
         await asyncio.sleep(1.5)
+        await session.execute(text("SELECT pg_sleep(3)"))
 
     with shop.surefoot.open_sync_session() as session:
         url = idle.start_sync(session, caller=Caller("ana")).status_url

@@ -23,10 +23,6 @@ class Call:
         self._task: asyncio.Task[Any] | None = None
         self._thread: Future[Any] | None = None
 
-    @property
-    def is_running(self) -> bool:
-        return any(running and not running.done() for running in (self._task, self._thread))
-
     async def run(self, input: Any) -> Any:
         context, unit = self._context, self._unit
         context.check_cancelled()

@@ -197,8 +197,8 @@ class Job:
         return ended
 
     async def _hand_back(self, counted: bool, delay_ms: int = 0) -> None:
-        if self._call is not None and self._call.is_running:
-            await self._queue(operations.evict, self._worker)
+        # A function that was left behind, or a broken connection, may still hold its locks.
+        await self._queue(operations.evict, self._worker)
         await self._queue(operations.release, self.id, self._worker, counted, delay_ms)
 
     async def _watch(self) -> None:

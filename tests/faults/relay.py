@@ -84,6 +84,11 @@ class Relay:
                 self.links.remove(link)
 
 
+def is_commit(data):
+    """Whether these bytes are a PostgreSQL client's COMMIT, or the server's confirmation."""
+    return b"COMMIT\0" in data or b"COMMIT;" in data
+
+
 def _in_thread(function, *arguments):
     thread = threading.Thread(target=function, args=arguments, daemon=True)
     thread.start()

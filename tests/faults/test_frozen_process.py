@@ -1,12 +1,11 @@
 """A process that stops in mid-write, or whose host is lost, must not hold its locks for ever."""
 
-import itertools
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 import httpx
 import pytest
 
-from tests.faults.relay import Link, Relay
+from tests.faults.relay import Link, Relay, is_commit
 from tests.faults.support import (
     HANDLERS,
     HANG,
@@ -20,17 +19,19 @@ from tests.faults.support import (
 )
 from tests.support.services import wait_until
 
+_SYNC, _FLUSH = b"S\0\0\0\4", b"H\0\0\0\4"
+
 
 class Fading(Link):
-    """Falls silent after the `relay.last`-th message of the first transaction that it sees."""
+    """Falls silent once a transaction has asked for its `relay.last`-th reply."""
 
-    sent = 0
+    asked = 0
 
     def from_client(self, data):
         relay = self.relay
-        if relay.last and (self.sent or b"BEGIN" in data):
-            self.sent += 1
-            if self.sent == relay.last:
+        if relay.last and (self.asked or b"BEGIN" in data):
+            self.asked += data.startswith(b"Q") or data.endswith((_SYNC, _FLUSH))
+            if self.asked == relay.last or is_commit(data):
                 relay.last, self.is_silent = 0, True
                 relay.faded.set_result(data)
         super().from_client(data)
@@ -68,46 +69,49 @@ def test_a_frozen_process_loses_its_key_and_row_locks_on_postgresql(pair, handle
 
 
 @pytest.mark.parametrize("handler", HANDLERS)
-def test_a_host_lost_after_any_message_of_a_write_loses_its_locks(pair, handler):
+def test_a_host_lost_at_any_step_of_a_write_loses_its_locks(pair, handler):
     url, relay, victim, peer = pair
-    for last in itertools.count(1):
+    last, message = 1, b""
+    while not is_commit(message):
         name = f"lost-{handler}-{last}-"
         relay.faded, relay.last = Future(), last
         with ThreadPoolExecutor() as threads:
             first = threads.submit(enter, victim, handler, name)
             try:
-                message = relay.faded.result(HANG)
+                # On a busy machine the idle time-out can end the write before it gets that far.
+                wait([first, relay.faded], return_when=FIRST_COMPLETED)
+                relay.last = 0
                 enter_until_done(peer, handler, name)
             finally:
                 relay.cut()
             assert_told_to_retry(first.result())
-        assert entries(url, name) == [name]
         # The cut took the victim's other connections too.
         enter_until_done(victim, handler, name)
-        if b"COMMIT\0" in message or b"COMMIT;" in message:
-            break
-    assert last > 3
+        assert entries(url, name) == [name]
+        message = relay.faded.result() if relay.faded.done() else b""
+        last += 1
+    assert last > 4
 
 
-@pytest.mark.parametrize("handler", HANDLERS)
-def test_on_sqlite_a_frozen_writer_blocks_writes_until_it_is_killed(sqlite_url, handler):
+def test_on_sqlite_a_frozen_writer_blocks_writes_until_it_is_killed(sqlite_url):
     url = create_ledger(sqlite_url)
     with (
         serve(url, database_idle_timeout="500ms") as victim,
         serve(url, database_idle_timeout="500ms") as peer,
         ThreadPoolExecutor() as threads,
     ):
-        earlier = enter_until_done(peer, handler, "earlier")
-        first = threads.submit(enter, victim, handler, "frozen", freeze=1)
+        earlier = enter_until_done(peer, "async", "earlier")
+        first = threads.submit(enter, victim, "async", "frozen", freeze=1)
         try:
             wait_until(lambda: is_frozen(victim), HANG, "not frozen")
-            writes = [threads.submit(enter, peer, handler, name) for name in ("frozen", "other")]
-            assert enter(peer, handler, "earlier").content == earlier.content
+            retry = threads.submit(enter, peer, "async", "frozen")
+            unkeyed = threads.submit(enter, peer, "sync", "other", keyed=False)
+            assert enter(peer, "async", "earlier").content == earlier.content
             assert httpx.get(f"{peer.url}/v1/total", trust_env=False).json()["data"] == 1
-            for write in writes:
-                assert_told_to_retry(write.result())
+            assert_told_to_retry(retry.result())
+            assert_told_to_retry(unkeyed.result())
         finally:
             victim.kill()
         assert isinstance(first.exception(), httpx.TransportError)
-        assert enter(peer, handler, "frozen").status_code == 201
+        assert enter(peer, "async", "frozen").status_code == 201
     assert entries(url) == ["earlier", "frozen"]

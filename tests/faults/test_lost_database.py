@@ -3,7 +3,8 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import pytest
 
@@ -18,15 +19,18 @@ from tests.faults.support import (
     execute,
     serve,
 )
-from tests.support.services import Postgres
+from tests.support.services import PgBouncer, Postgres
 
 
-@pytest.fixture(scope="module")
-def service():
-    with Postgres(fsync=False) as postgres:
-        url = create_ledger(postgres.create_database())
-        with Relay(url) as relay, serve(relay.url, database_timeout="2s") as server:
-            yield url, postgres, relay, server
+@pytest.fixture(scope="module", params=["direct", "pgbouncer"])
+def service(request):
+    with ExitStack() as stack:
+        postgres = cluster = stack.enter_context(Postgres(fsync=False))
+        if request.param == "pgbouncer":
+            cluster = stack.enter_context(PgBouncer(postgres))
+        url = create_ledger(cluster.create_database())
+        relay = stack.enter_context(Relay(url))
+        yield url, postgres, relay, stack.enter_context(serve(relay.url, database_timeout="1s"))
 
 
 def signal_each(backends, number):
@@ -72,9 +76,12 @@ def test_a_database_that_does_not_answer_is_a_503_and_service_resumes(service, o
     prefix = outage.__name__
     for handler in HANDLERS:
         enter_until_done(server, handler, f"before-{prefix}-{handler}")
+    # A second request has to open a new connection, which after a failover succeeds.
+    handlers = HANDLERS * (1 if outage is failed_over else 2)
+    names = [f"{prefix}-{number}" for number in range(len(handlers))]
     with ThreadPoolExecutor() as threads, outage(postgres, relay):
-        for response in threads.map(lambda h: enter(server, h, f"{prefix}-{h}"), HANDLERS):
+        for response in threads.map(partial(enter, server), handlers, names):
             assert_told_to_retry(response)
-    for handler in HANDLERS:
-        enter_until_done(server, handler, f"{prefix}-{handler}")
-    assert entries(url, prefix) == [f"{prefix}-async", f"{prefix}-sync"]
+    for handler, name in zip(handlers, names, strict=True):
+        enter_until_done(server, handler, name)
+    assert entries(url, prefix) == names

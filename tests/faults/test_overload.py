@@ -3,8 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import islice
 
-import pytest
-
 from tests.faults.support import (
     HANDLERS,
     assert_told_to_retry,
@@ -16,27 +14,29 @@ from tests.faults.support import (
 )
 
 POOL = 15
-WRITES = 10 * POOL
+# Async and sync handlers have a pool each, and both are overloaded at once.
+WRITES = {f"{handler}-{n:03}": handler for handler in HANDLERS for n in range(10 * POOL)}
 
 
-@pytest.mark.parametrize("handler", HANDLERS)
-def test_overload_is_shed_with_503_and_the_service_recovers(database_url, handler, tmp_path):
+def test_overload_is_shed_with_503_and_the_service_recovers(database_url, tmp_path):
     url, gate = create_ledger(database_url), tmp_path / "gate"
-    names = [f"{number:03}" for number in range(WRITES)]
-    with serve(url, database_pool_size=POOL) as server, ThreadPoolExecutor(WRITES) as threads:
-        writes = [threads.submit(enter, server, handler, name, gate=gate) for name in names]
+    with serve(url, database_pool_size=POOL) as server, ThreadPoolExecutor(len(WRITES)) as threads:
+        writes = {
+            name: threads.submit(enter, server, handler, name, gate=gate)
+            for name, handler in WRITES.items()
+        }
         try:
-            # No write can finish yet, so whoever has no connection is refused without one.
-            for write in islice(as_completed(writes), WRITES - POOL):
+            # No write can finish yet, so these are refused rather than queued behind the rest.
+            for write in islice(as_completed(writes.values()), len(WRITES) - len(HANDLERS) * POOL):
                 assert_told_to_retry(write.result())
         finally:
             gate.touch()
-        answers = dict(zip(names, (write.result() for write in writes), strict=True))
-        served = [name for name in names if answers[name].status_code == 201]
+        served = [name for name, write in writes.items() if write.result().status_code == 201]
         assert served
         assert entries(url) == served
-        for name in set(names) - set(served):
-            assert_told_to_retry(answers[name])
-        list(threads.map(lambda name: enter_until_done(server, handler, name), names))
-        assert enter(server, handler, "after").status_code == 201
-    assert entries(url) == [*names, "after"]
+        for name in WRITES.keys() - served:
+            assert_told_to_retry(writes[name].result())
+        list(threads.map(lambda name: enter_until_done(server, WRITES[name], name), WRITES))
+        for handler in HANDLERS:
+            assert enter(server, handler, f"then-{handler}").status_code == 201
+    assert entries(url) == [*WRITES, "then-async", "then-sync"]

@@ -2,15 +2,20 @@
 
 import argparse
 import math
+import multiprocessing
 import secrets
 import sys
+import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from tests.torture.checker import Violation
-from tests.torture.deployment import BROKEN, SETUPS, Backends
+from tests.torture.deployment import BROKEN, SETUPS
 from tests.torture.faults import FAULTS
-from tests.torture.trial import Outcome, run_trial
+from tests.torture.trial import Outcome, run_trials
 
 _BY_NAME = {str(setup): setup for setup in (*SETUPS, BROKEN)}
 
@@ -19,28 +24,27 @@ def main(arguments: list[str] | None = None) -> int:
     options = _parse(arguments)
     setups = [_BY_NAME[name] for name in options.setup] or SETUPS
     print(f"seed {options.seed}", flush=True)
-    outcomes = []
-    with Backends() as backends:
-        for setup in setups:
-            print(f"running {setup}", file=sys.stderr, flush=True)
-            outcome = run_trial(
-                setup,
-                backends,
-                seed=options.seed,
-                writes=math.ceil(options.writes / len(setups)),
-                faults=math.ceil(options.faults / len(setups)),
-                kinds=options.kind,
-                logs=options.logs,
-            )
-            outcomes.append(outcome)
-    print(table(outcomes))
+    started, jobs = time.monotonic(), min(options.jobs, len(setups))
+    run = partial(
+        run_trials,
+        seed=options.seed,
+        writes=math.ceil(options.writes / len(setups)),
+        faults=math.ceil(options.faults / len(setups)),
+        kinds=options.kind,
+        logs=options.logs,
+    )
+    # Side by side, one set-up has the cores while another waits out a fault.
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as processes:
+        shares = processes.map(run, [setups[job::jobs] for job in range(jobs)])
+        outcomes = sorted(chain(*shares), key=lambda outcome: setups.index(outcome.setup))
+    print(f"\n{table(outcomes)}\n\n{time.monotonic() - started:.0f} s in all.")
     complaints = [line for outcome in outcomes for line in _complaints(outcome)]
     complaints += [
         f"{kind} never struck"
         for kind in options.kind
         if not any(outcome.bitten[kind] for outcome in outcomes)
     ]
-    print("", *complaints or ["No violation, and every fault bit."], sep="\n")
+    print(*complaints or ["No violation, and every fault bit."], sep="\n")
     return 1 if complaints else 0
 
 
@@ -93,6 +97,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--faults", type=int, default=300, help="in all (%(default)s)")
     add("--setup", **several, choices=_BY_NAME, help=f"default: all but {BROKEN}, which must fail")
     add("--kind", **several, choices=FAULTS, help="only these faults")
+    add("--jobs", type=_positive, default=2, help="set-ups at a time (%(default)s)")
     add("--logs", type=Path, help="a folder to keep the servers' and workers' logs in")
     return parser.parse_args(arguments)
 

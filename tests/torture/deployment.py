@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import NamedTuple
 
-from tests.faults.relay import Link, Relay
+from tests.faults.relay import Link, Relay, is_commit
 from tests.faults.support import execute
 from tests.support.server import Server
 from tests.support.services import S3, PgBouncer, Postgres, Redis
@@ -75,13 +75,13 @@ class CommitCutter(Link):
         relay = self.relay
         if relay.target_text and relay.target_text in data:
             self._is_marked = True
-        if self._is_marked and (b"COMMIT\0" in data or b"COMMIT;" in data):
+        if self._is_marked and is_commit(data):
             self._is_marked, self._is_doomed, relay.target_text = False, True, None
         super().from_client(data)
 
     def from_server(self, data):
         if self._is_doomed:
-            self.relay.commits_cut += b"COMMIT\0" in data
+            self.relay.commits_cut += is_commit(data)
             self.cut()
         else:
             super().from_server(data)

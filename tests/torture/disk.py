@@ -12,11 +12,15 @@ from pathlib import Path
 class Disk:
     """A small tmpfs where mounting is allowed; elsewhere, a limit on the size of files."""
 
+    _may_mount = os.geteuid() == 0
+
     def __enter__(self):
         self._directory = tempfile.TemporaryDirectory(prefix="surefoot-disk-")
         self.database = Path(self._directory.name, "bank.db")
         mount = ["mount", "-t", "tmpfs", "-o", "size=256m", "tmpfs", self._directory.name]
-        self.is_tmpfs = subprocess.run(mount, capture_output=True).returncode == 0
+        self.is_tmpfs = (
+            self._may_mount and not subprocess.run(mount, capture_output=True).returncode
+        )
         return self
 
     def __exit__(self, *exc_info):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -40,6 +41,11 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
 
 
+def run_trials(setups: list[Setup], **terms) -> list[Outcome]:
+    with Backends() as backends:
+        return [run_trial(setup, backends, **terms) for setup in setups]
+
+
 def run_trial(
     setup: Setup,
     backends: Backends,
@@ -51,7 +57,8 @@ def run_trial(
     logs: Path | None = None,
 ) -> Outcome:
     """`writes` is the least: the clients go on until the last fault is over."""
-    started, outcome = time.monotonic(), Outcome(setup)
+    print(f"running {setup}", file=sys.stderr, flush=True)
+    outcome = Outcome(setup)
     chance = random.Random(f"{seed} {setup}")
     kinds = [kind for kind in kinds_for(setup.database) if kind in kinds or not kinds]
     moments = sorted(chance.randrange(writes) for _ in range(faults))
@@ -75,7 +82,6 @@ def run_trial(
         "  leased, outcome unknown": sum(any(a.code == UNKNOWN for a in told) for told in answers),
         "  operations succeeded": books.operations.count("SUCCEEDED"),
         "  operations failed": books.operations.count("FAILED"),
-        "seconds": round(time.monotonic() - started),
     }
     return outcome
 
@@ -112,8 +118,7 @@ async def _drive(clients, injector, schedule, writes, chance, outcome) -> None:
             injecting = tasks.create_task(inject())
             for _ in range(CLIENTS):
                 tasks.create_task(clients.keep_paying(has_enough))
-        if not is_stuck():
-            await _audit(clients, chance)
+        await _audit(clients, chance)
     finally:
         clients.close()
 
@@ -124,6 +129,8 @@ async def _audit(clients: Clients, chance: random.Random) -> None:
 
     async def work():
         for transfer in queue:
+            if clients.given_up:
+                return
             if (
                 transfer.was_retried
                 or transfer.kind is not Kind.PLAIN

@@ -52,11 +52,12 @@ def _is_unstorable(error: BaseException, state: str) -> bool:
 
 
 def _is_unreachable(error: BaseException, state: str) -> bool:
+    # A server's last words, arriving out of turn, are an internal error to either driver.
     if isinstance(error, exc.DBAPIError):
         return error.connection_invalidated or (
-            isinstance(error, exc.OperationalError) and not state
+            isinstance(error, exc.OperationalError | exc.InternalError) and not state
         )
-    if isinstance(error, OSError):
+    if isinstance(error, OSError) or type(error).__name__ == "InternalClientError":
         return _raised_in_driver(error)
     return isinstance(error, exc.TimeoutError)
 

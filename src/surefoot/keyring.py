@@ -1,9 +1,11 @@
 """The keys that the service's one root secret derives. Stored data depends on these recipes."""
 
-import hmac
 import os
+from functools import lru_cache
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.hmac import HMAC
 
 from surefoot.caller import Caller
 
@@ -12,8 +14,11 @@ _NONCE_SIZE = 12
 
 def frame(*parts: str | bytes) -> bytes:
     """Join parts so that no two sequences give the same bytes."""
-    encoded = [p.encode(errors="surrogatepass") if isinstance(p, str) else p for p in parts]
-    return b"".join([b"%d:%b" % (len(part), part) for part in encoded])
+    framed = b""
+    for part in parts:
+        encoded = part if isinstance(part, bytes) else part.encode("utf-8", "surrogatepass")
+        framed += b"%d:%b" % (len(encoded), encoded)
+    return framed
 
 
 def seal(key: bytes, plain: bytes, context: bytes = b"") -> bytes:
@@ -28,15 +33,17 @@ def unseal(key: bytes, sealed: bytes, context: bytes = b"") -> bytes:
 
 class Keyring:
     def __init__(self, root: bytes) -> None:
-        self._keyed = hmac.new(root, digestmod="sha256")
+        self._keyed = HMAC(root, SHA256())
+        # The same few callers and addresses come again and again.
+        self.pseudonym = lru_cache(maxsize=4096)(self._pseudonym)
 
     def digest(self, purpose: str, *parts: str | bytes) -> bytes:
         """HMAC-SHA256. The purpose keeps digests made for different uses apart."""
         mac = self._keyed.copy()
         mac.update(frame(purpose, *parts))
-        return mac.digest()
+        return mac.finalize()
 
-    def pseudonym(self, purpose: str, *parts: str) -> str:
+    def _pseudonym(self, purpose: str, *parts: str) -> str:
         return self.digest(purpose, *parts)[:16].hex()
 
     def tenant(self, caller: Caller) -> str:

@@ -1,7 +1,7 @@
 """Admitting or refusing one request against all of its limits."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from surefoot.caller import Caller
 from surefoot.clock import Clock
@@ -12,6 +12,8 @@ from surefoot.ratelimit.algorithms import Algorithm
 from surefoot.ratelimit.limits import Limit
 from surefoot.ratelimit.meter import Change, Meter
 from surefoot.telemetry import Telemetry
+
+T = TypeVar("T")
 
 # How long, and for how many accounts, a process trusts what the store last told it.
 _MEMORY_SECONDS, _MEMORY_SIZE = 1.0, 10_000
@@ -63,6 +65,12 @@ def _counter(account: Account, span: str, limit: Limit, slot: int | str) -> str:
     return f"{{{account.subject}}}:{span}:{limit.window}:{slot}"
 
 
+def _remember(memory: dict[Account, T], account: Account, fact: T) -> None:
+    if len(memory) >= _MEMORY_SIZE:
+        memory.clear()
+    memory[account] = fact
+
+
 class Limiter:
     """Its methods give None where the store is down and requests are to go through."""
 
@@ -79,7 +87,8 @@ class Limiter:
         self._clock = clock
         self._telemetry = telemetry
         self._refuse_in_outage = refuse_in_outage
-        self._memory: dict[Account, tuple[float, Allowance]] = {}
+        self._refused: dict[Account, tuple[float, Allowance]] = {}
+        self._untouched: dict[Account, float] = {}
 
     async def admit(
         self, account: Account, route: str, *, unless_spent: Account | None = None
@@ -89,11 +98,9 @@ class Limiter:
         `unless_spent` must have room too. It is read in the same round trip, and not counted.
         """
         now = self._clock.now()
-        known = self._recall(account, now)
-        if known is not None:
-            if not known.allowed:
-                return known
-            del self._memory[account]
+        if self._refused and (refusal := self._recall(account, now)):
+            return refusal
+        self._untouched.pop(account, None)
         changes = self._changes(account, now, 1)
         reads = self._changes(unless_spent, now, 0) if unless_spent else []
         for _ in range(_MOST_TRIES):
@@ -103,10 +110,10 @@ class Limiter:
                 return None
             allowance = self._judge(account, now, counts, uncounted=0)
             other = self._note(unless_spent, now, counts[len(changes) :]) if unless_spent else None
-            if allowance.allowed and (other is None or other.allowed):
+            if allowance.allowed and other is None:
                 return allowance
             counts = await self.meter.add([(name, -added, life) for name, added, life in changes])
-            if unless_spent and other and not other.allowed:
+            if unless_spent and other:
                 return await self._refuse(unless_spent, other, route, now)
             # The first count may have held requests that another limit then refused.
             settled = self._judge(account, now, counts, uncounted=1) if counts else allowance
@@ -116,18 +123,18 @@ class Limiter:
         return allowance._replace(reset=now)
 
     async def peek(self, account: Account, route: str) -> Allowance | None:
-        """Say whether one more request would be admitted, without counting it."""
+        """Give the refusal that one more request would meet, if any, without counting it."""
         now = self._clock.now()
-        if (known := self._recall(account, now)) is not None:
-            return known
+        if self._refused and (refusal := self._recall(account, now)):
+            return refusal
+        if 0 <= now - self._untouched.get(account, 0) < _MEMORY_SECONDS:
+            return None
         counts = await self.meter.add(self._changes(account, now, 0))
         if counts is None:
             self._in_outage()
             return None
-        allowance = self._note(account, now, counts)
-        if not allowance.allowed:
-            return await self._refuse(account, allowance, route, now)
-        return allowance
+        refusal = self._note(account, now, counts)
+        return refusal and await self._refuse(account, refusal, route, now)
 
     def refusal(self, allowance: Allowance, route: str) -> ApiError:
         self._telemetry.count("ratelimit.refusals", route=route)
@@ -156,19 +163,19 @@ class Limiter:
         remaining, reset, quota = min(standings)
         return Allowance(remaining >= 0, quota, max(remaining, 0), -reset)
 
-    def _note(self, account: Account, now: float, counts: list[int]) -> Allowance:
-        """Judge counters that were only read. An untouched account needs no read for a while."""
+    def _note(self, account: Account, now: float, counts: list[int]) -> Allowance | None:
+        """The refusal in counters that were only read. Untouched ones need no read for a while."""
+        if not any(counts):
+            _remember(self._untouched, account, now)
+            return None
+        self._untouched.pop(account, None)
         allowance = self._judge(account, now, counts, uncounted=1)
-        if any(counts):
-            self._memory.pop(account, None)
-        else:
-            self._remember(account, allowance, now)
-        return allowance
+        return None if allowance.allowed else allowance
 
     async def _refuse(
         self, account: Account, allowance: Allowance, route: str, now: float
     ) -> Allowance:
-        self._remember(account, allowance, now)
+        _remember(self._refused, account, (now, allowance))
         _, limit, span = allowance.quota
         # Counted in the store, so that one worker warns rather than each.
         warnings = _counter(account, span, limit, f"warned:{int(now // limit.window)}")
@@ -183,16 +190,15 @@ class Limiter:
             )
         return allowance
 
-    def _remember(self, account: Account, allowance: Allowance, now: float) -> None:
-        if len(self._memory) >= _MEMORY_SIZE:
-            self._memory.clear()
-        self._memory[account] = (min(allowance.reset, now + _MEMORY_SECONDS), allowance)
-
     def _recall(self, account: Account, now: float) -> Allowance | None:
-        known = self._memory.get(account)
+        if (known := self._refused.get(account)) is None:
+            return None
+        refused_at, refusal = known
         # Bounded on both sides, because the clock may be set back.
-        is_fresh = known is not None and now < known[0] <= now + _MEMORY_SECONDS
-        return known[1] if known and is_fresh else None
+        if refused_at <= now < min(refusal.reset, refused_at + _MEMORY_SECONDS):
+            return refusal
+        del self._refused[account]
+        return None
 
     def _in_outage(self) -> None:
         if self._refuse_in_outage:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, TypeVar
 
+from pydantic_core import to_json
 from sqlalchemy.exc import DBAPIError
 
 from surefoot.errors import ConfigurationError, import_extra
@@ -137,7 +138,21 @@ class PostgresCounters:
 
 
 class RedisCounters:
-    """Each command names one key, and a name's `{tag}` keeps a caller on one node of a cluster."""
+    """A name's `{tag}` keeps a caller's counters on one node of a cluster."""
+
+    # One command for a whole batch: the client spends more time on a command than Redis does.
+    _ADD = b"""
+        local counts = {}
+        for n, change in ipairs(cjson.decode(ARGV[1])) do
+            if change[1] == 0 then
+                counts[n] = tonumber(redis.call('GET', KEYS[n]) or 0)
+            else
+                counts[n] = redis.call('INCRBY', KEYS[n], change[1])
+                redis.call('PEXPIRE', KEYS[n], change[2])
+            end
+        end
+        return counts
+    """
 
     def __init__(self, url: str) -> None:
         redis = import_extra("redis.asyncio", "redis")
@@ -153,11 +168,11 @@ class RedisCounters:
         except (ValueError, TypeError, redis.cluster.RedisClusterException):
             raise ConfigurationError(_BAD_URL) from None
         self._refused: type[Exception] = redis.AuthenticationError
-        self._ping = {"target_nodes": "primaries"} if cluster else {}
+        self._is_cluster = bool(cluster)
 
     async def connect(self) -> None:
         try:
-            await self._redis.ping(**self._ping)
+            await self._redis.ping(**{"target_nodes": "primaries"} if self._is_cluster else {})
         except TypeError:
             # An option that the client does not know is found only as it connects.
             raise ConfigurationError(_BAD_URL) from None
@@ -169,18 +184,19 @@ class RedisCounters:
             raise
 
     async def add(self, changes: Changes) -> Mapping[str, int]:
-        pipeline = self._redis.pipeline(transaction=False)
-        added = [name for name, (amount, _) in changes.items() if amount]
-        # Reads go last: of two racing requests, at least one then sees the other.
-        read = [name for name, (amount, _) in changes.items() if not amount]
-        for name in added:
-            pipeline.execute_command("INCRBY", f"surefoot:{name}", changes[name][0])
-        for name in read:
-            pipeline.execute_command("GET", f"surefoot:{name}")
-        for name in added:
-            pipeline.execute_command("PEXPIRE", f"surefoot:{name}", changes[name][1])
-        replies = await pipeline.execute()
-        return {name: int(reply or 0) for name, reply in zip(added + read, replies, strict=False)}
+        if not self._is_cluster:
+            return await self._add(changes)
+        by_tag: dict[str, dict[str, tuple[int, int]]] = {}
+        for name, change in changes.items():
+            by_tag.setdefault(name.partition("}")[0], {})[name] = change
+        groups = await asyncio.gather(*map(self._add, by_tag.values()))
+        return {name: count for group in groups for name, count in group.items()}
+
+    async def _add(self, changes: Changes) -> dict[str, int]:
+        keys = [f"surefoot:{name}" for name in changes]
+        amounts = to_json(list(changes.values()))
+        counts = await self._redis.execute_command("EVAL", self._ADD, len(keys), *keys, amounts)
+        return dict(zip(changes, counts, strict=True))
 
     async def reap(self) -> int:
         """Redis expires its keys itself."""

@@ -40,9 +40,8 @@ class Counting:
             return
         if failures := self._account(self._by_address("failures", origin), None):
             self._failures = failures
-            allowance = await self._limiter.peek(failures, self.template)
-            if allowance is not None and not allowance.allowed:
-                self._conclude(failures, allowance)
+            if refusal := await self._limiter.peek(failures, self.template):
+                self._conclude(failures, refusal)
 
     async def count(self, caller: Caller | None, realm: str = "") -> None:
         self.is_due = False

@@ -145,38 +145,36 @@ class Surefoot:
         it is never twice. A `derived_key` parameter gets a key to pass on. A repeat returns the
         stored result, and a refusal is an `ApiError`.
         """
-        call = KeyedCall(function, terms, self._service.commit_on_success)
-        result = await call.begin(await self._service.runtime(), is_async=True)
-        if result is None:
-            try:
+        call = KeyedCall(self._service, function, terms)
+        try:
+            if (result := await call.begin(is_async=True)) is None:
                 try:
                     value = await call.invoke()
                 except Exception as error:
-                    result = await call.fail(error)
+                    result = await call.finish(None, error)
                 else:
-                    result = await call.succeed(value)
-            finally:
-                await call.close()
+                    result = await call.finish(value, None)
+        finally:
+            await call.close()
         return call.value(result)  # type: ignore[no-any-return]
 
     def run_once_sync(self, function: Callable[..., T], **terms: Unpack[Terms]) -> T:
         """`run_once` for blocking code. The function runs in the calling thread."""
         if inspect.iscoroutinefunction(function):
             raise TypeError("This function is async; use `await surefoot.run_once(...)`.")
-        service, wait_for = self._service, self._service.portal.call
-        call = KeyedCall(function, terms, service.commit_on_success)
+        call, wait_for = KeyedCall(self._service, function, terms), self._service.portal.call
         try:
             # Inside the `try`, as a signal handler may raise while this thread waits.
-            result = wait_for(call.begin(wait_for(service.runtime()), is_async=False))
-            if result is None:
+            if (result := wait_for(call.begin(is_async=False))) is None:
                 try:
                     value = contextvars.copy_context().run(call.invoke)
                 except Exception as error:
-                    result = wait_for(call.fail(error))
+                    result = wait_for(call.finish(None, error))
                 else:
-                    result = wait_for(call.succeed(value))
+                    result = wait_for(call.finish(value, None))
         finally:
-            wait_for(call.close())
+            if call.is_open:
+                wait_for(call.close())
         return call.value(result)  # type: ignore[no-any-return]
 
     async def hit(self, principal: Caller | str, name: str, limits: Written) -> RateLimitStatus:

@@ -30,9 +30,10 @@ class Portal:
         outcome = asyncio.run_coroutine_threadsafe(coroutine, loop)
         try:
             return outcome.result()
-        finally:
+        except BaseException:
             # A signal handler may raise here. The caller's clean-up must follow the step.
             wait([outcome], timeout=_LONGEST_STEP)
+            raise
 
     def stop(self) -> None:
         with self._lock:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from surefoot.errors import Registry
+from surefoot.idempotency.lookups import Lookups
 from surefoot.idempotency.twins import Twins
 from surefoot.idempotency.vault import Vault
 from surefoot.keyring import Keyring
@@ -50,6 +51,7 @@ class Runtime:
         self.lane = self.session_lane(use_async)
         self.side_lane = database.make_side_lane(self.lane)
         self.twins = Twins()
+        self.lookups = Lookups(database.sqlite_reader if database.on_sqlite else self.side_lane)
         self.leases = Leases(self.side_lane, settings.idempotency_lease)
         objects = settings.object_store
         self.vault = Vault(ObjectStore(objects, self.clock, telemetry) if objects else None)
@@ -126,7 +128,12 @@ class Runtime:
         await self.stop_working()
         await _cancel(self._tasks)
         opened = [vars(self).get(name) for name in ("side_lane", "queue_lane", "async_lane")]
-        lanes = {*opened, *self._operation_lanes.values(), vars(self.database).get("sync_lane")}
+        lanes = {
+            *opened,
+            self.lookups.lane,
+            *self._operation_lanes.values(),
+            vars(self.database).get("sync_lane"),
+        }
         # A store that hangs must not hold up the shutdown.
         with suppress(Exception):
             async with asyncio.timeout(3):

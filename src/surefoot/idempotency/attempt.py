@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# A unique violation, or above READ COMMITTED a serialization failure.
+_MET_A_TWIN = ("23505", "SQLITE_CONSTRAINT_UNIQUE", "40001")
+
 
 class Ending(Enum):
     SUCCESS = auto()
@@ -56,7 +59,7 @@ class Attempt(ABC):
         self._runtime, self._unit = runtime, unit
         self._scope = request.key.scope
         self._line: Line | None = None
-        self._has_turn = False
+        self._has_turn = self._is_new = False
         # The owner whose unfinished record this attempt may replace.
         self._fence: str | None = None
 
@@ -71,12 +74,15 @@ class Attempt(ABC):
         # Only a record read or written during the wait is fresh enough to share.
         if line.finished is not None and line.finished is not finished_earlier:
             return await self._replay(line.finished)
-        pause = 0.005
+        lookups, pause = self._runtime.lookups, 0.005
+        if self._has_turn and (record := await lookups.find(self._scope)) and record.is_replayable:
+            return await self._replay(record)
         while self._has_turn:
             self._unit.hold()
             locked, record = await self._unit.run(records.claim, self._scope)
-            if record is not None and record.state == State.DONE and record.expires_in > 0:
+            if record is not None and record.is_replayable:
                 return await self._replay(record)
+            lookups.last_was_replay, self._is_new = False, record is None
             if await self._is_free(record) and locked and await self._take():
                 return None
             await self._unit.step_aside()
@@ -129,6 +135,7 @@ class Attempt(ABC):
         return True
 
     async def _replay(self, record: Record) -> Result:
+        self._runtime.lookups.last_was_replay = True
         self._share(record)
         await self._unit.release()
         self._check_same_request(record)
@@ -138,7 +145,7 @@ class Attempt(ABC):
 
     async def _replay_winner(self) -> Result | None:
         record = await self._alone(records.find, self._scope)
-        if record is not None and record.state == State.DONE and record.expires_in > 0:
+        if record is not None and record.is_replayable:
             return await self._replay(record)
         return None
 
@@ -159,6 +166,16 @@ class Attempt(ABC):
             return await self._unit.lane.transact(function, *args)
         finally:
             await self._unit.release()
+
+    def _save(self, connection: ManagedConnection, record: Record) -> bool:
+        """Write the record and commit, unless another attempt's stands."""
+        if self._is_new:
+            records.insert_and_commit(connection, self._scope, record)
+        elif records.save(connection, self._scope, record, self._fence):
+            connection.commit_for_real()
+        else:
+            return False
+        return True
 
     def _share(self, record: Record) -> None:
         if self._line is not None:
@@ -187,15 +204,10 @@ class Transactional(Attempt):
             # conflict. So may one at an isolation level whose snapshot precedes the lock.
             return await self._replay_winner() if result.status == 409 else None
         record = await self._seal(result)
-
-        def save(connection: ManagedConnection) -> bool:
-            return records.save(connection, self._scope, record, self._fence)
-
         try:
-            saved = await self._unit.commit(save)
+            saved = await self._unit.commit(lambda connection: self._save(connection, record))
         except Exception as error:
-            # Above READ COMMITTED, meeting a twin's record is a serialization failure.
-            if error_state(error) == "40001" and (winner := await self._replay_winner()):
+            if error_state(error) in _MET_A_TWIN and (winner := await self._replay_winner()):
                 return winner
             raise
         if not saved:
@@ -222,12 +234,12 @@ class Leased(Attempt):
         try:
             if self.will_store(ending):
                 record = (await self._seal(result))._replace(owner=self._owner)
-                if await self._alone(records.save, self._scope, record, self._owner):
+                if await self._alone(records.settle, self._scope, record):
                     self._share(record)
                     return None
             else:
-                settle = records.free if ending is Ending.REFUSAL else records.doubt
-                await self._alone(settle, self._scope, self._owner)
+                conclude = records.free if ending is Ending.REFUSAL else records.doubt
+                await self._alone(conclude, self._scope, self._owner)
                 return None
         except Exception as error:
             # The work is done whatever the table says, so its caller hears the truth.
@@ -256,8 +268,11 @@ class Leased(Attempt):
         _, request_hash, ttl, _ = self.request
         lease = self._runtime.leases.duration_ms
         claim = Record(request_hash, State.RUNNING, int(ttl * 1000), self._owner, lease)
-        saved = await self._unit.run(records.save, self._scope, claim, self._fence)
-        if saved:
-            await self._unit.run(ManagedConnection.commit_for_real)
-        await self._unit.release()
-        return saved
+        try:
+            return await self._unit.run(self._save, claim)
+        except Exception as error:
+            if error_state(error) in _MET_A_TWIN:
+                return False
+            raise
+        finally:
+            await self._unit.release()

@@ -23,7 +23,7 @@ from surefoot.storage.faults import explain
 from surefoot.storage.unit import Unit
 
 if TYPE_CHECKING:
-    from surefoot.runtime import Runtime
+    from surefoot.service import Service
 
 
 class Terms(TypedDict):
@@ -59,13 +59,14 @@ def check_use_case(use_case: str | None) -> str:
 
 class KeyedCall:
     """The steps around one call. The async and the blocking entry points differ only in how
-    they reach them: `begin`, the function itself unless that gave a result, then `finish`.
+    they reach them: `begin`, then, unless that gave a result, `invoke` and `finish`.
     """
 
     _attempt: Attempt
-    _has_begun = False
+    # Whether there is anything for `close` to do.
+    is_open = False
 
-    def __init__(self, function: Callable[..., Any], terms: Terms, commit_on_success: bool) -> None:
+    def __init__(self, service: "Service", function: Callable[..., Any], terms: Terms) -> None:
         for unknown in terms.keys() - Terms.__annotations__.keys():
             raise TypeError(f"run_once() has no argument named {unknown}.")
         if "payload" not in terms:
@@ -73,7 +74,7 @@ class KeyedCall:
         self._caller = as_caller(terms.get("principal"))
         self._use_case = check_use_case(terms.get("use_case"))
         self._key = check_key(terms.get("key", ""))
-        self._function, self._terms, self._commit_on_success = function, terms, commit_on_success
+        self._service, self._function, self._terms = service, function, terms
         signature = inspect.signature(function)
         self._wants = signature.parameters
         returns = signature.return_annotation
@@ -81,7 +82,8 @@ class KeyedCall:
             returns = _evaluate(returns, function)
         self._returns = _adapter(Any if returns is signature.empty else returns)
 
-    async def begin(self, runtime: "Runtime", is_async: bool) -> Result | None:
+    async def begin(self, is_async: bool) -> Result | None:
+        runtime = await self._service.runtime()
         terms, payload = self._terms, self._terms["payload"]
         try:
             ttl = parse_ttl(terms["ttl"]) if "ttl" in terms else runtime.settings.idempotency_ttl
@@ -97,7 +99,7 @@ class KeyedCall:
         self._unit = unit = Unit(runtime.session_lane(is_async) if has_session else runtime.lane)
         transactional = has_session and not terms.get("outside_effects")
         self._attempt = (Transactional if transactional else Leased)(runtime, request, unit)
-        self._has_begun, self._is_async, runs = True, is_async, False
+        self.is_open, self._is_async, runs = True, is_async, False
         try:
             with _explained():
                 stored = await self._attempt.begin()
@@ -128,17 +130,23 @@ class KeyedCall:
             raise TypeError("This function is not async; use `surefoot.run_once_sync(...)`.")
         return value
 
-    async def succeed(self, value: Any) -> Result:
+    async def finish(self, value: Any, error: Exception | None) -> Result:
+        try:
+            return await (self._succeed(value) if error is None else self._fail(error))
+        finally:
+            await self.close()
+
+    async def _succeed(self, value: Any) -> Result:
         try:
             result = Result(200, self._returns.dump_json(value, by_alias=True, round_trip=True))
             self.value(result)
-            await self._unit.settle_changes(self._commit_on_success)
+            await self._unit.settle_changes(self._service.commit_on_success)
         except Exception as error:
-            return await self.fail(error)
+            return await self._fail(error)
         with _explained():
             return await self._attempt.finish(Ending.SUCCESS, result) or result
 
-    async def fail(self, error: Exception) -> Result:
+    async def _fail(self, error: Exception) -> Result:
         """Record the failure and raise it, unless another attempt's result stands."""
         failure = self._runtime.errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
         on_purpose = isinstance(error, ApiError) and not isinstance(error, Outage)
@@ -151,8 +159,9 @@ class KeyedCall:
         return winner
 
     async def close(self) -> None:
-        if not self._has_begun:
+        if not self.is_open:
             return
+        self.is_open = False
         try:
             await self._unit.close()
         finally:

@@ -7,7 +7,7 @@ what lets an app keep its own session class and its own `commit()` calls.
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import wraps
@@ -18,6 +18,7 @@ from sqlalchemy.pool import reset_rollback
 from sqlalchemy.util import await_
 
 from surefoot.errors import Outage
+from surefoot.storage.drivers import Rows
 from surefoot.storage.engines import PATIENCE
 from surefoot.storage.sql import Sql
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from surefoot.storage.lane import Lane
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+T = TypeVar("T")
 
 _LEADING_NOISE = r"(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*+"
 _CHANGES_ROWS = re.compile(
@@ -34,7 +36,7 @@ _CHANGES_ROWS = re.compile(
 )
 _ONLY_READS = re.compile(_LEADING_NOISE + r"(?:select|with|pragma|explain)\b", re.I | re.DOTALL)
 _ENDS_TRANSACTION = re.compile(r"\s*(?:commit|end|rollback|abort)(?:\s+\w+)?[\s;]*$", re.I)
-_RETAKE_LOCK = Sql("SELECT pg_try_advisory_xact_lock(:lock)")
+TRY_LOCK = Sql("SELECT pg_try_advisory_xact_lock(:lock)")
 
 
 @dataclass(slots=True)
@@ -49,6 +51,7 @@ class TransactionState:
     lock: int | None = None
     # Milliseconds that PostgreSQL lets the writing transaction idle; 0 is for ever.
     idle_limit: int = 0
+    is_handlers: bool = False
     patience: float = PATIENCE
     changed: bool = False
     committed: bool = False
@@ -103,38 +106,53 @@ class ManagedConnection(Connection):
     def on_sqlite(self) -> bool:
         return self.lane.writer is not None
 
-    def run(self, sql: Sql, **parameters: Any) -> Sequence[Sequence[Any]]:
+    def run(self, sql: Sql, **parameters: Any) -> Rows:
         """Run a statement of the library's. If it fails, the whole transaction is gone."""
         if sql.writes and self.on_sqlite:
             self.begin_writing()
-        statement, order = sql.compile(self.dialect)
         parameters["skew"] = self.lane.clock.skew_ms
-        values = parameters if order is None else [parameters[name] for name in order]
-        return self._run_on_driver(statement, values)
+        return self._run_on_driver(*sql.bind(self.dialect, parameters))
 
-    def begin_writing(self, *, bounded: bool = False) -> None:
-        """On SQLite, become the one writer. On PostgreSQL, bound how long locks can be held.
-
-        `bounded` says that the caller's next statement sets that bound itself.
-        """
+    def begin_writing(self) -> None:
+        """On SQLite, become the one writer. On PostgreSQL, bound how long locks can be held."""
         if self._writing:
             return
-        state, writer = self.state, self.lane.writer
-        if writer is not None:
-            if self.lane.is_async:
-                self._holds_writer = await_(writer.enter(state.patience))
-            else:
-                self._holds_writer = writer.enter_blocking(state.patience)
-            if not self._holds_writer:
-                raise Outage("SQLite's writer stayed busy")
+        if self._take_writer():
             self._run_on_driver("BEGIN IMMEDIATE")
-        elif not bounded:
-            self._run_on_driver(
-                f"SET LOCAL idle_in_transaction_session_timeout = {state.idle_limit:d}"
-            )
-            if state.lock is not None:
-                self.run(_RETAKE_LOCK, lock=state.lock)
+        else:
+            limit = self.state.idle_limit
+            script = f"SET LOCAL idle_in_transaction_session_timeout = {limit:d}"
+            if limit and self.state.is_handlers:
+                # The lock that a claim takes anyway. It tells the watchdog whose transaction it is.
+                script += "; LOCK TABLE surefoot.idempotency_keys IN ACCESS SHARE MODE"
+            self._on_driver(self.lane.driver.begin_and_run, script, None)
+            if self.state.lock is not None:
+                self.run(TRY_LOCK, lock=self.state.lock)
         self._writing = True
+
+    def begin_and_test(self, sql: Sql, **parameters: Any) -> bool:
+        """`begin_writing` and a query in one trip. On PostgreSQL the query sets the bound."""
+        if self._writing:
+            return bool(self.run(sql, **parameters))
+        self._take_writer()
+        self._writing = True
+        return self._on_driver(self.lane.driver.begin_and_test, sql, parameters)
+
+    def run_and_commit(self, sql: Sql, **parameters: Any) -> None:
+        """A last statement and the real COMMIT in one trip."""
+        if self.on_sqlite:
+            self.begin_writing()
+        parameters["skew"] = self.lane.clock.skew_ms
+        self._on_driver(self.lane.driver.run_and_commit, sql, parameters)
+        self._ended()
+
+    def run_alone(self, sql: Sql, **parameters: Any) -> bool:
+        """On a fresh connection: one statement, committed. Says whether it returned a row."""
+        self._take_writer()
+        parameters["skew"] = self.lane.clock.skew_ms
+        returned = self._on_driver(self.lane.driver.run_alone, sql, parameters)
+        self._ended()
+        return returned
 
     @_watched
     def commit_for_real(self) -> None:
@@ -267,20 +285,28 @@ class ManagedConnection(Connection):
             self._has_savepoint = self._savepoint_current = True
         self._unmarked_work = True
 
+    def _take_writer(self) -> bool:
+        if (writer := self.lane.writer) is None:
+            return False
+        if self.lane.is_async:
+            self._holds_writer = await_(writer.enter(self.state.patience))
+        else:
+            self._holds_writer = writer.enter_blocking(self.state.patience)
+        if not self._holds_writer:
+            raise Outage("SQLite's writer stayed busy")
+        return True
+
+    def _run_on_driver(self, statement: str, values: Any = ()) -> Rows:
+        return self._on_driver(self.lane.driver.run, statement, values)
+
     @_watched
-    def _run_on_driver(self, statement: str, values: Any = ()) -> Sequence[Sequence[Any]]:
+    def _on_driver(self, send: Callable[..., T], statement: Sql | str, values: Any) -> T:
         self._refuse_if_lost()
         connection = self.connection
         try:
-            if self.dialect.driver == "aiosqlite":
-                # One trip to the connection's thread, where a cursor makes four.
-                driver: Any = connection.driver_connection
-                return await_(driver.execute_fetchall(statement, values))  # type: ignore[no-any-return]
-            cursor = connection.cursor()
-            cursor.execute(statement, values)
-            return cursor.fetchall() if cursor.description else ()
+            return send(connection, statement, values)
         except BaseException as error:
-            self._fail(error, statement)
+            self._fail(error, str(statement))
             raise
 
     def _fail(self, error: BaseException, statement: str) -> None:
@@ -358,16 +384,3 @@ class DeferredHooks:
 
     def fire(self) -> None:
         self._listeners(self._session)
-
-
-def remember_versioned(session: Any, found: list[Any], most: int = 16) -> None:
-    """Collect the first versioned rows that a session loads or inserts; it holds them weakly."""
-
-    def note(_session: Any, state: Any) -> None:
-        if state.mapper.version_id_col is not None and len(found) < most:
-            found.append(state.obj())
-
-    dispatch = session.dispatch
-    # event.listen() would cost a request more than the rest of its ETag.
-    dispatch.loaded_as_persistent.for_modify(dispatch).listeners.append(note)
-    dispatch.pending_to_persistent.for_modify(dispatch).listeners.append(note)

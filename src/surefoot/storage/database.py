@@ -69,6 +69,11 @@ class Database:
         return self._lane(engine, None)
 
     @cached_property
+    def sqlite_reader(self) -> Lane:
+        """A connection that no handler can be holding."""
+        return self._lane(make_engine(self.url, is_async=False, pool_size=2), self._writer)
+
+    @cached_property
     def _side_file(self) -> Lane:
         url = self.url.set(database=f"{self.url.database}-surefoot")
         engine = make_engine(url, is_async=False, pool_size=4)

@@ -14,6 +14,7 @@ from sqlalchemy.util import await_
 
 from surefoot.errors import ConfigurationError, import_extra
 from surefoot.quantities import bare
+from surefoot.storage import lean_sqlite
 
 # How long a request waits for a connection or for SQLite's writer before it is told to retry.
 PATIENCE = 5.0
@@ -64,6 +65,7 @@ def make_engine(url: URL, *, is_async: bool, pool_size: int) -> Engine:
     arguments: dict[str, Any] = {}
     if backend == "sqlite":
         url = url.set(drivername="sqlite+aiosqlite" if is_async else "sqlite")
+        arguments = {"async_creator_fn": lean_sqlite.connect} if is_async else {}
     elif is_async and driver != "psycopg" and url.query.keys() <= _ASYNCPG_OPTIONS:
         import_extra("asyncpg", "postgres")
         # As a DSN, asyncpg reads libpq's options itself. SQLAlchemy caches statements for it.

@@ -17,6 +17,7 @@ from sqlalchemy.util import greenlet_spawn
 
 from surefoot.clock import Clock
 from surefoot.storage.connection import ManagedConnection, TransactionState
+from surefoot.storage.drivers import driver_for
 from surefoot.storage.turnstile import Turnstile
 from surefoot.storage.watchdog import Watchdog
 
@@ -43,6 +44,7 @@ class Lane:
         self.idle_limit_ms = int(idle_limit * 1000)
         self.sessions = sessions
         self.watchdog = watchdog
+        self.driver = driver_for(engine.dialect)
         self.is_async = engine.dialect.is_async
         capacity = _capacity(engine)
         if not self.is_async:

@@ -14,7 +14,11 @@ from sqlalchemy.orm import Session
 
 from surefoot.errors import ApiError, ConfigurationError, Outage
 from surefoot.logs import logger
-from surefoot.storage.connection import DeferredHooks, ManagedConnection, session_is_over
+from surefoot.storage.connection import (
+    DeferredHooks,
+    ManagedConnection,
+    session_is_over,
+)
 from surefoot.storage.engines import PATIENCE
 from surefoot.storage.lane import Lane
 
@@ -28,10 +32,18 @@ class _UnitEngine(Engine):
         engine = unit.lane.engine
         vars(self).update(vars(engine))
         self.pool, self._has_events = engine.pool, engine._has_events
-        self._unit = unit
+        self._lane, self._state = unit.lane, unit.state
+        self.unit: Unit | None = unit
+        self.pinned: ManagedConnection | None = None
 
     def connect(self) -> ManagedConnection:
-        return self._unit.connection()
+        if self._state.closed:
+            raise session_is_over()
+        if not self._state.held:
+            return ManagedConnection(self, self._lane, self._state)
+        if self.pinned is None:
+            self.pinned = ManagedConnection(self, self._lane, self._state)
+        return self.pinned
 
 
 class Unit:
@@ -42,10 +54,10 @@ class Unit:
         self.state = lane.new_state()
         # The request or operation that the unit serves.
         self.origin: Any = None
+        self.versioned_rows: list[Any] | None = None
         self.sync_session: Session | None = None
         self._session: Session | AsyncSession | None = None
-        self._engine: Engine = _UnitEngine(self)
-        self._pinned: ManagedConnection | None = None
+        self._engine = _UnitEngine(self)
         self._hooks: DeferredHooks | None = None
         self._has_place = False
 
@@ -65,18 +77,12 @@ class Unit:
         return self._session
 
     def connection(self) -> ManagedConnection:
-        if self.state.closed:
-            raise session_is_over()
-        if not self.state.held:
-            return ManagedConnection(self._engine, self.lane, self.state)
-        if self._pinned is None:
-            self._pinned = ManagedConnection(self._engine, self.lane, self.state)
-        return self._pinned
+        return self._engine.connect()
 
     async def reserve(self) -> None:
         """Queue for one of the pool's connections."""
         # One who has a connection already must not queue behind those who wait for it.
-        if self._has_place or self._pinned or self._session_connection():
+        if self._has_place or self._engine.pinned or self._session_connection():
             return
         started = time.monotonic()
         self._has_place = await self.lane.places.enter(PATIENCE)
@@ -87,12 +93,12 @@ class Unit:
     def hand_to_handler(self, *, eager: bool) -> None:
         """What authentication did with the session is not the handler's doing."""
         state = self.state
-        state.eager = eager
+        state.eager, state.is_handlers = eager, True
         state.changed = state.committed = state.rolled_back = False
 
     def hold(self) -> None:
         """From now on `commit()` only marks. A transaction that is open carries on."""
-        self._pinned = self._pinned or self._session_connection()
+        self._engine.pinned = self._engine.pinned or self._session_connection()
         self.state.held = True
         self._defer_hooks()
 
@@ -119,7 +125,7 @@ class Unit:
     async def commit(self, record: Callable[[ManagedConnection], bool] | None = None) -> bool:
         """Commit the marked work together with `record`, or neither if that returns False."""
         try:
-            if record is None and self._pinned is None and not self.state.committed:
+            if record is None and self._engine.pinned is None and not self.state.committed:
                 self._let_go()
                 return True
             return await self._call(self._commit, record)
@@ -128,15 +134,19 @@ class Unit:
 
     async def step_aside(self) -> None:
         """Give the connection back before a wait, keeping what authentication has written."""
-        if self.state.changed and (connection := self._pinned or self._session_connection()):
+        if self.state.changed and (connection := self._engine.pinned or self._session_connection()):
             await self._call(connection.commit_for_real)
             self.state.changed = False
         await self.release()
 
     async def release(self) -> None:
         """End the transaction and give the connection back. Loaded objects stay usable."""
+        session = self.sync_session
+        if not (self.state.held or self._has_place or (session and session.in_transaction())):
+            self.state.eager = False
+            return
         try:
-            if self._pinned or self._session_connection(any_bind=True):
+            if self._engine.pinned or self._session_connection(any_bind=True):
                 # In a cancelled scope every await fails, and the connection would never go back.
                 with anyio.CancelScope(shield=True):
                     await self._call(self._let_go)
@@ -147,6 +157,8 @@ class Unit:
 
     async def close(self) -> None:
         self.state.closed = True
+        # Both point back here, and a cycle would leave each request to the garbage collector.
+        self._engine.unit = self.origin = None
         # A cancelled handler's thread may be inside a method of the session.
         with suppress(IllegalStateChangeError):
             await self.release()
@@ -157,7 +169,7 @@ class Unit:
         hooks = self._hooks if self.state.committed else None
         try:
             self._end_session_transaction()
-            if record is not None or self._pinned is not None:
+            if record is not None or self._engine.pinned is not None:
                 connection = self.connection()
                 connection.discard_unmarked_work()
                 if record is not None and not record(connection):
@@ -173,7 +185,7 @@ class Unit:
         return True
 
     def _let_go(self) -> None:
-        pinned, self._pinned = self._pinned or self._session_connection(), None
+        pinned, self._engine.pinned = self._engine.pinned or self._session_connection(), None
         self.state.held = self.state.eager = False
         self.state.lock = None
         if self._hooks is not None:
@@ -188,8 +200,8 @@ class Unit:
     def _end_session_transaction(self) -> None:
         # close(), unlike rollback(), expires nothing: the caller's row must stay readable.
         session = self.sync_session
-        while session and (inner := session.get_nested_transaction() or session.get_transaction()):
-            inner.close()
+        while session and (outer := session.get_transaction()):
+            (session.get_nested_transaction() or outer).close()
 
     def _session_connection(self, any_bind: bool = False) -> Any:
         transaction = self.sync_session and self.sync_session.get_transaction()
@@ -222,7 +234,7 @@ class Unit:
 
 def unit_of(session: Session) -> Unit | None:
     """None for a session that is not the library's."""
-    return session.bind._unit if isinstance(session.bind, _UnitEngine) else None
+    return session.bind.unit if isinstance(session.bind, _UnitEngine) else None
 
 
 def _refuse_other_binds(session: Any) -> Any:

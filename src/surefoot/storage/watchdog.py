@@ -16,11 +16,15 @@ if TYPE_CHECKING:
 
 # asyncpg waits for the server between preparing a statement and running it. A client lost just
 # then counts as active, so idle_in_transaction_session_timeout would never free its locks.
+# Its lock on the table of keys tells it from the other clients of the database.
 _END_ABANDONED = Sql("""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = session_user
         AND state = 'active' AND wait_event = 'ClientRead' AND query !~* '^[[:space:]]*copy'
         AND state_change < clock_timestamp() - CAST(:limit AS bigint) * interval '1 ms'
+        AND pid IN (
+            SELECT pid FROM pg_locks WHERE relation = CAST('surefoot.idempotency_keys' AS regclass)
+        )
 """)
 
 

@@ -102,7 +102,8 @@ def require_precondition(exchange: "Exchange", plan: "ApiPlan") -> Precondition 
         raise ApiError("PRECONDITION_FAILED", "This route cannot evaluate If-Match.")
     precondition = Precondition(exchange)
     for unit in exchange.handler_units:
-        event.listen(exchange.open_session(unit), "before_commit", precondition.refuse_if_unchecked)
+        session = getattr(unit.session, "sync_session", unit.session)
+        event.listen(session, "before_commit", precondition.refuse_if_unchecked)
     return precondition
 
 

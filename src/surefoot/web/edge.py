@@ -39,6 +39,9 @@ class Edge:
         await self.app(scope, receive, send_with_headers)
         # After an exception it stays set, so that the server's own log record has it.
         request_id.reset(token)
+        # Without cycles, what the request used is freed now rather than by the collector.
+        del scope[SCOPE_KEY]
+        visit.exchange = None
         return None
 
     def _complete(self, own: list[tuple[bytes, bytes]], visit: Visit) -> list[tuple[bytes, bytes]]:

@@ -16,7 +16,6 @@ Each request passes these stages once, in this order:
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy.orm import Session
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -26,7 +25,6 @@ from surefoot.idempotency.attempt import Attempt, Ending, Leased
 from surefoot.idempotency.result import Result
 from surefoot.logs import log_refusal, log_unhandled
 from surefoot.runtime import Runtime
-from surefoot.storage.connection import remember_versioned
 from surefoot.storage.unit import Unit
 from surefoot.web import conditional, internals, keyed, media, rendering, transport
 from surefoot.web.accepted import announce
@@ -156,24 +154,16 @@ class Exchange:
     # Sessions
 
     def unit(self, is_async: bool) -> Unit:
-        if is_async not in self._units:
-            self._units[is_async] = Unit(self.runtime.session_lane(is_async))
-            self._units[is_async].origin = self
-        return self._units[is_async]
+        if (unit := self._units.get(is_async)) is None:
+            unit = self._units[is_async] = Unit(self.runtime.session_lane(is_async))
+            unit.origin, unit.versioned_rows = self, self.versioned_rows
+        return unit
 
     async def session(self, is_async: bool) -> Any:
         unit = self.unit(is_async)
         if not (is_async or self._handler_runs):
             await unit.reserve()
-        self.open_session(unit)
         return unit.session
-
-    def open_session(self, unit: Unit) -> Session:
-        is_new = unit.sync_session is None
-        session: Session = getattr(unit.session, "sync_session", unit.session)
-        if is_new and self.setup.envelope:
-            remember_versioned(session, self.versioned_rows)
-        return session
 
     # The steps of `respond`
 
@@ -323,3 +313,6 @@ class Exchange:
                 await self._close()
             elif self.attempt is not None:
                 self.attempt.close()
+            # Both point back here, and a cycle would leave each request to the garbage collector.
+            del self.outlet
+            self.counting = self.precondition = None

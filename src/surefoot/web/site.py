@@ -18,6 +18,7 @@ from surefoot.idempotency.witness import listen_for_commits
 from surefoot.logs import install_logging, log_unhandled, logger
 from surefoot.runtime import Runtime
 from surefoot.storage.faults import explain
+from surefoot.storage.versioned import note_versioned_rows
 from surefoot.web import internals, media
 from surefoot.web.answers import Answer, render_failure
 from surefoot.web.edge import Edge
@@ -54,6 +55,8 @@ class Site:
             raise ConfigurationError("Surefoot is installed on this app already.")
         app.state.surefoot_site = self
         install_logging()
+        if self.setup.envelope:
+            note_versioned_rows()
         install_openapi(self)
         build = app.build_middleware_stack
         app.build_middleware_stack = lambda: self._build_stack(build)  # type: ignore[method-assign]

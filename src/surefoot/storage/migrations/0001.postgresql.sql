@@ -35,16 +35,19 @@ CREATE INDEX idempotency_expiry ON surefoot.idempotency_keys (expires_at);
 
 -- A function, because each of its statements takes a new snapshot. The look-up must follow the
 -- lock: an earlier snapshot could miss the previous owner's commit.
-CREATE FUNCTION surefoot.claim(
-    lock_id bigint, idle_limit text, a_tenant text, a_principal text, a_use_case text, a_key bytea,
-    OUT locked boolean, OUT stored surefoot.idempotency_keys
-) LANGUAGE plpgsql VOLATILE AS $$
+CREATE FUNCTION surefoot.claim_new_key(
+    lock_id bigint, idle_limit text, a_tenant text, a_principal text, a_use_case text, a_key bytea
+) RETURNS boolean LANGUAGE plpgsql VOLATILE AS $$
 BEGIN
-    locked := pg_try_advisory_xact_lock(lock_id);
     idle_limit := set_config('idle_in_transaction_session_timeout', idle_limit, true);
-    SELECT * INTO stored FROM surefoot.idempotency_keys
-    WHERE tenant = a_tenant AND principal = a_principal
-        AND use_case = a_use_case AND key_digest = a_key;
+    IF NOT pg_try_advisory_xact_lock(lock_id) THEN
+        RETURN false;
+    END IF;
+    RETURN NOT EXISTS (
+        SELECT FROM surefoot.idempotency_keys
+        WHERE tenant = a_tenant AND principal = a_principal
+            AND use_case = a_use_case AND key_digest = a_key
+    );
 END
 $$;
 

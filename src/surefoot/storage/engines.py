@@ -2,6 +2,7 @@
 
 import copy
 import sqlite3
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from sqlalchemy.util import await_
 from surefoot.errors import ConfigurationError, import_extra
 from surefoot.quantities import bare
 from surefoot.storage import lean_sqlite
+from surefoot.storage.watchdog import hang_up
 
 # How long a request waits for a connection or for SQLite's writer before it is told to retry.
 PATIENCE = 5.0
@@ -86,7 +88,7 @@ def make_engine(url: URL, *, is_async: bool, pool_size: int) -> Engine:
     )
     engine: Engine = made.sync_engine if is_async else made
     if backend == "postgresql":
-        event.listen(engine, "connect", _adapt_to_pooler, insert=True)
+        event.listen(engine, "connect", _greet, insert=True)
     return adopt_engine(engine)
 
 
@@ -110,12 +112,23 @@ def with_own_pool(engine: Engine) -> Engine:
     return twin
 
 
-def _adapt_to_pooler(connection: Any, _record: Any) -> None:
+def _greet(connection: Any, _record: Any) -> None:
+    """A pooler accepts a connection even while its server hangs, so bound the first statement."""
+    driver = getattr(connection, "driver_connection", connection)
+    timer = threading.Timer(PATIENCE, hang_up, [driver])
+    timer.daemon = True
+    timer.start()
+    try:
+        _adapt_to_pooler(connection, driver)
+    finally:
+        timer.cancel()
+
+
+def _adapt_to_pooler(connection: Any, driver: Any) -> None:
     """Behind PgBouncer a prepared statement is gone by the next transaction, so use none.
 
     A pooler gives itself away by greeting with a process id that is not the server's.
     """
-    driver = getattr(connection, "driver_connection", connection)
     if hasattr(driver, "get_server_pid"):
         direct = f"SELECT WHERE pg_backend_pid() = {driver.get_server_pid():d}"
         if await_(driver.execute(direct)) == "SELECT 0":

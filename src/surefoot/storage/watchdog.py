@@ -43,7 +43,8 @@ class Watchdog:
                 if time.monotonic() - since > self._timeout:
                     # It may have been answered, or closed, this instant.
                     with suppress(Exception):
-                        _hang_up(connection)
+                        pooled: Any = connection._dbapi_connection
+                        hang_up(pooled.driver_connection)
                         logger.warning("PostgreSQL gave no answer within APP_DATABASE_TIMEOUT.")
 
 
@@ -57,9 +58,7 @@ async def keep_ending_abandoned(lane: "Lane") -> None:
                 logger.warning("Ended a transaction whose client went silent in mid-statement.")
 
 
-def _hang_up(connection: "ManagedConnection") -> None:
-    pooled: Any = connection._dbapi_connection
-    driver = pooled.driver_connection
+def hang_up(driver: Any) -> None:
     end = driver if hasattr(driver, "fileno") else driver._transport.get_extra_info("socket")
     with socket.socket(fileno=os.dup(end.fileno())) as duplicate:
         duplicate.shutdown(socket.SHUT_RDWR)

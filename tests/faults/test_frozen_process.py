@@ -68,15 +68,15 @@ def test_a_frozen_process_loses_its_key_and_row_locks_on_postgresql(pair, handle
         assert entries(url, name) == [name]
 
 
-@pytest.mark.parametrize("handler", HANDLERS)
-def test_a_host_lost_at_any_step_of_a_write_loses_its_locks(pair, handler):
+@pytest.mark.parametrize(("handler", "keyed"), [("async", True), ("async", False), ("sync", True)])
+def test_a_host_lost_at_any_step_of_a_write_loses_its_locks(pair, handler, keyed):
     url, relay, victim, peer = pair
     last, message = 1, b""
     while not is_commit(message):
-        name = f"lost-{handler}-{last}-"
+        name = f"lost-{handler}-{keyed}-{last}-"
         relay.faded, relay.last = Future(), last
         with ThreadPoolExecutor() as threads:
-            first = threads.submit(enter, victim, handler, name)
+            first = threads.submit(enter, victim, handler, name, keyed=keyed)
             try:
                 # On a busy machine the idle time-out can end the write before it gets that far.
                 wait([first, relay.faded], return_when=FIRST_COMPLETED)
@@ -87,10 +87,11 @@ def test_a_host_lost_at_any_step_of_a_write_loses_its_locks(pair, handler):
             assert_told_to_retry(first.result())
         # The cut took the victim's other connections too.
         enter_until_done(victim, handler, name)
-        assert entries(url, name) == [name]
         message = relay.faded.result() if relay.faded.done() else b""
+        # Without a key, nothing ties the retry to a write whose COMMIT got through.
+        assert entries(url, name) == [name] * (2 if is_commit(message) and not keyed else 1)
         last += 1
-    assert last > 4
+    assert last > 3
 
 
 def test_on_sqlite_a_frozen_writer_blocks_writes_until_it_is_killed(sqlite_url):

@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from surefoot.ratelimit.limits import Limit as Limit
     from surefoot.storage.migrations import include_name as include_name
     from surefoot.web.conditional import IfMatch as IfMatch
+    from surefoot.web.pages import CursorPage as CursorPage
+    from surefoot.web.pages import CursorRequest as CursorRequest
+    from surefoot.web.pages import Page as Page
+    from surefoot.web.pages import PageRequest as PageRequest
     from surefoot.web.paging import Collection as Collection
-    from surefoot.web.paging import CursorPage as CursorPage
-    from surefoot.web.paging import CursorRequest as CursorRequest
-    from surefoot.web.paging import Page as Page
-    from surefoot.web.paging import PageRequest as PageRequest
     from surefoot.web.parameters import ApiVersion as ApiVersion
     from surefoot.web.parameters import DerivedKey as DerivedKey
     from surefoot.web.patching import apply_patch as apply_patch
@@ -44,15 +44,15 @@ _HOMES = {
     "Caller": "caller",
     "Collection": "web.paging",
     "ConfigurationError": "errors",
-    "CursorPage": "web.paging",
-    "CursorRequest": "web.paging",
+    "CursorPage": "web.pages",
+    "CursorRequest": "web.pages",
     "DerivedKey": "web.parameters",
     "ErrorCode": "errors",
     "IfMatch": "web.conditional",
     "Limit": "ratelimit.limits",
     "OperationContext": "operations.context",
-    "Page": "web.paging",
-    "PageRequest": "web.paging",
+    "Page": "web.pages",
+    "PageRequest": "web.pages",
     "RateLimitStatus": "ratelimit.direct",
     "Surefoot": "facade",
     "Ulid": "pagination.ids",

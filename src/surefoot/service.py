@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -39,8 +39,6 @@ class Service:
         self.clock = Clock()
         self.portal = Portal()
         self.operations = Catalog(self)
-        # Called once for each runtime that serves an app, after the app's own start-up.
-        self.when_serving: list[Callable[[Runtime], None]] = [self.operations.serve]
         self._runtimes: dict[asyncio.AbstractEventLoop, tuple[Runtime, asyncio.Task[None]]] = {}
 
     @cached_property

@@ -5,7 +5,6 @@ library inside their functions, so that `--help` is quick.
 """
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -17,10 +16,10 @@ _COMMANDS = ("demo", "new", "check", "openapi", "migrate", "keys", "worker")
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for name in _COMMANDS if find_spec(f"{__name__}.{name}")]
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in _COMMANDS:
             return None
         command: click.Command = import_module(f"{__name__}.{cmd_name}").command
         return command

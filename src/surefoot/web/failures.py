@@ -98,13 +98,13 @@ def from_status(status: int, detail: Any, headers: Mapping[str, str] | None = No
 def describe(fault: Mapping[str, Any]) -> dict[str, str]:
     """One of pydantic's errors as a violation. An UPPER_CASE type is already in its final form."""
     where, *path = fault.get("loc") or ("body",)
-    field, kind = field_name(path), str(fault.get("type", "invalid"))
+    field, kind = _field_name(path), str(fault.get("type", "invalid"))
     if kind.isupper():
         return violation(str(where), field, kind, fault["msg"])
     return violation(str(where), field, kind.upper(), f"{field or where}: {_reason(kind, fault)}")
 
 
-def field_name(path: Sequence[str | int]) -> str:
+def _field_name(path: Sequence[str | int]) -> str:
     # The names of unknown fields are the client's text, and may be of any length.
     steps = (f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path)
     return "".join(steps).removeprefix(".")

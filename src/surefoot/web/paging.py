@@ -22,8 +22,6 @@ from surefoot.web.pages import CursorPage, CursorRequest, Page, PageRequest
 from surefoot.web.transport import MAX_URL_SIZE
 from surefoot.web.visit import exchange_of
 
-__all__ = ["Collection", "CursorPage", "CursorRequest", "Page", "PageRequest"]
-
 Item = TypeVar("Item", bound=BaseModel)
 
 _CURSOR_VERB = ":listByCursor"

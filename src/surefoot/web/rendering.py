@@ -1,4 +1,4 @@
-"""From what the app answered to what the contract says: the envelope, `ETag` and `Allow`."""
+"""From what the app answered to what the client gets: the envelope, `ETag` and `Allow`."""
 
 import json
 from typing import TYPE_CHECKING

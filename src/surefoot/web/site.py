@@ -67,8 +67,7 @@ class Site:
         runtime = await self.setup.service.runtime()
         if runtime not in self._serving:
             self._serving.add(runtime)
-            for start in self.setup.service.when_serving:
-                start(runtime)
+            self.setup.service.operations.serve(runtime)
         return runtime
 
     def refresh(self) -> None:

@@ -35,7 +35,7 @@ _FIELDS_NOTE = "An absent field is left alone, `null` clears it, and a value rep
 
 def amend(document: Json, site: "Site") -> Json:
     """In place and at most once, as apps keep the document, change it and hand it back."""
-    plans, envelope = documented_plans(site), site.setup.envelope
+    plans, envelope = _documented_plans(site), site.setup.envelope
     pending = [
         (operation, plans[method, path], method)
         for method, path, operation in operations(document)
@@ -66,7 +66,7 @@ def amend(document: Json, site: "Site") -> Json:
     return document
 
 
-def documented_plans(site: "Site") -> dict[tuple[str, str], ApiPlan]:
+def _documented_plans(site: "Site") -> dict[tuple[str, str], ApiPlan]:
     """By method and path, as in the site's own document."""
     plans = [plan for plan in site.plans if isinstance(plan, ApiPlan)]
     plans.sort(key=lambda plan: plan.route.include_in_schema)

@@ -6,7 +6,6 @@ from typing import Any
 from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
-from starlette.types import Message, Receive, Scope, Send
 
 from surefoot.operations.desk import Desk
 from surefoot.operations.states import PATH, RETRY_AFTER, OperationReport
@@ -15,6 +14,7 @@ from surefoot.web.accepted import starter_of
 from surefoot.web.policy import policy
 from surefoot.web.site import Site
 from surefoot.web.visit import exchange_of
+from surefoot.web.ways import AnyWay
 
 _POLL_AGAIN = {
     "Retry-After": {
@@ -99,71 +99,11 @@ def _add_routes(site: Site) -> None:
                 dependencies=[*way, *([policy(key="ignored")] if method == "POST" else [])],
                 tags=["operations"],
                 include_in_schema=way is ways[0],
-                route_class_override=_AnyWay if len(ways) > 1 else APIRoute,
+                route_class_override=AnyWay if len(ways) > 1 else APIRoute,
                 **options,
             )
         first, *others = router.routes[-len(ways) :]
-        if isinstance(first, _AnyWay):
+        if isinstance(first, AnyWay):
             first.others = others
     # Ahead of the app's own, among which may be a catch-all.
     router.routes[:] = router.routes[own:] + router.routes[:own]
-
-
-class _AnyWay(APIRoute):
-    """One route for each way to authenticate, tried in turn until one finds the operation.
-
-    As dependencies of a single route, the first to refuse would shut out the callers of the rest.
-    """
-
-    others: Sequence[Any] = ()
-
-    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, best = exchange_of(scope), None
-        for route in (self, *self.others):
-            exchange.caller, attempt = None, _Attempt(send)
-            try:
-                await APIRoute.handle(route, scope, receive, attempt.send)
-            except Exception as error:
-                if attempt.is_served:
-                    raise
-                attempt.error = error
-            if attempt.is_served:
-                return
-            # One who is known by any way is told 404, not the 401 of another way.
-            if best is None or exchange.caller is not None:
-                best = attempt
-            if attempt.is_final(exchange.caller is not None):
-                best = attempt
-                break
-        assert best is not None
-        await best.refuse()
-
-
-class _Attempt:
-    """Lets a success through, and holds a failure back."""
-
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self._held: list[Message] = []
-        self.is_served = False
-        self.error: Exception | None = None
-
-    async def send(self, message: Message) -> None:
-        self.is_served |= message["type"] == "http.response.start" and message["status"] < 300
-        if self.is_served:
-            await self._send(message)
-        else:
-            self._held.append(message)
-
-    def is_final(self, is_authenticated: bool) -> bool:
-        """No other way may get round a rate limit, or hide an outage."""
-        code = getattr(self.error, "code", None)
-        if is_authenticated:
-            return code != "RESOURCE_NOT_FOUND"
-        return code in ("RATE_LIMIT_EXCEEDED", "DEPENDENCY_UNAVAILABLE")
-
-    async def refuse(self) -> None:
-        if self.error is not None:
-            raise self.error
-        for message in self._held:
-            await self._send(message)

@@ -1,33 +1,25 @@
 """Surefoot installed on one app: finds its routes, and keeps up when more are added."""
 
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, FastAPI
 from fastapi.routing import APIRoute, RouteContext, iter_route_contexts
 from starlette._utils import get_route_path
-from starlette.middleware import Middleware
-from starlette.responses import Response
 from starlette.routing import Host, Mount, Route
 from starlette.staticfiles import StaticFiles
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from surefoot.errors import ApiError, ConfigurationError
 from surefoot.idempotency.witness import listen_for_commits
-from surefoot.logs import install_logging, log_unhandled, logger
+from surefoot.logs import install_logging, logger
 from surefoot.runtime import Runtime
-from surefoot.storage.faults import explain
 from surefoot.storage.versioned import note_versioned_rows
-from surefoot.web import internals, media
-from surefoot.web.answers import Answer, render_failure
-from surefoot.web.edge import Edge
-from surefoot.web.exchange import Exchange
-from surefoot.web.failures import replace_default_handlers
+from surefoot.web import internals
 from surefoot.web.openapi import install_openapi
 from surefoot.web.plan import KEYED_METHODS, ApiPlan, Plan
 from surefoot.web.setup import Setup
-from surefoot.web.visit import SCOPE_KEY, Visit
+from surefoot.web.stack import build_stack
 
 _METHOD_ORDER = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
@@ -45,7 +37,8 @@ class Site:
         self.mounted: list[Site] = []
         self._routers: list[APIRouter] = []
         self._stamp = -1
-        self._max_body_size: int | None = None
+        # The app's own `max_body_size`, which Surefoot enforces in FastAPI's place.
+        self.max_body_size: int | None = None
         self._serving: WeakSet[Runtime] = WeakSet()
         self._warned: set[str] = set()
 
@@ -59,7 +52,7 @@ class Site:
             note_versioned_rows()
         install_openapi(self)
         build = app.build_middleware_stack
-        app.build_middleware_stack = lambda: self._build_stack(build)  # type: ignore[method-assign]
+        app.build_middleware_stack = lambda: build_stack(self, build)  # type: ignore[method-assign]
         app.middleware_stack = None
 
     async def runtime(self) -> Runtime:
@@ -90,7 +83,7 @@ class Site:
         self._stamp = internals.routes_stamp(self._routers)
 
     def body_limit(self, plan: Plan) -> int:
-        limits = (plan.max_body_size, self._max_body_size)
+        limits = (plan.max_body_size, self.max_body_size)
         stated = next((limit for limit in limits if limit is not None), None)
         return self.setup.service.settings.max_body_size if stated is None else stated
 
@@ -188,51 +181,3 @@ class Site:
                     raise ConfigurationError(
                         f"Add {verb.span} before {plain.span}, which hides it."
                     )
-
-    def _build_stack(self, build: Callable[[], ASGIApp]) -> ASGIApp:
-        """Built at start-up, so the exchange is innermost whenever middleware was added."""
-        app = self.app
-        own, own_limit = app.user_middleware, app.max_body_size
-        app.user_middleware = [*own, Middleware(_Inner, site=self)]
-        if self.setup.envelope:
-            replace_default_handlers(app)
-            if not app.exception_handlers.keys() & {500, Exception}:
-                app.exception_handlers[Exception] = self._last_resort
-            # FastAPI's own limiter would answer in plain text.
-            self._max_body_size, app.max_body_size = own_limit, None
-            if own_limit is not None:
-                # The router has a copy of it, which would undercut a route's higher limit.
-                app.router.middleware_stack = app.router.app
-        try:
-            return Edge(build(), self)
-        finally:
-            app.user_middleware, app.max_body_size = own, own_limit
-
-    async def _last_resort(self, request: Request, error: Exception) -> Response:
-        """The envelope for an exception in the app's middleware, outside any exchange."""
-        visit: Visit = request.scope[SCOPE_KEY]
-        log_unhandled(error, "middleware")
-        failure = self.setup.service.errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
-        answer, as_problem = Answer(0, []), media.prefers_problem(visit.header(b"accept") or "")
-        render_failure(answer, failure, visit.request_id.decode(), as_problem)
-        response = Response(answer.body, failure.status)
-        response.raw_headers += answer.headers
-        return response
-
-
-class _Inner:
-    def __init__(self, app: ASGIApp, site: Site) -> None:
-        self.app = app
-        self._site = site
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self.app(scope, receive, send)
-        visit: Visit = scope[SCOPE_KEY]
-        if visit.exchange is not None:
-            # This app is mounted in another, whose exchange now only passes messages on.
-            visit.exchange.outlet.is_open = True
-        # The app's middleware may have rewritten them.
-        visit.read_headers(scope)
-        visit.exchange = Exchange(self._site, visit, scope, send)
-        return await visit.exchange.run(self.app, receive)

@@ -1,0 +1,73 @@
+"""Surefoot's two places among an app's middleware: outermost and innermost."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from surefoot.errors import ApiError
+from surefoot.logs import log_unhandled
+from surefoot.storage.faults import explain
+from surefoot.web import media
+from surefoot.web.answers import Answer, render_failure
+from surefoot.web.edge import Edge
+from surefoot.web.exchange import Exchange
+from surefoot.web.failures import replace_default_handlers
+from surefoot.web.visit import SCOPE_KEY, Visit
+
+if TYPE_CHECKING:
+    from surefoot.web.site import Site
+
+
+def build_stack(site: "Site", build: Callable[[], ASGIApp]) -> ASGIApp:
+    """Built at start-up, so the exchange is innermost whenever middleware was added."""
+    app = site.app
+    own, own_limit = app.user_middleware, app.max_body_size
+    app.user_middleware = [*own, Middleware(_Inner, site=site)]
+    if site.setup.envelope:
+        replace_default_handlers(app)
+        if not app.exception_handlers.keys() & {500, Exception}:
+            app.exception_handlers[Exception] = partial(_last_resort, site)
+        # FastAPI's own limiter would answer in plain text.
+        site.max_body_size, app.max_body_size = own_limit, None
+        if own_limit is not None:
+            # The router has a copy of it, which would undercut a route's higher limit.
+            app.router.middleware_stack = app.router.app
+    try:
+        return Edge(build(), site)
+    finally:
+        app.user_middleware, app.max_body_size = own, own_limit
+
+
+async def _last_resort(site: "Site", request: Request, error: Exception) -> Response:
+    """The envelope for an exception in the app's middleware, outside any exchange."""
+    visit: Visit = request.scope[SCOPE_KEY]
+    log_unhandled(error, "middleware")
+    failure = site.setup.service.errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
+    answer, as_problem = Answer(0, []), media.prefers_problem(visit.header(b"accept") or "")
+    render_failure(answer, failure, visit.request_id.decode(), as_problem)
+    response = Response(answer.body, failure.status)
+    response.raw_headers += answer.headers
+    return response
+
+
+class _Inner:
+    def __init__(self, app: ASGIApp, site: "Site") -> None:
+        self.app = app
+        self._site = site
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        visit: Visit = scope[SCOPE_KEY]
+        if visit.exchange is not None:
+            # This app is mounted in another, whose exchange now only passes messages on.
+            visit.exchange.outlet.is_open = True
+        # The app's middleware may have rewritten them.
+        visit.read_headers(scope)
+        visit.exchange = Exchange(self._site, visit, scope, send)
+        return await visit.exchange.run(self.app, receive)

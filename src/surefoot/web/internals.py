@@ -1,7 +1,7 @@
 """All that Surefoot knows of FastAPI's insides: routers, dependency trees and exit stacks."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,9 +18,13 @@ from fastapi.dependencies.utils import (
     _get_param_aliases,
     get_dependant,
     get_typed_signature,
+    get_validation_alias,
 )
 from fastapi.routing import RouteContext, _IncludedRouter
+from starlette._utils import get_route_path
 from starlette.types import Scope
+
+__all__ = ["Dependant", "get_dependant", "get_route_path"]
 
 
 def routers_under(router: APIRouter) -> Iterator[APIRouter]:
@@ -95,6 +99,15 @@ def header_names(dependant: Dependant) -> Iterator[bytes]:
                 yield name.lower().encode("latin-1")
 
 
+def query_names(dependant: Dependant) -> Iterator[str]:
+    return map(get_validation_alias, _get_flat_fields_from_params(dependant.query_params))
+
+
+def response_class(route: Any) -> Any:
+    """Where the route names none, FastAPI keeps the default in a placeholder."""
+    return getattr(route.response_class, "value", route.response_class)
+
+
 def is_security_scheme(dependant: Dependant) -> bool:
     return _is_security_scheme(dependant=dependant)
 
@@ -113,10 +126,12 @@ def reads_request(dependant: Dependant) -> bool:
     )
 
 
+def at_teardown(scope: Scope, close: Callable[[], Awaitable[None]]) -> None:
+    """Await `close` as if it ended a `yield` dependency."""
+    scope["fastapi_inner_astack"].push_async_callback(close)
+
+
 def before_teardown(scope: Scope, note: Callable[[BaseException | None], None]) -> None:
     """Call `note` once the response and its background tasks end, before `yield` dependencies."""
     if stack := scope.get("fastapi_inner_astack"):
         stack.push(lambda _type, error, _traceback: note(error))
-
-
-__all__ = ["Dependant", "get_dependant"]

@@ -7,10 +7,8 @@ from typing import Annotated, Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
 from fastapi import Query, Request, Response
-from fastapi.dependencies.utils import _get_flat_fields_from_params, get_validation_alias
 from pydantic import BaseModel
 from pydantic_core import to_json
-from starlette._utils import get_route_path
 
 from surefoot.errors import invalid, violation
 from surefoot.pagination.bounds import DEEP_PAGE, DEFAULT_SIZE, PageNumber, PageSize
@@ -145,11 +143,8 @@ def _declared(request: Request) -> list[tuple[str, str]]:
     """The query parameters that the route reads, other than those that authenticate."""
     plan = exchange_of(request.scope).plan
     assert plan is not None and plan.wiring is not None
-    names = {
-        get_validation_alias(field)
-        for node in plan.wiring.outside_authentication
-        for field in _get_flat_fields_from_params(node.query_params)
-    }
+    nodes = plan.wiring.outside_authentication
+    names = {name for node in nodes for name in internals.query_names(node)}
     return [pair for pair in request.query_params.multi_items() if pair[0] in names]
 
 
@@ -165,6 +160,6 @@ def _cursor_url(request: Request) -> str | None:
     template = exchange.plan.template.rstrip("/") + _CURSOR_VERB if exchange.plan else None
     if not any(p.template == template and "GET" in p.methods for p in exchange.site.plans):
         return None
-    path = request.scope.get("root_path", "") + get_route_path(request.scope).rstrip("/")
+    path = request.scope.get("root_path", "") + internals.get_route_path(request.scope).rstrip("/")
     query = urlencode([pair for pair in _declared(request) if pair[0] != "page"])
     return quote(path) + _CURSOR_VERB + (f"?{query}" if query else "")

@@ -155,7 +155,7 @@ def _gives(route: Any) -> tuple[str, ...]:
         for media_type in response.get("content", ())
     ]
     returned = get_typed_return_annotation(route.endpoint)
-    response_class = getattr(route.response_class, "value", route.response_class)
+    response_class = internals.response_class(route)
     is_undeclared = route.response_field is None and response_class is not route.response_class
     if isinstance(returned, type) and issubclass(returned, Response):
         response_class = returned

@@ -13,6 +13,7 @@ from surefoot.caller import Caller
 from surefoot.errors import ConfigurationError
 from surefoot.service import Service
 from surefoot.storage.unit import Unit
+from surefoot.web import internals
 from surefoot.web.visit import exchange_of
 
 Dependency = Callable[..., Any]
@@ -65,7 +66,7 @@ class Setup:
     async def _session(self, connection: HTTPConnection, is_async: bool) -> Any:
         if connection.scope["type"] == "websocket":
             unit = Unit((await self.service.runtime()).session_lane(is_async))
-            connection.scope["fastapi_inner_astack"].push_async_callback(unit.close)
+            internals.at_teardown(connection.scope, unit.close)
             return unit.session
         exchange = exchange_of(connection.scope)
         if exchange.setup is not self:

@@ -5,7 +5,6 @@ from weakref import WeakSet
 
 from fastapi import APIRouter, FastAPI
 from fastapi.routing import APIRoute, RouteContext, iter_route_contexts
-from starlette._utils import get_route_path
 from starlette.routing import Host, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
@@ -116,7 +115,7 @@ class Site:
             logger.warning("%s", message)
 
     def _plans_at(self, scope: Scope) -> list[Plan]:
-        path = get_route_path(scope)
+        path = internals.get_route_path(scope)
         plans = [plan for plan in self.plans if plan.methods and plan.route.path_regex.match(path)]
         return [plan for plan in plans if plan.has_verb] or plans
 

@@ -6,7 +6,7 @@ from fastapi.dependencies.utils import get_typed_return_annotation
 from starlette.responses import FileResponse, Response, StreamingResponse
 
 from surefoot.operations.states import Accepted
-from surefoot.web import media
+from surefoot.web import internals, media
 from surefoot.web.answers import WithMeta
 from surefoot.web.openapi import facts, schemas
 from surefoot.web.openapi.headers import RATE_LIMIT_HEADERS, add_headers
@@ -63,7 +63,7 @@ def _envelop(document: Json, response: Json, plan: ApiPlan) -> bool:
         return False
     built = get_typed_return_annotation(route.endpoint)
     if not facts.is_kind(built, Response):
-        built = getattr(route.response_class, "value", route.response_class)
+        built = internals.response_class(route)
     if built.media_type != media.JSON and not any(body.values()):
         # FastAPI assumes JSON even where the handler says that it builds another response.
         del content[media.JSON]

@@ -7,7 +7,6 @@ from surefoot.caller import Caller
 from surefoot.keyring import Keyring
 from surefoot.operations.files import OperationFile, Spool
 from surefoot.operations.sealing import Starter
-from surefoot.operations.states import PATH
 
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[ -~]+", re.ASCII)
@@ -60,6 +59,6 @@ class OperationContext:
             raise ValueError(f"A file needs a name of its own, such as report.csv, not {name!r}.")
         if not _MEDIA_TYPE.fullmatch(media_type):
             raise ValueError(f"{media_type!r} is not a media type, such as text/csv.")
-        url = f"{self._starter.root_path}{PATH}/{self.id}/files/{name}"
+        url = f"{self._starter.status_url(self.id)}/files/{name}"
         self._files[name] = OperationFile(self._spool, url, media_type)
         return self._files[name]

@@ -17,7 +17,7 @@ from ulid import ULID
 from surefoot.caller import Caller
 from surefoot.errors import ConfigurationError
 from surefoot.operations.sealing import Seal
-from surefoot.operations.states import PATH, Accepted, OperationStatus
+from surefoot.operations.states import Accepted, OperationStatus
 from surefoot.storage import operations
 from surefoot.storage.unit import Unit, unit_of
 
@@ -98,7 +98,7 @@ class Operation:
         session.commit()
         if unit.origin:
             unit.origin.started += (id,)
-        url = f"{starter.root_path}{PATH}/{id}"
+        url = starter.status_url(id)
         return Accepted(operation_id=id, status_url=url, status=OperationStatus.PENDING)
 
     def _encode_input(self, input: Any) -> bytes:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from surefoot.errors import ApiError, Outage
 from surefoot.operations.files import open_chunk
 from surefoot.operations.sealing import Seal, Starter
-from surefoot.operations.states import PATH, OperationReport, OperationStatus
+from surefoot.operations.states import OperationReport, OperationStatus
 from surefoot.storage import operations, signals
 from surefoot.storage.connection import ManagedConnection
 from surefoot.storage.faults import explain
@@ -31,7 +31,7 @@ class Desk:
     def __init__(self, runtime: "Runtime", asker: Starter, id: str) -> None:
         self._runtime, self._id = runtime, id
         self._owner = asker.owner(runtime.keyring)
-        self._url = f"{asker.root_path}{PATH}/{id}"
+        self._url = asker.status_url(id)
         self._seal = Seal(runtime.keyring, id)
 
     async def report(self) -> OperationReport:

@@ -30,7 +30,8 @@ _WATCH_INTERVAL = 0.2
 # Nobody is on the line, so an operation can wait longer for SQLite's writer.
 _PATIENCE = 30.0
 
-Record = Callable[[ManagedConnection], bool]
+# Writes a result in the work's transaction. False means that the fence has gone to another.
+Recorder = Callable[[ManagedConnection], bool]
 
 
 class Job:
@@ -125,7 +126,7 @@ class Job:
         await self._record_alone(self._record_success(None))
         self._count(OperationStatus.SUCCEEDED)
 
-    async def _perform(self, input: Any, make_record: Callable[[Any], Record]) -> None:
+    async def _perform(self, input: Any, make_record: Callable[[Any], Recorder]) -> None:
         """Call the function, and commit its writes together with the record of its result."""
         operation = self._operation
         lane = self.runtime.operation_lane(operation.is_async)
@@ -149,7 +150,7 @@ class Job:
             lane.places.leave()
             await call.close()
 
-    def _record_success(self, result: Any) -> Record:
+    def _record_success(self, result: Any) -> Recorder:
         files = {name: file.finish() for name, file in self._context._files.items()}
         outcome = self._seal.close_json("outcome", {"result": result, "files": files})
 
@@ -162,7 +163,7 @@ class Job:
 
         return record
 
-    def _record_item(self, success: bool, **content: Any) -> Record:
+    def _record_item(self, success: bool, **content: Any) -> Recorder:
         index = self._context.index
         sealed = self._seal.close_json(index, {"index": index, "success": success, **content})
 
@@ -173,7 +174,7 @@ class Job:
 
         return record
 
-    async def _record_alone(self, record: Record) -> None:
+    async def _record_alone(self, record: Recorder) -> None:
         # Not on the queue's lane, where each statement commits by itself.
         unit = Unit(self.runtime.operation_lane(self._operation.is_async))
         unit.state.lock, unit.state.patience = operations.lock_of(self._worker), _PATIENCE

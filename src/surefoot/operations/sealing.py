@@ -7,6 +7,7 @@ from pydantic_core import from_json, to_json
 from surefoot.caller import Caller
 from surefoot.errors import Failure
 from surefoot.keyring import Keyring, seal, unseal
+from surefoot.operations.states import PATH
 from surefoot.storage.operations import Owner
 
 
@@ -20,6 +21,9 @@ class Starter(NamedTuple):
     def on_behalf_of(self, caller: Caller | None) -> "Starter":
         """Another caller is taken to use the service's first way to authenticate."""
         return self if caller in (None, self.caller) else Starter(caller, "", self.root_path)
+
+    def status_url(self, id: str) -> str:
+        return f"{self.root_path}{PATH}/{id}"
 
     def owner(self, keyring: Keyring) -> Owner:
         if self.caller is None:

@@ -21,9 +21,8 @@ def starter_of(exchange: "Exchange", caller: Caller | None = None) -> Starter:
         raise ApiError("UNAUTHENTICATED", "An operation needs an authenticated caller.")
     # The routes of operations are on the outermost app, whichever mounted one starts them.
     root_path = exchange.scope.get("root_path", "").removesuffix(exchange.site.prefix)
-    return Starter(exchange.caller, exchange.realm, quote(root_path.rstrip("/"))).on_behalf_of(
-        caller
-    )
+    starter = Starter(exchange.caller, exchange.realm, quote(root_path.rstrip("/")))
+    return starter.on_behalf_of(caller)
 
 
 def announce(exchange: "Exchange", answer: Answer) -> None:

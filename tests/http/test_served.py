@@ -139,7 +139,7 @@ PROVOCATIONS = {
 }
 
 
-@pytest.mark.parametrize("entry", Registry(), ids=lambda entry: entry.code)
+@pytest.mark.parametrize("entry", list(Registry()), ids=lambda entry: entry.code)
 def test_every_code_of_the_registry_can_be_provoked(http, server, entry):
     facts = f"{entry.code} {entry.status} {entry.category}" + " retryable" * entry.retryable
     response = PROVOCATIONS[facts](http, server)

@@ -1,5 +1,4 @@
 import sys
-import time
 from contextlib import ExitStack
 
 import pytest
@@ -7,14 +6,11 @@ from fastapi.testclient import TestClient
 
 from tests.operations.shop import Base, Shop
 from tests.support.server import Server
+from tests.support.services import wait_until
 
 
 def eventually(look, timeout=60):
-    deadline = time.monotonic() + timeout
-    while not (seen := look()):
-        assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.02)
-    return seen
+    return wait_until(look, timeout, "It had not happened")
 
 
 def bearing(token):

@@ -14,10 +14,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import quote, urlsplit
 
 import psycopg
+
+T = TypeVar("T")
 
 HOST = "127.0.0.1"
 
@@ -41,12 +43,14 @@ def accepts_connections(port: int) -> bool:
         return probe.connect_ex((HOST, port)) == 0
 
 
-def wait_until(condition: Callable[[], object], timeout: float, failure: str) -> None:
+def wait_until(condition: Callable[[], T], timeout: float, failure: str) -> T:
+    """Give the first value that is true."""
     deadline = time.monotonic() + timeout
-    while not condition():
+    while not (seen := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"{failure} after {timeout:g} s")
         time.sleep(0.01)
+    return seen
 
 
 def find_program(name: str, package: str, also_in: Sequence[Path] = ()) -> Path:

@@ -67,6 +67,7 @@ def test_a_replay_is_compressed_only_for_a_client_that_asks(wrapped):
 
 
 @pytest.mark.parametrize("given_to", ["app", "server"])
+@pytest.mark.filterwarnings("ignore:The `root_path` parameter is deprecated")
 def test_everything_holds_under_a_root_path(surefoot, serve, given_to):
     surefoot.install(app := FastAPI(root_path="/api" if given_to == "app" else ""))
     app.get("/notes/{id}")(lambda id: id)

@@ -56,6 +56,19 @@ def test_a_keyed_retry_returns_the_same_operation(shop, route):
     assert len(own_rows(shop, "operations")) == 1
 
 
+def test_an_operation_may_commit_before_it_has_written(shop):
+    @shop.surefoot.operation("reads-first")
+    def reads_first(task: Task, session) -> None:
+        session.get(Note, 1)
+        session.commit()
+        session.add(Note(text="after"))
+
+    shop.operations["reads-first"] = reads_first
+    url = shop.client.post("/v1/starts/reads-first", json={}).headers["Location"]
+    assert shop.client.outcome(url)["status"] == "SUCCEEDED"
+    assert shop.notes() == ["after"]
+
+
 def test_a_route_that_is_not_keyed_starts_one_too(shop):
     url = shop.client.put("/v1/putStarts/sync", json={}).headers["Location"]
     assert shop.client.outcome(url)["status"] == "SUCCEEDED"

@@ -241,7 +241,9 @@ class ManagedConnection(Connection):
                 # As a plain COMMIT would. Marking it would doom the work marked before it too.
                 self._rollback_impl()
             else:
-                self._marked = self._marked or self._unmarked_work
+                # SQLite has no transaction until it writes, and a savepoint would begin one.
+                has_begun = self._writing or not self.on_sqlite
+                self._marked = self._marked or (self._unmarked_work and has_begun)
                 self._savepoint_current = self._unmarked_work = False
             self.state.committed = True
 

@@ -104,6 +104,33 @@ async def test_only_what_the_handler_commits_is_kept_as_in_plain_sqlalchemy(shop
             shop.query("DELETE FROM orders")
 
 
+def fails_while_fetching(session):
+    query = text("SELECT 1 / (500 - n) FROM generate_series(1, 1000) AS n")
+    session.execute(query, execution_options={"yield_per": 10}).all()
+
+
+def fails_on_the_driver(session):
+    session.connection().connection.cursor().execute("SELECT 1 / 0")
+
+
+@on_postgresql
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize(
+    ("fail", "outcome"), [(fails_while_fetching, (201, ["a"])), (fails_on_the_driver, (500, []))]
+)
+async def test_a_swallowed_database_error_never_undoes_an_acknowledged_commit(
+    shop, key, fail, outcome
+):
+    def work(session):
+        create(session)
+        with suppress(Exception):
+            fail(session)
+        session.commit()
+
+    shop.route(work)
+    assert ((await shop.post(key)).status_code, shop.titles()) == outcome
+
+
 async def test_a_failure_before_any_commit_keeps_nothing_and_frees_the_key(shop):
     failures = [RuntimeError(), HTTPException(404), ApiError("DEPENDENCY_UNAVAILABLE")]
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import wraps
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from sqlalchemy import Connection, CursorResult, Engine, RootTransaction
 from sqlalchemy.pool import reset_rollback
@@ -37,6 +37,7 @@ _CHANGES_ROWS = re.compile(
 _ONLY_READS = re.compile(_LEADING_NOISE + r"(?:select|with|pragma|explain)\b", re.I | re.DOTALL)
 _ENDS_TRANSACTION = re.compile(r"\s*(?:commit|end|rollback|abort)(?:\s+\w+)?[\s;]*$", re.I)
 TRY_LOCK = Sql("SELECT pg_try_advisory_xact_lock(:lock)")
+_FAILS_IF_ABORTED = Sql("SELECT 1")
 
 
 @dataclass(slots=True)
@@ -156,6 +157,10 @@ class ManagedConnection(Connection):
 
     @_watched
     def commit_for_real(self) -> None:
+        if self._marked and not self.on_sqlite:
+            # PostgreSQL answers the COMMIT of an aborted transaction with a quiet ROLLBACK.
+            self.run_and_commit(_FAILS_IF_ABORTED)
+            return
         self._refuse_if_lost()
         try:
             self.dialect.do_commit(self.connection)
@@ -220,7 +225,6 @@ class ManagedConnection(Connection):
             try:
                 result = super()._execute_context(dialect, constructor, statement, *args, **kwargs)
             except BaseException:
-                self._statement_failed = True
                 # SQLite rolls the whole transaction back on some errors, a full disk for one.
                 if self._holds_writer and not self._sqlite_transaction_stands():
                     self._lost = self._marked
@@ -259,6 +263,11 @@ class ManagedConnection(Connection):
             super()._rollback_impl()
         finally:
             self._ended()
+
+    def _handle_dbapi_exception(self, *args: Any, **kwargs: Any) -> NoReturn:
+        # Noted here, as a streamed result fails long after its statement has returned.
+        self._statement_failed = True
+        super()._handle_dbapi_exception(*args, **kwargs)
 
     def _revalidate_connection(self) -> Any:
         # A new connection would carry on without the claim and without the marked work.

@@ -273,6 +273,21 @@ async def test_the_apps_own_engine_does_the_work(open_shop, url, is_async, optio
     await engine.dispose() if is_async else engine.dispose()
 
 
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+async def test_an_engine_that_prepares_every_statement_serves_keyed_writes(
+    open_shop, url, is_async
+):
+    address = make_url(url).set(drivername="postgresql+psycopg")
+    make = create_async_engine if is_async else create_engine
+    engine = make(address, connect_args={"prepare_threshold": 0})
+    shop = await open_shop(engine)
+    shop.route()
+    answers = [await shop.post() for _ in range(2)]
+    assert [(a.status_code, replayed(a)) for a in answers] == [(201, False), (201, True)]
+    assert shop.titles() == ["a"]
+    await engine.dispose() if is_async else engine.dispose()
+
+
 def test_an_engine_that_cannot_keep_requests_apart_is_refused(sqlite_url, shared_postgresql):
     for engine, reason in [
         (create_engine(sqlite_url, poolclass=StaticPool), "StaticPool"),

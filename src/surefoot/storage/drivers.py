@@ -74,7 +74,10 @@ class _Psycopg(Driver):
     def run_and_commit(self, connection: Any, sql: Sql, parameters: Mapping[str, Any]) -> None:
         if (statement := sql.inline(parameters)) is None:
             return super().run_and_commit(connection, sql, parameters)
-        connection.cursor().execute(f"{statement}; COMMIT")
+        # Two statements cannot be prepared, whatever `prepare_threshold` the app has chosen.
+        sent = connection.driver_connection.execute(f"{statement}; COMMIT", prepare=False)
+        if self._dialect.is_async:
+            await_(sent)
         return None
 
 

@@ -8,10 +8,10 @@ import pytest
 import sqlmodel
 from blockbuster import blockbuster_ctx
 from fastapi import BackgroundTasks, Depends, HTTPException
-from sqlalchemy import StaticPool, create_engine, event, insert, make_url, select, text
+from sqlalchemy import NullPool, StaticPool, create_engine, event, insert, make_url, select, text
 from sqlalchemy.exc import DBAPIError, IntegrityError
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
-from sqlalchemy.orm import sessionmaker
+from sqlalchemy.orm import Session, sessionmaker
 from sqlmodel.ext.asyncio.session import AsyncSession as SqlModelAsyncSession
 
 from surefoot import ApiError, ConfigurationError, Surefoot
@@ -324,6 +324,28 @@ async def test_a_factory_that_binds_other_engines_fails_by_name(open_shop, url, 
     assert (await shop.post()).status_code == 500
     assert "`binds`" in caplog.text
     assert shop.titles() == []
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+async def test_a_session_that_routes_to_another_engine_fails_by_name_where_it_writes(
+    open_shop, url, is_async, caplog
+):
+    address = make_url(url).set(drivername="postgresql+psycopg")
+    other = (create_async_engine if is_async else create_engine)(address, poolclass=NullPool)
+
+    class Routing(Session):
+        def get_bind(self, *args, **kwargs):
+            return getattr(other, "sync_engine", other)
+
+    shop = await open_shop(
+        session_factory=async_sessionmaker(sync_session_class=Routing),
+        sync_session_factory=sessionmaker(class_=Routing),
+    )
+    shop.route()
+    shop.route(lambda session: session.scalar(select(1)), methods=["GET"])
+    assert ((await shop.post()).status_code, shop.titles()) == (500, [])
+    assert "get_bind()" in caplog.text
+    assert (await shop.post(method="GET")).json()["data"] == 1
 
 
 @without_pooler

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -71,7 +72,7 @@ class Unit:
                 default: Any = AsyncSession if is_async else Session
                 self._session = default(bind, expire_on_commit=False)
             else:
-                self._session = _refuse_other_binds(make(bind=bind))
+                self._session = _refuse_other_binds(make(bind=bind), self._engine)
             self.sync_session = getattr(self._session, "sync_session", self._session)
             self._defer_hooks()
         return self._session
@@ -237,13 +238,26 @@ def unit_of(session: Session) -> Unit | None:
     return session.bind.unit if isinstance(session.bind, _UnitEngine) else None
 
 
-def _refuse_other_binds(session: Any) -> Any:
-    if getattr(session, "sync_session", session).binds:
+def _refuse_other_binds(session: Any, engine: _UnitEngine) -> Any:
+    inner = getattr(session, "sync_session", session)
+    if inner.binds:
         raise ConfigurationError(
             "The session factory has `binds`, whose writes could not commit with a key's record. "
             "Give Surefoot a factory without them."
         )
+    if type(inner).get_bind is not Session.get_bind:
+        inner.get_bind = partial(_own_bind, inner.get_bind, engine)
     return session
+
+
+def _own_bind(route: Callable[..., Any], engine: _UnitEngine, *args: Any, **kwargs: Any) -> Any:
+    bind = route(*args, **kwargs)
+    if engine._state.held and bind.engine is not engine:
+        raise ConfigurationError(
+            "The session's get_bind() chose another engine, whose writes could not commit with "
+            "the library's record. In a keyed route or an operation, return `self.bind`."
+        )
+    return bind
 
 
 def _pending(session: Session) -> bool:

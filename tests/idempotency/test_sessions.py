@@ -8,13 +8,23 @@ import pytest
 import sqlmodel
 from blockbuster import blockbuster_ctx
 from fastapi import BackgroundTasks, Depends, HTTPException
-from sqlalchemy import NullPool, StaticPool, create_engine, event, insert, make_url, select, text
+from sqlalchemy import (
+    NullPool,
+    StaticPool,
+    create_engine,
+    event,
+    func,
+    insert,
+    make_url,
+    select,
+    text,
+)
 from sqlalchemy.exc import DBAPIError, IntegrityError
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 from sqlmodel.ext.asyncio.session import AsyncSession as SqlModelAsyncSession
 
-from surefoot import ApiError, ConfigurationError, Surefoot
+from surefoot import ApiError, ConfigurationError, Surefoot, policy
 from tests.idempotency.conftest import anywhere, on_postgresql, without_pooler
 from tests.idempotency.shop import Gate, Order, code, create, replayed, until
 
@@ -129,6 +139,46 @@ async def test_a_swallowed_database_error_never_undoes_an_acknowledged_commit(
 
     shop.route(work)
     assert ((await shop.post(key)).status_code, shop.titles()) == outcome
+
+
+def confine_to_tenant(session):
+    session.execute(text("SET LOCAL app.region = 'north'"))
+    session.execute(select(func.set_config("app.tenant", "100% ana's", True)))
+
+
+def confinement(session):
+    names = ("app.region", "app.tenant")
+    return [session.scalar(select(func.current_setting(name, True))) for name in names]
+
+
+@on_postgresql
+async def test_what_a_guard_set_holds_after_a_claim_has_committed(shop):
+    guard = Depends(shop.using_session(confine_to_tenant))
+    shop.route(confinement, guard, policy(outside_effects=True))
+    shop.route(confinement, policy(outside_effects=True), path="/unguarded")
+    assert (await shop.post()).json()["data"] == ["north", "100% ana's"]
+    assert not any((await shop.post(path="/unguarded")).json()["data"])
+
+
+@on_postgresql
+async def test_what_a_guard_set_holds_after_waiting_for_a_duplicate(open_shop):
+    shop, gate = await open_shop(idempotency_wait="5s"), Gate()
+
+    def work(session):
+        gate.stop()
+        if shop.runs == 1:
+            raise HTTPException(404)
+        return confinement(session)
+
+    shop.route(work, Depends(shop.using_session(confine_to_tenant)))
+    first = shop.start()
+    await gate.reached()
+    second = shop.start()
+    (line,) = (await shop.surefoot._service.runtime()).twins._lines.values()
+    await until(lambda: line.length == 2)
+    gate.open()
+    assert (await first).status_code == 404
+    assert (await second).json()["data"] == ["north", "100% ana's"]
 
 
 async def test_a_failure_before_any_commit_keeps_nothing_and_frees_the_key(shop):

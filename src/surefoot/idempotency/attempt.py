@@ -268,6 +268,7 @@ class Leased(Attempt):
         _, request_hash, ttl, _ = self.request
         lease = self._runtime.leases.duration_ms
         claim = Record(request_hash, State.RUNNING, int(ttl * 1000), self._owner, lease)
+        self._unit.carry_settings()
         try:
             return await self._unit.run(self._save, claim)
         except Exception as error:

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 T = TypeVar("T")
+# Statements that change a setting, each with its values, as the driver was given them.
+Settings = tuple[tuple[str, Any], ...]
 
 _LEADING_NOISE = r"(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*+"
 _CHANGES_ROWS = re.compile(
@@ -36,6 +38,7 @@ _CHANGES_ROWS = re.compile(
 )
 _ONLY_READS = re.compile(_LEADING_NOISE + r"(?:select|with|pragma|explain)\b", re.I | re.DOTALL)
 _ENDS_TRANSACTION = re.compile(r"\s*(?:commit|end|rollback|abort)(?:\s+\w+)?[\s;]*$", re.I)
+_SETS = re.compile(_LEADING_NOISE + r"(?:set|select\s+(?:pg_catalog\.)?set_config)\b", re.I | re.S)
 TRY_LOCK = Sql("SELECT pg_try_advisory_xact_lock(:lock)")
 _FAILS_IF_ABORTED = Sql("SELECT 1")
 
@@ -57,6 +60,8 @@ class TransactionState:
     changed: bool = False
     committed: bool = False
     rolled_back: bool = False
+    # What the guards set in a transaction that the library then ended. The handler's repeats it.
+    carried: Settings = ()
     # Its request is over. A thread or task that outlives it would commit without the record.
     closed: bool = False
 
@@ -95,6 +100,7 @@ class ManagedConnection(Connection):
     # Marked work exists; a savepoint was ever set; one stands at the last mark; work follows it.
     _marked = _has_savepoint = _savepoint_current = _unmarked_work = False
     _lost = _statement_failed = False
+    _settings: Settings = ()
 
     def __init__(self, engine: Engine, lane: "Lane", state: TransactionState) -> None:
         self.lane = lane
@@ -168,6 +174,11 @@ class ManagedConnection(Connection):
             self._fail(error, "COMMIT")
         self._ended()
 
+    def carry_settings(self) -> None:
+        """Row-level security rests on them, so the handler must not run without."""
+        self.state.carried += self._settings
+        self._settings = ()
+
     def discard_unmarked_work(self) -> None:
         if self._unmarked_work:
             self._rollback_impl()
@@ -232,6 +243,9 @@ class ManagedConnection(Connection):
                 raise
         if changes_rows and (result.returns_rows or result.rowcount != 0):
             self.state.changed = True
+        if not self.state.is_handlers and _SETS.match(text):
+            context: Any = result.context
+            self._settings += ((context.statement, context.parameters[0]),)
         return result
 
     @_watched
@@ -288,6 +302,10 @@ class ManagedConnection(Connection):
         self._refuse_if_over()
         if writes or self.state.eager:
             self.begin_writing()
+        if self.state.carried and self.state.is_handlers:
+            for setting in self.state.carried:
+                self._run_on_driver(*setting)
+            self.state.carried = ()
         # Set only now, so that the usual handler, which ends with commit(), pays for none.
         if self._marked and not self._savepoint_current:
             if self._has_savepoint:
@@ -357,6 +375,7 @@ class ManagedConnection(Connection):
     def _ended(self) -> None:
         self._writing = self._marked = self._unmarked_work = False
         self._has_savepoint = self._savepoint_current = False
+        self._settings = ()
         if self._holds_writer and self.lane.writer is not None:
             self._holds_writer = False
             self.lane.writer.leave()

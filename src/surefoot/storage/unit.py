@@ -133,8 +133,14 @@ class Unit:
         finally:
             self._leave()
 
+    def carry_settings(self) -> None:
+        """Call it before ending a transaction that authentication or a guard may have begun."""
+        if connection := self._engine.pinned or self._session_connection():
+            connection.carry_settings()
+
     async def step_aside(self) -> None:
         """Give the connection back before a wait, keeping what authentication has written."""
+        self.carry_settings()
         if self.state.changed and (connection := self._engine.pinned or self._session_connection()):
             await self._call(connection.commit_for_real)
             self.state.changed = False

@@ -338,6 +338,24 @@ async def test_an_engine_that_prepares_every_statement_serves_keyed_writes(
     await engine.dispose() if is_async else engine.dispose()
 
 
+@pytest.mark.parametrize(("url", "is_async"), [("postgresql", True)], indirect=True)
+async def test_a_transaction_block_of_asyncpgs_own_nests_in_the_sessions(shop):
+    async def handler(ends: str, session=Depends(shop.session)):
+        await session.run_sync(write, "a")
+        pooled = await (await session.connection()).get_raw_connection()
+        async with pooled.driver_connection.transaction():
+            await pooled.driver_connection.execute("INSERT INTO orders (title) VALUES ('b')")
+        await getattr(session, ends)()
+
+    shop.add(handler, methods=["POST", "PUT"])
+    for method, ends in ("PUT", "rollback"), ("PUT", "commit"), ("POST", "commit"):
+        assert (await shop.post(method=method, params={"ends": ends})).status_code == 201
+        # The pooled connection must begin a real transaction again, not a nested one.
+        async with shop.surefoot.open_session() as session:
+            assert await session.scalar(select(1)) == 1
+    assert shop.titles() == ["a", "b"] * 2
+
+
 def test_an_engine_that_cannot_keep_requests_apart_is_refused(sqlite_url, shared_postgresql):
     for engine, reason in [
         (create_engine(sqlite_url, poolclass=StaticPool), "StaticPool"),

@@ -111,7 +111,7 @@ class _Asyncpg(Driver):
         if statement is None or not isinstance(adapter._transaction, _BegunByHand):
             return super().run_and_commit(connection, sql, parameters)
         self._script(adapter, f"{statement}; COMMIT")
-        adapter._transaction = None
+        adapter._transaction = adapter.driver_connection._top_xact = None
         return None
 
     def _script(self, adapter: Any, script: str) -> str:
@@ -123,15 +123,19 @@ class _Asyncpg(Driver):
 
 
 class _BegunByHand:
-    """Tells SQLAlchemy's asyncpg adapter that a transaction is open, and how to end it."""
+    """Tells asyncpg and SQLAlchemy's adapter that a transaction is open, and how to end it."""
+
+    _isolation = None
 
     def __init__(self, driver: Any) -> None:
-        self._driver = driver
+        self._driver, driver._top_xact = driver, self
 
     async def commit(self) -> None:
+        self._driver._top_xact = None
         await self._driver.execute("COMMIT")
 
     async def rollback(self) -> None:
+        self._driver._top_xact = None
         await self._driver.execute("ROLLBACK")
 
 

@@ -219,6 +219,21 @@ def test_an_exception_in_the_apps_middleware_has_the_envelope(app, serve, caplog
     assert response.headers["x-request-id"] in record.getMessage()
 
 
+@pytest.mark.parametrize(
+    "error",
+    [HTTPException(403, headers={"X-Why": "a"}), ApiError("FORBIDDEN", headers={"X-Why": "a"})],
+)
+def test_the_apps_middleware_may_refuse_a_request(app, serve, caplog, error):
+    @app.middleware("http")
+    async def refuse(request, call_next):
+        raise error
+
+    response = serve(app, raise_server_exceptions=True).get("/")
+    assert refusal(response) == (403, "FORBIDDEN")
+    assert response.headers["x-why"] == "a"
+    assert not [record for record in caplog.records if record.exc_info]
+
+
 def test_a_response_that_breaks_its_model_reveals_nothing(app, client):
     app.get("/broken", response_model=int)(lambda: SECRET)
     response = client.get("/broken")

@@ -36,7 +36,11 @@ class Edge:
             await send(message)
 
         token = request_id.set(visit.request_id.decode())
-        await self.app(scope, receive, send_with_headers)
+        try:
+            await self.app(scope, receive, send_with_headers)
+        except Exception as error:
+            if error is not visit.refusal:
+                raise
         # After an exception it stays set, so that the server's own log record has it.
         request_id.reset(token)
         # Without cycles, what the request used is freed now rather than by the collector.

@@ -41,6 +41,13 @@ def explain_for(error: BaseException, method: str, is_conditional: bool) -> ApiE
     return explain(error)
 
 
+def as_refusal(error: Exception) -> ApiError | None:
+    """An exception that was raised on purpose, to answer with an error."""
+    if isinstance(error, HTTPException) and error.status_code >= 400:
+        return from_status(error.status_code, error.detail, error.headers)
+    return error if isinstance(error, ApiError) else None
+
+
 def _not_json(error: Exception) -> ApiError:
     where = ""
     if isinstance(error, json.JSONDecodeError):

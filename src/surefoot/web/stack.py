@@ -10,13 +10,13 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surefoot.errors import ApiError
-from surefoot.logs import log_unhandled
+from surefoot.logs import log_refusal, log_unhandled
 from surefoot.storage.faults import explain
 from surefoot.web import media
 from surefoot.web.answers import Answer, render_failure
 from surefoot.web.edge import Edge
 from surefoot.web.exchange import Exchange
-from surefoot.web.failures import replace_default_handlers
+from surefoot.web.failures import as_refusal, replace_default_handlers
 from surefoot.web.visit import SCOPE_KEY, Visit
 
 if TYPE_CHECKING:
@@ -46,8 +46,17 @@ def build_stack(site: "Site", build: Callable[[], ASGIApp]) -> ASGIApp:
 async def _last_resort(site: "Site", request: Request, error: Exception) -> Response:
     """The envelope for an exception in the app's middleware, outside any exchange."""
     visit: Visit = request.scope[SCOPE_KEY]
-    log_unhandled(error, "middleware")
-    failure = site.setup.service.errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
+    errors = site.setup.service.errors
+    # Once the handler may have run, it is too late to refuse.
+    if visit.exchange is None and (known := as_refusal(error)):
+        if visit.refusal is not error:
+            log_refusal(known, errors.entry(known), "middleware")
+        visit.refusal = error
+    else:
+        known = explain(error)
+        log_unhandled(error, "middleware")
+        visit.announce_close(request.scope)
+    failure = errors.resolve(known or ApiError("INTERNAL_ERROR"))
     answer, as_problem = Answer(0, []), media.prefers_problem(visit.header(b"accept") or "")
     render_failure(answer, failure, visit.request_id.decode(), as_problem)
     response = Response(answer.body, failure.status)

@@ -18,7 +18,15 @@ _REQUEST_ID = re.compile(rb"[A-Za-z0-9._-]{1,128}")
 
 
 class Visit:
-    __slots__ = ("_raw_headers", "_receive", "exchange", "headers", "reply_headers", "request_id")
+    __slots__ = (
+        "_raw_headers",
+        "_receive",
+        "exchange",
+        "headers",
+        "refusal",
+        "reply_headers",
+        "request_id",
+    )
 
     def __init__(self, scope: Scope, receive: Receive) -> None:
         self._receive = receive
@@ -28,6 +36,8 @@ class Visit:
         # Added to whichever response is sent, by the app or by any of its middleware.
         self.reply_headers = [(b"x-request-id", self.request_id)]
         self.exchange: Exchange | None = None
+        # What the app's middleware raised to turn the request away, once that is answered.
+        self.refusal: Exception | None = None
 
     def read_headers(self, scope: Scope) -> None:
         self._raw_headers = raw = scope["headers"]

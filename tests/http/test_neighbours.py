@@ -42,6 +42,19 @@ def test_errors_have_cors_headers(wrapped, method, path, status):
     assert response.headers["access-control-allow-origin"] == ORIGIN
 
 
+@pytest.mark.parametrize(("error", "status"), [(HTTPException(401), 401), (KeyError(), 500)])
+def test_errors_of_other_middleware_have_cors_headers(app, serve, caplog, error, status):
+    @app.middleware("http")
+    async def fail(request, call_next):
+        raise error
+
+    app.add_middleware(CORSMiddleware, allow_origins=[ORIGIN])
+    response = serve(app).get("/", headers={"Origin": ORIGIN})
+    assert refusal(response)[0] == status
+    assert response.headers["access-control-allow-origin"] == ORIGIN
+    assert sum(bool(record.exc_info) for record in caplog.records) == (status == 500)
+
+
 def test_a_preflight_is_the_middlewares_and_is_not_counted(wrapped):
     response = wrapped.options("/long", headers={"Access-Control-Request-Method": "POST"})
     assert (response.status_code, response.text) == (200, "OK")

@@ -5,6 +5,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -31,7 +33,13 @@ def build_stack(site: "Site", build: Callable[[], ASGIApp]) -> ASGIApp:
     if site.setup.envelope:
         replace_default_handlers(app)
         if not app.exception_handlers.keys() & {500, Exception}:
-            app.exception_handlers[Exception] = partial(_last_resort, site)
+            app.exception_handlers[Exception] = last_resort = partial(_last_resort, site)
+            # Starlette calls it outside CORS, where a browser could not read the answer.
+            for position, outer in enumerate(own[:-1]):
+                if isinstance(outer.cls, type) and issubclass(outer.cls, CORSMiddleware):
+                    inner = Middleware(ServerErrorMiddleware, handler=last_resort)
+                    app.user_middleware.insert(position + 1, inner)
+                    break
         # FastAPI's own limiter would answer in plain text.
         site.max_body_size, app.max_body_size = own_limit, None
         if own_limit is not None:

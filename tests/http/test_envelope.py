@@ -467,3 +467,37 @@ def test_an_engine_that_gives_no_connection_is_503(app, client, sqlite_url, tmp_
 
     assert refusal(client.get("/twice")) == (503, "DEPENDENCY_UNAVAILABLE")
     engine.dispose()
+
+
+class Card(BaseModel):
+    type: Literal["card"]
+    card: dict[int, int]
+
+
+class Bank(BaseModel):
+    type: Literal["bank"]
+    iban: str
+
+
+class Payment(BaseModel):
+    methods: list[Annotated[Card | Bank, Field(discriminator="type")]] = []
+    amount: int | list[int] = 0
+
+
+@pytest.mark.parametrize(
+    ("body", "field"),
+    [
+        ({"amount": "much"}, "amount"),
+        ({"methods": [{"type": "bank", "iban": 1}]}, "methods[0].iban"),
+        ({"methods": [{"type": "bank"}]}, "methods[0].iban"),
+        ({"methods": [{"type": "card"}]}, "methods[0].card"),
+        ({"methods": [{"type": "card", "card": {"1": "x"}}]}, "methods[0].card.1"),
+        ({"methods": [{"type": "card", "card": {"x": 1}}]}, "methods[0].card.x"),
+    ],
+)
+def test_a_field_is_named_by_its_place_in_the_body_and_not_by_its_union(app, client, body, field):
+    @app.post("/payments")
+    def pay(payment: Payment): ...
+
+    violations = details(client.post("/payments", json=body))["violations"]
+    assert {violation["field"] for violation in violations} == {field}

@@ -20,6 +20,7 @@ from surefoot.storage.faults import error_state, explain
 
 _NOT_NULL_VIOLATIONS = ("23502", "SQLITE_CONSTRAINT_NOTNULL")
 _PYDANTIC_KINDS = frozenset(get_args(ErrorType))
+_MAX_TRAILS = 16
 _PARSING_FAILED = "There was an error parsing the body"
 
 
@@ -87,7 +88,7 @@ async def _on_validation_error(_request: Request, error: RequestValidationError)
     if isinstance(error.__cause__, json.JSONDecodeError):
         raise _not_json(error.__cause__) from None
     # A dependency that is used twice reports its faults twice.
-    described = [describe(fault) for fault in faults[: 2 * MAX_VIOLATIONS]]
+    described = [describe(fault, error.body) for fault in faults[: 2 * MAX_VIOLATIONS]]
     distinct = list({tuple(each.values()): each for each in described}.values())
     raise invalid(distinct) if distinct else ApiError("VALIDATION_FAILED") from None
 
@@ -102,13 +103,40 @@ def from_status(status: int, detail: Any, headers: Mapping[str, str] | None = No
     return ApiError(general_code(status), message, details=details, headers=headers)
 
 
-def describe(fault: Mapping[str, Any]) -> dict[str, str]:
+def describe(fault: Mapping[str, Any], body: Any = None) -> dict[str, str]:
     """One of pydantic's errors as a violation. An UPPER_CASE type is already in its final form."""
     where, *path = fault.get("loc") or ("body",)
+    if where == "body" and path:
+        path = _place_in(body, path, fault)
     field, kind = _field_name(path), str(fault.get("type", "invalid"))
     if kind.isupper():
         return violation(str(where), field, kind, fault["msg"])
     return violation(str(where), field, kind.upper(), f"{field or where}: {_reason(kind, fault)}")
+
+
+def _place_in(body: Any, path: list[Any], fault: Mapping[str, Any]) -> list[Any]:
+    """pydantic's path, less the steps that name a member of a union rather than a field."""
+    # These two end in a step that leads to no value: an absent field, or a key itself.
+    absent = path[-1:] if fault.get("type") == "missing" else []
+    is_key = path[-1] == "[key]"
+    # A tag may be a field's name too, so each step is tried both taken and passed over.
+    trails: list[tuple[Any, list[Any]]] = [(body, [])]
+    for step in path[:-1] if absent or is_key else path:
+        taken = [(node[step], [*trail, step]) for node, trail in trails if _holds(node, step)]
+        trails = (taken + trails)[:_MAX_TRAILS]
+    wrong = fault.get("input")
+    for node, trail in trails:
+        found = trail[-1:] == [wrong] if is_key else node is wrong
+        # Without a body, None is the input of every field that is missing.
+        if found and body is not None:
+            return trail + absent
+    return path
+
+
+def _holds(node: Any, step: Any) -> bool:
+    if isinstance(node, list):
+        return isinstance(step, int) and 0 <= step < len(node)
+    return isinstance(node, dict) and step in node
 
 
 def _field_name(path: Sequence[str | int]) -> str:

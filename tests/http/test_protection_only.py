@@ -3,7 +3,7 @@ from typing import Annotated
 import pytest
 from fastapi import Depends, FastAPI, HTTPException, Response
 
-from surefoot import policy
+from surefoot import ConfigurationError, IfMatch, policy
 from tests.http.shop import ANA, AUTHENTICATED, JSON, PROBLEM, Note, Text, texts
 
 
@@ -97,3 +97,14 @@ def test_fastapis_own_body_limits_work_as_before(make_surefoot, serve):
     assert client.post("/more", json=note, headers=ANA | {"Idempotency-Key": "k"}).is_success
     refused = client.post("/plain", json=note)
     assert (refused.status_code, refused.text) == (413, "Content Too Large")
+
+
+@pytest.mark.parametrize("option", [{"if_match": "required"}, {"cache": "60s"}])
+def test_an_option_that_would_do_nothing_stops_start_up(make_surefoot, serve, option):
+    make_surefoot(envelope=False).install(app := FastAPI())
+
+    @app.put("/notes/1", dependencies=[policy(**option)])
+    def write(if_match: IfMatch): ...
+
+    with pytest.raises(ConfigurationError, match=f"PUT /notes/1 sets {next(iter(option))}="):
+        serve(app)

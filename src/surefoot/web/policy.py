@@ -38,6 +38,12 @@ class Policy:
         stated["errors"] = self.errors + inner.errors
         return replace(self, **stated)
 
+    def needing_envelope(self) -> str | None:
+        """The name of an option that protection-only mode cannot honour."""
+        if self.if_match == "required":
+            return "if_match"
+        return None if self.cache is None else "cache"
+
     async def __call__(self, connection: HTTPConnection) -> None:
         # Surefoot takes a policy out of the route as it reads it, so this one went unread.
         if connection.scope["type"] == "http":

@@ -158,6 +158,10 @@ class Site:
                     f"{plan.span} declares the error {code}, which is not registered; "
                     "pass it in Surefoot(errors=[...])."
                 )
+        if not self.setup.envelope and (option := plan.policy.needing_envelope()):
+            raise ConfigurationError(
+                f"{plan.span} sets {option}=, which does nothing with envelope=False; remove it."
+            )
         if plan.policy.ttl is not None:
             self.setup.service.settings.check_ttl(plan.policy.ttl, f"The ttl of {plan.span}")
         if (

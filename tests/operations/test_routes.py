@@ -180,6 +180,8 @@ def test_files_commit_with_the_result_and_download_whole(shop):
         url = make_files.start_sync(session, False, caller=Caller("ana")).status_url
     urls = shop.client.outcome(url)["result"]
     assert [shop.client.get(url).content for url in urls] == [noise * 2, noise[::-1] * 2, b""]
+    for accept, status in [("application/octet-stream", 200), ("image/png", 406)]:
+        assert shop.client.get(urls[0], headers={"Accept": accept}).status_code == status
     head = shop.client.head(urls[0])
     assert (head.headers["Content-Length"], head.content) == ("1400000", b"")
     assert head.headers["Content-Disposition"] == 'attachment; filename="a.bin"'

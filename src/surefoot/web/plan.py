@@ -154,6 +154,9 @@ def _gives(route: Any) -> tuple[str, ...]:
         if str(status).startswith("2")
         for media_type in response.get("content", ())
     ]
+    if "*/*" in documented:
+        # Only the response can say what it is.
+        return ()
     returned = get_typed_return_annotation(route.endpoint)
     response_class = internals.response_class(route)
     is_undeclared = route.response_field is None and response_class is not route.response_class

@@ -38,4 +38,7 @@ def parse_size(value: str | int) -> int:
     match = _QUANTITY.fullmatch(bare(value).lower())
     if match is None or match[2] not in _BYTES:
         raise ValueError("write a size such as 512KiB or 10MiB")
-    return int(float(match[1]) * _BYTES[match[2]])
+    # Elsewhere 0 often means no limit; here it would refuse every body.
+    if (size := int(float(match[1]) * _BYTES[match[2]])) < 1:
+        raise ValueError("it must be at least 1 byte")
+    return size

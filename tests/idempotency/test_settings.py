@@ -63,6 +63,7 @@ def test_an_argument_wins_over_the_environment(monkeypatch):
         ("APP_RATE_LIMIT_WINDOW", "1m", "is not a setting"),
         ("APP_AUTO_MIGRATE", "perhaps", "is perhaps"),
         ("APP_MAX_BODY_SIZE", "ten", "write a size"),
+        ("APP_MAX_BODY_SIZE", "0", "at least 1 byte"),
         ("APP_JWT_ROTATION_OVERLAP", "23h", "APP_IDEMPOTENCY_TTL is 24h, above"),
         ("APP_SECRET", "hunter2", "at least 16"),
         ("APP_OBJECT_STORE", "ftp://u:hunter2@127.0.0.1", "s3://"),

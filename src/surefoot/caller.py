@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_TEXT = (str, type(None))
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -20,5 +22,5 @@ class Caller:
         # A missing id would put strangers in one scope.
         if not isinstance(self.id, str) or not self.id:
             raise ValueError("A Caller's id must be a string that is not empty.")
-        if not (isinstance(self.tenant or "", str) and isinstance(self.org or "", str)):
+        if not (isinstance(self.tenant, _TEXT) and isinstance(self.org, _TEXT)):
             raise ValueError("A Caller's tenant and org must each be a string or None.")

@@ -72,6 +72,11 @@ class Outage(ApiError):
         return f"{self.code}: {self.cause}"
 
 
+class WriterBusy(Outage):
+    def __init__(self) -> None:
+        super().__init__("SQLite's writer stayed busy")
+
+
 def violation(where: str, field: str, code: str, message: str) -> dict[str, str]:
     return {"in": where, "field": field, "code": code, "message": message}
 
@@ -161,6 +166,17 @@ class Registry:
             error.details,
             headers,
         )
+
+
+def from_status(status: int, detail: Any, headers: Mapping[str, str] | None = None) -> ApiError:
+    """An `HTTPException`, or an error body of the app's own, as an entry of the registry."""
+    if isinstance(detail, str):
+        return ApiError(general_code(status), detail, headers=headers)
+    if not isinstance(detail, dict):
+        detail = {} if detail is None else {"detail": detail}
+    details, name = dict(detail), "message" if "message" in detail else "detail"
+    message = details.pop(name) if isinstance(details.get(name), str) else None
+    return ApiError(general_code(status), message, details=details, headers=headers)
 
 
 def general_code(status: int) -> ErrorCode:

@@ -322,6 +322,11 @@ def test_a_code_that_is_not_registered_is_a_500_that_says_so_in_the_log(app, cli
     assert "SOLD_OUT is not registered" in caplog.text
 
 
+def test_a_code_of_operations_never_answers_a_request(app, client):
+    failing(app, ApiError("BATCH_PARTIAL_FAILURE"))
+    assert refusal(client.get("/fail")) == (500, "INTERNAL_ERROR")
+
+
 def test_a_registered_codes_status_cannot_drift(app, client):
     failing(app, ApiError(ErrorCode("FORBIDDEN", 404, "NOT_FOUND", "Hidden.")))
     assert refusal(client.get("/fail")) == (403, "FORBIDDEN")

@@ -7,7 +7,7 @@ import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from surefoot import ConfigurationError, Surefoot, policy
+from surefoot import Caller, ConfigurationError, Surefoot, policy
 from surefoot.settings import read_settings
 from surefoot.storage.engines import parse_url
 from tests.idempotency.shop import Shop
@@ -31,6 +31,12 @@ def remembered(database, value, **settings):
         )
     finally:
         surefoot.close()
+
+
+@pytest.mark.parametrize("scope", [{"tenant": 0}, {"org": 0}, {"tenant": 7}])
+def test_a_tenant_or_org_that_is_not_text_is_refused(scope):
+    with pytest.raises(ValueError, match="string or None"):
+        Caller("ana", **scope)
 
 
 def test_the_defaults():
@@ -71,6 +77,7 @@ def test_an_argument_wins_over_the_environment(monkeypatch):
         ("APP_DATABASE_URL", "password=hunter2", "is not a URL"),
         ("APP_DATABASE_URL", "mysql://u:hunter2@127.0.0.1/shop", "not with mysql"),
         ("APP_DATABASE_URL", "sqlite:///:memory:", "name a file"),
+        ("APP_DATABASE_URL", "sqlite:///no/folder/app.db", "no/folder, which is no folder"),
         ("APP_DATABASE_URL", "sqlite://app.db", "sqlite:///app.db"),
     ],
 )

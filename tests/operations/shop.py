@@ -128,7 +128,7 @@ class Shop:
             raise {
                 "refuse": ApiError("OUT_OF_STOCK", details={"left": 0}),
                 "crash": RuntimeError("password=hunter2"),
-                "http": HTTPException(404, "No such shelf."),
+                "http": HTTPException(404, {"message": "No such shelf.", "shelf": 7}),
                 "exit": SystemExit(1),
                 "cancel": asyncio.CancelledError(),
             }[task.then]

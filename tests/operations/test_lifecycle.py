@@ -116,6 +116,8 @@ def test_a_failure_is_a_registry_error_and_commits_nothing(shop, kind, caplog):
         "message": "None is left.",
         "details": {"left": 0},
     }
+    assert outcomes[1]["error"]["message"] == "No such shelf."
+    assert outcomes[1]["error"]["details"] == {"shelf": 7}
     assert not any("result" in outcome for outcome in outcomes)
     assert "hunter2" not in str(outcomes)
     assert "hunter2" in caplog.text

@@ -14,7 +14,7 @@ from surefoot.caller import Caller
 from surefoot.errors import ApiError, ConfigurationError, Outage
 from surefoot.idempotency.attempt import Attempt, Ending, KeyedRequest, Leased, Transactional
 from surefoot.idempotency.fingerprint import digest_json
-from surefoot.idempotency.keys import ScopedKey, check_key
+from surefoot.idempotency.keys import ScopedKey, as_caller, check_key, check_use_case
 from surefoot.idempotency.result import Result
 from surefoot.idempotency.witness import listen_for_commits
 from surefoot.quantities import Duration
@@ -39,22 +39,6 @@ class Terms(TypedDict):
 @lru_cache(maxsize=256)
 def _adapter(annotation: Any) -> TypeAdapter[Any]:
     return TypeAdapter(annotation)
-
-
-def as_caller(principal: Caller | str | None) -> Caller:
-    if isinstance(principal, Caller):
-        return principal
-    if not isinstance(principal, str) or not principal.strip():
-        raise ApiError("IDEMPOTENCY_SCOPE_MISSING", "Pass a principal: a Caller or its id.")
-    return Caller(principal)
-
-
-def check_use_case(use_case: str | None) -> str:
-    if not (isinstance(use_case, str) and use_case.strip() and use_case.isprintable()):
-        raise ApiError("IDEMPOTENCY_SCOPE_MISSING", "Pass a use case: a short, printable name.")
-    if len(use_case) > 255:
-        raise ApiError("IDEMPOTENCY_SCOPE_MISSING", "A use case has at most 255 characters.")
-    return use_case
 
 
 class KeyedCall:

@@ -19,6 +19,22 @@ def check_key(key: str) -> str:
     return key
 
 
+def as_caller(principal: Caller | str | None) -> Caller:
+    if isinstance(principal, Caller):
+        return principal
+    if not isinstance(principal, str) or not principal.strip():
+        raise ApiError("IDEMPOTENCY_SCOPE_MISSING", "Pass a principal: a Caller or its id.")
+    return Caller(principal)
+
+
+def check_use_case(use_case: str | None) -> str:
+    if not (isinstance(use_case, str) and use_case.strip() and use_case.isprintable()):
+        raise ApiError("IDEMPOTENCY_SCOPE_MISSING", "Pass a use case: a short, printable name.")
+    if len(use_case) > 255:
+        raise ApiError("IDEMPOTENCY_SCOPE_MISSING", "A use case has at most 255 characters.")
+    return use_case
+
+
 def parse_key(header_values: Iterable[str]) -> str:
     """A Structured Field string and its bare form are the same key."""
     keys = {_unquote(value.strip(" \t")) for value in header_values}

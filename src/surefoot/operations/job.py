@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from surefoot.errors import ApiError, Outage, general_code
+from surefoot.errors import ApiError, Outage, WriterBusy, from_status
 from surefoot.logs import log_refusal, log_unhandled, logger, request_id
 from surefoot.operations.calls import Call, raise_if_cancelling
 from surefoot.operations.context import OperationContext, Stopped
@@ -242,8 +242,7 @@ class Job:
 
 def _writer_was_busy(error: Exception) -> bool:
     """Somebody else's long write on SQLite says nothing against this operation."""
-    in_this_process = isinstance(error, Outage) and "SQLite's writer" in error.cause
-    return in_this_process or error_state(error) == "SQLITE_BUSY"
+    return isinstance(error, WriterBusy) or error_state(error) == "SQLITE_BUSY"
 
 
 def _from_http_exception(error: Any) -> ApiError | None:
@@ -252,5 +251,4 @@ def _from_http_exception(error: Any) -> ApiError | None:
         return None
     if getattr(error, "status_code", 0) < 400:
         return None
-    message = error.detail if isinstance(error.detail, str) else None
-    return ApiError(general_code(error.status_code), message)
+    return from_status(error.status_code, error.detail)

@@ -13,6 +13,7 @@ from surefoot.telemetry import Telemetry
 
 # A counter's name, the amount to add (0 reads it), and how long it must live, in milliseconds.
 Change = tuple[str, int, int]
+Changes = Mapping[str, tuple[int, int]]
 _Request = tuple[Sequence[Change], "asyncio.Future[list[int] | None]"]
 
 # The 200 ms of patience are spent in ticks, so that a busy event loop is not taken for an outage.
@@ -26,7 +27,7 @@ class CounterStore(Protocol):
     async def connect(self) -> None:
         """Get ready for `add`. A `ConfigurationError` says that waiting will not help."""
 
-    async def add(self, changes: Mapping[str, tuple[int, int]]) -> Mapping[str, int]:
+    async def add(self, changes: Changes) -> Mapping[str, int]:
         """Atomically add to each counter, given `(amount, lifetime)`, and return the counts."""
 
     async def reap(self) -> int:

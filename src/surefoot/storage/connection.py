@@ -1,7 +1,7 @@
 """A connection whose COMMIT can be held back.
 
-This is the one module that overrides SQLAlchemy's internals. Working beneath the session is
-what lets an app keep its own session class and its own `commit()` calls.
+It overrides SQLAlchemy's internals. Working beneath the session is what lets an app keep its own
+session class and its own `commit()` calls.
 """
 
 import re
@@ -17,7 +17,7 @@ from sqlalchemy import Connection, CursorResult, Engine, RootTransaction
 from sqlalchemy.pool import reset_rollback
 from sqlalchemy.util import await_
 
-from surefoot.errors import Outage
+from surefoot.errors import Outage, WriterBusy
 from surefoot.storage.drivers import Rows
 from surefoot.storage.engines import PATIENCE
 from surefoot.storage.sql import Sql
@@ -117,8 +117,7 @@ class ManagedConnection(Connection):
         """Run a statement of the library's. If it fails, the whole transaction is gone."""
         if sql.writes and self.on_sqlite:
             self.begin_writing()
-        parameters["skew"] = self.lane.clock.skew_ms
-        return self._run_on_driver(*sql.bind(self.dialect, parameters))
+        return self._on_driver(self.lane.driver.query, sql, parameters)
 
     def begin_writing(self) -> None:
         """On SQLite, become the one writer. On PostgreSQL, bound how long locks can be held."""
@@ -128,11 +127,11 @@ class ManagedConnection(Connection):
             self._run_on_driver("BEGIN IMMEDIATE")
         else:
             limit = self.state.idle_limit
-            script = f"SET LOCAL idle_in_transaction_session_timeout = {limit:d}"
+            first = [f"SET LOCAL idle_in_transaction_session_timeout = {limit:d}"]
             if limit and self.state.is_handlers:
                 # The lock that a claim takes anyway. It tells the watchdog whose transaction it is.
-                script += "; LOCK TABLE surefoot.idempotency_keys IN ACCESS SHARE MODE"
-            self._on_driver(self.lane.driver.begin_and_run, script, None)
+                first.append("LOCK TABLE surefoot.idempotency_keys IN ACCESS SHARE MODE")
+            self._on_driver(self.lane.driver.begin_and_run, first)
             if self.state.lock is not None:
                 self.run(TRY_LOCK, lock=self.state.lock)
         self._writing = True
@@ -149,14 +148,12 @@ class ManagedConnection(Connection):
         """A last statement and the real COMMIT in one trip."""
         if self.on_sqlite:
             self.begin_writing()
-        parameters["skew"] = self.lane.clock.skew_ms
         self._on_driver(self.lane.driver.run_and_commit, sql, parameters)
         self._ended()
 
     def run_alone(self, sql: Sql, **parameters: Any) -> bool:
         """On a fresh connection: one statement, committed. Says whether it returned a row."""
         self._take_writer()
-        parameters["skew"] = self.lane.clock.skew_ms
         returned = self._on_driver(self.lane.driver.run_alone, sql, parameters)
         self._ended()
         return returned
@@ -322,18 +319,18 @@ class ManagedConnection(Connection):
         else:
             self._holds_writer = writer.enter_blocking(self.state.patience)
         if not self._holds_writer:
-            raise Outage("SQLite's writer stayed busy")
+            raise WriterBusy
         return True
 
     def _run_on_driver(self, statement: str, values: Any = ()) -> Rows:
         return self._on_driver(self.lane.driver.run, statement, values)
 
     @_watched
-    def _on_driver(self, send: Callable[..., T], statement: Sql | str, values: Any) -> T:
+    def _on_driver(self, send: Callable[..., T], statement: object, *values: Any) -> T:
         self._refuse_if_lost()
         connection = self.connection
         try:
-            return send(connection, statement, values)
+            return send(connection, statement, *values)
         except BaseException as error:
             self._fail(error, str(statement))
             raise
@@ -392,25 +389,3 @@ def _needs_writer(statement: Any, text: str) -> bool:
     # SQLite has no FOR UPDATE; taking the writer gives the same protection.
     locks_rows = getattr(getattr(statement, "statement", None), "_for_update_arg", None)
     return locks_rows is not None or _ONLY_READS.match(text) is None
-
-
-class DeferredHooks:
-    """Stands in for a session's `after_commit` listeners until the real COMMIT."""
-
-    def __init__(self, session: Any, state: TransactionState) -> None:
-        self._session, self._state = session, state
-        self._listeners = session.dispatch.after_commit.for_modify(session.dispatch)
-        session.dispatch.after_commit = self
-
-    def __call__(self, session: Any) -> None:
-        if not session.in_nested_transaction():
-            self._state.committed = True
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._listeners, name)
-
-    def restore(self) -> None:
-        self._session.dispatch.after_commit = self._listeners
-
-    def fire(self) -> None:
-        self._listeners(self._session)

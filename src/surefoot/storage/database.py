@@ -38,7 +38,7 @@ class Database:
         self._given = given.sync_engine if isinstance(given, AsyncEngine) else given
         written = self._given.url if isinstance(self._given, Engine) else self._given
         if not (written := written or settings.database_url):  # type: ignore[assignment]
-            raise ConfigurationError("APP_DATABASE_URL is not set; set it, or pass database=.")
+            raise ConfigurationError("APP_DATABASE_URL is not set; set it, or name a database.")
         self.url = parse_url(written)
         self.on_sqlite = self.url.get_backend_name() == "sqlite"
         self._writer = Turnstile(1) if self.on_sqlite else None

@@ -5,6 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Engine, SingletonThreadPool, StaticPool, create_engine, event, make_url
@@ -56,6 +57,9 @@ def _check_sqlite(url: URL) -> None:
             "APP_DATABASE_URL must name a file, as in sqlite:///app.db; "
             "a database in memory would forget every key."
         )
+    folder = Path(url.database).parent
+    if not (url.database.startswith("file:") or folder.is_dir()):
+        raise ConfigurationError(f"APP_DATABASE_URL names a file in {folder}, which is no folder.")
     if sqlite3.sqlite_version_info < (3, 35):
         raise ConfigurationError(f"SQLite is {sqlite3.sqlite_version}; 3.35 or later is needed.")
 

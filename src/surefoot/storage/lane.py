@@ -44,7 +44,7 @@ class Lane:
         self.idle_limit_ms = int(idle_limit * 1000)
         self.sessions = sessions
         self.watchdog = watchdog
-        self.driver = driver_for(engine.dialect)
+        self.driver = driver_for(engine.dialect, clock)
         self.is_async = engine.dialect.is_async
         capacity = _capacity(engine)
         if not self.is_async:

@@ -35,8 +35,8 @@ class Lapsed(NamedTuple):
     attempts: int
 
 
-def _skipping_locks(statement: str) -> Sql:
-    """`{skip}` passes over a row that another transaction holds; SQLite has no such rows."""
+def _for_both(statement: str) -> Sql:
+    """On PostgreSQL, `{skip}` passes over rows that others hold, and `instr` is `strpos`."""
     return Sql(
         statement.replace("{skip}", ""),
         postgresql=statement.replace("{skip}", "FOR UPDATE SKIP LOCKED").replace("instr", "strpos"),
@@ -59,16 +59,16 @@ _FIND = Sql("""
     WHERE id = :id AND tenant = :tenant AND principal = :principal
         AND (expires_at IS NULL OR expires_at > {now})
 """)
-_NEXT = _skipping_locks(
+_NEXT = _for_both(
     f"SELECT id, attempts {_DUE} AND attempts <= :attempts ORDER BY due_at LIMIT :most"
 )
 # The wait doubles with each offer, so that a long queue is not flooded with repeats.
-_OFFER = _skipping_locks(f"""
+_OFFER = _for_both(f"""
     UPDATE {{own}}operations SET due_at = {{now}} + :wait
         + CASE WHEN {{now}} - created_at < 600000 THEN {{now}} - created_at ELSE 600000 END
     WHERE id IN (SELECT id {_DUE} ORDER BY due_at LIMIT 100 {{skip}}) RETURNING id
 """)
-_CLAIM = _skipping_locks(f"""
+_CLAIM = _for_both(f"""
     UPDATE {{own}}operations SET status = 'RUNNING', attempts = attempts + 1, due_at = NULL,
         worker = :worker, lease_until = {{now}} + :lease
     WHERE id = (
@@ -80,7 +80,7 @@ _FINISH = Sql(f"""
     WHERE {_FENCE} RETURNING 1
 """)
 # The worker stays on record, so that its locks are still broken if it has frozen.
-_CANCEL = _skipping_locks(f"""
+_CANCEL = _for_both(f"""
     UPDATE {{own}}operations SET status = 'CANCELLED', {_ENDED}
     WHERE id = (SELECT id FROM {{own}}operations WHERE id = :id AND expires_at IS NULL {{skip}})
     RETURNING name

@@ -16,11 +16,11 @@ from sqlalchemy.orm import Session
 from surefoot.errors import ApiError, ConfigurationError, Outage
 from surefoot.logs import logger
 from surefoot.storage.connection import (
-    DeferredHooks,
     ManagedConnection,
     session_is_over,
 )
 from surefoot.storage.engines import PATIENCE
+from surefoot.storage.hooks import DeferredHooks
 from surefoot.storage.lane import Lane
 
 T = TypeVar("T")

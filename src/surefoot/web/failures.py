@@ -15,7 +15,7 @@ from pydantic_core.core_schema import ErrorType
 from sqlalchemy.orm.exc import StaleDataError
 from starlette.exceptions import HTTPException
 
-from surefoot.errors import MAX_VIOLATIONS, ApiError, general_code, invalid, violation
+from surefoot.errors import MAX_VIOLATIONS, ApiError, from_status, invalid, violation
 from surefoot.storage.faults import error_state, explain
 
 _NOT_NULL_VIOLATIONS = ("23502", "SQLITE_CONSTRAINT_NOTNULL")
@@ -26,6 +26,9 @@ _PARSING_FAILED = "There was an error parsing the body"
 
 def explain_for(error: BaseException, method: str, is_conditional: bool) -> ApiError | None:
     """What an exception means to the client of this request; None for a fault in the program."""
+    # A code without a status is one that only operations report.
+    if isinstance(error, ApiError) and error.entry is not None and error.entry.status is None:
+        return None
     if is_conditional and isinstance(error, StaleDataError):
         return ApiError("PRECONDITION_FAILED")
     # Elsewhere the app has left a value out; in a PATCH the client has cleared one.
@@ -91,16 +94,6 @@ async def _on_validation_error(_request: Request, error: RequestValidationError)
     described = [describe(fault, error.body) for fault in faults[: 2 * MAX_VIOLATIONS]]
     distinct = list({tuple(each.values()): each for each in described}.values())
     raise invalid(distinct) if distinct else ApiError("VALIDATION_FAILED") from None
-
-
-def from_status(status: int, detail: Any, headers: Mapping[str, str] | None = None) -> ApiError:
-    if isinstance(detail, str):
-        return ApiError(general_code(status), detail, headers=headers)
-    if not isinstance(detail, dict):
-        detail = {} if detail is None else {"detail": detail}
-    details, name = dict(detail), "message" if "message" in detail else "detail"
-    message = details.pop(name) if isinstance(details.get(name), str) else None
-    return ApiError(general_code(status), message, details=details, headers=headers)
 
 
 def describe(fault: Mapping[str, Any], body: Any = None) -> dict[str, str]:

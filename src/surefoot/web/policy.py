@@ -8,7 +8,7 @@ from fastapi import Depends
 from starlette.requests import HTTPConnection
 
 from surefoot.errors import ApiError, ConfigurationError, ErrorCode
-from surefoot.idempotency.functions import check_use_case
+from surefoot.idempotency.keys import check_use_case
 from surefoot.quantities import Duration, parse_duration
 from surefoot.ratelimit.limits import Limits, LimitSource
 from surefoot.settings import parse_ttl

@@ -3,10 +3,10 @@
 import json
 from typing import TYPE_CHECKING
 
+from surefoot.errors import from_status
 from surefoot.web import media, transport
 from surefoot.web.answers import Answer, envelop
 from surefoot.web.etags import make_tag
-from surefoot.web.failures import from_status
 from surefoot.web.plan import SAFE_METHODS
 
 if TYPE_CHECKING:

@@ -39,7 +39,7 @@ def test_a_live_worker_keeps_its_operation_past_the_first_lease(database_url, op
     url = owner.client.start("async", gate="go", writes=False)
     eventually(owner.calls)
     open_shop(database_url, idempotency_lease="100ms")
-    with pytest.raises(AssertionError, match="never happened"):
+    with pytest.raises(TimeoutError):
         eventually(lambda: len(owner.calls()) > 1, timeout=3)
     owner.open("go")
     assert owner.client.outcome(url)["status"] == "SUCCEEDED"

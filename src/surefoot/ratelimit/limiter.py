@@ -1,5 +1,6 @@
 """Admitting or refusing one request against all of its limits."""
 
+import sys
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -152,16 +153,18 @@ class Limiter:
         return changes
 
     def _judge(self, account: Account, now: float, counts: list[int], uncounted: int) -> Allowance:
-        standings, start = [], 0
+        algorithm, start = self._algorithm, 0
+        least, latest, nearest = sys.maxsize, 0.0, account.quotas[0]
         for quota in account.quotas:
-            end = start + len(self._algorithm.slots(quota.limit, now))
+            end = start + len(algorithm.slots(quota.limit, now))
             own, start = counts[start:end], end
             own[0] += uncounted
-            remaining, reset = self._algorithm.judge(quota.limit, now, own)
-            standings.append((max(remaining, -1), -reset, quota))
-        # Of several refusals the last to end is reported, so that a retry then succeeds.
-        remaining, reset, quota = min(standings)
-        return Allowance(remaining >= 0, quota, max(remaining, 0), -reset)
+            remaining, reset = algorithm.judge(quota.limit, now, own)
+            remaining = -1 if remaining < 0 else remaining
+            # Of several refusals the last to end is reported, so that a retry then succeeds.
+            if remaining < least or (remaining == least and reset > latest):
+                least, latest, nearest = remaining, reset, quota
+        return Allowance(least >= 0, nearest, least if least > 0 else 0, latest)
 
     def _note(self, account: Account, now: float, counts: list[int]) -> Allowance | None:
         """The refusal in counters that were only read. Untouched ones need no read for a while."""

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain, starmap
 from typing import Any
 
 from pydantic_core import to_json
@@ -44,10 +46,15 @@ class RedisCounters:
             raise ConfigurationError(_BAD_URL) from None
         self._refused: type[Exception] = redis.AuthenticationError
         self._is_cluster = bool(cluster)
+        self._pack = import_extra("hiredis", "redis").pack_command
+        self._idle: Any = None
 
     async def connect(self) -> None:
         try:
-            await self._redis.ping(**{"target_nodes": "primaries"} if self._is_cluster else {})
+            if self._is_cluster:
+                await self._redis.ping(target_nodes="primaries")
+            else:
+                await self._send(("PING",))
         except TypeError:
             # An option that the client does not know is found only as it connects.
             raise ConfigurationError(_BAD_URL) from None
@@ -60,22 +67,46 @@ class RedisCounters:
 
     async def add(self, changes: Changes) -> Mapping[str, int]:
         if not self._is_cluster:
-            return await self._add(changes)
+            return dict(zip(changes, await self._send(self._command(changes)), strict=True))
         by_tag: dict[str, dict[str, tuple[int, int]]] = {}
         for name, change in changes.items():
             by_tag.setdefault(name.partition("}")[0], {})[name] = change
-        groups = await asyncio.gather(*map(self._add, by_tag.values()))
-        return {name: count for group in groups for name, count in group.items()}
+        commands = map(self._command, by_tag.values())
+        counts = await asyncio.gather(*starmap(self._redis.execute_command, commands))
+        return dict(zip(chain(*by_tag.values()), chain(*counts), strict=True))
 
-    async def _add(self, changes: Changes) -> dict[str, int]:
+    def _command(self, changes: Changes) -> tuple[Any, ...]:
         keys = [f"surefoot:{name}" for name in changes]
-        amounts = to_json(list(changes.values()))
-        counts = await self._redis.execute_command("EVAL", self._ADD, len(keys), *keys, amounts)
-        return dict(zip(changes, counts, strict=True))
+        return "EVAL", self._ADD, len(keys), *keys, to_json(list(changes.values()))
+
+    async def _send(self, command: tuple[Any, ...]) -> Any:
+        """Past the client's pool and bookkeeping, which cost as much as the trip itself."""
+        connection, self._idle = self._idle, None
+        if connection is None or await self._was_closed(connection):
+            connection = self._redis.connection_pool.make_connection()
+        # A connection that fails or is cancelled in either call closes itself.
+        await connection.send_packed_command(self._pack(command), check_health=False)
+        try:
+            return await connection.read_response()
+        finally:
+            if self._idle is None and connection.is_connected:
+                self._idle = connection
+            else:
+                await connection.disconnect(nowait=True)
+
+    async def _was_closed(self, connection: Any) -> bool:
+        """Redis closes idle connections, and that is no outage."""
+        with suppress(Exception):
+            if not await connection.can_read():
+                return False
+        await connection.disconnect(nowait=True)
+        return True
 
     async def reap(self) -> int:
         """Redis expires its keys itself."""
         return 0
 
     async def close(self) -> None:
+        if self._idle is not None:
+            await self._idle.disconnect(nowait=True)
         await self._redis.aclose()

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from surefoot.web.exchange import Exchange
     from surefoot.web.plan import ApiPlan
 
+_CONDITIONS = frozenset({b"if-match", b"if-none-match"})
 _KEPT_IN_304 = (b"etag", b"cache-control", b"vary", b"expires", b"content-location", b"set-cookie")
 _DUMP_OPTIONS = (
     *("include", "exclude", "by_alias"),
@@ -109,9 +110,9 @@ def require_precondition(exchange: "Exchange", plan: "ApiPlan") -> Precondition 
 
 def answer_read(visit: Visit, answer: Answer) -> Answer:
     """Evaluate a GET's preconditions against the response that it would get."""
-    required, unwanted = _conditions(visit)
-    if (required is None and unwanted is None) or not (etag := answer.header(b"etag")):
+    if _CONDITIONS.isdisjoint(visit.headers) or not (etag := answer.header(b"etag")):
         return answer
+    required, unwanted = _conditions(visit)
     tag = "".join(Tags(etag.decode("latin-1")).values)
     digest, version = version_in(tag)
     if required and not (required.lists(tag) or required.match(version, lambda: digest)):

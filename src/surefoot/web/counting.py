@@ -86,10 +86,13 @@ class Counting:
         )
 
     def _account(self, subject: str, caller: Caller | None) -> Account | None:
-        quotas = make_quotas("default", self._runtime.settings.rate_limit.of(caller))
-        plan = self._exchange.plan
-        if plan is not None and (limits := plan.policy.limits.of(caller)):
-            quotas += make_quotas("route", limits, plan.span)
+        plan, default = self._exchange.plan, self._runtime.settings.rate_limit
+        if plan is None or (quotas := plan.fixed_quotas) is None:
+            quotas = make_quotas("default", default.of(caller))
+            if plan is not None:
+                quotas += make_quotas("route", plan.policy.limits.of(caller), plan.span)
+                if not (default.chosen or plan.policy.limits.chosen):
+                    plan.fixed_quotas = quotas
         return Account(subject, quotas) if quotas else None
 
     def _by_address(self, purpose: str, origin: Origin) -> str:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from surefoot.collector import make_room_for_requests
 from surefoot.errors import ConfigurationError
 from surefoot.logs import request_id
 from surefoot.storage.faults import explain
@@ -83,6 +84,7 @@ class Edge:
         async def send_when_done(message: Message) -> None:
             if message["type"] == "lifespan.startup.complete":
                 await self._site.runtime()
+                make_room_for_requests()
             else:
                 await service.aclose()
                 # Starlette reports from within its `except`, with the whole traceback.

@@ -108,6 +108,9 @@ class Exchange:
     async def claim(self, request: Request) -> None:
         plan, writes = self.plan, self.method not in SAFE_METHODS
         assert isinstance(plan, ApiPlan)
+        if not (writes or self._units or plan.wiring.sessions):
+            self._handler_runs = True
+            return
         for is_async, unit in self._units.items():
             if is_async not in plan.wiring.sessions:
                 await unit.step_aside()
@@ -143,7 +146,8 @@ class Exchange:
         except Exception as error:
             answer, outlet.is_stopped = self._explain(error), True
         try:
-            answer = await self._record_and_commit(answer)
+            if self._units:
+                answer = await self._record_and_commit(answer)
             if self.method in ("GET", "HEAD") and answer.status == 200 and self.setup.envelope:
                 answer = conditional.answer_read(self.visit, answer)
         except Exception as error:

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surefoot.errors import ConfigurationError
+from surefoot.ratelimit.limiter import Quota
 from surefoot.web import internals
 from surefoot.web.answers import WithMeta
 from surefoot.web.conditional import read_if_match
@@ -34,6 +35,8 @@ class Plan:
     gives: tuple[str, ...] = ()
     has_meta = evaluates_if_match = False
     max_body_size: int | None = None
+    # Its quotas, once they are known to be the same for every caller.
+    fixed_quotas: tuple[Quota, ...] | None = None
 
     def __init__(
         self,

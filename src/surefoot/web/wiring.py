@@ -75,13 +75,16 @@ class Wiring:
             gate = self._claim_gate(gate)
         hoisted = [_identity(node) for node in self.authenticators + self._guards]
         return [
-            internals.get_dependant(path=self._root.path or "", call=gate, name=name),
+            internals.get_dependant(
+                path=self._root.path or "", call=gate, name=name, scope="function"
+            ),
             *(replace(d, use_cache=True) if _identity(d) in hoisted else d for d in rest),
         ]
 
     def _identity_gate(self, handed_on: int | None) -> Callable[..., Any]:
         setup, claims = self._setup, not self._guards
         users = {f"user_{n}": node for n, node in enumerate(self.authenticators)}
+        user_to_hand_on = f"user_{handed_on}"
         realms = {name: setup.realms[self._position(node)] for name, node in users.items()}
 
         async def gate(request: Request, **solved: Any) -> Any:
@@ -93,7 +96,7 @@ class Wiring:
             await exchange.admit(caller, realm)
             if claims:
                 await exchange.claim(request)
-            return solved.get(f"user_{handed_on}")
+            return solved.get(user_to_hand_on)
 
         needs: dict[str, Any] = {name: internals.marker(node) for name, node in users.items()}
         if users and self._extras:

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+import httpx
+
 from tests.faults.support import execute
+from tests.support.services import wait_until
 from tests.torture.clients import Clients
 from tests.torture.deployment import BOUND, Deployment
 from tests.torture.transfers import Kind
@@ -111,6 +114,9 @@ class Faults:
 
     async def interrupt_redis(self, *, freeze: bool) -> bool:
         redis = self._backends.redis
+        # A server logs an outage once, so it must have got over the last one.
+        if not await asyncio.to_thread(self._are_counting):
+            return False
         noticed = _logged("rate-limit store is down", self._deployment.servers)
         await asyncio.to_thread(redis.freeze if freeze else redis.kill)
         try:
@@ -144,6 +150,15 @@ class Faults:
             has_bitten = await _seen(full if deployment.disk.is_tmpfs else refused)
             await asyncio.sleep(self._chance.uniform(0, BOUND / 2))
         return has_bitten and refused()
+
+    def _are_counting(self) -> bool:
+        def counts(server):
+            with suppress(httpx.TransportError):
+                return "x-ratelimit-limit" in httpx.get(f"{server.url}/v1/probe").headers
+
+        with suppress(TimeoutError):
+            return wait_until(lambda: all(map(counts, self._deployment.servers)), _PATIENCE, "")
+        return False
 
     def _suffered(self, setback: str = "unavailable", port=None) -> Callable[[], bool]:
         earlier = self._clients.count(setback, port)

@@ -114,9 +114,11 @@ async def test_a_partial_with_postponed_annotations_gets_a_derived_key(shop):
 @without_pooler
 def test_a_consumer_loads_no_web_framework_and_may_fork(url):
     script = """
-        import asyncio, os, signal, sys, uuid
+        import asyncio, os, signal, sys, uuid, warnings
         from surefoot import Surefoot
 
+        # From 3.12 on, Python warns of every fork in a process that has threads.
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         surefoot = Surefoot(sys.argv[1])
         terms = dict(principal="p", use_case="u", payload=None)
         key = str(uuid.uuid4())

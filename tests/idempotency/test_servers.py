@@ -63,7 +63,9 @@ async def test_fifty_at_once_over_two_servers_make_one_row(url, tables):
     command = [sys.executable, "-m", "tests.idempotency.forking", "{port}"]
     env = {"APP_DATABASE_URL": url}
     with Server(command=command, env=env) as one, Server(command=command, env=env) as two:
-        async with httpx.AsyncClient(headers=headers(), timeout=PATIENCE) as client:
+        # On a slow machine, uvicorn may close an idle connection just as the next round takes it.
+        fresh = httpx.Limits(max_keepalive_connections=0)
+        async with httpx.AsyncClient(headers=headers(), timeout=PATIENCE, limits=fresh) as client:
             await asyncio.gather(client.get(one.url), client.get(two.url))
             for path in "/async", "/sync", "/leased":
                 answers = await asyncio.gather(

@@ -23,6 +23,7 @@ from surefoot.storage.database import Database
 from surefoot.storage.engines import with_own_pool
 from surefoot.storage.lane import Lane
 from surefoot.storage.leases import Leases
+from surefoot.storage.lobby import Lobby
 from surefoot.storage.objects import ObjectStore
 from surefoot.storage.watchdog import keep_ending_abandoned
 from surefoot.telemetry import Telemetry
@@ -50,6 +51,7 @@ class Runtime:
         )
         self.lane = self.session_lane(use_async)
         self.side_lane = database.make_side_lane(self.lane)
+        self.lobby = Lobby(self.lane.writer) if self.lane.writer else None
         self.twins = Twins()
         self.lookups = Lookups(database.sqlite_reader if database.on_sqlite else self.side_lane)
         self.leases = Leases(self.side_lane, settings.idempotency_lease)

@@ -11,7 +11,7 @@ from surefoot.errors import ApiError
 from surefoot.idempotency.keys import ScopedKey
 from surefoot.idempotency.result import Result
 from surefoot.idempotency.twins import Line
-from surefoot.idempotency.witness import Witness
+from surefoot.storage.witness import Witness
 from surefoot.logs import logger
 from surefoot.storage import records
 from surefoot.storage.connection import ManagedConnection

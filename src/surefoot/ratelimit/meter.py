@@ -21,6 +21,9 @@ _TICK, _TICKS = 0.025, 8
 # Requests stop waiting long before this, but a slow connection must get the time to open.
 _LONGEST_TRIP = 5.0
 _RETRY_AFTER = 0.25
+# A small batch waits a few turns of the event loop. On an idle loop that takes microseconds, and
+# on a busy one it gathers more hits.
+_MOST_TURNS_OF_WAITING, _WORTH_A_TRIP = 4, 16
 
 
 class CounterStore(Protocol):
@@ -81,6 +84,9 @@ class Meter:
 
     async def _send(self) -> None:
         while self._waiting:
+            for _ in range(_MOST_TURNS_OF_WAITING):
+                if len(self._waiting) < _WORTH_A_TRIP:
+                    await asyncio.sleep(0)
             self._sent, self._waiting = self._waiting, []
             self._ticks, self._trip_time = 0, 0.0
             totals: dict[str, tuple[int, int]] = {}

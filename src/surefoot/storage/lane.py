@@ -13,11 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine, QueuePool
-from sqlalchemy.util import greenlet_spawn
 
 from surefoot.clock import Clock
 from surefoot.storage.connection import ManagedConnection, TransactionState
 from surefoot.storage.drivers import driver_for
+from surefoot.storage.greenlets import Greenlets
 from surefoot.storage.turnstile import Turnstile
 from surefoot.storage.watchdog import Watchdog
 
@@ -50,6 +50,7 @@ class Lane:
         if not self.is_async:
             capacity = min(capacity, _MOST_SYNC_PLACES)
         self._capacity = capacity
+        self._greenlets = Greenlets()
         self._open()
         if not self.is_async and hasattr(os, "register_at_fork"):
             os.register_at_fork(
@@ -58,7 +59,7 @@ class Lane:
 
     def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         if self.is_async:
-            return greenlet_spawn(function, *args)
+            return self._greenlets.run(function, *args)
         run = contextvars.copy_context().run
         return asyncio.get_running_loop().run_in_executor(self._threads, run, function, *args)
 

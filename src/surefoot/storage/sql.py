@@ -61,6 +61,8 @@ class Sql:
 
 def _literal(value: Any) -> str:
     """Nothing is ever escaped: a value is a number, plain words, or hexadecimal."""
+    if value is None:
+        return "NULL"
     if isinstance(value, str):
         if _PLAIN.fullmatch(value):
             return f"'{value}'"
@@ -69,4 +71,4 @@ def _literal(value: Any) -> str:
         if len(value) > _LONGEST_INLINE:
             raise OverflowError
         return f"decode('{value.hex()}', 'hex')"
-    return "NULL" if value is None else f"{value:d}"
+    return f"{value:d}"

@@ -25,6 +25,10 @@ class Turnstile:
         self._queue: deque[_Waiter] = deque()
         self._lock = threading.Lock()
 
+    @property
+    def queue_length(self) -> int:
+        return len(self._queue)
+
     async def enter(self, timeout: float) -> bool:
         """Wait without holding a thread. False means that the time ran out."""
         with self._lock:

@@ -22,6 +22,8 @@ from surefoot.storage.connection import (
 from surefoot.storage.engines import PATIENCE
 from surefoot.storage.hooks import DeferredHooks
 from surefoot.storage.lane import Lane
+from surefoot.storage.sessions import make_session
+from surefoot.storage.witness import has_other_listeners
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ class _UnitEngine(Engine):
     def __init__(self, unit: "Unit") -> None:
         engine = unit.lane.engine
         vars(self).update(vars(engine))
-        self.pool, self._has_events = engine.pool, engine._has_events
+        self.pool, self._has_events = engine.pool, has_other_listeners(engine)
         self._lane, self._state = unit.lane, unit.state
         self.unit: Unit | None = unit
         self.pinned: ManagedConnection | None = None
@@ -68,9 +70,7 @@ class Unit:
             make, is_async = self.lane.sessions, self.lane.is_async
             bind = AsyncEngine(self._engine) if is_async else self._engine
             if make is None:
-                # An async session cannot reload what a commit expired, so nothing expires.
-                default: Any = AsyncSession if is_async else Session
-                self._session = default(bind, expire_on_commit=False)
+                self._session = make_session(self.lane, bind)
             else:
                 self._session = _refuse_other_binds(make(bind=bind), self._engine)
             self.sync_session = getattr(self._session, "sync_session", self._session)

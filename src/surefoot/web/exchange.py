@@ -92,6 +92,8 @@ class Exchange:
         if counting is not None:
             counting.template = plan.template
             counting.is_due = counting.is_due and plan.policy.rate_limited is not False
+        if (lobby := self.runtime.lobby) and self.method not in SAFE_METHODS and plan.has_session:
+            await lobby.pass_through()
         receive = await transport.check_request(self, plan, receive)
         if plan.wiring is None:
             await self.admit(None, "")

@@ -10,6 +10,9 @@ from fastapi.dependencies.models import (
     Dependant,
     _get_computed_scope,
     _get_oauth_scopes,
+    _is_async_gen_callable,
+    _is_coroutine_callable,
+    _is_gen_callable,
     _is_security_scheme,
     _uses_scopes,
 )
@@ -123,6 +126,27 @@ def reads_request(dependant: Dependant) -> bool:
             *(dependant.cookie_params, dependant.body_params, dependant.request_param_name),
             *(dependant.http_connection_param_name, dependant.background_tasks_param_name),
         )
+    )
+
+
+def needs_only_dependencies(dependant: Dependant) -> bool:
+    """Whether it takes nothing but the request and other dependencies' values."""
+    return not (
+        reads_request(replace(dependant, request_param_name=None))
+        or dependant.websocket_param_name
+        or dependant.response_param_name
+        or dependant.security_scopes_param_name
+    )
+
+
+def is_simply_awaited(dependant: Dependant) -> bool:
+    """Whether FastAPI does no more than `await call(...)`: no thread, teardown or limit."""
+    call = dependant.call
+    return (
+        _is_coroutine_callable(call)
+        and not (_is_gen_callable(call) or _is_async_gen_callable(call))
+        and dependant.concurrency is None
+        and dependant.scope != "lifespan"
     )
 
 

@@ -33,7 +33,7 @@ class Plan:
     # The media types that it takes and gives; none means that they are not known.
     takes: tuple[str, ...] = ()
     gives: tuple[str, ...] = ()
-    has_meta = evaluates_if_match = False
+    has_meta = has_session = evaluates_if_match = False
     max_body_size: int | None = None
     # Its quotas, once they are known to be the same for every caller.
     fixed_quotas: tuple[Quota, ...] | None = None
@@ -92,6 +92,7 @@ class ApiPlan(Plan):
         self._dependant = replace(route.dependant, dependencies=others)
         self._overrides_provider = route.dependency_overrides_provider
         self.wiring = self.declared_wiring = Wiring(setup, self._dependant, {})
+        self.has_session = bool(self.wiring.sessions)
         self.max_body_size = route.max_body_size
         # A route class of the app's own may decode what FastAPI could not.
         handler = type(context.original_route).get_route_handler  # type: ignore[attr-defined]

@@ -10,7 +10,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
 from surefoot.errors import ApiError, ConfigurationError
-from surefoot.idempotency.witness import listen_for_commits
+from surefoot.storage.witness import listen_for_commits
 from surefoot.logs import install_logging, logger
 from surefoot.runtime import Runtime
 from surefoot.storage.versioned import note_versioned_rows

@@ -15,6 +15,7 @@ from typing import Any
 from fastapi import Depends, Request
 
 from surefoot.web import internals
+from surefoot.web.fusing import fuse
 from surefoot.web.internals import Dependant
 from surefoot.web.setup import Setup
 from surefoot.web.visit import exchange_of
@@ -74,12 +75,14 @@ class Wiring:
         if self._guards:
             gate = self._claim_gate(gate)
         hoisted = [_identity(node) for node in self.authenticators + self._guards]
-        return [
-            internals.get_dependant(
-                path=self._root.path or "", call=gate, name=name, scope="function"
-            ),
-            *(replace(d, use_cache=True) if _identity(d) in hoisted else d for d in rest),
-        ]
+        rest = [replace(d, use_cache=True) if _identity(d) in hoisted else d for d in rest]
+        first = internals.get_dependant(
+            path=self._root.path or "", call=gate, name=name, scope="function"
+        )
+        # Under overrides, FastAPI reads every dependency's signature again.
+        if not self.overrides:
+            first = fuse(first, [d.call for d in _walk(replace(self._root, dependencies=rest))])
+        return [first, *rest]
 
     def _identity_gate(self, handed_on: int | None) -> Callable[..., Any]:
         setup, claims = self._setup, not self._guards

@@ -1,5 +1,6 @@
 """What a route declares. A test's `dependency_overrides` change none of it."""
 
+import inspect
 from collections.abc import Iterator
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
@@ -40,7 +41,7 @@ def models(plan: ApiPlan) -> tuple[Any, ...]:
 
 def security_schemes(node: Dependant) -> Iterator[Any]:
     if is_security_scheme(node):
-        yield node.call
+        yield inspect.unwrap(node.call)  # type: ignore[arg-type]
     for child in node.dependencies:
         yield from security_schemes(child)
 

@@ -43,6 +43,8 @@ class Runtime:
         self.settings = settings = database.settings
         self.clock = database.clock
         self.is_ready = False
+        # The apps that it has had a request or a start-up from.
+        self.serves: set[object] = set()
         # The library's own work goes through the app's engine where there is one. Otherwise
         # asyncpg is the faster way to PostgreSQL, and one thread the faster way to SQLite.
         use_async = not blocking and (

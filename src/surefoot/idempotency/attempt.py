@@ -11,13 +11,13 @@ from surefoot.errors import ApiError
 from surefoot.idempotency.keys import ScopedKey
 from surefoot.idempotency.result import Result
 from surefoot.idempotency.twins import Line
-from surefoot.storage.witness import Witness
 from surefoot.logs import logger
 from surefoot.storage import records
 from surefoot.storage.connection import ManagedConnection
 from surefoot.storage.faults import error_state
 from surefoot.storage.records import Record, State
 from surefoot.storage.unit import Unit
+from surefoot.storage.witness import Witness
 
 if TYPE_CHECKING:
     from surefoot.runtime import Runtime

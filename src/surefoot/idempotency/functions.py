@@ -16,11 +16,11 @@ from surefoot.idempotency.attempt import Attempt, Ending, KeyedRequest, Leased, 
 from surefoot.idempotency.fingerprint import digest_json
 from surefoot.idempotency.keys import ScopedKey, as_caller, check_key, check_use_case
 from surefoot.idempotency.result import Result
-from surefoot.storage.witness import listen_for_commits
 from surefoot.quantities import Duration
 from surefoot.settings import parse_ttl
 from surefoot.storage.faults import explain
 from surefoot.storage.unit import Unit
+from surefoot.storage.witness import listen_for_commits
 
 if TYPE_CHECKING:
     from surefoot.service import Service

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from surefoot.caller import Caller
-from surefoot.ratelimit.limiter import Account, caller_subject, make_quotas
+from surefoot.ratelimit.limiter import caller_subject, make_quotas
 from surefoot.ratelimit.limits import Written, parse_limits
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ async def hit(
     quotas = make_quotas("direct", parse_limits(limits), runtime.keyring.pseudonym("span", name))
     allowance = None
     if quotas and runtime.settings.rate_limit_enabled:
-        account = Account(caller_subject(runtime.keyring, caller), quotas)
+        account = runtime.limiter.account(caller_subject(runtime.keyring, caller), quotas)
         allowance = await runtime.limiter.admit(account, repr(name))
     if allowance is None:
         return RateLimitStatus(True)

@@ -1,8 +1,10 @@
 """Admitting or refusing one request against all of its limits."""
 
+import math
 import sys
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from surefoot.caller import Caller
 from surefoot.clock import Clock
@@ -14,10 +16,8 @@ from surefoot.ratelimit.limits import Limit
 from surefoot.ratelimit.meter import Change, Meter
 from surefoot.telemetry import Telemetry
 
-T = TypeVar("T")
-
 # How long, and for how many accounts, a process trusts what the store last told it.
-_MEMORY_SECONDS, _MEMORY_SIZE = 1.0, 10_000
+_MEMORY_SECONDS, _MEMORY_SIZE = 1.0, 4096
 _MOST_TRIES = 3
 
 
@@ -27,13 +27,6 @@ class Quota(NamedTuple):
     name: str
     limit: Limit
     span: str
-
-
-class Account(NamedTuple):
-    """Whose requests are counted, and against what."""
-
-    subject: str
-    quotas: tuple[Quota, ...]
 
 
 class Allowance(NamedTuple):
@@ -62,14 +55,27 @@ def caller_subject(keyring: Keyring, caller: Caller, realm: str = "") -> str:
     return f"{tenant}:{keyring.principal(caller, realm)}"
 
 
-def _counter(account: Account, span: str, limit: Limit, slot: int | str) -> str:
-    return f"{{{account.subject}}}:{span}:{limit.window}:{slot}"
+class _Counters(NamedTuple):
+    """An account's counters at one time: each quota's slots, and how to add a hit or only read."""
+
+    slots: list[Sequence[int]]
+    hit: list[Change]
+    read: list[Change]
 
 
-def _remember(memory: dict[Account, T], account: Account, fact: T) -> None:
-    if len(memory) >= _MEMORY_SIZE:
-        memory.clear()
-    memory[account] = fact
+class Account:
+    """Whose requests are counted, against what, and what the store last said of them."""
+
+    __slots__ = ("counters", "quotas", "refusal", "refused_at", "subject", "untouched_at")
+
+    def __init__(self, subject: str, quotas: tuple[Quota, ...]) -> None:
+        self.subject, self.quotas = subject, quotas
+        self.counters = _Counters([], [], [])
+        self.refusal: Allowance | None = None
+        self.refused_at = self.untouched_at = -math.inf
+
+    def counter(self, quota: Quota, slot: int | str) -> str:
+        return f"{{{self.subject}}}:{quota.span}:{quota.limit.window}:{slot}"
 
 
 class Limiter:
@@ -88,8 +94,7 @@ class Limiter:
         self._clock = clock
         self._telemetry = telemetry
         self._refuse_in_outage = refuse_in_outage
-        self._refused: dict[Account, tuple[float, Allowance]] = {}
-        self._untouched: dict[Account, float] = {}
+        self.account = lru_cache(maxsize=_MEMORY_SIZE)(Account)
 
     async def admit(
         self, account: Account, route: str, *, unless_spent: Account | None = None
@@ -99,25 +104,25 @@ class Limiter:
         `unless_spent` must have room too. It is read in the same round trip, and not counted.
         """
         now = self._clock.now()
-        if self._refused and (refusal := self._recall(account, now)):
+        if account.refusal and (refusal := self._recall(account, now)):
             return refusal
-        self._untouched.pop(account, None)
-        changes = self._changes(account, now, 1)
-        reads = self._changes(unless_spent, now, 0) if unless_spent else []
-        for _ in range(_MOST_TRIES):
-            counts = await self.meter.add(changes + reads)
+        account.untouched_at = -math.inf
+        slots, hit, _ = self._counters(account, now)
+        read = self._counters(unless_spent, now).read if unless_spent else []
+        for _try in range(_MOST_TRIES):
+            counts = await self.meter.add(hit + read)
             if counts is None:
                 self._in_outage()
                 return None
-            allowance = self._judge(account, now, counts, uncounted=0)
-            other = self._note(unless_spent, now, counts[len(changes) :]) if unless_spent else None
+            allowance = self._judge(account, slots, now, counts, uncounted=0)
+            other = self._note(unless_spent, now, counts[len(hit) :]) if unless_spent else None
             if allowance.allowed and other is None:
                 return allowance
-            counts = await self.meter.add([(name, -added, life) for name, added, life in changes])
+            counts = await self.meter.add([(name, -added, life) for name, added, life in hit])
             if unless_spent and other:
                 return await self._refuse(unless_spent, other, route, now)
             # The first count may have held requests that another limit then refused.
-            settled = self._judge(account, now, counts, uncounted=1) if counts else allowance
+            settled = self._judge(account, slots, now, counts, uncounted=1) if counts else allowance
             if not settled.allowed:
                 return await self._refuse(account, settled, route, now)
         # Only such requests are in the way, and they are leaving.
@@ -126,11 +131,11 @@ class Limiter:
     async def peek(self, account: Account, route: str) -> Allowance | None:
         """Give the refusal that one more request would meet, if any, without counting it."""
         now = self._clock.now()
-        if self._refused and (refusal := self._recall(account, now)):
+        if account.refusal and (refusal := self._recall(account, now)):
             return refusal
-        if 0 <= now - self._untouched.get(account, 0) < _MEMORY_SECONDS:
+        if 0 <= now - account.untouched_at < _MEMORY_SECONDS:
             return None
-        counts = await self.meter.add(self._changes(account, now, 0))
+        counts = await self.meter.add(self._counters(account, now).read)
         if counts is None:
             self._in_outage()
             return None
@@ -141,25 +146,33 @@ class Limiter:
         self._telemetry.count("ratelimit.refusals", route=route)
         return ApiError("RATE_LIMIT_EXCEEDED", retry_after=allowance.reset - self._clock.now())
 
-    def _changes(self, account: Account, now: float, amount: int) -> list[Change]:
-        changes = []
-        for _, limit, span in account.quotas:
-            added = amount
-            for slot in self._algorithm.slots(limit, now):
-                changes.append(
-                    (_counter(account, span, limit, slot), added, limit.window * 2000 + 1000)
-                )
-                added = 0
-        return changes
-
-    def _judge(self, account: Account, now: float, counts: list[int], uncounted: int) -> Allowance:
-        algorithm, start = self._algorithm, 0
-        least, latest, nearest = sys.maxsize, 0.0, account.quotas[0]
+    def _counters(self, account: Account, now: float) -> _Counters:
+        slots = []
         for quota in account.quotas:
-            end = start + len(algorithm.slots(quota.limit, now))
+            slots.append(self._algorithm.slots(quota.limit, now))
+        if slots != account.counters.slots:
+            hit = [
+                (account.counter(quota, slot), int(position == 0), quota.limit.window * 2000 + 1000)
+                for quota, own in zip(account.quotas, slots, strict=True)
+                for position, slot in enumerate(own)
+            ]
+            account.counters = _Counters(slots, hit, [(name, 0, life) for name, _, life in hit])
+        return account.counters
+
+    def _judge(
+        self,
+        account: Account,
+        slots: list[Sequence[int]],
+        now: float,
+        counts: list[int],
+        uncounted: int,
+    ) -> Allowance:
+        least, latest, nearest, start = sys.maxsize, 0.0, account.quotas[0], 0
+        for position, quota in enumerate(account.quotas):
+            end = start + len(slots[position])
             own, start = counts[start:end], end
             own[0] += uncounted
-            remaining, reset = algorithm.judge(quota.limit, now, own)
+            remaining, reset = self._algorithm.judge(quota.limit, now, own)
             remaining = -1 if remaining < 0 else remaining
             # Of several refusals the last to end is reported, so that a retry then succeeds.
             if remaining < least or (remaining == least and reset > latest):
@@ -169,19 +182,19 @@ class Limiter:
     def _note(self, account: Account, now: float, counts: list[int]) -> Allowance | None:
         """The refusal in counters that were only read. Untouched ones need no read for a while."""
         if not any(counts):
-            _remember(self._untouched, account, now)
+            account.untouched_at = now
             return None
-        self._untouched.pop(account, None)
-        allowance = self._judge(account, now, counts, uncounted=1)
+        account.untouched_at = -math.inf
+        allowance = self._judge(account, self._counters(account, now).slots, now, counts, 1)
         return None if allowance.allowed else allowance
 
     async def _refuse(
         self, account: Account, allowance: Allowance, route: str, now: float
     ) -> Allowance:
-        _remember(self._refused, account, (now, allowance))
-        _, limit, span = allowance.quota
+        account.refusal, account.refused_at = allowance, now
+        limit = allowance.quota.limit
         # Counted in the store, so that one worker warns rather than each.
-        warnings = _counter(account, span, limit, f"warned:{int(now // limit.window)}")
+        warnings = account.counter(allowance.quota, f"warned:{int(now // limit.window)}")
         counts = await self.meter.add([(warnings, 1, limit.window * 1000 + 1000)])
         if counts and counts[0] == 1:
             logger.warning(
@@ -194,13 +207,11 @@ class Limiter:
         return allowance
 
     def _recall(self, account: Account, now: float) -> Allowance | None:
-        if (known := self._refused.get(account)) is None:
-            return None
-        refused_at, refusal = known
+        refusal, refused_at = account.refusal, account.refused_at
         # Bounded on both sides, because the clock may be set back.
-        if refused_at <= now < min(refusal.reset, refused_at + _MEMORY_SECONDS):
+        if refusal and refused_at <= now < min(refusal.reset, refused_at + _MEMORY_SECONDS):
             return refusal
-        del self._refused[account]
+        account.refusal = None
         return None
 
     def _in_outage(self) -> None:

@@ -23,7 +23,7 @@ _LONGEST_TRIP = 5.0
 _RETRY_AFTER = 0.25
 # A small batch waits a few turns of the event loop. On an idle loop that takes microseconds, and
 # on a busy one it gathers more hits.
-_MOST_TURNS_OF_WAITING, _WORTH_A_TRIP = 4, 16
+_MOST_TURNS_OF_WAITING, _WORTH_A_TRIP = 4, 8
 
 
 class CounterStore(Protocol):

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _MOST_IDLE = 64
 
 
-class _Worker(greenlet):  # type: ignore[misc]
+class _Worker(greenlet):
     # Lets SQLAlchemy's `await_` hand an awaitable to the parent.
     __sqlalchemy_greenlet_provider__ = True
 

@@ -25,7 +25,9 @@ class RedisCounters:
                 counts[n] = tonumber(redis.call('GET', KEYS[n]) or 0)
             else
                 counts[n] = redis.call('INCRBY', KEYS[n], change[1])
-                redis.call('PEXPIRE', KEYS[n], change[2])
+                if counts[n] == change[1] then
+                    redis.call('PEXPIRE', KEYS[n], change[2])
+                end
             end
         end
         return counts

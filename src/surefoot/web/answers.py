@@ -63,7 +63,7 @@ class Answer:
         is_json = False
         for name, value in self.headers:
             if name == b"content-type":
-                is_json = media.content_type(value.decode("latin-1"))[0] == media.JSON
+                is_json = media.is_plain_json(value)
             elif name in (b"accept-ranges", b"content-disposition", b"content-encoding"):
                 return False
         return is_json and bool(self.body)

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from surefoot.web.exchange import Exchange
     from surefoot.web.plan import ApiPlan
 
-_CONDITIONS = frozenset({b"if-match", b"if-none-match"})
 _KEPT_IN_304 = (b"etag", b"cache-control", b"vary", b"expires", b"content-location", b"set-cookie")
 _DUMP_OPTIONS = (
     *("include", "exclude", "by_alias"),
@@ -110,7 +109,8 @@ def require_precondition(exchange: "Exchange", plan: "ApiPlan") -> Precondition 
 
 def answer_read(visit: Visit, answer: Answer) -> Answer:
     """Evaluate a GET's preconditions against the response that it would get."""
-    if _CONDITIONS.isdisjoint(visit.headers) or not (etag := answer.header(b"etag")):
+    is_conditional = b"if-none-match" in visit.headers or b"if-match" in visit.headers
+    if not is_conditional or not (etag := answer.header(b"etag")):
         return answer
     required, unwanted = _conditions(visit)
     tag = "".join(Tags(etag.decode("latin-1")).values)

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 UNKNOWN_PATHS = "(unknown path)"
 
-_FORWARDING_HEADERS = frozenset({b"x-forwarded-for", b"forwarded", b"x-real-ip"})
 _CREDENTIAL_HEADERS = frozenset({b"authorization", b"x-api-key"})
 
 
@@ -27,9 +26,7 @@ class Counting:
 
     def __init__(self, exchange: "Exchange") -> None:
         self._exchange = exchange
-        self._runtime = exchange.runtime
-        self._limiter = exchange.runtime.limiter
-        self.is_due = exchange.runtime.settings.rate_limit_enabled
+        self.is_due = False
         self.template = UNKNOWN_PATHS
         self._failures: Account | None = None
 
@@ -40,11 +37,13 @@ class Counting:
             return
         if failures := self._account(self._by_address("failures", origin), None):
             self._failures = failures
-            if refusal := await self._limiter.peek(failures, self.template):
+            if refusal := await self._exchange.runtime.limiter.peek(failures, self.template):
                 self._conclude(failures, refusal)
 
     async def count(self, caller: Caller | None, realm: str = "") -> None:
-        self.is_due = False
+        if not self.is_due:
+            return
+        self.is_due, runtime = False, self._exchange.runtime
         if caller is None:
             # Authentication that answers a wrong credential with None has failed all the same.
             if self._failures and self._offers_credentials():
@@ -52,10 +51,10 @@ class Counting:
             self._failures = None
             subject = self._by_address("address", self._origin())
         else:
-            subject = caller_subject(self._runtime.keyring, caller, realm)
+            subject = caller_subject(runtime.keyring, caller, realm)
         if account := self._account(subject, caller):
             # Failures are read again: a right guess must not win a race with the wrong ones.
-            allowance = await self._limiter.admit(
+            allowance = await runtime.limiter.admit(
                 account, self.template, unless_spent=self._failures
             )
             self._conclude(account, allowance)
@@ -71,7 +70,7 @@ class Counting:
     async def _count_failure(self) -> None:
         # Apart from the address's count, so that filling that one does not buy free guesses.
         if self._failures:
-            await self._limiter.admit(self._failures, self.template)
+            await self._exchange.runtime.limiter.admit(self._failures, self.template)
 
     def _offers_credentials(self) -> bool:
         exchange = self._exchange
@@ -86,26 +85,28 @@ class Counting:
         )
 
     def _account(self, subject: str, caller: Caller | None) -> Account | None:
-        plan, default = self._exchange.plan, self._runtime.settings.rate_limit
+        plan, runtime = self._exchange.plan, self._exchange.runtime
         if plan is None or (quotas := plan.fixed_quotas) is None:
+            default = runtime.settings.rate_limit
             quotas = make_quotas("default", default.of(caller))
             if plan is not None:
                 quotas += make_quotas("route", plan.policy.limits.of(caller), plan.span)
                 if not (default.chosen or plan.policy.limits.chosen):
                     plan.fixed_quotas = quotas
-        return Account(subject, quotas) if quotas else None
+        return runtime.limiter.account(subject, quotas) if quotas else None
 
     def _by_address(self, purpose: str, origin: Origin) -> str:
-        return self._runtime.keyring.pseudonym(purpose, origin.address, self.template)
+        return self._exchange.runtime.keyring.pseudonym(purpose, origin.address, self.template)
 
     def _origin(self) -> Origin:
         visit = self._exchange.visit
-        origin = find_origin(
-            visit.peer(self._exchange.scope),
-            visit.header(b"x-forwarded-for"),
-            self._runtime.settings.trusted_proxies,
-            is_forwarded=not _FORWARDING_HEADERS.isdisjoint(visit.headers),
-        )
+        peer, headers = visit.peer(self._exchange.scope), visit.headers
+        if not (
+            b"x-forwarded-for" in headers or b"forwarded" in headers or b"x-real-ip" in headers
+        ):
+            return _direct_origin(peer)
+        trusted = self._exchange.runtime.settings.trusted_proxies
+        origin = find_origin(peer, visit.header(b"x-forwarded-for"), trusted, is_forwarded=True)
         if origin.shared:
             self._exchange.site.warn_once(
                 "Requests are forwarded by a private address, so all anonymous callers share one "
@@ -124,7 +125,7 @@ class Counting:
             (b"ratelimit-policy", _describe(account.quotas)),
         )
         if not allowance.allowed:
-            raise self._limiter.refusal(allowance, self.template)
+            raise self._exchange.runtime.limiter.refusal(allowance, self.template)
 
 
 def _api_keys(dependencies: Sequence[Any]) -> Iterator[Any]:
@@ -132,6 +133,11 @@ def _api_keys(dependencies: Sequence[Any]) -> Iterator[Any]:
         if isinstance(dependency.call, APIKeyBase):
             yield dependency.call.model
         yield from _api_keys(dependency.dependencies)
+
+
+@lru_cache(maxsize=4096)
+def _direct_origin(peer: str) -> Origin:
+    return find_origin(peer, None, (), is_forwarded=False)
 
 
 @lru_cache(maxsize=256)

@@ -28,7 +28,8 @@ def make_tag(body: bytes, rows: Sequence[Any]) -> bytes:
     """`rows` are the versioned rows that the request has loaded or inserted."""
     shown = _shown_in(body, rows) if rows and body.startswith(b'{"success":true,"data":{') else None
     version = version_of(shown) if shown is not None else None
-    return b'"%b"' % ".".join((hash_body(body), *(version or ()))).encode()
+    suffix = f".{version.row}.{version.number}" if version else ""
+    return f'"{hash_body(body)}{suffix}"'.encode()
 
 
 def version_in(tag: str) -> tuple[str, Version | None]:

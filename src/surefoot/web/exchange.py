@@ -13,6 +13,7 @@ Each request passes these stages once, in this order:
 `wiring.py` places `admit` and `claim` among the route's dependencies.
 """
 
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -42,35 +43,34 @@ if TYPE_CHECKING:
 
 class Exchange:
     runtime: Runtime
-    plan: Plan | None = None
-    body: transport.Body | None = None
-    counting: Counting | None = None
-    caller: Caller | None = None
-    # Which of the service's ways to authenticate the caller used.
-    realm = ""
-    attempt: Attempt | None = None
-    precondition: conditional.Precondition | None = None
-    # Set where a handler returns a `WithMeta` model without declaring it.
-    has_meta = False
-    # The ids of the operations that the handler started.
-    started: tuple[str, ...] = ()
-
-    _replay: Answer | None = None
-    _unrecorded: tuple[Ending, Result] | None = None
-    _handler_runs = _background_failed = _app_has_ended = False
 
     def __init__(self, site: "Site", visit: Visit, scope: Scope, send: Send) -> None:
         self.site, self.setup, self.visit, self.scope = site, site.setup, visit, scope
         self.method: str = scope["method"]
         self.outlet = Outlet(send, self.respond)
+        self.counting = Counting(self)
+        self.plan: Plan | None = None
+        self.body: transport.Body | None = None
+        self.caller: Caller | None = None
+        # Which of the service's ways to authenticate the caller used.
+        self.realm = ""
+        self.attempt: Attempt | None = None
+        self.precondition: conditional.Precondition | None = None
+        # Set where a handler returns a `WithMeta` model without declaring it.
+        self.has_meta = False
+        # The ids of the operations that the handler started.
+        self.started: tuple[str, ...] = ()
         self.handler_units: list[Unit] = []
         self.versioned_rows: list[Any] = []
         self._units: dict[bool, Unit] = {}
+        self._replay: Answer | None = None
+        self._unrecorded: tuple[Ending, Result] | None = None
+        self._handler_runs = self._background_failed = self._app_has_ended = False
 
     async def run(self, app: ASGIApp, receive: Receive) -> None:
         try:
             self.runtime = await self.site.runtime()
-            self.counting = Counting(self)
+            self.counting.is_due = self.runtime.settings.rate_limit_enabled
             if self.setup.envelope:
                 transport.check_url(self.scope)
             await app(self.scope, receive, self.outlet)
@@ -80,7 +80,11 @@ class Exchange:
             if not await self._handle(error):
                 raise
         finally:
-            await self._close()
+            try:
+                if self._units:
+                    await _close_all(*self._units.values())
+            finally:
+                self._end()
 
     # The stages
 
@@ -89,23 +93,21 @@ class Exchange:
         if self.setup.envelope and ":" in scope["path"] and not plan.has_verb:
             self.site.refuse_if_verb(scope)
         self.plan = plan
-        if counting is not None:
-            counting.template = plan.template
-            counting.is_due = counting.is_due and plan.policy.rate_limited is not False
+        counting.template = plan.template
+        counting.is_due = counting.is_due and plan.policy.rate_limited is not False
         if (lobby := self.runtime.lobby) and self.method not in SAFE_METHODS and plan.has_session:
             await lobby.pass_through()
         receive = await transport.check_request(self, plan, receive)
         if plan.wiring is None:
             await self.admit(None, "")
             keyed.read_key(self, plan)
-        elif counting and counting.is_due and plan.wiring.authenticators:
+        elif counting.is_due and plan.wiring.authenticators:
             await counting.refuse_if_guessing()
         return receive
 
-    async def admit(self, caller: Caller | None, realm: str) -> None:
+    def admit(self, caller: Caller | None, realm: str) -> Awaitable[None]:
         self.caller, self.realm = caller, realm
-        if self.counting is not None and self.counting.is_due:
-            await self.counting.count(caller, realm)
+        return self.counting.count(caller, realm)
 
     async def claim(self, request: Request) -> None:
         plan, writes = self.plan, self.method not in SAFE_METHODS
@@ -178,7 +180,7 @@ class Exchange:
             answer = self._explain(self.body.refusal)
         if answer.status == 405 and self.setup.envelope and self.plan is None:
             answer = rendering.answer_wrong_method(self, answer)
-        if self.counting is not None and self.counting.is_due:
+        if self.counting.is_due:
             await self.counting.count_refused(
                 answer.status, answer.failure.code if answer.failure else None
             )
@@ -310,15 +312,19 @@ class Exchange:
         """The template, never the path, which is the client's text."""
         return f"{self.method} {self.plan.template}" if self.plan else "a request"
 
-    async def _close(self) -> None:
-        try:
-            if self._units:
-                await self._units.popitem()[1].close()
-        finally:
-            if self._units:
-                await self._close()
-            elif self.attempt is not None:
-                self.attempt.close()
-            # Both point back here, and a cycle would leave each request to the garbage collector.
-            del self.outlet
-            self.counting = self.precondition = None
+    def _end(self) -> None:
+        if self.attempt is not None:
+            self.attempt.close()
+        self._units.clear()
+        # These point back here, and a cycle would leave each request to the garbage collector.
+        del self.outlet, self.counting
+        self.precondition = None
+
+
+async def _close_all(unit: Unit, other: Unit | None = None) -> None:
+    """There are two at most: an async one and a blocking one."""
+    try:
+        await unit.close()
+    finally:
+        if other is not None:
+            await other.close()

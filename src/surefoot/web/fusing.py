@@ -11,36 +11,44 @@ from typing import Any
 from surefoot.web import internals
 from surefoot.web.internals import Dependant
 
+# No parameter can have this name.
+_REQUEST = "the request"
+# A function, and the names under which it takes the value before it and the request.
+_Link = tuple[Any, Any, str | None]
 
-def fuse(outer: Dependant, shared: Sequence[Any]) -> Dependant:
+
+def fuse(last: Dependant, shared: Sequence[Any]) -> Dependant:
     """`shared` are the calls that others depend on too. They stay, so that they still run once."""
-    while internals.needs_only_dependencies(outer) and len(outer.dependencies) == 1:
-        [inner] = outer.dependencies
-        if inner.call in shared or not internals.is_simply_awaited(inner):
+    first = last
+    links: list[_Link] = []
+    while internals.needs_only_dependencies(first) and len(first.dependencies) == 1:
+        [needed] = first.dependencies
+        if needed.call in shared or not internals.is_simply_awaited(needed):
             break
-        outer = _merge(inner, outer)
-    return outer
-
-
-def _merge(inner: Dependant, outer: Dependant) -> Dependant:
-    """FastAPI still solves the inner one's parameters, and still sees it if it is a scheme."""
-    assert inner.call and inner.name and outer.call
-    first: Callable[..., Any] = inner.call
-    second: Callable[..., Any] = outer.call
-    name, inner_request, outer_request = (
-        inner.name,
-        inner.request_param_name,
-        outer.request_param_name,
-    )
-    request_name = inner_request or "surefoot request"
-
-    async def both(**solved: Any) -> Any:
-        request = solved[request_name] if inner_request else solved.pop(request_name)
-        passed = {outer_request: request} if outer_request else {}
-        passed[name] = await first(**solved)
-        return await second(**passed)
-
-    both.__wrapped__ = first  # type: ignore[attr-defined]
+        links.insert(0, (first.call, needed.name, first.request_param_name))
+        first = needed
+    if not links:
+        return last
+    # FastAPI still solves the first one's parameters, and still sees it if it is a scheme.
     return replace(
-        inner, call=both, name=outer.name, scope=outer.scope, request_param_name=request_name
+        first,
+        call=_chain(first.call, first.request_param_name, links),
+        name=last.name,
+        scope=last.scope,
+        request_param_name=first.request_param_name or _REQUEST,
     )
+
+
+def _chain(first: Any, request_name: str | None, links: list[_Link]) -> Callable[..., Any]:
+    async def chain(**solved: Any) -> Any:
+        request = solved[request_name] if request_name else solved.pop(_REQUEST)
+        value = await first(**solved)
+        for call, takes_value_as, takes_request_as in links:
+            arguments = {takes_value_as: value}
+            if takes_request_as:
+                arguments[takes_request_as] = request
+            value = await call(**arguments)
+        return value
+
+    chain.__wrapped__ = first  # type: ignore[attr-defined]
+    return chain

@@ -24,6 +24,11 @@ def content_type(header: str) -> tuple[str, str]:
     return f"{kind}/{subtype}", parameters.get("charset", "")
 
 
+@lru_cache(maxsize=64)
+def is_plain_json(header: bytes) -> bool:
+    return content_type(header.decode("latin-1"))[0] == JSON
+
+
 def is_json(media_type: str) -> bool:
     return media_type == JSON or (
         media_type.startswith("application/") and media_type.endswith("+json")

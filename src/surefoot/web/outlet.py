@@ -31,8 +31,7 @@ class Outlet:
         start = self._start
         if message["type"] == "http.response.start":
             self._start = start = message
-            has_length = any(name == b"content-length" for name, _ in start.get("headers", ()))
-            if has_length or start["status"] in _BODILESS:
+            if b"content-length" in dict(start.get("headers", ())) or start["status"] in _BODILESS:
                 return None
         elif start is None:
             return await self._send(message)

@@ -43,8 +43,7 @@ def answer_wrong_method(exchange: "Exchange", answer: Answer) -> Answer:
     template, methods = exchange.site.methods_at(exchange.scope)
     if not methods:
         return answer
-    if exchange.counting is not None:
-        exchange.counting.template = template
+    exchange.counting.template = template
     allow = (b"allow", ", ".join(methods).encode())
     if exchange.method == "OPTIONS":
         body = envelop(json.dumps({"methods": methods}, separators=(",", ":")).encode())

@@ -1,7 +1,6 @@
 """Surefoot installed on one app: finds its routes, and keeps up when more are added."""
 
 from typing import Any
-from weakref import WeakSet
 
 from fastapi import APIRouter, FastAPI
 from fastapi.routing import APIRoute, RouteContext, iter_route_contexts
@@ -10,10 +9,10 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
 from surefoot.errors import ApiError, ConfigurationError
-from surefoot.storage.witness import listen_for_commits
 from surefoot.logs import install_logging, logger
 from surefoot.runtime import Runtime
 from surefoot.storage.versioned import note_versioned_rows
+from surefoot.storage.witness import listen_for_commits
 from surefoot.web import internals
 from surefoot.web.openapi import install_openapi
 from surefoot.web.plan import KEYED_METHODS, ApiPlan, Plan
@@ -38,7 +37,6 @@ class Site:
         self._stamp = -1
         # The app's own `max_body_size`, which Surefoot enforces in FastAPI's place.
         self.max_body_size: int | None = None
-        self._serving: WeakSet[Runtime] = WeakSet()
         self._warned: set[str] = set()
 
     def install(self) -> None:
@@ -57,8 +55,8 @@ class Site:
     async def runtime(self) -> Runtime:
         self.refresh()
         runtime = await self.setup.service.runtime()
-        if runtime not in self._serving:
-            self._serving.add(runtime)
+        if self not in runtime.serves:
+            runtime.serves.add(self)
             self.setup.service.operations.serve(runtime)
         return runtime
 

@@ -84,7 +84,8 @@ class _Inner:
         if visit.exchange is not None:
             # This app is mounted in another, whose exchange now only passes messages on.
             visit.exchange.outlet.is_open = True
-        # The app's middleware may have rewritten them.
-        visit.read_headers(scope)
+        if scope["headers"] != visit.raw_headers:
+            # The app's middleware has rewritten them.
+            visit.read_headers(scope)
         visit.exchange = Exchange(self._site, visit, scope, send)
         return await visit.exchange.run(self.app, receive)

@@ -19,10 +19,10 @@ _REQUEST_ID = re.compile(rb"[A-Za-z0-9._-]{1,128}")
 
 class Visit:
     __slots__ = (
-        "_raw_headers",
         "_receive",
         "exchange",
         "headers",
+        "raw_headers",
         "refusal",
         "reply_headers",
         "request_id",
@@ -40,7 +40,7 @@ class Visit:
         self.refusal: Exception | None = None
 
     def read_headers(self, scope: Scope) -> None:
-        self._raw_headers = raw = scope["headers"]
+        self.raw_headers = raw = list(scope["headers"])
         self.headers: dict[bytes, bytes] = dict(raw)
         if len(self.headers) != len(raw):
             lines: dict[bytes, list[bytes]] = {}
@@ -53,7 +53,7 @@ class Visit:
         return None if value is None else value.decode("latin-1")
 
     def header_lines(self, name: bytes) -> list[str]:
-        return [value.decode("latin-1") for other, value in self._raw_headers if other == name]
+        return [value.decode("latin-1") for other, value in self.raw_headers if other == name]
 
     def announce_close(self, scope: Scope) -> None:
         """Tell the client, or it would send its next request into a closing connection."""

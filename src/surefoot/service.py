@@ -92,7 +92,9 @@ class Service:
     async def _keep(self, runtime: Runtime) -> None:
         """A loop cancels its tasks as it ends, so this also cleans up where no lifespan runs."""
         try:
-            await asyncio.Event().wait()
+            # A timer, as the loop then keeps this task alive when the app drops its Surefoot.
+            while True:
+                await asyncio.sleep(3600)
         finally:
             try:
                 await runtime.close()

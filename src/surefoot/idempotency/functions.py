@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NotRequired, Required, TypedDict, get_type_hints
+from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter
 from pydantic_core import to_json
@@ -41,6 +42,29 @@ def _adapter(annotation: Any) -> TypeAdapter[Any]:
     return TypeAdapter(annotation)
 
 
+_Shape = tuple[frozenset[str], TypeAdapter[Any]]
+# Weak, as a function made for one call may hold that call's message.
+_shapes: WeakKeyDictionary[Callable[..., Any], _Shape] = WeakKeyDictionary()
+
+
+def _shape_of(function: Callable[..., Any]) -> _Shape:
+    """The names of its parameters, and the type of its result."""
+    is_plain = inspect.isfunction(function)
+    if is_plain and (known := _shapes.get(function)):
+        return known
+    signature = inspect.signature(function)
+    returns = signature.return_annotation
+    if isinstance(returns, str):
+        returns = _evaluate(returns, function)
+    shape = (
+        frozenset(signature.parameters),
+        _adapter(Any if returns is signature.empty else returns),
+    )
+    if is_plain:
+        _shapes[function] = shape
+    return shape
+
+
 class KeyedCall:
     """The steps around one call. The async and the blocking entry points differ only in how
     they reach them: `begin`, then, unless that gave a result, `invoke` and `finish`.
@@ -59,12 +83,7 @@ class KeyedCall:
         self._use_case = check_use_case(terms.get("use_case"))
         self._key = check_key(terms.get("key", ""))
         self._service, self._function, self._terms = service, function, terms
-        signature = inspect.signature(function)
-        self._wants = signature.parameters
-        returns = signature.return_annotation
-        if isinstance(returns, str):
-            returns = _evaluate(returns, function)
-        self._returns = _adapter(Any if returns is signature.empty else returns)
+        self._wants, self._returns = _shape_of(function)
 
     async def begin(self, is_async: bool) -> Result | None:
         runtime = await self._service.runtime()

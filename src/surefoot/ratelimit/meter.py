@@ -21,9 +21,7 @@ _TICK, _TICKS = 0.025, 8
 # Requests stop waiting long before this, but a slow connection must get the time to open.
 _LONGEST_TRIP = 5.0
 _RETRY_AFTER = 0.25
-# A small batch waits a few turns of the event loop. On an idle loop that takes microseconds, and
-# on a busy one it gathers more hits.
-_MOST_TURNS_OF_WAITING, _WORTH_A_TRIP = 4, 8
+_WORTH_A_TRIP, _MOST_TURNS, _LONGEST_LINGER = 8, 4, 0.005
 
 
 class CounterStore(Protocol):
@@ -84,9 +82,7 @@ class Meter:
 
     async def _send(self) -> None:
         while self._waiting:
-            for _ in range(_MOST_TURNS_OF_WAITING):
-                if len(self._waiting) < _WORTH_A_TRIP:
-                    await asyncio.sleep(0)
+            await self._linger()
             self._sent, self._waiting = self._waiting, []
             self._ticks, self._trip_time = 0, 0.0
             totals: dict[str, tuple[int, int]] = {}
@@ -108,6 +104,14 @@ class Meter:
                 return
             self._share_out(before)
         self._sender = None
+
+    async def _linger(self) -> None:
+        """Let a busy event loop add to a small batch. On an idle one it takes microseconds."""
+        latest = time.monotonic() + _LONGEST_LINGER
+        for _ in range(_MOST_TURNS):
+            if len(self._waiting) >= _WORTH_A_TRIP or time.monotonic() > latest:
+                return
+            await asyncio.sleep(0)
 
     def _share_out(self, running: dict[str, int]) -> None:
         """Answer the requests as if they had reached the store one by one."""

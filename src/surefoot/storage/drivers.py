@@ -5,13 +5,16 @@ and the record with COMMIT, and the write makes the three trips that it would ma
 """
 
 import sqlite3
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from sqlalchemy import Dialect
 from sqlalchemy.util import await_
 
 from surefoot.clock import Clock
+from surefoot.errors import import_extra
 from surefoot.storage.sql import Sql
 
 Rows = Sequence[Sequence[Any]]
@@ -82,56 +85,95 @@ def _run_steps(connection: sqlite3.Connection, steps: Sequence[_Step]) -> Rows:
     return [connection.execute(*step).fetchall() for step in steps][-1]
 
 
-class _Psycopg(Driver):
-    def run_and_commit(self, connection: Any, sql: Sql, parameters: dict[str, Any]) -> None:
-        if (statement := self._inline(sql, parameters)) is None:
-            return super().run_and_commit(connection, sql, parameters)
-        # Two statements cannot be prepared, whatever `prepare_threshold` the app has chosen.
-        sent = connection.driver_connection.execute(f"{statement}; COMMIT", prepare=False)
-        if self._dialect.is_async:
-            await_(sent)
-        return None
-
-
-class _Asyncpg(Driver):
-    """Only the simple protocol takes two statements at once, and it takes no parameters."""
+class _Scripted(Driver, ABC):
+    """PostgreSQL's simple protocol takes two statements at once, but no parameters."""
 
     def begin_and_run(self, connection: Any, statements: list[str]) -> None:
-        self._begin(connection.dbapi_connection, "; ".join(statements))
+        self._begin(connection, "; ".join(statements))
 
     def begin_and_test(self, connection: Any, sql: Sql, parameters: dict[str, Any]) -> bool:
         if (query := self._inline(sql, parameters)) is None:
             return super().begin_and_test(connection, sql, parameters)
-        return self._begin(connection.dbapi_connection, query) != "SELECT 0"
+        return self._begin(connection, query) != "SELECT 0"
+
+    def run_and_commit(self, connection: Any, sql: Sql, parameters: dict[str, Any]) -> None:
+        statement = self._inline(sql, parameters)
+        if statement is None or not self._commit(connection, statement):
+            super().run_and_commit(connection, sql, parameters)
 
     def run_alone(self, connection: Any, sql: Sql, parameters: dict[str, Any]) -> bool:
         if (statement := self._inline(sql, parameters)) is None:
             return super().run_alone(connection, sql, parameters)
-        return not self._script(connection.dbapi_connection, statement).endswith(" 0")
+        return not self._script(connection, statement).endswith(" 0")
 
-    def _begin(self, adapter: Any, script: str) -> str:
+    @abstractmethod
+    def _script(self, connection: Any, script: str) -> str:
+        """Send it as it is, and give the status of its last statement."""
+
+    @abstractmethod
+    def _begin(self, connection: Any, script: str) -> str:
+        """`_script`, in a transaction that is begun if need be."""
+
+    @abstractmethod
+    def _commit(self, connection: Any, statement: str) -> bool:
+        """Send it with COMMIT. False, with nothing sent, where the driver must commit itself."""
+
+
+class _Psycopg(_Scripted):
+    """It asks libpq whether a transaction is open, so it need not be told of BEGIN or COMMIT."""
+
+    def _script(self, connection: Any, script: str) -> str:
+        psycopg, driver = self._psycopg, connection.driver_connection
+        driver.pgconn.send_query(script.encode())
+        results = driver.wait(psycopg.generators.execute(driver.pgconn))
+        results = await_(results) if self._dialect.is_async else results
+        for result in results:
+            if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+                raise psycopg.errors.error_from_result(result, driver.info.encoding)
+        return str(results[-1].command_status, "ascii")
+
+    def _begin(self, connection: Any, script: str) -> str:
+        driver = connection.driver_connection
+        is_idle = driver.pgconn.transaction_status == self._psycopg.pq.TransactionStatus.IDLE
+        if is_idle and not driver.autocommit:
+            script = f"{driver._get_tx_start_command().decode()}; {script}"
+        return self._script(connection, script)
+
+    def _commit(self, connection: Any, statement: str) -> bool:
+        self._script(connection, f"{statement}; COMMIT")
+        return True
+
+    @cached_property
+    def _psycopg(self) -> Any:
+        return import_extra("psycopg", "postgres")
+
+
+class _Asyncpg(_Scripted):
+    def _script(self, connection: Any, script: str) -> str:
+        adapter = connection.dbapi_connection
+        try:
+            return await_(adapter.driver_connection.execute(script))  # type: ignore[no-any-return]
+        except Exception as error:
+            adapter._handle_exception(error)
+            raise
+
+    def _begin(self, connection: Any, script: str) -> str:
+        adapter = connection.dbapi_connection
         if adapter._transaction is None:
             if adapter.isolation_level or adapter.readonly or adapter.deferrable:
                 await_(adapter._start_transaction())
             else:
                 adapter._transaction = _BegunByHand(adapter.driver_connection)
                 script = f"BEGIN; {script}"
-        return self._script(adapter, script)
+        return self._script(connection, script)
 
-    def run_and_commit(self, connection: Any, sql: Sql, parameters: dict[str, Any]) -> None:
-        adapter, statement = connection.dbapi_connection, self._inline(sql, parameters)
-        if statement is None or not isinstance(adapter._transaction, _BegunByHand):
-            return super().run_and_commit(connection, sql, parameters)
-        self._script(adapter, f"{statement}; COMMIT")
+    def _commit(self, connection: Any, statement: str) -> bool:
+        adapter = connection.dbapi_connection
+        if not isinstance(adapter._transaction, _BegunByHand):
+            return False
+        self._script(connection, f"{statement}; COMMIT")
         adapter._transaction = adapter.driver_connection._top_xact = None
-        return None
-
-    def _script(self, adapter: Any, script: str) -> str:
-        try:
-            return await_(adapter.driver_connection.execute(script))  # type: ignore[no-any-return]
-        except Exception as error:
-            adapter._handle_exception(error)
-            raise
+        return True
 
 
 class _BegunByHand:

@@ -6,7 +6,7 @@ the page fault between them cost about as much as a round trip to the database.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from greenlet import getcurrent, greenlet
 
@@ -24,7 +24,7 @@ def _work(tray: list[Any]) -> None:
     """Jobs come and results go on the tray, so that an idle worker keeps neither alive."""
     while True:
         tray.append(tray.pop()())
-        getcurrent().parent.switch(tray)
+        cast(greenlet, getcurrent().parent).switch(tray)
 
 
 class Greenlets:

@@ -2,6 +2,7 @@
 
 import os
 from functools import lru_cache
+from uuid import UUID
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
@@ -42,6 +43,10 @@ class Keyring:
         mac = self._keyed.copy()
         mac.update(frame(purpose, *parts))
         return mac.finalize()
+
+    def uuid(self, purpose: str, *parts: str) -> str:
+        """A digest shaped as a UUID, which every provider takes as an idempotency key."""
+        return str(UUID(bytes=self.digest(purpose, *parts)[:16], version=4))
 
     def _pseudonym(self, purpose: str, *parts: str) -> str:
         return self.digest(purpose, *parts)[:16].hex()

@@ -30,9 +30,7 @@ async def look_up(
 
 
 async def _state(runtime: Runtime, record: Record) -> str:
-    if record.state == State.RUNNING and await runtime.leases.is_alive(
-        record.owner or "", record.lease_left or 0
-    ):
+    if await runtime.leases.is_running(record):
         return State.RUNNING
     if record.expires_in <= 0:
         return "expired"

@@ -3,9 +3,8 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 from surefoot.errors import ApiError
 from surefoot.idempotency.keys import ScopedKey
@@ -21,8 +20,6 @@ from surefoot.storage.witness import Witness
 
 if TYPE_CHECKING:
     from surefoot.runtime import Runtime
-
-T = TypeVar("T")
 
 # A unique violation, or above READ COMMITTED a serialization failure.
 _MET_A_TWIN = ("23505", "SQLITE_CONSTRAINT_UNIQUE", "40001")
@@ -120,9 +117,7 @@ class Attempt(ABC):
         expired = record.expires_in <= 0
         if not expired:
             self._check_same_request(record)
-        if record.state == State.RUNNING and await self._runtime.leases.is_alive(
-            record.owner or "", record.lease_left or 0
-        ):
+        if await self._runtime.leases.is_running(record):
             return False
         if not (expired or self.request.rerun_safe):
             logger.error(
@@ -144,7 +139,7 @@ class Attempt(ABC):
         return result
 
     async def _replay_winner(self) -> Result | None:
-        record = await self._alone(records.find, self._scope)
+        record = await self._unit.transact(records.find, self._scope)
         if record is not None and record.is_replayable:
             return await self._replay(record)
         return None
@@ -157,15 +152,6 @@ class Attempt(ABC):
     async def _seal(self, result: Result) -> Record:
         key, request_hash, ttl, _ = self.request
         return await self._runtime.vault.seal(key, request_hash, result, ttl)
-
-    async def _alone(self, function: Callable[..., T], *args: Any) -> T:
-        """Run one short transaction, after giving back the unit's connection."""
-        await self._unit.release()
-        await self._unit.reserve()
-        try:
-            return await self._unit.lane.transact(function, *args)
-        finally:
-            await self._unit.release()
 
     def _save(self, connection: ManagedConnection, record: Record) -> bool:
         """Write the record and commit, unless another attempt's stands."""
@@ -234,12 +220,12 @@ class Leased(Attempt):
         try:
             if self.will_store(ending):
                 record = (await self._seal(result))._replace(owner=self._owner)
-                if await self._alone(records.settle, self._scope, record):
+                if await self._unit.transact(records.settle, self._scope, record):
                     self._share(record)
                     return None
             else:
                 conclude = records.free if ending is Ending.REFUSAL else records.doubt
-                await self._alone(conclude, self._scope, self._owner)
+                await self._unit.transact(conclude, self._scope, self._owner)
                 return None
         except Exception as error:
             # The work is done whatever the table says, so its caller hears the truth.
@@ -257,7 +243,7 @@ class Leased(Attempt):
 
     async def doubt(self) -> None:
         """Withdraw a stored result: something failed after it was sent."""
-        await self._alone(records.doubt, self._scope, self._owner)
+        await self._unit.transact(records.doubt, self._scope, self._owner)
 
     def close(self) -> None:
         self._runtime.leases.drop(self._owner)

@@ -1,7 +1,6 @@
 """An idempotency key: how it is written, whose it is, and what derives from it."""
 
 import re
-import uuid
 from collections.abc import Iterable
 
 from surefoot.caller import Caller
@@ -67,5 +66,5 @@ class ScopedKey:
         return self._keyring.digest("response", *self._parts)
 
     def derived(self) -> str:
-        """The same on every attempt, and shaped as a UUID, which every provider takes."""
-        return str(uuid.UUID(bytes=self._keyring.digest("derived", *self._parts)[:16], version=4))
+        """The same on every attempt."""
+        return self._keyring.uuid("derived", *self._parts)

@@ -1,7 +1,6 @@
 """What an operation's function can ask for and tell."""
 
 import re
-import uuid
 
 from surefoot.caller import Caller
 from surefoot.keyring import Keyring
@@ -38,8 +37,7 @@ class OperationContext:
     @property
     def derived_key(self) -> str:
         """An idempotency key for outside calls: the same on every attempt, and one to an item."""
-        digest = self._keyring.digest("operation key", self.id, str(self.index))
-        return str(uuid.UUID(bytes=digest[:16], version=4))
+        return self._keyring.uuid("operation key", self.id, str(self.index))
 
     def progress(self, done: int, total: int | None = None) -> None:
         """Tell pollers how far it is. It is cheap enough to call for every row."""

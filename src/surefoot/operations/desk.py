@@ -104,8 +104,7 @@ class Desk:
 
     async def _read(self, query: Callable[..., T], *args: Any) -> T:
         unit = Unit(self._runtime.lane)
-        await unit.reserve()
         try:
-            return await unit.lane.transact(query, self._id, *args)
+            return await unit.transact(query, self._id, *args)
         finally:
             await unit.close()

@@ -52,10 +52,12 @@ class Database:
 
     def make_lane(self, is_async: bool) -> Lane:
         """An async lane's connections belong to one event loop, so each loop makes its own."""
-        engine = self.given_engine(is_async) or make_engine(
-            self.url, is_async=is_async, pool_size=self.settings.database_pool_size
-        )
-        return self._lane(adopt_engine(engine), self._writer, self._sessions[is_async])
+        if given := self.given_engine(is_async):
+            engine = adopt_engine(given)
+        else:
+            size = self.settings.database_pool_size
+            engine = make_engine(self.url, is_async=is_async, pool_size=size)
+        return self._lane(engine, self._writer, self._sessions[is_async])
 
     @cached_property
     def sync_lane(self) -> Lane:

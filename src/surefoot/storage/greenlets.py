@@ -31,6 +31,10 @@ class Greenlets:
     def __init__(self) -> None:
         self._idle: list[tuple[_Worker, list[Any]]] = []
 
+    def close(self) -> None:
+        """An idle worker can be unwound only while its thread lives."""
+        self._idle.clear()
+
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call blocking code that may use `await_`. A worker whose job raises ends with it."""
         current = getcurrent()

@@ -82,6 +82,7 @@ class Lane:
     async def close(self) -> None:
         if self.is_async:
             await self.call(self.engine.dispose)
+            self._greenlets.close()
         else:
             # No thread can be started once the interpreter is exiting.
             self.engine.dispose()

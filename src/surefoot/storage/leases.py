@@ -10,6 +10,7 @@ import secrets
 from surefoot.logs import logger
 from surefoot.storage.connection import ManagedConnection
 from surefoot.storage.lane import Lane
+from surefoot.storage.records import Record, State
 from surefoot.storage.sql import Sql
 
 _RENEW = Sql("""
@@ -41,6 +42,12 @@ class Leases:
     async def is_alive(self, owner: str, first_lease_left: int) -> bool:
         return first_lease_left > 0 or bool(
             await self._lane.transact(lambda connection: connection.run(_IS_ALIVE, owner=owner))
+        )
+
+    async def is_running(self, record: Record) -> bool:
+        """Whether a key's work is under way, rather than over or cut short."""
+        return record.state == State.RUNNING and await self.is_alive(
+            record.owner or "", record.lease_left or 0
         )
 
     async def keep_renewing(self) -> None:

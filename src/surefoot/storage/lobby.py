@@ -13,7 +13,7 @@ from surefoot.storage.turnstile import Turnstile
 _CROWD = 3
 # A replay or a refusal has no need of the writer, and loses this much at most.
 _LONGEST_STAY = 0.02
-_GLANCE = 0.001
+_GLANCE = 0.002
 
 
 class Lobby:

@@ -108,6 +108,15 @@ class Unit:
         await self.reserve()
         return await self._call(lambda: function(self.connection(), *args))
 
+    async def transact(self, function: Callable[..., T], *args: Any) -> T:
+        """Run one short transaction of its own, after giving back the unit's connection."""
+        await self.release()
+        await self.reserve()
+        try:
+            return await self.lane.transact(function, *args)
+        finally:
+            await self.release()
+
     async def settle_changes(self, commit_them: bool) -> None:
         """After a success: rows that were changed and never committed must not vanish silently."""
         session, state = self.sync_session, self.state

@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from surefoot.errors import Failure, status_phrase
 from surefoot.idempotency.result import Result
 from surefoot.web import media
+from surefoot.web.visit import Visit
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -76,7 +77,9 @@ def envelop(body: bytes, has_meta: bool = False) -> bytes:
     return b'{"success":true,"data":%b,"meta":{}}' % body
 
 
-def render_failure(answer: Answer, failure: Failure, request_id: str, as_problem: bool) -> None:
+def render_failure(answer: Answer, failure: Failure, visit: Visit, envelope: bool = True) -> None:
+    request_id = visit.request_id.decode()
+    as_problem = not envelope or media.prefers_problem(visit.header(b"accept") or "")
     document: dict[str, Any]
     if as_problem:
         members = failure.members()

@@ -27,7 +27,7 @@ from surefoot.idempotency.result import Result
 from surefoot.logs import log_refusal, log_unhandled
 from surefoot.runtime import Runtime
 from surefoot.storage.unit import Unit
-from surefoot.web import conditional, internals, keyed, media, rendering, transport
+from surefoot.web import conditional, internals, keyed, rendering, transport
 from surefoot.web.accepted import announce
 from surefoot.web.answers import Answer, render_failure
 from surefoot.web.caching import apply_cache_policy
@@ -228,9 +228,7 @@ class Exchange:
 
     async def _send(self, answer: Answer) -> None:
         if answer.failure is not None:
-            accept = self.visit.header(b"accept") or ""
-            as_problem = not self.setup.envelope or media.prefers_problem(accept)
-            render_failure(answer, answer.failure, self.visit.request_id.decode(), as_problem)
+            render_failure(answer, answer.failure, self.visit, self.setup.envelope)
         if self.setup.envelope and self.plan is not None:
             apply_cache_policy(answer, self.plan.policy.cache)
         await self.outlet.deliver(answer, self.method)

@@ -10,6 +10,7 @@ from fastapi.dependencies.models import (
     Dependant,
     _get_computed_scope,
     _get_oauth_scopes,
+    _get_security_scheme,
     _is_async_gen_callable,
     _is_coroutine_callable,
     _is_gen_callable,
@@ -107,8 +108,21 @@ def query_names(dependant: Dependant) -> Iterator[str]:
 
 
 def response_class(route: Any) -> Any:
-    """Where the route names none, FastAPI keeps the default in a placeholder."""
-    return getattr(route.response_class, "value", route.response_class)
+    return _unwrap_default(route.response_class)
+
+
+def needs_content_type(route: Any) -> bool:
+    return bool(_unwrap_default(route.strict_content_type))
+
+
+def _unwrap_default(option: Any) -> Any:
+    """Where a route does not set an option, FastAPI keeps the default in a placeholder."""
+    return getattr(option, "value", option)
+
+
+def security_scheme(dependant: Dependant) -> Any:
+    """The scheme itself, which the dependant's `call` may only wrap."""
+    return _get_security_scheme(dependant=dependant)
 
 
 def is_security_scheme(dependant: Dependant) -> bool:

@@ -14,7 +14,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from surefoot.errors import ApiError
 from surefoot.logs import log_refusal, log_unhandled
 from surefoot.storage.faults import explain
-from surefoot.web import media
 from surefoot.web.answers import Answer, render_failure
 from surefoot.web.edge import Edge
 from surefoot.web.exchange import Exchange
@@ -65,8 +64,7 @@ async def _last_resort(site: "Site", request: Request, error: Exception) -> Resp
         log_unhandled(error, "middleware")
         visit.announce_close(request.scope)
     failure = errors.resolve(known or ApiError("INTERNAL_ERROR"))
-    answer, as_problem = Answer(0, []), media.prefers_problem(visit.header(b"accept") or "")
-    render_failure(answer, failure, visit.request_id.decode(), as_problem)
+    render_failure(answer := Answer.of_failure(failure), failure, visit)
     response = Response(answer.body, failure.status)
     response.raw_headers += answer.headers
     return response

@@ -7,7 +7,7 @@ from starlette.types import Message, Receive, Scope
 
 from surefoot.errors import ApiError
 from surefoot.idempotency.fingerprint import digest_json
-from surefoot.web import media
+from surefoot.web import internals, media
 from surefoot.web.fingerprint import FORM_TYPES
 from surefoot.web.jsoncheck import check_json
 from surefoot.web.visit import Visit
@@ -72,8 +72,7 @@ def check_content(visit: Visit, plan: "Plan", method: str) -> None:
         )
     header = visit.header(b"content-type")
     media_type, charset = media.content_type(header or "")
-    strict = plan.route.strict_content_type
-    if header is None and not getattr(strict, "value", strict):
+    if header is None and not internals.needs_content_type(plan.route):
         return
     taken = media_type in plan.takes or (
         # A patch format is JSON too, but means something else than PATCH does here.

@@ -1,11 +1,10 @@
 """What a route declares. A test's `dependency_overrides` change none of it."""
 
-import inspect
 from collections.abc import Iterator
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
-from surefoot.web.internals import Dependant, is_security_scheme
+from surefoot.web.internals import Dependant, is_security_scheme, security_scheme
 from surefoot.web.parameters import ApiVersion
 from surefoot.web.plan import ApiPlan
 
@@ -41,7 +40,7 @@ def models(plan: ApiPlan) -> tuple[Any, ...]:
 
 def security_schemes(node: Dependant) -> Iterator[Any]:
     if is_security_scheme(node):
-        yield inspect.unwrap(node.call)  # type: ignore[arg-type]
+        yield security_scheme(node)
     for child in node.dependencies:
         yield from security_schemes(child)
 

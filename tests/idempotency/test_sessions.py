@@ -538,3 +538,18 @@ async def test_no_request_blocks_the_event_loop(open_shop):
     with blockbuster_ctx("surefoot"):
         answers = [await shop.post(path=path) for path in ("/orders", "/leased") * 2]
     assert [answer.status_code for answer in answers] == [201] * 4
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("level", ["READ COMMITTED", "SERIALIZABLE"])
+async def test_a_claim_on_psycopg_begins_at_the_engines_isolation_level(
+    open_shop, url, is_async, level
+):
+    address = make_url(url).set(drivername="postgresql+psycopg")
+    engine = (create_async_engine if is_async else create_engine)(address, isolation_level=level)
+    shop = await open_shop(engine)
+    locks = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
+    facts = text(f"SELECT upper(current_setting('transaction_isolation')), ({locks})")
+    shop.route(lambda session: list(session.execute(facts).one()))
+    assert (await shop.post()).json()["data"] == [level, 1]
+    await engine.dispose() if is_async else engine.dispose()

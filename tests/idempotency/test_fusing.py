@@ -1,0 +1,108 @@
+"""A chain of authentication runs as one dependency, and nobody can tell."""
+
+from typing import Annotated
+
+import pytest
+from fastapi import Depends, Header, Request, Response, Security
+from fastapi.openapi.utils import get_openapi
+from fastapi.security import OAuth2PasswordBearer
+
+from surefoot import Caller
+from tests.idempotency.conftest import anywhere
+from tests.idempotency.shop import code, replayed
+
+pytestmark = [pytest.mark.anyio, anywhere]
+
+bearer = OAuth2PasswordBearer("token")
+
+
+def chain(calls, middle):
+    """`bearer -> claims -> authenticate`, with each kind of dependency in the middle."""
+
+    async def plain(token=Depends(bearer)):
+        calls.append("claims")
+        return token
+
+    async def with_request(request: Request, token=Depends(bearer)):
+        assert request.method == "POST"
+        return await plain(token)
+
+    async def with_response(response: Response, token=Depends(bearer)):
+        response.headers["x-seen"] = token
+        return await plain(token)
+
+    async def with_header(authorization: Annotated[str, Header()], token=Depends(bearer)):
+        assert authorization.endswith(token)
+        return await plain(token)
+
+    async def with_teardown(token=Depends(bearer)):
+        yield await plain(token)
+
+    def blocking(token=Depends(bearer)):
+        calls.append("claims")
+        return token
+
+    claims = locals()[middle]
+
+    async def authenticate(name=Depends(claims)):
+        calls.append("authenticate")
+        return Caller(name)
+
+    return claims, authenticate
+
+
+@pytest.mark.parametrize("handler_also_takes", ["nothing", "claims", "the user again"])
+@pytest.mark.parametrize(
+    "middle", ["plain", "with_request", "with_response", "with_header", "with_teardown", "blocking"]
+)
+async def test_each_link_runs_once_and_in_order(open_shop, middle, handler_also_takes):
+    claims, authenticate = chain(calls := [], middle)
+    shop = await open_shop(authenticate=authenticate)
+
+    async def nested(user=Depends(authenticate), page: int = 0):
+        return user.id
+
+    also = {"nothing": lambda: "ana", "claims": claims, "the user again": nested}
+
+    @shop.app.post("/orders")
+    async def handler(user=Depends(authenticate), name=Depends(also[handler_also_takes])):
+        return [user.id, name]
+
+    first, retry = await shop.post(), await shop.post()
+    assert first.json()["data"] == ["ana", "ana"]
+    assert replayed(retry)
+    assert calls == ["claims", "authenticate"] * 2
+    assert ("x-seen" in first.headers) == (middle == "with_response")
+    assert code(await shop.post(token=None)) == (401, "UNAUTHENTICATED")
+
+
+async def test_a_link_in_the_middle_can_be_overridden_after_requests_were_served(open_shop):
+    claims, authenticate = chain([], "plain")
+    shop = await open_shop(authenticate=authenticate)
+
+    @shop.app.post("/orders")
+    async def handler(user=Depends(authenticate)):
+        return user.id
+
+    seen = []
+    for overrides in ({}, {claims: lambda: "bo"}, {}):
+        shop.app.dependency_overrides = overrides
+        seen.append((await shop.post(key=None)).json()["data"])
+    assert seen == ["ana", "bo", "ana"]
+
+
+async def test_fastapis_own_document_still_shows_the_scheme_and_its_scopes(open_shop):
+    _, authenticate = chain([], "plain")
+    shop = await open_shop(authenticate=authenticate)
+
+    @shop.app.post("/orders")
+    async def handler(user=Security(authenticate, scopes=["write"])):
+        return user.id
+
+    def security():
+        document = get_openapi(title="shop", version="1", routes=shop.app.routes)
+        return document["paths"]["/orders"]["post"]["security"]
+
+    before = security()
+    assert (await shop.post()).status_code == 200
+    assert security() == before == [{"OAuth2PasswordBearer": ["write"]}]

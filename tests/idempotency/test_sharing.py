@@ -1,0 +1,130 @@
+"""What requests share to save time must carry nothing from one to the next."""
+
+import asyncio
+import contextvars
+import gc
+import subprocess
+import sys
+import textwrap
+import weakref
+
+import pytest
+from fastapi import Depends, Request
+from sqlalchemy import event
+from sqlalchemy.orm import Session
+
+from tests.idempotency.conftest import anywhere, without_pooler
+from tests.idempotency.shop import Gate, create, replayed, until
+
+pytestmark = pytest.mark.anyio
+
+
+@without_pooler
+async def test_a_commit_hook_sees_its_own_requests_context(shop):
+    current, seen = contextvars.ContextVar("current", default=None), []
+
+    async def note_key(request: Request):
+        current.set(request.headers["idempotency-key"])
+
+    def work(session):
+        key = current.get()
+        event.listen(session, "after_commit", lambda _: seen.append((key, current.get())))
+        return create(session)
+
+    shop.route(work, Depends(note_key))
+    keys = [f"k{number:02}" for number in range(24)]
+    for batch in (keys[:12], keys[12:]):
+        await asyncio.gather(*map(shop.post, batch))
+    assert sorted(seen) == [(key, key) for key in keys]
+
+
+@without_pooler
+@pytest.mark.parametrize("name", ["before_flush", "after_commit"])
+async def test_a_listener_hears_its_own_session_or_all_of_the_class(shop, name):
+    heard = []
+
+    def of_the_class(*_):
+        heard.append("class")
+
+    def work(session):
+        if shop.runs == 1:
+            event.listen(session, name, lambda *_: heard.append("session"))
+        return create(session)
+
+    shop.route(work)
+    await shop.post("first")
+    await shop.post("second")
+    event.listen(Session, name, of_the_class)
+    try:
+        await shop.post("third")
+    finally:
+        event.remove(Session, name, of_the_class)
+    assert heard == ["session", "class"]
+
+
+@anywhere
+async def test_a_finished_request_leaves_its_session_to_nobody(shop):
+    sessions = []
+    shop.route(lambda session: sessions.append(weakref.ref(session)) or create(session))
+    await shop.post()
+    gc.collect()
+    assert [session() for session in sessions] == [None]
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+async def test_a_replay_passes_a_crowd_that_waits_for_the_writer(shop):
+    gate = Gate()
+    shop.route(lambda session: (shop.runs > 1 and gate.stop()) or create(session))
+    await shop.post("done")
+    crowd = [shop.start(f"k{number}") for number in range(8)]
+    writer = (await shop.surefoot._service.runtime()).lane.writer
+    await until(lambda: writer.queue_length == 7)
+    latecomer = shop.start("late")
+    assert replayed(await shop.post("done"))
+    gate.open()
+    assert {answer.status_code for answer in await asyncio.gather(*crowd, latecomer)} == {201}
+    assert len(shop.titles()) == 10
+
+
+@pytest.mark.parametrize("target", ["Engine", "surefoot.engine"])
+@pytest.mark.parametrize("listens", ["before", "after"])
+def test_engine_listeners_are_heard_beside_leased_work(sqlite_url, target, listens):
+    """In a process of its own, as a listener on `Engine` switches its events on for good."""
+    script = f"""
+        import gc, sys
+        from sqlalchemy import Engine, event, text
+        from surefoot import ApiError, Surefoot
+
+        surefoot, heard, runs = Surefoot(sys.argv[1]), [], []
+        terms = dict(principal="queue", use_case="work", payload=None)
+
+        def listen():
+            event.listen({target}, "before_cursor_execute", lambda *a: heard.append(a[2]))
+
+        def commit_and_refuse(payload):
+            runs.append(payload)
+            with surefoot.open_sync_session() as session:
+                session.execute(text("SELECT 1"))
+                session.commit()
+            raise ApiError("CONFLICT")
+
+        if "{listens}" == "before":
+            listen()
+        for _ in range(2):
+            try:
+                surefoot.run_once_sync(commit_and_refuse, key="leased", **terms)
+            except ApiError:
+                pass
+        if "{listens}" == "after":
+            listen()
+        query = lambda payload, session: session.scalar(text("SELECT 42"))
+        assert surefoot.run_once_sync(query, key="exact", **terms) == 42
+        assert "SELECT 42" in heard
+        assert len(runs) == 1, "the refusal followed a commit, so it is stored"
+        # Never closed: that must not be reported as a pending task either.
+        del surefoot
+        gc.collect()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script), sqlite_url]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")

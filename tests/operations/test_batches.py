@@ -1,5 +1,8 @@
 """Async batches: each item stands alone."""
 
+import pytest
+
+from surefoot import ApiError, Caller
 from tests.operations.conftest import eventually
 
 
@@ -45,3 +48,15 @@ def test_a_cancelled_batch_keeps_and_reports_the_items_that_were_done(shop, kind
     assert (outcome["status"], outcome["error"]["code"]) == ("CANCELLED", "OPERATION_CANCELLED")
     assert codes(outcome) == [None, "OPERATION_CANCELLED", "OPERATION_CANCELLED"]
     assert shop.notes() == ["a"]
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_a_function_cannot_raise_the_code_of_a_batchs_ending(shop, batch):
+    @shop.surefoot.operation("impostor", batch=batch)
+    def impostor(number: int) -> None:
+        raise ApiError("BATCH_PARTIAL_FAILURE")
+
+    with shop.surefoot.open_sync_session() as session:
+        url = impostor.start_sync(session, [1] if batch else 1, caller=Caller("ana")).status_url
+    outcome = shop.client.outcome(url)
+    assert (codes(outcome) if batch else [outcome["error"]["code"]]) == ["INTERNAL_ERROR"]

@@ -34,6 +34,10 @@ _PATIENCE = 30.0
 Recorder = Callable[[ManagedConnection], bool]
 
 
+class _ItemsFailed(ApiError):
+    """Only a batch's own ending has this code. From a function, it is a fault."""
+
+
 class Job:
     _operation: Operation
     _context: OperationContext
@@ -122,7 +126,7 @@ class Job:
                 succeeded.append(False)
             self._attempts = 1
         if not all(succeeded):
-            raise ApiError("BATCH_PARTIAL_FAILURE")
+            raise _ItemsFailed("BATCH_PARTIAL_FAILURE")
         await self._record_alone(self._record_success(None))
         self._count(OperationStatus.SUCCEEDED)
 
@@ -226,7 +230,10 @@ class Job:
         return has_attempts and isinstance(explain(error), Outage)
 
     def _explain(self, error: Exception) -> ApiError:
-        if (known := explain(error) or _from_http_exception(error)) is None:
+        known = explain(error) or _from_http_exception(error)
+        if known is None or (
+            known.code == "BATCH_PARTIAL_FAILURE" and not isinstance(known, _ItemsFailed)
+        ):
             log_unhandled(error, self._doing())
             return ApiError("INTERNAL_ERROR")
         log_refusal(known, self.runtime.errors.entry(known), self._doing())

@@ -142,9 +142,9 @@ class Runtime:
         with suppress(Exception):
             async with asyncio.timeout(3):
                 await self.limiter.meter.close()
-                for lane in lanes:
-                    if lane and lane.engine is not self.database.given_engine(lane.is_async):
-                        await lane.close()
+                for lane in filter(None, lanes):
+                    given = self.database.given_engine(lane.is_async)
+                    await lane.close(dispose=lane.engine is not given)
 
     async def _keep_reaping(self) -> None:
         interval = min(_LONGEST_REAP_INTERVAL, max(self.settings.idempotency_ttl, 1))

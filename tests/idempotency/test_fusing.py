@@ -1,15 +1,17 @@
-"""A chain of authentication runs as one dependency, and nobody can tell."""
+"""A chain of authentication runs as one dependency, and behaves as it would as several."""
 
+from functools import partial
 from typing import Annotated
 
 import pytest
 from fastapi import Depends, Header, Request, Response, Security
 from fastapi.openapi.utils import get_openapi
 from fastapi.security import OAuth2PasswordBearer
+from fastapi.testclient import TestClient
 
 from surefoot import Caller
 from tests.idempotency.conftest import anywhere
-from tests.idempotency.shop import code, replayed
+from tests.idempotency.shop import Shop, code, headers, replayed
 
 pytestmark = [pytest.mark.anyio, anywhere]
 
@@ -91,8 +93,49 @@ async def test_a_link_in_the_middle_can_be_overridden_after_requests_were_served
     assert seen == ["ana", "bo", "ana"]
 
 
-async def test_fastapis_own_document_still_shows_the_scheme_and_its_scopes(open_shop):
-    _, authenticate = chain([], "plain")
+def test_each_start_up_sees_the_overrides_of_its_time(url, is_async):
+    started = []
+
+    def needing(name):
+        async def resource():
+            started.append(name)
+            yield name
+
+        async def authenticate(name=Depends(resource, scope="lifespan")):
+            return Caller(name)
+
+        return authenticate
+
+    real, fake = needing("real"), needing("fake")
+    shop = Shop(url, is_async, authenticate=real)
+
+    @shop.app.get("/me")
+    async def me(user=Depends(real)):
+        return user.id
+
+    seen = []
+    for overrides in ({real: fake}, {}, {real: fake}, {}):
+        shop.app.dependency_overrides = overrides
+        with TestClient(shop.app) as client:
+            seen.append(client.get("/me", headers=headers()).json()["data"])
+    assert seen == started == ["fake", "real", "fake", "real"]
+
+
+@pytest.mark.parametrize("kind", ["plain", "with a dependency", "partial"])
+async def test_fastapis_own_document_still_shows_the_scheme_and_its_scopes(open_shop, kind):
+    async def settings():
+        return None
+
+    class Configured(OAuth2PasswordBearer):
+        async def __call__(self, request: Request, _=Depends(settings)):
+            return await super().__call__(request)
+
+    configured = Configured("token", scheme_name="OAuth2PasswordBearer")
+    schemes = {"plain": bearer, "with a dependency": configured, "partial": partial(bearer)}
+
+    async def authenticate(name=Depends(schemes[kind])):
+        return Caller(name)
+
     shop = await open_shop(authenticate=authenticate)
 
     @shop.app.post("/orders")

@@ -7,14 +7,16 @@ import subprocess
 import sys
 import textwrap
 import weakref
+from unittest import mock
 
 import pytest
 from fastapi import Depends, Request
 from sqlalchemy import event
+from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from tests.idempotency.conftest import anywhere, without_pooler
-from tests.idempotency.shop import Gate, create, replayed, until
+from tests.idempotency.shop import Gate, Order, create, replayed, until
 
 pytestmark = pytest.mark.anyio
 
@@ -63,6 +65,26 @@ async def test_a_listener_hears_its_own_session_or_all_of_the_class(shop, name):
 
 
 @anywhere
+async def test_what_an_app_changes_on_async_session_holds_for_the_librarys(shop, monkeypatch):
+    class Own(Session):
+        pass
+
+    flushes = []
+    event.listen(Own, "before_flush", lambda *_: flushes.append(1))
+    monkeypatch.setattr(AsyncSession, "sync_session_class", Own)
+
+    async def handler(session=Depends(shop.session)):
+        session.add(Order(title="a"))
+        await session.commit()
+
+    shop.add(handler)
+    with mock.patch.object(AsyncSession, "commit", side_effect=RuntimeError):
+        assert (await shop.post()).status_code == 500
+    assert (await shop.post()).status_code == 201
+    assert (flushes, shop.titles()) == ([1], ["a"])
+
+
+@anywhere
 async def test_a_finished_request_leaves_its_session_to_nobody(shop):
     sessions = []
     shop.route(lambda session: sessions.append(weakref.ref(session)) or create(session))
@@ -101,24 +123,23 @@ def test_engine_listeners_are_heard_beside_leased_work(sqlite_url, target, liste
         def listen():
             event.listen({target}, "before_cursor_execute", lambda *a: heard.append(a[2]))
 
-        def commit_and_refuse(payload):
+        def commit_and_refuse(payload, session):
             runs.append(payload)
-            with surefoot.open_sync_session() as session:
-                session.execute(text("SELECT 1"))
-                session.commit()
+            with session.bind.execution_options(logging_token="own").begin() as connection:
+                connection.execute(text("SELECT 1"))
             raise ApiError("CONFLICT")
 
         if "{listens}" == "before":
             listen()
         for _ in range(2):
             try:
-                surefoot.run_once_sync(commit_and_refuse, key="leased", **terms)
+                surefoot.run_once_sync(commit_and_refuse, key="a", outside_effects=True, **terms)
             except ApiError:
                 pass
         if "{listens}" == "after":
             listen()
         query = lambda payload, session: session.scalar(text("SELECT 42"))
-        assert surefoot.run_once_sync(query, key="exact", **terms) == 42
+        assert surefoot.run_once_sync(query, key="b", **terms) == 42
         assert "SELECT 42" in heard
         assert len(runs) == 1, "the refusal followed a commit, so it is stored"
         # Never closed: that must not be reported as a pending task either.

@@ -21,7 +21,6 @@ from surefoot.errors import Outage, WriterBusy
 from surefoot.storage.drivers import Rows
 from surefoot.storage.engines import PATIENCE
 from surefoot.storage.sql import Sql
-from surefoot.storage.witness import note_commit
 
 if TYPE_CHECKING:
     from surefoot.storage.lane import Lane
@@ -251,7 +250,6 @@ class ManagedConnection(Connection):
         with self._in_use:
             self._refuse_if_over()
             if not self.state.held:
-                note_commit(self)
                 super()._commit_impl()
                 self._ended()
             elif self._statement_failed and self._is_aborted():

@@ -124,9 +124,12 @@ class _Psycopg(_Scripted):
 
     def _script(self, connection: Any, script: str) -> str:
         psycopg, driver = self._psycopg, connection.driver_connection
-        driver.pgconn.send_query(script.encode())
-        results = driver.wait(psycopg.generators.execute(driver.pgconn))
-        results = await_(results) if self._dialect.is_async else results
+        self._outcome(driver.lock.acquire())
+        try:
+            driver.pgconn.send_query(script.encode())
+            results = self._outcome(driver.wait(psycopg.generators.execute(driver.pgconn)))
+        finally:
+            driver.lock.release()
         for result in results:
             if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
                 raise psycopg.errors.error_from_result(result, driver.info.encoding)
@@ -140,8 +143,11 @@ class _Psycopg(_Scripted):
         return self._script(connection, script)
 
     def _commit(self, connection: Any, statement: str) -> bool:
-        self._script(connection, f"{statement}; COMMIT")
+        self._begin(connection, f"{statement}; COMMIT")
         return True
+
+    def _outcome(self, called: Any) -> Any:
+        return await_(called) if self._dialect.is_async else called
 
     @cached_property
     def _psycopg(self) -> Any:

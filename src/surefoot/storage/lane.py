@@ -79,13 +79,14 @@ class Lane:
     def new_state(self) -> TransactionState:
         return TransactionState(idle_limit=self.idle_limit_ms)
 
-    async def close(self) -> None:
-        if self.is_async:
+    async def close(self, *, dispose: bool = True) -> None:
+        """An engine that is the app's own is not the lane's to dispose of."""
+        if dispose and self.is_async:
             await self.call(self.engine.dispose)
-            self._greenlets.close()
-        else:
+        elif dispose:
             # No thread can be started once the interpreter is exiting.
             self.engine.dispose()
+        self._greenlets.close()
 
     def _open(self) -> None:
         # Requests queue here rather than in the pool, where each would block a thread.

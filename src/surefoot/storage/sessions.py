@@ -13,14 +13,18 @@ from surefoot.storage.lane import Lane
 # class attributes. Listeners on `Session` or on one session work as ever.
 _BLANK: Any = Session().dispatch
 _Dispatch = type("_Dispatch", (type(_BLANK),), dict(_BLANK._empty_listeners))
+_UNPATCHED_COMMIT = AsyncSession.commit
 
 
 class _AsyncSession(AsyncSession):
     _call: Callable[[Callable[[], None]], Awaitable[None]]
 
     async def commit(self) -> None:
-        # In a greenlet that the lane has ready, rather than in a new one.
-        await self._call(self.sync_session.commit)
+        if AsyncSession.commit is _UNPATCHED_COMMIT:
+            # The same, in a greenlet that the lane has ready rather than in a new one.
+            await self._call(self.sync_session.commit)
+        else:
+            await super().commit()
 
 
 def make_session(lane: Lane, bind: Engine | AsyncEngine) -> Any:
@@ -31,5 +35,6 @@ def make_session(lane: Lane, bind: Engine | AsyncEngine) -> Any:
         session._call, inner = lane.call, session.sync_session
     else:
         session = inner = Session(bind, expire_on_commit=False)
-    inner.dispatch = _Dispatch(_BLANK._parent, Session)
+    if type(inner) is Session:
+        inner.dispatch = _Dispatch(_BLANK._parent, Session)
     return session

@@ -23,7 +23,6 @@ from surefoot.storage.engines import PATIENCE
 from surefoot.storage.hooks import DeferredHooks
 from surefoot.storage.lane import Lane
 from surefoot.storage.sessions import make_session
-from surefoot.storage.witness import has_other_listeners
 
 T = TypeVar("T")
 
@@ -34,7 +33,10 @@ class _UnitEngine(Engine):
     def __init__(self, unit: "Unit") -> None:
         engine = unit.lane.engine
         vars(self).update(vars(engine))
-        self.pool, self._has_events = engine.pool, has_other_listeners(engine)
+        self.pool = engine.pool
+        # Otherwise it follows the class, where a listener may yet be added.
+        if engine._has_events:
+            self._has_events = True
         self._lane, self._state = unit.lane, unit.state
         self.unit: Unit | None = unit
         self.pinned: ManagedConnection | None = None

@@ -5,9 +5,6 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, event
 
-# True enough for SQLAlchemy, which replaces it with `True` once anyone else listens.
-_ONLY_WITNESSES: Any = "witnesses"
-
 
 class Witness:
     saw_commit = False
@@ -22,22 +19,23 @@ class Witness:
 _watching: ContextVar[tuple[Witness, ...]] = ContextVar("surefoot_witness", default=())
 
 
-def note_commit(_connection: Connection) -> None:
+class _WhileWatching:
+    """Stands in for SQLAlchemy's flag that engines have listeners, which slows every statement.
+
+    It is true only where a witness watches. Whoever else listens replaces it with `True`.
+    """
+
+    def __bool__(self) -> bool:
+        return bool(_watching.get())
+
+
+def _note_commit(_connection: Connection) -> None:
     for witness in _watching.get():
         witness.saw_commit = True
 
 
 def listen_for_commits() -> None:
-    """Only apps with leased work call this, as any listener slows every engine a little."""
-    if not event.contains(Engine, "commit", note_commit):
-        is_first = not Engine._has_events
-        event.listen(Engine, "commit", note_commit)
-        if is_first:
-            Engine._has_events = _ONLY_WITNESSES
-
-
-def has_other_listeners(engine: Engine) -> bool:
-    """Without any, the library's connections skip SQLAlchemy's events and call `note_commit`."""
-    flag = engine._has_events
-    # An engine with options hides its own flag behind its parent's.
-    return bool(flag) and (flag is not _ONLY_WITNESSES or type(engine) is not Engine)
+    if not event.contains(Engine, "commit", _note_commit):
+        flag: Any = Engine._has_events or _WhileWatching()
+        event.listen(Engine, "commit", _note_commit)
+        Engine._has_events = flag

@@ -94,6 +94,8 @@ class Edge:
 
         try:
             self._site.refresh()
+            # Tests start one app many times.
+            self._site.unfuse()
             # Ready before the app's own start-up, which may use it.
             await service.runtime()
         except Exception as error:

@@ -25,6 +25,9 @@ def fuse(last: Dependant, shared: Sequence[Any]) -> Dependant:
         [needed] = first.dependencies
         if needed.call in shared or not internals.is_simply_awaited(needed):
             break
+        # OpenAPI would lose sight of it.
+        if internals.is_security_scheme(first):
+            break
         links.insert(0, (first.call, needed.name, first.request_param_name))
         first = needed
     if not links:

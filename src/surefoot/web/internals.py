@@ -1,7 +1,7 @@
 """All that Surefoot knows of FastAPI's insides: routers, dependency trees and exit stacks."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -120,9 +120,9 @@ def _unwrap_default(option: Any) -> Any:
     return getattr(option, "value", option)
 
 
-def security_scheme(dependant: Dependant) -> Any:
-    """The scheme itself, which the dependant's `call` may only wrap."""
-    return _get_security_scheme(dependant=dependant)
+def security_schemes(dependants: Iterable[Dependant]) -> list[Any]:
+    """The schemes themselves, which a dependant's `call` may only wrap."""
+    return [_get_security_scheme(dependant=d) for d in dependants if is_security_scheme(d)]
 
 
 def is_security_scheme(dependant: Dependant) -> bool:

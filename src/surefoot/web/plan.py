@@ -105,7 +105,15 @@ class ApiPlan(Plan):
         writes = self.methods - SAFE_METHODS
         if self.policy.if_match == "required" and self.requires_if_match_on(writes):
             self._check_evaluates_if_match()
+        # The overrides that its requests are served under; None before the first request.
+        self._served_under: Mapping[Any, Any] | None = None
         route.dependant.dependencies = self.wiring.gated()
+
+    def unfuse(self) -> None:
+        """FastAPI's start-up looks for lifespan dependencies, and for overrides, by `call`."""
+        if self._served_under is not None:
+            self.wiring, self._served_under = self.declared_wiring, None
+            self.route.dependant.dependencies = self.wiring.gated()
 
     def requires_if_match_on(self, methods: frozenset[str]) -> bool:
         """A router may require it for all its routes; a POST that creates has nothing to match."""
@@ -116,8 +124,8 @@ class ApiPlan(Plan):
     def unregistered_schemes(self) -> list[str]:
         """Security schemes that the route uses although it has no `authenticate` dependency."""
         wiring = self.declared_wiring
-        nodes: list[Any] = [] if wiring.authenticators else wiring.outside_authentication
-        return sorted({n.call.scheme_name for n in nodes if internals.is_security_scheme(n)})
+        nodes = [] if wiring.authenticators else wiring.outside_authentication
+        return sorted({scheme.scheme_name for scheme in internals.security_schemes(nodes)})
 
     @property
     def is_transactional(self) -> bool:
@@ -125,9 +133,11 @@ class ApiPlan(Plan):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         overrides: Mapping[Any, Any] = getattr(self._overrides_provider, "dependency_overrides", {})
-        if overrides != self.wiring.overrides:
-            self.wiring = Wiring(self._setup, self._dependant, overrides)
-            self.route.dependant.dependencies = self.wiring.gated()
+        if overrides != self._served_under:
+            if overrides != self.wiring.overrides:
+                self.wiring = Wiring(self._setup, self._dependant, overrides)
+            self.route.dependant.dependencies = self.wiring.gated(fused=True)
+            self._served_under = self.wiring.overrides
         await self._app(scope, await exchange_of(scope).enter(self, scope, receive), send)
 
     def _check_evaluates_if_match(self) -> None:

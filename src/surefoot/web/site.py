@@ -79,6 +79,11 @@ class Site:
         self._routers = list(internals.routers_under(self.app.router))
         self._stamp = internals.routes_stamp(self._routers)
 
+    def unfuse(self) -> None:
+        for part in (*self.plans, *self.mounted):
+            if isinstance(part, ApiPlan | Site):
+                part.unfuse()
+
     def body_limit(self, plan: Plan) -> int:
         limits = (plan.max_body_size, self.max_body_size)
         stated = next((limit for limit in limits if limit is not None), None)

@@ -61,7 +61,7 @@ class Wiring:
         self.exits_late = any(map(internals.exits_after_response, _walk(tree)))
         self.fingerprinted_headers = self._fingerprinted_headers(tree)
 
-    def gated(self) -> list[Dependant]:
+    def gated(self, *, fused: bool = False) -> list[Dependant]:
         """The route's dependencies, with the gates first."""
         rest = [d for d in self._root.dependencies if d.name is not None or d.scope == "lifespan"]
         name, handed_on = None, None
@@ -80,7 +80,7 @@ class Wiring:
             path=self._root.path or "", call=gate, name=name, scope="function"
         )
         # Under overrides, FastAPI reads every dependency's signature again.
-        if not self.overrides:
+        if fused and not self.overrides:
             first = fuse(first, [d.call for d in _walk(replace(self._root, dependencies=rest))])
         return [first, *rest]
 
@@ -144,7 +144,7 @@ class Wiring:
 
     def _fingerprinted_headers(self, tree: Dependant) -> list[bytes]:
         declared = {n for node in self.outside_authentication for n in internals.header_names(node)}
-        schemes: list[Any] = [n.call for n in _walk(tree) if internals.is_security_scheme(n)]
+        schemes = internals.security_schemes(_walk(tree))
         credentials = {getattr(scheme.model, "name", "").lower().encode() for scheme in schemes}
         return sorted(declared - credentials - _NOT_IN_FINGERPRINT)
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
-from surefoot.web.internals import Dependant, is_security_scheme, security_scheme
+from surefoot.web import internals
+from surefoot.web.internals import Dependant
 from surefoot.web.parameters import ApiVersion
 from surefoot.web.plan import ApiPlan
 
@@ -39,8 +40,7 @@ def models(plan: ApiPlan) -> tuple[Any, ...]:
 
 
 def security_schemes(node: Dependant) -> Iterator[Any]:
-    if is_security_scheme(node):
-        yield security_scheme(node)
+    yield from internals.security_schemes([node])
     for child in node.dependencies:
         yield from security_schemes(child)
 

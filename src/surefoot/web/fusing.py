@@ -32,10 +32,13 @@ def fuse(last: Dependant, shared: Sequence[Any]) -> Dependant:
         first = needed
     if not links:
         return last
+    chain: Any = _chain(first.call, first.request_param_name, links)
     # FastAPI still solves the first one's parameters, and still sees it if it is a scheme.
+    for scheme in internals.security_schemes([first]):
+        chain.__wrapped__ = scheme
     return replace(
         first,
-        call=_chain(first.call, first.request_param_name, links),
+        call=chain,
         name=last.name,
         scope=last.scope,
         request_param_name=first.request_param_name or _REQUEST,
@@ -53,5 +56,4 @@ def _chain(first: Any, request_name: str | None, links: list[_Link]) -> Callable
             value = await call(**arguments)
         return value
 
-    chain.__wrapped__ = first  # type: ignore[attr-defined]
     return chain

@@ -72,10 +72,14 @@ class Service:
             await runtime.start()
         return runtime
 
+    def current_runtime(self) -> Runtime | None:
+        running = self._runtimes.get(asyncio.get_running_loop())
+        return running[0] if running else None
+
     async def stop_serving(self) -> None:
         """Hand back what this event loop works on, while the app's own resources are still open."""
-        if running := self._runtimes.get(asyncio.get_running_loop()):
-            await running[0].stop_working()
+        if runtime := self.current_runtime():
+            await runtime.stop_working()
 
     async def aclose(self) -> None:
         if running := self._runtimes.get(asyncio.get_running_loop()):

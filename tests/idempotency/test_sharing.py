@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 from fastapi import Depends, Request
-from sqlalchemy import event
+from sqlalchemy import event, insert, select
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
@@ -106,6 +106,32 @@ async def test_a_replay_passes_a_crowd_that_waits_for_the_writer(shop):
     gate.open()
     assert {answer.status_code for answer in await asyncio.gather(*crowd, latecomer)} == {201}
     assert len(shop.titles()) == 10
+
+
+@anywhere
+async def test_keyed_writes_that_queue_leave_the_pool_to_readers(open_shop):
+    shop, gate = await open_shop(database_pool_size=4), Gate()
+    shop.route(lambda session: gate.stop() or create(session))
+    shop.route(lambda session: session.scalar(select(1)), methods=["GET"], status_code=200)
+    crowd = [shop.start(f"k{number}") for number in range(4)]
+    writer = (await shop.surefoot._service.runtime()).lane.writer
+    await until(lambda: writer.queue_length == 3)
+    assert (await shop.post(method="GET")).json()["data"] == 1
+    gate.open()
+    assert {answer.status_code for answer in await asyncio.gather(*crowd)} == {201}
+
+
+@anywhere
+async def test_a_keyed_write_gives_way_to_writers_that_hold_the_whole_pool(open_shop):
+    shop, crowd = await open_shop(database_pool_size=2), []
+    shop.route(methods=["PUT", "POST"])
+    writer = (await shop.surefoot._service.runtime()).lane.writer
+    with shop.surefoot.open_sync_session() as holder:
+        holder.execute(insert(Order).values(title="first"))
+        for method in ("POST", "PUT", "PUT"):
+            crowd.append(shop.start(method=method))
+            await until(lambda: writer.queue_length == len(crowd))
+    assert [answer.status_code for answer in await asyncio.gather(*crowd)] == [201] * 3
 
 
 @pytest.mark.parametrize("target", ["Engine", "surefoot.engine"])

@@ -154,13 +154,10 @@ class Attempt(ABC):
         return await self._runtime.vault.seal(key, request_hash, result, ttl)
 
     def _save(self, connection: ManagedConnection, record: Record) -> bool:
-        """Write the record and commit, unless another attempt's stands."""
-        if self._is_new:
-            records.insert_and_commit(connection, self._scope, record)
-        elif records.save(connection, self._scope, record, self._fence):
-            connection.commit_for_real()
-        else:
-            return False
+        """Write the record, by the commit at the latest, unless another attempt's stands."""
+        if not self._is_new:
+            return records.save(connection, self._scope, record, self._fence)
+        records.insert_at_commit(connection, self._scope, record)
         return True
 
     def _share(self, record: Record) -> None:
@@ -256,10 +253,15 @@ class Leased(Attempt):
         claim = Record(request_hash, State.RUNNING, int(ttl * 1000), self._owner, lease)
         self._unit.carry_settings()
         try:
-            return await self._unit.run(self._save, claim)
+            return await self._unit.run(self._commit_claim, claim)
         except Exception as error:
             if error_state(error) in _MET_A_TWIN:
                 return False
             raise
         finally:
             await self._unit.release()
+
+    def _commit_claim(self, connection: ManagedConnection, claim: Record) -> bool:
+        if saved := self._save(connection, claim):
+            connection.commit_for_real()
+        return saved

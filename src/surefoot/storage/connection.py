@@ -101,13 +101,27 @@ class ManagedConnection(Connection):
     _marked = _has_savepoint = _savepoint_current = _unmarked_work = False
     _lost = _statement_failed = False
     _settings: Settings = ()
+    _last: tuple[Sql, dict[str, Any]] | None = None
 
-    def __init__(self, engine: Engine, lane: "Lane", state: TransactionState) -> None:
+    def __init__(
+        self, engine: Engine, lane: "Lane", state: TransactionState, to_write: bool = False
+    ) -> None:
+        """One that is `to_write` on SQLite queues for the writer before it takes from the pool.
+
+        The queue then leaves the pool to readers, and each writer gets the connection that the
+        last one used, whose cache of pages is still good.
+        """
         self.lane = lane
         self.state = state
         # A cancelled handler's thread runs on, and must not share its connection with the pool.
         self._in_use = threading.RLock()
-        super().__init__(engine)
+        if to_write and lane.is_async and lane.writer is not None:
+            self._take_writer_early()
+        try:
+            super().__init__(engine)
+        except BaseException:
+            self._ended()
+            raise
 
     @property
     def on_sqlite(self) -> bool:
@@ -144,12 +158,11 @@ class ManagedConnection(Connection):
         self._writing = True
         return self._on_driver(self.lane.driver.begin_and_test, sql, parameters)
 
-    def run_and_commit(self, sql: Sql, **parameters: Any) -> None:
-        """A last statement and the real COMMIT in one trip."""
+    def run_at_commit(self, sql: Sql, **parameters: Any) -> None:
+        """A last statement, which `commit_for_real` sends in the same trip as the COMMIT."""
         if self.on_sqlite:
             self.begin_writing()
-        self._on_driver(self.lane.driver.run_and_commit, sql, parameters)
-        self._ended()
+        self._last = (sql, parameters)
 
     def run_alone(self, sql: Sql, **parameters: Any) -> bool:
         """On a fresh connection: one statement, committed. Says whether it returned a row."""
@@ -160,15 +173,17 @@ class ManagedConnection(Connection):
 
     @_watched
     def commit_for_real(self) -> None:
-        if self._marked and not self.on_sqlite:
+        if self._last is None and self._marked and not self.on_sqlite:
             # PostgreSQL answers the COMMIT of an aborted transaction with a quiet ROLLBACK.
-            self.run_and_commit(_FAILS_IF_ABORTED)
-            return
-        self._refuse_if_lost()
-        try:
-            self.dialect.do_commit(self.connection)
-        except BaseException as error:
-            self._fail(error, "COMMIT")
+            self.run_at_commit(_FAILS_IF_ABORTED)
+        if self._last is not None:
+            self._on_driver(self.lane.driver.run_and_commit, *self._last)
+        else:
+            self._refuse_if_lost()
+            try:
+                self.dialect.do_commit(self.connection)
+            except BaseException as error:
+                self._fail(error, "COMMIT")
         self._ended()
 
     def carry_settings(self) -> None:
@@ -314,6 +329,8 @@ class ManagedConnection(Connection):
     def _take_writer(self) -> bool:
         if (writer := self.lane.writer) is None:
             return False
+        if self._holds_writer:
+            return True
         if self.lane.is_async:
             self._holds_writer = await_(writer.enter(self.state.patience))
         else:
@@ -321,6 +338,14 @@ class ManagedConnection(Connection):
         if not self._holds_writer:
             raise WriterBusy
         return True
+
+    def _take_writer_early(self) -> None:
+        started = time.monotonic()
+        self._take_writer()
+        # Those who hold the pool's connections may be waiting for the writer themselves.
+        if self.lane.is_exhausted:
+            self._ended()
+            self.state.patience -= time.monotonic() - started
 
     def _run_on_driver(self, statement: str, values: Any = ()) -> Rows:
         return self._on_driver(self.lane.driver.run, statement, values)
@@ -372,7 +397,7 @@ class ManagedConnection(Connection):
     def _ended(self) -> None:
         self._writing = self._marked = self._unmarked_work = False
         self._has_savepoint = self._savepoint_current = False
-        self._settings = ()
+        self._settings, self._last = (), None
         if self._holds_writer and self.lane.writer is not None:
             self._holds_writer = False
             self.lane.writer.leave()

@@ -88,6 +88,7 @@ def make_engine(url: URL, *, is_async: bool, pool_size: int) -> Engine:
         pool_size=pool_size,
         max_overflow=0,
         pool_timeout=PATIENCE,
+        pool_use_lifo=backend == "sqlite",
         hide_parameters=True,
     )
     engine: Engine = made.sync_engine if is_async else made

@@ -57,6 +57,12 @@ class Lane:
                 before=_weakly(self._before_fork), after_in_child=_weakly(self._after_fork)
             )
 
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether taking a connection from the pool might mean waiting for one."""
+        pool = self.engine.pool
+        return not isinstance(pool, QueuePool) or pool.checkedout() >= self._capacity
+
     def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         if self.is_async:
             return self._greenlets.run(function, *args)

@@ -136,9 +136,9 @@ def claim(connection: ManagedConnection, scope: Scope) -> tuple[bool, Record | N
     return locked, find(connection, scope)
 
 
-def insert_and_commit(connection: ManagedConnection, scope: Scope, record: Record) -> None:
+def insert_at_commit(connection: ManagedConnection, scope: Scope, record: Record) -> None:
     """For a scope that had no row when it was claimed. A twin's row is a unique violation."""
-    connection.run_and_commit(_INSERT, **scope._asdict(), **record._asdict())
+    connection.run_at_commit(_INSERT, **scope._asdict(), **record._asdict())
 
 
 def save(connection: ManagedConnection, scope: Scope, record: Record, fence: str | None) -> bool:

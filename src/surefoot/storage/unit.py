@@ -41,13 +41,13 @@ class _UnitEngine(Engine):
         self.unit: Unit | None = unit
         self.pinned: ManagedConnection | None = None
 
-    def connect(self) -> ManagedConnection:
+    def connect(self, to_write: bool = False) -> ManagedConnection:
         if self._state.closed:
             raise session_is_over()
         if not self._state.held:
             return ManagedConnection(self, self._lane, self._state)
         if self.pinned is None:
-            self.pinned = ManagedConnection(self, self._lane, self._state)
+            self.pinned = ManagedConnection(self, self._lane, self._state, to_write)
         return self.pinned
 
 
@@ -106,9 +106,9 @@ class Unit:
         self._defer_hooks()
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
-        """Run `function(connection, *args)` in the held transaction."""
+        """Run `function(connection, *args)`, which is to write, in the held transaction."""
         await self.reserve()
-        return await self._call(lambda: function(self.connection(), *args))
+        return await self._call(lambda: function(self._engine.connect(to_write=True), *args))
 
     async def transact(self, function: Callable[..., T], *args: Any) -> T:
         """Run one short transaction of its own, after giving back the unit's connection."""

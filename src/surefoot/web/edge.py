@@ -1,6 +1,7 @@
 """The outermost layer: start-up, shutdown, and the headers that every response has."""
 
 import sys
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -31,10 +32,10 @@ class Edge:
             return await self.app(scope, receive, send)
         scope[SCOPE_KEY] = visit = Visit(scope, receive)
 
-        async def send_with_headers(message: Message) -> None:
+        def send_with_headers(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 message["headers"] = self._complete(message.get("headers", ()), visit)
-            await send(message)
+            return send(message)
 
         token = request_id.set(visit.request_id.decode())
         try:

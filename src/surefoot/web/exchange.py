@@ -69,7 +69,7 @@ class Exchange:
 
     async def run(self, app: ASGIApp, receive: Receive) -> None:
         try:
-            self.runtime = await self.site.runtime()
+            self.runtime = self.site.serving_runtime() or await self.site.runtime()
             self.counting.is_due = self.runtime.settings.rate_limit_enabled
             if self.setup.envelope:
                 transport.check_url(self.scope)
@@ -226,12 +226,12 @@ class Exchange:
                 await unit.release()
         return answer
 
-    async def _send(self, answer: Answer) -> None:
+    def _send(self, answer: Answer) -> Awaitable[None]:
         if answer.failure is not None:
             render_failure(answer, answer.failure, self.visit, self.setup.envelope)
         if self.setup.envelope and self.plan is not None:
             apply_cache_policy(answer, self.plan.policy.cache)
-        await self.outlet.deliver(answer, self.method)
+        return self.outlet.deliver(answer, self.method)
 
     def _may_commit_later(self, attempt: Attempt, ending: Ending) -> bool:
         """Whether the app's own `yield` dependency may do the committing, after the response.

@@ -60,6 +60,12 @@ class Site:
             self.setup.service.operations.serve(runtime)
         return runtime
 
+    def serving_runtime(self) -> Runtime | None:
+        """`runtime`, where that has nothing left to wait for."""
+        self.refresh()
+        runtime = self.setup.service.current_runtime()
+        return runtime if runtime and self in runtime.serves else None
+
     def refresh(self) -> None:
         """Make a plan for every route that has none. It needs no database."""
         if internals.routes_stamp(self._routers) == self._stamp:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import pytest
 from fastapi import Depends, Header, Request, Response, Security
+from fastapi.dependencies.utils import get_dependant
 from fastapi.openapi.utils import get_openapi
 from fastapi.security import OAuth2PasswordBearer
 from fastapi.testclient import TestClient
@@ -91,6 +92,27 @@ async def test_a_link_in_the_middle_can_be_overridden_after_requests_were_served
         shop.app.dependency_overrides = overrides
         seen.append((await shop.post(key=None)).json()["data"])
     assert seen == ["ana", "bo", "ana"]
+
+
+async def test_dependencies_that_a_library_adds_at_start_up_stay(open_shop):
+    claims, authenticate = chain(calls := [], "plain")
+    shop = await open_shop(authenticate=authenticate)
+
+    @shop.app.post("/orders")
+    async def handler(user=Depends(authenticate)):
+        return user.id
+
+    async def late(_=Depends(claims)):
+        calls.append("late")
+
+    shop.app.openapi()
+    added = shop.app.routes[-1].dependant.dependencies
+    added.insert(0, get_dependant(path="", call=lambda: calls.append("early")))
+    added.append(get_dependant(path="", call=late))
+    for overrides in ({}, {print: print}, {}):
+        shop.app.dependency_overrides = overrides
+        assert (await shop.post(key=None)).status_code == 200
+    assert calls == ["early", "claims", "authenticate", "late"] * 3
 
 
 def test_each_start_up_sees_the_overrides_of_its_time(url, is_async):

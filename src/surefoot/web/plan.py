@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from fastapi import params
@@ -17,6 +18,7 @@ from surefoot.web import internals
 from surefoot.web.answers import WithMeta
 from surefoot.web.conditional import read_if_match
 from surefoot.web.fingerprint import FORM_TYPES
+from surefoot.web.fusing import fuse
 from surefoot.web.policy import Policy
 from surefoot.web.setup import Setup
 from surefoot.web.visit import exchange_of
@@ -108,12 +110,13 @@ class ApiPlan(Plan):
         # The overrides that its requests are served under; None before the first request.
         self._served_under: Mapping[Any, Any] | None = None
         route.dependant.dependencies = self.wiring.gated()
+        self._placed = list(route.dependant.dependencies)
 
     def unfuse(self) -> None:
         """FastAPI's start-up looks for lifespan dependencies, and for overrides, by `call`."""
         if self._served_under is not None:
             self.wiring, self._served_under = self.declared_wiring, None
-            self.route.dependant.dependencies = self.wiring.gated()
+            self._place_gates(fused=False)
 
     def requires_if_match_on(self, methods: frozenset[str]) -> bool:
         """A router may require it for all its routes; a POST that creates has nothing to match."""
@@ -136,9 +139,19 @@ class ApiPlan(Plan):
         if overrides != self._served_under:
             if overrides != self.wiring.overrides:
                 self.wiring = Wiring(self._setup, self._dependant, overrides)
-            self.route.dependant.dependencies = self.wiring.gated(fused=True)
+            # Under overrides, FastAPI reads every dependency's signature again.
+            self._place_gates(fused=not overrides)
             self._served_under = self.wiring.overrides
         await self._app(scope, await exchange_of(scope).enter(self, scope, receive), send)
+
+    def _place_gates(self, *, fused: bool) -> None:
+        """What another library has put before or after the route's dependencies since, stays."""
+        current, placed = self.route.dependant.dependencies, set(map(id, self._placed))
+        before = list(takewhile(lambda node: id(node) not in placed, current))
+        after = [node for node in current[len(before) :] if id(node) not in placed]
+        gate, *rest = self.wiring.gated()
+        self._placed = [fuse(gate, [*before, *rest, *after]) if fused else gate, *rest]
+        self.route.dependant.dependencies = [*before, *self._placed, *after]
 
     def _check_evaluates_if_match(self) -> None:
         if not self.evaluates_if_match:

@@ -15,7 +15,6 @@ from typing import Any
 from fastapi import Depends, Request
 
 from surefoot.web import internals
-from surefoot.web.fusing import fuse
 from surefoot.web.internals import Dependant
 from surefoot.web.setup import Setup
 from surefoot.web.visit import exchange_of
@@ -61,7 +60,7 @@ class Wiring:
         self.exits_late = any(map(internals.exits_after_response, _walk(tree)))
         self.fingerprinted_headers = self._fingerprinted_headers(tree)
 
-    def gated(self, *, fused: bool = False) -> list[Dependant]:
+    def gated(self) -> list[Dependant]:
         """The route's dependencies, with the gates first."""
         rest = [d for d in self._root.dependencies if d.name is not None or d.scope == "lifespan"]
         name, handed_on = None, None
@@ -79,9 +78,6 @@ class Wiring:
         first = internals.get_dependant(
             path=self._root.path or "", call=gate, name=name, scope="function"
         )
-        # Under overrides, FastAPI reads every dependency's signature again.
-        if fused and not self.overrides:
-            first = fuse(first, [d.call for d in _walk(replace(self._root, dependencies=rest))])
         return [first, *rest]
 
     def _identity_gate(self, handed_on: int | None) -> Callable[..., Any]:

@@ -51,6 +51,19 @@ async def test_an_unknown_option_in_the_url_stops_start_up(start, redis_url):
         await start(rate_limit_store=f"{redis_url}?colour=red")
 
 
+async def test_a_caller_who_stays_over_the_limit_costs_one_read_a_second(start):
+    with Redis() as server, Client.from_url(server.url) as client:
+        shop = await start(rate_limit_store=server.url)
+        assert await shop.statuses(4, "/status") == [200, 200, 200, 429]
+        client.config_resetstat()
+        for _ in range(3):
+            shop.wait(1.5)
+            assert await shop.statuses(5, "/status") == [429] * 5
+        commands = client.info("commandstats")
+        assert commands["cmdstat_eval"]["calls"] == 3
+        assert "cmdstat_incrby" not in commands
+
+
 async def test_a_cluster_counts_exactly_and_survives_a_restart(start):
     with Cluster() as cluster:
         url = f"redis+cluster://{HOST}:{cluster.port}"

@@ -66,13 +66,15 @@ class _Counters(NamedTuple):
 class Account:
     """Whose requests are counted, against what, and what the store last said of them."""
 
-    __slots__ = ("counters", "quotas", "refusal", "refused_at", "subject", "untouched_at")
+    __slots__ = ("counters", "quotas", "refusal", "refused_at", "subject", "untouched_at", "warned")
 
     def __init__(self, subject: str, quotas: tuple[Quota, ...]) -> None:
         self.subject, self.quotas = subject, quotas
         self.counters = _Counters([], [], [])
         self.refusal: Allowance | None = None
         self.refused_at = self.untouched_at = -math.inf
+        # The counter of warnings that this process last added to.
+        self.warned = ""
 
     def counter(self, quota: Quota, slot: int | str) -> str:
         return f"{{{self.subject}}}:{quota.span}:{quota.limit.window}:{slot}"
@@ -103,9 +105,10 @@ class Limiter:
 
         `unless_spent` must have room too. It is read in the same round trip, and not counted.
         """
-        now = self._clock.now()
-        if account.refusal and (refusal := self._recall(account, now)):
+        # One who was refused is likely to be again, and a read leaves no hit to take back.
+        if account.refusal and (refusal := await self.peek(account, route)):
             return refusal
+        now = self._clock.now()
         account.untouched_at = -math.inf
         slots, hit, _ = self._counters(account, now)
         read = self._counters(unless_spent, now).read if unless_spent else []
@@ -195,8 +198,11 @@ class Limiter:
         limit = allowance.quota.limit
         # Counted in the store, so that one worker warns rather than each.
         warnings = account.counter(allowance.quota, f"warned:{int(now // limit.window)}")
-        counts = await self.meter.add([(warnings, 1, limit.window * 1000 + 1000)])
-        if counts and counts[0] == 1:
+        if warnings == account.warned:
+            return allowance
+        if counts := await self.meter.add([(warnings, 1, limit.window * 1000 + 1000)]):
+            account.warned = warnings
+        if counts == [1]:
             logger.warning(
                 "Caller %s is over the limit of %s on %s. See %s",
                 account.subject.strip(":"),

@@ -49,6 +49,26 @@ async def test_refused_requests_in_flight_do_not_crowd_out_another_route(shop):
     assert await shop.statuses(2, "/me", "ana") == [200, 429]
 
 
+async def test_a_refusal_that_has_ended_does_not_return_with_a_crowd_on_another_route(shop):
+    assert await shop.statuses(4, "/me", "ana") == [200, 200, 200, 429]
+    shop.wait(2 * HOUR)
+    paths = ["/report"] * 10 + ["/me"]
+    answers = await asyncio.gather(*(shop.get(path, "ana") for path in paths))
+    assert answers[-1].status_code == 200
+
+
+@pytest.mark.parametrize("refused_before", [False, True])
+async def test_refused_requests_in_flight_do_not_lengthen_the_wait(shop, refused_before):
+    """Together they overrun the hour's limit, of which only two have been used."""
+    assert await shop.statuses(2, "/search", "ana") == [200, 200]
+    if refused_before:
+        assert await shop.statuses(1, "/search", "ana") == [429]
+    shop.wait(2)
+    burst = await asyncio.gather(*(shop.get("/search", "ana") for _ in range(6)))
+    assert {(r.status_code, r.headers["x-ratelimit-limit"]) for r in burst} == {(429, "2")}
+    assert max(int(r.headers["retry-after"]) for r in burst) < 70
+
+
 async def test_a_429_leaves_its_key_unused_and_a_replay_is_counted(shop):
     first, replay = await shop.order("a"), await shop.order("a")
     assert replay.headers["idempotent-replayed"] == "true"

@@ -79,6 +79,10 @@ class Account:
     def counter(self, quota: Quota, slot: int | str) -> str:
         return f"{{{self.subject}}}:{quota.span}:{quota.limit.window}:{slot}"
 
+    def is_refused(self, now: float) -> bool:
+        # Bounded on both sides, because the clock may be set back.
+        return self.refusal is not None and self.refused_at <= now < self.refusal.reset
+
 
 class Limiter:
     """Its methods give None where the store is down and requests are to go through."""
@@ -105,12 +109,14 @@ class Limiter:
 
         `unless_spent` must have room too. It is read in the same round trip, and not counted.
         """
-        # One who was refused is likely to be again, and a read leaves no hit to take back.
-        if account.refusal and (refusal := await self.peek(account, route)):
-            return refusal
         now = self._clock.now()
+        if account.is_refused(now):
+            # It is likely to be refused again, and a read leaves no hit to take back.
+            if refusal := await self.peek(account, route):
+                return refusal
+            now = self._clock.now()
         account.untouched_at = -math.inf
-        slots, hit, _ = self._counters(account, now)
+        slots, hit, own_read = self._counters(account, now)
         read = self._counters(unless_spent, now).read if unless_spent else []
         for _try in range(_MOST_TRIES):
             counts = await self.meter.add(hit + read)
@@ -125,6 +131,7 @@ class Limiter:
             if unless_spent and other:
                 return await self._refuse(unless_spent, other, route, now)
             # The first count may have held requests that another limit then refused.
+            counts = counts and await self._settle(own_read, counts)
             settled = self._judge(account, slots, now, counts, uncounted=1) if counts else allowance
             if not settled.allowed:
                 return await self._refuse(account, settled, route, now)
@@ -134,16 +141,22 @@ class Limiter:
     async def peek(self, account: Account, route: str) -> Allowance | None:
         """Give the refusal that one more request would meet, if any, without counting it."""
         now = self._clock.now()
-        if account.refusal and (refusal := self._recall(account, now)):
-            return refusal
+        if account.is_refused(now) and now < account.refused_at + _MEMORY_SECONDS:
+            return account.refusal
         if 0 <= now - account.untouched_at < _MEMORY_SECONDS:
             return None
-        counts = await self.meter.add(self._counters(account, now).read)
+        read = self._counters(account, now).read
+        counts = await self.meter.add(read)
         if counts is None:
             self._in_outage()
             return None
         refusal = self._note(account, now, counts)
-        return refusal and await self._refuse(account, refusal, route, now)
+        if refusal and refusal != account.refusal:
+            refusal = self._note(account, now, await self._settle(read, counts))
+        if refusal:
+            return await self._refuse(account, refusal, route, now)
+        account.refusal = None
+        return None
 
     def refusal(self, allowance: Allowance, route: str) -> ApiError:
         self._telemetry.count("ratelimit.refusals", route=route)
@@ -182,6 +195,15 @@ class Limiter:
                 least, latest, nearest = remaining, reset, quota
         return Allowance(least >= 0, nearest, least if least > 0 else 0, latest)
 
+    async def _settle(self, read: list[Change], counts: list[int]) -> list[int]:
+        """Read until the counts stand still: others may be taking their hits back too."""
+        for _try in range(_MOST_TRIES):
+            latest = await self.meter.add(read)
+            if latest is None or latest == counts:
+                break
+            counts = latest
+        return counts
+
     def _note(self, account: Account, now: float, counts: list[int]) -> Allowance | None:
         """The refusal in counters that were only read. Untouched ones need no read for a while."""
         if not any(counts):
@@ -211,14 +233,6 @@ class Limiter:
                 BUILT_IN["RATE_LIMIT_EXCEEDED"].runbook,
             )
         return allowance
-
-    def _recall(self, account: Account, now: float) -> Allowance | None:
-        refusal, refused_at = account.refusal, account.refused_at
-        # Bounded on both sides, because the clock may be set back.
-        if refusal and refused_at <= now < min(refusal.reset, refused_at + _MEMORY_SECONDS):
-            return refusal
-        account.refusal = None
-        return None
 
     def _in_outage(self) -> None:
         if self._refuse_in_outage:

@@ -9,7 +9,7 @@ from typing import Annotated
 import httpx
 from fastapi import Depends, FastAPI, HTTPException
 from fastapi.security import HTTPBearer
-from sqlalchemy import ForeignKey, inspect, select, text
+from sqlalchemy import ForeignKey, QueuePool, inspect, select, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from sqlalchemy.util import await_
 from sqlalchemy.util.concurrency import in_greenlet
@@ -175,7 +175,8 @@ class Shop:
         runtime = await self.surefoot._service.runtime()
         held = {"twins": len(runtime.twins._lines), "leases": len(runtime.leases._held)}
         for name, lane in (("sync", runtime.database.sync_lane), ("async", runtime.async_lane)):
-            held[f"{name} connections"] = lane.engine.pool.checkedout()
+            if isinstance(lane.engine.pool, QueuePool):
+                held[f"{name} connections"] = lane.engine.pool.checkedout()
             held[f"{name} places"] = lane.places._capacity - lane.places._free
             held["writer"] = lane.writer is not None and not lane.writer._free
         return {name: count for name, count in held.items() if count}

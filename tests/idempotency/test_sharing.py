@@ -11,8 +11,8 @@ from unittest import mock
 
 import pytest
 from fastapi import Depends, Request
-from sqlalchemy import event, insert, select
-from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy import NullPool, event, insert, select
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from tests.idempotency.conftest import anywhere, without_pooler
@@ -132,6 +132,24 @@ async def test_a_keyed_write_gives_way_to_writers_that_hold_the_whole_pool(open_
             crowd.append(shop.start(method=method))
             await until(lambda: writer.queue_length == len(crowd))
     assert [answer.status_code for answer in await asyncio.gather(*crowd)] == [201] * 3
+
+
+@anywhere
+@pytest.mark.parametrize("pool", [{"pool_size": 6, "max_overflow": 0}, {"poolclass": NullPool}])
+async def test_a_keyed_write_is_not_sent_to_the_back_of_the_queue(open_shop, url, pool):
+    engine = create_async_engine(url.replace("sqlite:", "sqlite+aiosqlite:"), **pool)
+    shop, crowd, order = await open_shop(engine), [], []
+    for method in ("POST", "PUT"):
+        shop.route(lambda s, method=method: [create(s), order.append(method)][0], methods=[method])
+    writer = (await shop.surefoot._service.runtime()).lane.writer
+    assert await writer.enter(1)
+    for method in ["POST"] + ["PUT"] * 6:
+        crowd.append(shop.start(method=method))
+        await until(lambda: writer.queue_length == len(crowd))
+    writer.leave()
+    assert {answer.status_code for answer in await asyncio.gather(*crowd)} == {201}
+    assert order.index("POST") <= 3
+    await engine.dispose()
 
 
 @pytest.mark.parametrize("target", ["Engine", "surefoot.engine"])

@@ -96,7 +96,7 @@ def _watched(method: Method) -> Method:
 
 class ManagedConnection(Connection):
     _writing = False
-    _holds_writer = False
+    _holds_writer = _gave_way = False
     # Marked work exists; a savepoint was ever set; one stands at the last mark; work follows it.
     _marked = _has_savepoint = _savepoint_current = _unmarked_work = False
     _lost = _statement_failed = False
@@ -115,7 +115,7 @@ class ManagedConnection(Connection):
         self.state = state
         # A cancelled handler's thread runs on, and must not share its connection with the pool.
         self._in_use = threading.RLock()
-        if to_write and lane.is_async and lane.writer is not None:
+        if to_write and lane.queues_for_writer_first:
             self._take_writer_early()
         try:
             super().__init__(engine)
@@ -332,7 +332,7 @@ class ManagedConnection(Connection):
         if self._holds_writer:
             return True
         if self.lane.is_async:
-            self._holds_writer = await_(writer.enter(self.state.patience))
+            self._holds_writer = await_(writer.enter(self.state.patience, gave_way=self._gave_way))
         else:
             self._holds_writer = writer.enter_blocking(self.state.patience)
         if not self._holds_writer:
@@ -345,6 +345,7 @@ class ManagedConnection(Connection):
         # Those who hold the pool's connections may be waiting for the writer themselves.
         if self.lane.is_exhausted:
             self._ended()
+            self._gave_way = True
             self.state.patience -= time.monotonic() - started
 
     def _run_on_driver(self, statement: str, values: Any = ()) -> Rows:

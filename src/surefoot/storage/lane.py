@@ -10,7 +10,7 @@ import os
 import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from sqlalchemy import Engine, QueuePool
 
@@ -46,6 +46,10 @@ class Lane:
         self.watchdog = watchdog
         self.driver = driver_for(engine.dialect, clock)
         self.is_async = engine.dialect.is_async
+        # Only a QueuePool can say whether it has a connection to spare.
+        self.queues_for_writer_first = (
+            self.is_async and writer is not None and isinstance(engine.pool, QueuePool)
+        )
         capacity = _capacity(engine)
         if not self.is_async:
             capacity = min(capacity, _MOST_SYNC_PLACES)
@@ -60,8 +64,7 @@ class Lane:
     @property
     def is_exhausted(self) -> bool:
         """Whether taking a connection from the pool might mean waiting for one."""
-        pool = self.engine.pool
-        return not isinstance(pool, QueuePool) or pool.checkedout() >= self._capacity
+        return cast(QueuePool, self.engine.pool).checkedout() >= self._capacity
 
     def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         if self.is_async:

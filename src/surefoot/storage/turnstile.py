@@ -29,8 +29,11 @@ class Turnstile:
     def queue_length(self) -> int:
         return len(self._queue)
 
-    async def enter(self, timeout: float) -> bool:
-        """Wait without holding a thread. False means that the time ran out."""
+    async def enter(self, timeout: float, *, gave_way: bool = False) -> bool:
+        """Wait without holding a thread. False means that the time ran out.
+
+        One who `gave_way` when its turn came goes to the head of the queue.
+        """
         with self._lock:
             if self._free:
                 self._free -= 1
@@ -48,7 +51,7 @@ class Turnstile:
                 else:
                     loop.call_soon_threadsafe(finish)
 
-            self._queue.append(waiter := _Waiter(wake))
+            self._queue.insert(0 if gave_way else len(self._queue), waiter := _Waiter(wake))
         timer = loop.call_later(max(timeout, 0), finish)
         try:
             await woken

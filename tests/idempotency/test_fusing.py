@@ -1,5 +1,6 @@
 """A chain of authentication runs as one dependency, and behaves as it would as several."""
 
+from copy import copy
 from functools import partial
 from typing import Annotated
 
@@ -113,6 +114,17 @@ async def test_dependencies_that_a_library_adds_at_start_up_stay(open_shop):
         shop.app.dependency_overrides = overrides
         assert (await shop.post(key=None)).status_code == 200
     assert calls == ["early", "claims", "authenticate", "late"] * 3
+
+
+async def test_a_library_may_replace_the_dependencies_with_copies(shop):
+    shop.route()
+    shop.app.openapi()
+    dependant = shop.app.routes[-1].dependant
+    for key, overrides in {"a": {}, "b": {print: print}, "c": {}}.items():
+        dependant.dependencies = list(map(copy, dependant.dependencies))
+        shop.app.dependency_overrides = overrides
+        assert [(await shop.post(key)).status_code for _ in range(2)] == [201, 201]
+    assert shop.runs == 3
 
 
 def test_each_start_up_sees_the_overrides_of_its_time(url, is_async):

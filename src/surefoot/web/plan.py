@@ -115,8 +115,8 @@ class ApiPlan(Plan):
     def unfuse(self) -> None:
         """FastAPI's start-up looks for lifespan dependencies, and for overrides, by `call`."""
         if self._served_under is not None:
-            self.wiring, self._served_under = self.declared_wiring, None
-            self._place_gates(fused=False)
+            self._served_under = None
+            self._rewire(self.declared_wiring)
 
     def requires_if_match_on(self, methods: frozenset[str]) -> bool:
         """A router may require it for all its routes; a POST that creates has nothing to match."""
@@ -138,20 +138,27 @@ class ApiPlan(Plan):
         overrides: Mapping[Any, Any] = getattr(self._overrides_provider, "dependency_overrides", {})
         if overrides != self._served_under:
             if overrides != self.wiring.overrides:
-                self.wiring = Wiring(self._setup, self._dependant, overrides)
+                self._rewire(Wiring(self._setup, self._dependant, overrides))
             # Under overrides, FastAPI reads every dependency's signature again.
-            self._place_gates(fused=not overrides)
+            if not overrides:
+                self._fuse_gate()
             self._served_under = self.wiring.overrides
         await self._app(scope, await exchange_of(scope).enter(self, scope, receive), send)
 
-    def _place_gates(self, *, fused: bool) -> None:
+    def _rewire(self, wiring: Wiring) -> None:
         """What another library has put before or after the route's dependencies since, stays."""
-        current, placed = self.route.dependant.dependencies, set(map(id, self._placed))
-        before = list(takewhile(lambda node: id(node) not in placed, current))
-        after = [node for node in current[len(before) :] if id(node) not in placed]
-        gate, *rest = self.wiring.gated()
-        self._placed = [fuse(gate, [*before, *rest, *after]) if fused else gate, *rest]
+        current, placed = self.route.dependant.dependencies, set(map(_role, self._placed))
+        before = list(takewhile(lambda node: _role(node) not in placed, current))
+        after = [node for node in current[len(before) :] if _role(node) not in placed]
+        self.wiring, self._placed = wiring, wiring.gated()
         self.route.dependant.dependencies = [*before, *self._placed, *after]
+
+    def _fuse_gate(self) -> None:
+        nodes = self.route.dependant.dependencies
+        for at, node in enumerate(nodes):
+            if _role(node) == _role(self._placed[0]):
+                nodes[at] = self._placed[0] = fuse(node, nodes[:at] + nodes[at + 1 :])
+                return
 
     def _check_evaluates_if_match(self) -> None:
         if not self.evaluates_if_match:
@@ -159,6 +166,11 @@ class ApiPlan(Plan):
                 f"{self.span} requires If-Match but cannot evaluate it; "
                 "give its handler an IfMatch parameter and call check()."
             )
+
+
+def _role(node: internals.Dependant) -> tuple[str | None, int]:
+    """The same for a node and for a copy of it."""
+    return node.name, id(node.call)
 
 
 def _takes(route: Any) -> tuple[str, ...]:

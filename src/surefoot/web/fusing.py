@@ -4,7 +4,7 @@ FastAPI spends more on each node of a dependency tree than a gate or a bearer sc
 The usual chain, `scheme -> current_user -> gate`, can be a single node that makes three calls.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ _Link = tuple[Any, Any, str | None]
 
 def fuse(last: Dependant, others: Sequence[Dependant]) -> Dependant:
     """What the route's `others` depend on too is left apart, so that it still runs once."""
-    first, shared = last, list(_calls_in(others))
+    first, shared = last, [node.call for node in internals.walk(others)]
     links: list[_Link] = []
     while internals.needs_only_dependencies(first) and len(first.dependencies) == 1:
         [needed] = first.dependencies
@@ -43,12 +43,6 @@ def fuse(last: Dependant, others: Sequence[Dependant]) -> Dependant:
         scope=last.scope,
         request_param_name=first.request_param_name or _REQUEST,
     )
-
-
-def _calls_in(nodes: Sequence[Dependant]) -> Iterator[Any]:
-    for node in nodes:
-        yield node.call
-        yield from _calls_in(node.dependencies)
 
 
 def _chain(first: Any, request_name: str | None, links: list[_Link]) -> Callable[..., Any]:

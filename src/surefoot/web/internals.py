@@ -120,6 +120,16 @@ def _unwrap_default(option: Any) -> Any:
     return getattr(option, "value", option)
 
 
+def walk(
+    nodes: Iterable[Dependant], skip: Callable[[Dependant], bool] | None = None
+) -> Iterator[Dependant]:
+    """Each node, after all that it depends on."""
+    for node in nodes:
+        if skip is None or not skip(node):
+            yield from walk(node.dependencies, skip)
+            yield node
+
+
 def security_schemes(dependants: Iterable[Dependant]) -> list[Any]:
     """The schemes themselves, which a dependant's `call` may only wrap."""
     return [_get_security_scheme(dependant=d) for d in dependants if is_security_scheme(d)]

@@ -8,14 +8,14 @@ So the gates depend on what must precede them, and a replay never slips past a f
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from fastapi import Depends, Request
 
 from surefoot.web import internals
-from surefoot.web.internals import Dependant
+from surefoot.web.internals import Dependant, walk
 from surefoot.web.setup import Setup
 from surefoot.web.visit import exchange_of
 
@@ -40,24 +40,25 @@ class Wiring:
         extras = self._extras and internals.get_dependant(path=root.path or "", call=self._extras)
         self._identifying = [child.call for child in extras.dependencies] if extras else []
 
-        found = [node for node in _walk(tree) if node.call in setup.authenticators]
+        found = [node for node in walk(tree.dependencies) if node.call in setup.authenticators]
         self.authenticators = sorted(_distinct(found), key=self._position)
         listed = [d for d in tree.dependencies if d.name is None and d.scope != "lifespan"]
+        beside_authentication = list(walk(tree.dependencies, self._authenticates))
         self._guards = _distinct(
             [d for d in listed if d.call not in setup.authenticators]
-            + [node for node in _walk(tree, self._authenticates) if self._is_guard(node)]
+            + [node for node in beside_authentication if self._is_guard(node)]
         )
         # Everything that runs after the claim, the handler itself included.
         own = replace(tree, dependencies=[d for d in tree.dependencies if d.name is not None])
-        self.handler_side = [own, *_walk(own, self._authenticates)]
-        self.outside_authentication = [tree, *_walk(tree, self._authenticates)]
+        self.handler_side = [own, *walk(own.dependencies, self._authenticates)]
+        self.outside_authentication = [tree, *beside_authentication]
 
         calls = [self.overrides.get(node.call, node.call) for node in self.handler_side]
         kinds = {True: setup.session, False: setup.sync_session}
         # Whether each of the library's sessions that the handler uses is async.
         self.sessions = [is_async for is_async, call in kinds.items() if call in calls]
         # Whoever declares it: a handler can reach a guard's session, or its user's.
-        self.exits_late = any(map(internals.exits_after_response, _walk(tree)))
+        self.exits_late = any(map(internals.exits_after_response, walk(tree.dependencies)))
         self.fingerprinted_headers = self._fingerprinted_headers(tree)
 
     def gated(self) -> list[Dependant]:
@@ -140,16 +141,9 @@ class Wiring:
 
     def _fingerprinted_headers(self, tree: Dependant) -> list[bytes]:
         declared = {n for node in self.outside_authentication for n in internals.header_names(node)}
-        schemes = internals.security_schemes(_walk(tree))
+        schemes = internals.security_schemes(walk(tree.dependencies))
         credentials = {getattr(scheme.model, "name", "").lower().encode() for scheme in schemes}
         return sorted(declared - credentials - _NOT_IN_FINGERPRINT)
-
-
-def _walk(node: Dependant, skip: Callable[[Dependant], bool] | None = None) -> Iterator[Dependant]:
-    for child in node.dependencies:
-        if skip is None or not skip(child):
-            yield from _walk(child, skip)
-            yield child
 
 
 def _identity(node: Dependant) -> tuple[Any, ...]:

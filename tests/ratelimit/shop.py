@@ -12,9 +12,10 @@ from fastapi.security import APIKeyQuery
 from surefoot import Caller, Surefoot, policy
 
 HOUR, DAY = 3600, 86400
+QUERY_KEY = APIKeyQuery(name="key", auto_error=False)
 
 
-def make_app(database=None, **settings):
+def make_app(database=None, key_scheme=QUERY_KEY, **settings):
     calls = Counter()
 
     async def user(authorization: Annotated[str, Header()] = ""):
@@ -25,7 +26,7 @@ def make_app(database=None, **settings):
         name, *claims = token.split(",")
         return Caller(name, **dict(claim.split("=") for claim in claims))
 
-    async def maybe_user(key: Annotated[str, Depends(APIKeyQuery(name="key", auto_error=False))]):
+    async def maybe_user(key: Annotated[str, Depends(key_scheme)]):
         return Caller("ana") if key == "right" else None
 
     surefoot = Surefoot(database, authenticate=[user, maybe_user], **settings)

@@ -1,10 +1,12 @@
 """Whose count a request goes to."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
 from surefoot import Caller
+from tests.ratelimit.shop import QUERY_KEY
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]
 KEY = "kind=api_key"
@@ -124,8 +126,9 @@ async def test_a_right_guess_at_the_end_of_a_burst_gains_nothing(start):
     assert (answers[-1].status_code, shop.calls["handler"]) == (429, 0)
 
 
-async def test_a_wrong_key_is_a_guess_even_where_authentication_is_optional(start):
-    shop = await start()
+@pytest.mark.parametrize("scheme", [QUERY_KEY, partial(QUERY_KEY)], ids=["plain", "partial"])
+async def test_a_wrong_key_is_a_guess_even_where_authentication_is_optional(start, scheme):
+    shop = await start(key_scheme=scheme)
     await shop.statuses(3, "/maybe?key=guess")
     assert await shop.statuses(1, "/maybe?key=right") == [429]
 

@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fastapi.security.api_key import APIKeyBase
 from starlette.requests import HTTPConnection
@@ -12,6 +11,7 @@ from starlette.requests import HTTPConnection
 from surefoot.caller import Caller
 from surefoot.ratelimit.addresses import Origin, find_origin
 from surefoot.ratelimit.limiter import Account, Allowance, Quota, caller_subject, make_quotas
+from surefoot.web.internals import security_schemes, walk
 
 if TYPE_CHECKING:
     from surefoot.web.exchange import Exchange
@@ -79,10 +79,9 @@ class Counting:
         assert exchange.plan and exchange.plan.wiring
         request = HTTPConnection(exchange.scope)
         places = {"header": "headers", "query": "query_params", "cookie": "cookies"}
-        return any(
-            key.name in getattr(request, places[key.in_.value])
-            for key in _api_keys(exchange.plan.wiring.authenticators)
-        )
+        schemes = security_schemes(walk(exchange.plan.wiring.authenticators))
+        keys = [scheme.model for scheme in schemes if isinstance(scheme, APIKeyBase)]
+        return any(key.name in getattr(request, places[key.in_.value]) for key in keys)
 
     def _account(self, subject: str, caller: Caller | None) -> Account | None:
         plan, runtime = self._exchange.plan, self._exchange.runtime
@@ -126,13 +125,6 @@ class Counting:
         )
         if not allowance.allowed:
             raise self._exchange.runtime.limiter.refusal(allowance, self.template)
-
-
-def _api_keys(dependencies: Sequence[Any]) -> Iterator[Any]:
-    for dependency in dependencies:
-        if isinstance(dependency.call, APIKeyBase):
-            yield dependency.call.model
-        yield from _api_keys(dependency.dependencies)
 
 
 @lru_cache(maxsize=4096)

@@ -8,11 +8,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from surefoot.caller import Caller as Caller
-    from surefoot.errors import ApiError as ApiError
-    from surefoot.errors import ConfigurationError as ConfigurationError
-    from surefoot.errors import ErrorCode as ErrorCode
+    from surefoot.core.caller import Caller as Caller
+    from surefoot.core.errors import ApiError as ApiError
+    from surefoot.core.errors import ConfigurationError as ConfigurationError
+    from surefoot.core.errors import ErrorCode as ErrorCode
+    from surefoot.core.limits import Limit as Limit
+    from surefoot.db.migrations import include_name as include_name
     from surefoot.facade import Surefoot as Surefoot
+    from surefoot.fastapi.conditional import IfMatch as IfMatch
+    from surefoot.fastapi.pages import CursorPage as CursorPage
+    from surefoot.fastapi.pages import CursorRequest as CursorRequest
+    from surefoot.fastapi.pages import Page as Page
+    from surefoot.fastapi.pages import PageRequest as PageRequest
+    from surefoot.fastapi.paging import Collection as Collection
+    from surefoot.fastapi.parameters import ApiVersion as ApiVersion
+    from surefoot.fastapi.parameters import DerivedKey as DerivedKey
+    from surefoot.fastapi.patching import apply_patch as apply_patch
+    from surefoot.fastapi.patching import patch_model as patch_model
+    from surefoot.http.policy import policy as policy
     from surefoot.operations.context import OperationContext as OperationContext
     from surefoot.operations.states import Accepted as Accepted
     from surefoot.pagination.batches import Batch as Batch
@@ -21,47 +34,34 @@ if TYPE_CHECKING:
     from surefoot.pagination.ids import new_ulid as new_ulid
     from surefoot.ratelimit.algorithms import Algorithm as Algorithm
     from surefoot.ratelimit.direct import RateLimitStatus as RateLimitStatus
-    from surefoot.ratelimit.limits import Limit as Limit
-    from surefoot.storage.migrations import include_name as include_name
-    from surefoot.web.conditional import IfMatch as IfMatch
-    from surefoot.web.pages import CursorPage as CursorPage
-    from surefoot.web.pages import CursorRequest as CursorRequest
-    from surefoot.web.pages import Page as Page
-    from surefoot.web.pages import PageRequest as PageRequest
-    from surefoot.web.paging import Collection as Collection
-    from surefoot.web.parameters import ApiVersion as ApiVersion
-    from surefoot.web.parameters import DerivedKey as DerivedKey
-    from surefoot.web.patching import apply_patch as apply_patch
-    from surefoot.web.patching import patch_model as patch_model
-    from surefoot.web.policy import policy as policy
 
 _HOMES = {
     "Accepted": "operations.states",
     "Algorithm": "ratelimit.algorithms",
-    "ApiError": "errors",
-    "ApiVersion": "web.parameters",
+    "ApiError": "core.errors",
+    "ApiVersion": "fastapi.parameters",
     "Batch": "pagination.batches",
-    "Caller": "caller",
-    "Collection": "web.paging",
-    "ConfigurationError": "errors",
-    "CursorPage": "web.pages",
-    "CursorRequest": "web.pages",
-    "DerivedKey": "web.parameters",
-    "ErrorCode": "errors",
-    "IfMatch": "web.conditional",
-    "Limit": "ratelimit.limits",
+    "Caller": "core.caller",
+    "Collection": "fastapi.paging",
+    "ConfigurationError": "core.errors",
+    "CursorPage": "fastapi.pages",
+    "CursorRequest": "fastapi.pages",
+    "DerivedKey": "fastapi.parameters",
+    "ErrorCode": "core.errors",
+    "IfMatch": "fastapi.conditional",
+    "Limit": "core.limits",
     "OperationContext": "operations.context",
-    "Page": "web.pages",
-    "PageRequest": "web.pages",
+    "Page": "fastapi.pages",
+    "PageRequest": "fastapi.pages",
     "RateLimitStatus": "ratelimit.direct",
     "Surefoot": "facade",
     "Ulid": "pagination.ids",
     "UlidType": "pagination.ids",
-    "apply_patch": "web.patching",
-    "include_name": "storage.migrations",
+    "apply_patch": "fastapi.patching",
+    "include_name": "db.migrations",
     "new_ulid": "pagination.ids",
-    "patch_model": "web.patching",
-    "policy": "web.policy",
+    "patch_model": "fastapi.patching",
+    "policy": "http.policy",
 }
 
 if not TYPE_CHECKING:

@@ -11,19 +11,19 @@ from sqlalchemy import URL, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session
 
-from surefoot.caller import Caller
-from surefoot.errors import ConfigurationError, ErrorCode
+from surefoot.core.caller import Caller
+from surefoot.core.errors import ConfigurationError, ErrorCode
+from surefoot.core.limits import Written
+from surefoot.db.unit import Unit
 from surefoot.idempotency.functions import KeyedCall, Terms
 from surefoot.operations.definitions import Operation
 from surefoot.ratelimit.direct import RateLimitStatus, hit
-from surefoot.ratelimit.limits import Written
 from surefoot.service import Service
-from surefoot.storage.unit import Unit
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from surefoot.web.setup import Setup
+    from surefoot.fastapi.setup import Setup
 
 T = TypeVar("T")
 Dependency = Callable[..., Any]
@@ -63,7 +63,7 @@ class Surefoot:
     @cached_property
     def _web(self) -> "Setup":
         # Imported late, so that a queue consumer never loads FastAPI.
-        from surefoot.web.setup import Setup
+        from surefoot.fastapi.setup import Setup
 
         return Setup(self._service, *self._web_options)
 
@@ -78,15 +78,15 @@ class Surefoot:
 
         Name `authenticate` and `identify` here instead where they need this Surefoot's session.
         """
-        from surefoot.web.operations import install_operations
-        from surefoot.web.site import Site
+        from surefoot.fastapi.app import InstalledApp
+        from surefoot.fastapi.operations import install_operations
 
         web, given = self._web, _listed(authenticate)
         if given and web.authenticators and given != list(web.authenticators):
             raise ConfigurationError("`authenticate` is given twice; name it in one place.")
         if given or identify:
             web.authenticate_with(given or web.authenticators, identify or web.identify)
-        site = Site(web, app)
+        site = InstalledApp(web, app)
         site.install()
         install_operations(site)
 

@@ -9,24 +9,24 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from surefoot.errors import Registry
+from surefoot.core.errors import Registry
+from surefoot.core.keyring import Keyring
+from surefoot.core.logs import logger
+from surefoot.core.telemetry import Telemetry
+from surefoot.db.database import Database
+from surefoot.db.engines import with_own_pool
+from surefoot.db.leases import Leases
+from surefoot.db.lobby import Lobby
+from surefoot.db.runner import EngineRunner
+from surefoot.db.watchdog import keep_ending_abandoned
+from surefoot.idempotency import records
+from surefoot.idempotency.codec import ResultCodec
+from surefoot.idempotency.inflight import InFlightKeys
 from surefoot.idempotency.lookups import Lookups
-from surefoot.idempotency.twins import Twins
-from surefoot.idempotency.vault import Vault
-from surefoot.keyring import Keyring
-from surefoot.logs import logger
+from surefoot.idempotency.objects import ObjectStore
+from surefoot.ratelimit.counters import make_counters
 from surefoot.ratelimit.limiter import Limiter
 from surefoot.ratelimit.meter import Meter
-from surefoot.storage import records
-from surefoot.storage.counters import make_counters
-from surefoot.storage.database import Database
-from surefoot.storage.engines import with_own_pool
-from surefoot.storage.lane import Lane
-from surefoot.storage.leases import Leases
-from surefoot.storage.lobby import Lobby
-from surefoot.storage.objects import ObjectStore
-from surefoot.storage.watchdog import keep_ending_abandoned
-from surefoot.telemetry import Telemetry
 
 _LONGEST_REAP_INTERVAL = 60.0
 _LONGEST_CLEAN_UP = 10.0
@@ -54,11 +54,11 @@ class Runtime:
         self.lane = self.session_lane(use_async)
         self.side_lane = database.make_side_lane(self.lane)
         self.lobby = Lobby(self.lane.writer) if self.lane.writer else None
-        self.twins = Twins()
+        self.twins = InFlightKeys()
         self.lookups = Lookups(database.sqlite_reader if database.on_sqlite else self.side_lane)
         self.leases = Leases(self.side_lane, settings.idempotency_lease)
         objects = settings.object_store
-        self.vault = Vault(ObjectStore(objects, self.clock, telemetry) if objects else None)
+        self.vault = ResultCodec(ObjectStore(objects, self.clock, telemetry) if objects else None)
         self.limiter = Limiter(
             Meter(make_counters(settings.rate_limit_store, self.side_lane), telemetry),
             settings.rate_limit_algorithm,
@@ -75,24 +75,24 @@ class Runtime:
         ]
         self._tasks: set[asyncio.Task[None]] = set()
         self._work: set[asyncio.Task[None]] = set()
-        self._operation_lanes: dict[bool, Lane] = {}
+        self._operation_lanes: dict[bool, EngineRunner] = {}
         self._starting = asyncio.Lock()
 
     @cached_property
-    def async_lane(self) -> Lane:
+    def async_lane(self) -> EngineRunner:
         return self.database.make_lane(is_async=True)
 
-    def session_lane(self, is_async: bool) -> Lane:
+    def session_lane(self, is_async: bool) -> EngineRunner:
         return self.async_lane if is_async else self.database.sync_lane
 
-    def operation_lane(self, is_async: bool) -> Lane:
+    def operation_lane(self, is_async: bool) -> EngineRunner:
         """Operations hold connections for long, so they take none from the pool of requests."""
         if is_async not in self._operation_lanes:
             self._operation_lanes[is_async] = _twin(self.session_lane(is_async))
         return self._operation_lanes[is_async]
 
     @cached_property
-    def queue_lane(self) -> Lane:
+    def queue_lane(self) -> EngineRunner:
         """For single statements on the operations table, which must not wait behind their work."""
         return _twin(self.lane) if self.database.on_sqlite else self.side_lane
 
@@ -170,9 +170,11 @@ async def _cancel(tasks: set[asyncio.Task[None]]) -> None:
         await asyncio.wait(tasks, timeout=0.01)
 
 
-def _twin(lane: Lane) -> Lane:
+def _twin(lane: EngineRunner) -> EngineRunner:
     engine = with_own_pool(lane.engine)
     if options := lane.engine.get_execution_options():
         engine = engine.execution_options(**options)
     # An operation may idle, or run a long statement. Its lease is what bounds its locks.
-    return Lane(engine, lane.clock, writer=lane.writer, idle_limit=0, sessions=lane.sessions)
+    return EngineRunner(
+        engine, lane.clock, writer=lane.writer, idle_limit=0, sessions=lane.sessions
+    )

@@ -9,14 +9,14 @@ from typing import Any
 from sqlalchemy import URL, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from surefoot.clock import Clock
-from surefoot.errors import ErrorCode, Registry
+from surefoot.core.clock import Clock
+from surefoot.core.errors import ErrorCode, Registry
+from surefoot.core.portal import Portal
+from surefoot.core.settings import Settings, read_settings
+from surefoot.core.telemetry import Telemetry
+from surefoot.db.database import Database, SessionFactory
 from surefoot.operations.catalog import Catalog
-from surefoot.portal import Portal
 from surefoot.runtime import Runtime
-from surefoot.settings import Settings, read_settings
-from surefoot.storage.database import Database, SessionFactory
-from surefoot.telemetry import Telemetry
 
 
 class Service:

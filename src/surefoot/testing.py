@@ -12,8 +12,8 @@ from contextlib import AbstractContextManager, ExitStack
 from threading import Barrier
 from typing import Any, TypeVar
 
+from surefoot.core.quantities import Duration, parse_duration
 from surefoot.facade import Surefoot
-from surefoot.quantities import Duration, parse_duration
 
 __all__ = ["assert_survives_race", "assert_survives_retry", "move_clock"]
 

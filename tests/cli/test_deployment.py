@@ -10,8 +10,8 @@ from fastapi.testclient import TestClient
 from sqlalchemy import make_url
 
 from surefoot import ConfigurationError
-from surefoot.errors import BUILT_IN
-from surefoot.telemetry import EVENTS
+from surefoot.core.errors import BUILT_IN
+from surefoot.core.telemetry import EVENTS
 from tests.cli.conftest import JWT_SECRET
 from tests.cli.shop import Shop
 from tests.support.server import PROJECT_ROOT, Server

@@ -13,7 +13,7 @@ import httpx
 import pytest
 from websockets.sync.client import connect
 
-from surefoot.errors import Registry
+from surefoot.core.errors import Registry
 from tests.http.served import ORIGIN
 from tests.http.shop import ANA, JSON, refusal
 from tests.support.server import Server

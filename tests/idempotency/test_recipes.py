@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefoot import ApiError, DerivedKey
+from surefoot.core.keyring import frame
 from surefoot.idempotency.fingerprint import digest_json, digest_query
 from surefoot.idempotency.keys import parse_key
 from surefoot.idempotency.result import Result
-from surefoot.keyring import frame
 from tests.idempotency.conftest import anywhere
 
 PINNED = json.loads((Path(__file__).parent / "pinned" / "vectors.json").read_text("utf-8"))

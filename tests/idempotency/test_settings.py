@@ -8,8 +8,8 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from surefoot import Caller, ConfigurationError, Surefoot, policy
-from surefoot.settings import read_settings
-from surefoot.storage.engines import parse_url
+from surefoot.core.settings import read_settings
+from surefoot.db.engines import parse_url
 from tests.idempotency.shop import Shop
 
 OLD, NEW = "an old secret, long enough", "a new secret, long enough"

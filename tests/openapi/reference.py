@@ -3,9 +3,9 @@
 import logging
 import re
 
-from surefoot.errors import BUILT_IN
-from surefoot.settings import Settings, variable_name
-from surefoot.web.openapi.headers import REQUEST_HEADERS, RESPONSE_HEADERS
+from surefoot.core.errors import BUILT_IN
+from surefoot.core.settings import Settings, variable_name
+from surefoot.fastapi.openapi.headers import REQUEST_HEADERS, RESPONSE_HEADERS
 from tests.support.server import PROJECT_ROOT
 
 PAGE = PROJECT_ROOT / "docs" / "reference.md"

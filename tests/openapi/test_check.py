@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, create_model
 
 from surefoot import Batch, Collection, Page, patch_model, policy
 from surefoot.cli import main
-from surefoot.web.check.rules import RULE_NAMES
+from surefoot.fastapi.check.rules import RULE_NAMES
 from tests.openapi.support import SIGNED_IN, Order, authenticate, make_app, valid_document
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from surefoot.web.check.rules import RULE_NAMES
+from surefoot.fastapi.check.rules import RULE_NAMES
 from tests.openapi.reference import PAGE, rewritten
 
 

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from surefoot import Limit
-from surefoot.quantities import format_duration, parse_duration
+from surefoot.core.limits import parse_limits
+from surefoot.core.quantities import format_duration, parse_duration
 from surefoot.ratelimit.addresses import find_origin, parse_networks
-from surefoot.ratelimit.limits import parse_limits
 from tests.ratelimit.conftest import Shop, lifespan
 from tests.ratelimit.shop import make_app
 

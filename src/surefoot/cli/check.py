@@ -20,10 +20,10 @@ from surefoot.cli.openapi import SNAPSHOT_FILE
 def command(context: click.Context, app: str, snapshot: Path | None) -> None:
     """List an app's routes and their faults. Exits with 1 if there are any."""
     from surefoot.cli.loading import load_site
-    from surefoot.logs import logger
-    from surefoot.web.check.routes import find_routes, tabulate
-    from surefoot.web.check.rules import find_drift, find_faults
-    from surefoot.web.openapi.snapshot import read_snapshot, take_snapshot
+    from surefoot.core.logs import logger
+    from surefoot.fastapi.check.routes import find_routes, tabulate
+    from surefoot.fastapi.check.rules import find_drift, find_faults
+    from surefoot.fastapi.openapi.snapshot import read_snapshot, take_snapshot
 
     # The warnings of start-up are faults here, and would be told twice.
     level = logger.level

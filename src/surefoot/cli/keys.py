@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from surefoot.caller import Caller
 from surefoot.cli.options import pass_service
+from surefoot.core.caller import Caller
 
 if TYPE_CHECKING:
     from surefoot.cli.lookup import Entry
@@ -69,7 +69,7 @@ def release(service: "Service", **named: Any) -> None:
 
     Make sure first that the earlier request left no effect, as the next one repeats the work.
     """
-    from surefoot.storage import records
+    from surefoot.idempotency import records
 
     runtime = _start(service)
     entry, *others = _find(service, runtime, **named)
@@ -97,7 +97,7 @@ def reap(service: "Service") -> None:
 
 def _start(service: "Service") -> "Runtime":
     """Unlike a server's start, it makes no database and no table: a typo must not look empty."""
-    from surefoot.storage import migrations
+    from surefoot.db import migrations
 
     database = service.database
     path = database.url.database or ""

@@ -6,11 +6,11 @@ from functools import reduce
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from surefoot.errors import ConfigurationError
+from surefoot.core.errors import ConfigurationError
 
 if TYPE_CHECKING:
+    from surefoot.fastapi.app import InstalledApp
     from surefoot.service import Service
-    from surefoot.web.site import Site
 
 
 def load(target: str) -> Any:
@@ -35,11 +35,11 @@ def load(target: str) -> Any:
         raise ConfigurationError(f"The module {module_name} has nothing named {name}.") from None
 
 
-def load_site(target: str) -> "Site":
+def load_site(target: str) -> "InstalledApp":
     """The installation on an app. `site.app` is the app, and `site.refresh()` plans its routes."""
     from fastapi import FastAPI
 
-    from surefoot.web.site import site_of
+    from surefoot.fastapi.app import site_of
 
     app = loaded = load(target)
     # ASGI middleware that is wrapped around an app keeps it as `app`.

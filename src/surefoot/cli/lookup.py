@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from surefoot.caller import Caller
+from surefoot.core.caller import Caller
+from surefoot.idempotency import records
 from surefoot.idempotency.keys import ScopedKey
+from surefoot.idempotency.records import Record, State
 from surefoot.runtime import Runtime
-from surefoot.storage import records
-from surefoot.storage.records import Record, State
 
 
 class Entry(NamedTuple):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @pass_service
 def command(service: "Service", sql: bool, after: int | None) -> None:
     """Create or upgrade Surefoot's own tables."""
-    from surefoot.storage import migrations
+    from surefoot.db import migrations
 
     database, latest = service.database, migrations.LATEST
     if after is not None and not (sql and after <= latest):

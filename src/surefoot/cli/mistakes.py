@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import click
 
-from surefoot.errors import ApiError, ConfigurationError
+from surefoot.core.errors import ApiError, ConfigurationError
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def in_one_line() -> Iterator[None]:
 def _describe(error: Exception) -> str | None:
     if isinstance(error, ConfigurationError | ApiError):
         return str(error)
-    from surefoot.storage.faults import error_state, explain
+    from surefoot.db.faults import error_state, explain
 
     if error_state(error) or explain(error):
         return f"The database cannot be used: {getattr(error, 'orig', error)}"

@@ -20,7 +20,7 @@ SNAPSHOT_FILE = Path("openapi.json")
 def command(app: str, output: Path) -> None:
     """Write an app's OpenAPI document, as a snapshot to commit."""
     from surefoot.cli.loading import load_site
-    from surefoot.web.openapi.snapshot import render_snapshot
+    from surefoot.fastapi.openapi.snapshot import render_snapshot
 
     content = render_snapshot(load_site(app)).encode()
     if str(output) == "-":

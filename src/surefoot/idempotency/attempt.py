@@ -6,17 +6,17 @@ from abc import ABC, abstractmethod
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
-from surefoot.errors import ApiError
+from surefoot.core.errors import ApiError
+from surefoot.core.logs import logger
+from surefoot.db.commits import CommitObserver
+from surefoot.db.connection import ManagedConnection
+from surefoot.db.faults import error_state
+from surefoot.db.unit import Unit
+from surefoot.idempotency import records
+from surefoot.idempotency.inflight import Line
 from surefoot.idempotency.keys import ScopedKey
+from surefoot.idempotency.records import Record, State
 from surefoot.idempotency.result import Result
-from surefoot.idempotency.twins import Line
-from surefoot.logs import logger
-from surefoot.storage import records
-from surefoot.storage.connection import ManagedConnection
-from surefoot.storage.faults import error_state
-from surefoot.storage.records import Record, State
-from surefoot.storage.unit import Unit
-from surefoot.storage.witness import Witness
 
 if TYPE_CHECKING:
     from surefoot.runtime import Runtime
@@ -207,7 +207,7 @@ class Leased(Attempt):
 
     def __init__(self, runtime: "Runtime", request: KeyedRequest, unit: Unit) -> None:
         super().__init__(runtime, request, unit)
-        self.witness = Witness()
+        self.witness = CommitObserver()
         self._owner = runtime.leases.take()
 
     def will_store(self, ending: Ending) -> bool:

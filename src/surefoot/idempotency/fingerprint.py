@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from operator import itemgetter
 from urllib.parse import parse_qsl
 
-from surefoot.keyring import frame
+from surefoot.core.keyring import frame
 
 # A fraction is kept as the bytes that spelled it, since a float would merge 0.1 with
 # 0.10000000000000001. It is written as [NaN, "0.1"], which no parsed value can imitate.

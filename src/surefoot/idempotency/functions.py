@@ -11,17 +11,17 @@ from weakref import WeakKeyDictionary
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from surefoot.caller import Caller
-from surefoot.errors import ApiError, ConfigurationError, Outage
+from surefoot.core.caller import Caller
+from surefoot.core.errors import ApiError, ConfigurationError, Outage
+from surefoot.core.quantities import Duration
+from surefoot.core.settings import parse_ttl
+from surefoot.db.commits import listen_for_commits
+from surefoot.db.faults import explain
+from surefoot.db.unit import Unit
 from surefoot.idempotency.attempt import Attempt, Ending, KeyedRequest, Leased, Transactional
 from surefoot.idempotency.fingerprint import digest_json
 from surefoot.idempotency.keys import ScopedKey, as_caller, check_key, check_use_case
 from surefoot.idempotency.result import Result
-from surefoot.quantities import Duration
-from surefoot.settings import parse_ttl
-from surefoot.storage.faults import explain
-from surefoot.storage.unit import Unit
-from surefoot.storage.witness import listen_for_commits
 
 if TYPE_CHECKING:
     from surefoot.service import Service

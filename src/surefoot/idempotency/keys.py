@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from surefoot.caller import Caller
-from surefoot.errors import ApiError
-from surefoot.keyring import Keyring
-from surefoot.storage.records import Scope
+from surefoot.core.caller import Caller
+from surefoot.core.errors import ApiError
+from surefoot.core.keyring import Keyring
+from surefoot.idempotency.records import Scope
 
 _PRINTABLE = re.compile(r"[ -~]{1,255}")
 _QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*+)"')

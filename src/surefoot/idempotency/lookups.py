@@ -8,15 +8,15 @@ import contextvars
 from collections.abc import Sequence
 from contextlib import suppress
 
-from surefoot.storage import records
-from surefoot.storage.lane import Lane
-from surefoot.storage.records import Record, Scope
+from surefoot.db.runner import EngineRunner
+from surefoot.idempotency import records
+from surefoot.idempotency.records import Record, Scope
 
 _TIMEOUT = 1.0
 
 
 class Lookups:
-    def __init__(self, lane: Lane) -> None:
+    def __init__(self, lane: EngineRunner) -> None:
         self.lane = lane
         # On PostgreSQL the claim finds the record too, so looking first pays only while retries
         # are coming in. On SQLite it always does, as the claim must queue for the writer.

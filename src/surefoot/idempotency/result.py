@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from surefoot.errors import Failure
+from surefoot.core.errors import Failure
 
 
 class Result(NamedTuple):

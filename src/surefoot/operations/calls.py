@@ -9,9 +9,9 @@ from typing import Any
 
 from sqlalchemy import event
 
+from surefoot.db.unit import Unit
 from surefoot.operations.context import OperationContext, Stopped
 from surefoot.operations.definitions import Operation
-from surefoot.storage.unit import Unit
 
 # How long a function has to stop at shutdown before it is left behind.
 _GRACE = 3.0

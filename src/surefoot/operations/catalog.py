@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from surefoot.caller import Caller
-from surefoot.errors import ConfigurationError
+from surefoot.core.caller import Caller
+from surefoot.core.errors import ConfigurationError
+from surefoot.operations import signals
+from surefoot.operations import table as operations
 from surefoot.operations.definitions import Operation
 from surefoot.operations.job import Job
 from surefoot.operations.runner import Runner, Send
 from surefoot.operations.sealing import Starter
-from surefoot.storage import operations, signals
 
 if TYPE_CHECKING:
     from surefoot.runtime import Runtime

@@ -2,8 +2,8 @@
 
 import re
 
-from surefoot.caller import Caller
-from surefoot.keyring import Keyring
+from surefoot.core.caller import Caller
+from surefoot.core.keyring import Keyring
 from surefoot.operations.files import OperationFile, Spool
 from surefoot.operations.sealing import Starter
 

@@ -14,12 +14,12 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 from ulid import ULID
 
-from surefoot.caller import Caller
-from surefoot.errors import ConfigurationError
+from surefoot.core.caller import Caller
+from surefoot.core.errors import ConfigurationError
+from surefoot.db.unit import Unit, unit_of
+from surefoot.operations import table as operations
 from surefoot.operations.sealing import Seal
 from surefoot.operations.states import Accepted, OperationStatus
-from surefoot.storage import operations
-from surefoot.storage.unit import Unit, unit_of
 
 if TYPE_CHECKING:
     from surefoot.runtime import Runtime

@@ -9,18 +9,19 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from surefoot.errors import ApiError, Outage, WriterBusy, from_status
-from surefoot.logs import log_refusal, log_unhandled, logger, request_id
+from surefoot.core.errors import ApiError, Outage, WriterBusy, from_status
+from surefoot.core.logs import log_refusal, log_unhandled, logger, request_id
+from surefoot.db.connection import ManagedConnection
+from surefoot.db.faults import error_state, explain
+from surefoot.db.unit import Unit
+from surefoot.operations import signals
+from surefoot.operations import table as operations
 from surefoot.operations.calls import Call, raise_if_cancelling
 from surefoot.operations.context import OperationContext, Stopped
 from surefoot.operations.definitions import Operation
 from surefoot.operations.files import Spool
 from surefoot.operations.sealing import Seal, Starter
 from surefoot.operations.states import OperationStatus
-from surefoot.storage import operations, signals
-from surefoot.storage.connection import ManagedConnection
-from surefoot.storage.faults import error_state, explain
-from surefoot.storage.unit import Unit
 
 if TYPE_CHECKING:
     from surefoot.runtime import Runtime

@@ -9,14 +9,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from surefoot.errors import ApiError
-from surefoot.logs import logger
+from surefoot.core.errors import ApiError
+from surefoot.core.logs import logger
+from surefoot.operations import table as operations
 from surefoot.operations.calls import in_thread, raise_if_cancelling
 from surefoot.operations.definitions import Operation
 from surefoot.operations.job import MOST_ATTEMPTS, Job
 from surefoot.operations.sealing import Seal
-from surefoot.storage import operations
-from surefoot.storage.operations import Lapsed
+from surefoot.operations.table import Lapsed
 
 if TYPE_CHECKING:
     from surefoot.runtime import Runtime

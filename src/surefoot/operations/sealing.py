@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from surefoot.caller import Caller
-from surefoot.errors import Failure
-from surefoot.keyring import Keyring, seal, unseal
+from surefoot.core.caller import Caller
+from surefoot.core.errors import Failure
+from surefoot.core.keyring import Keyring, seal, unseal
 from surefoot.operations.states import PATH
-from surefoot.storage.operations import Owner
+from surefoot.operations.table import Owner
 
 
 class Starter(NamedTuple):

@@ -8,9 +8,9 @@ from pydantic_core import PydanticCustomError
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from surefoot.errors import ApiError, Outage, violation
+from surefoot.core.errors import ApiError, Outage, violation
+from surefoot.db.faults import error_state, explain
 from surefoot.pagination.sessions import run_in
-from surefoot.storage.faults import error_state, explain
 
 MAX_BATCH = 1000
 

@@ -10,8 +10,8 @@ from uuid import UUID
 
 from cryptography.fernet import Fernet, InvalidToken
 
-from surefoot.clock import Clock
-from surefoot.errors import ApiError, invalid, violation
+from surefoot.core.clock import Clock
+from surefoot.core.errors import ApiError, invalid, violation
 
 LIFETIME = 24 * 3600
 # Well inside what servers and proxies allow a URL.

@@ -9,7 +9,7 @@ from sqlalchemy import Label
 from sqlalchemy.orm import QueryableAttribute
 from sqlalchemy.types import NullType
 
-from surefoot.errors import ApiError, ConfigurationError, invalid, violation
+from surefoot.core.errors import ApiError, ConfigurationError, invalid, violation
 
 Declared = str | QueryableAttribute[Any] | Label[Any]
 

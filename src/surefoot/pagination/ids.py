@@ -10,7 +10,7 @@ from sqlalchemy.exc import DontWrapMixin
 from sqlalchemy.sql import operators
 from ulid import ULID
 
-from surefoot.errors import ApiError
+from surefoot.core.errors import ApiError
 
 _SPELLING = re.compile(r"^[0-7][0-9A-HJKMNP-TV-Za-hjkmnp-tv-z]{25}$")
 _MALFORMED = "An id must be a ULID: 26 letters and digits"

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import BigInteger, Row, and_, literal, or_
 from sqlalchemy.orm import Session
 
-from surefoot.errors import ApiError
+from surefoot.core.errors import ApiError
 from surefoot.pagination import keyset
 from surefoot.pagination.cursors import Tokens, encode, unusable_cursor
 from surefoot.pagination.keyset import Position

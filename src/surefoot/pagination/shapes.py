@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from sqlalchemy import Alias, Column, Executable, FromClause, Join, Select, Table
 from sqlalchemy.orm import LoaderCriteriaOption
 
-from surefoot.errors import ConfigurationError
+from surefoot.core.errors import ConfigurationError
 
 
 def check(query: Any) -> None:

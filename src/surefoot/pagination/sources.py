@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import DateTime, Enum, Label, Row, Select, false, func, select, tuple_
 from sqlalchemy.orm import Session
 
-from surefoot.errors import ConfigurationError
+from surefoot.core.errors import ConfigurationError
 from surefoot.pagination import shapes
 from surefoot.pagination.fields import Field, Fields, Order
 from surefoot.pagination.keyset import Key

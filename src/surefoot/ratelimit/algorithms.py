@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-from surefoot.ratelimit.limits import Limit
+from surefoot.core.limits import Limit
 
 
 @runtime_checkable

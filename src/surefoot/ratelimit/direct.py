@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from surefoot.caller import Caller
+from surefoot.core.caller import Caller
+from surefoot.core.limits import Written, parse_limits
 from surefoot.ratelimit.limiter import caller_subject, make_quotas
-from surefoot.ratelimit.limits import Written, parse_limits
 
 if TYPE_CHECKING:
     from surefoot.runtime import Runtime

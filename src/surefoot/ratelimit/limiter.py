@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from surefoot.caller import Caller
-from surefoot.clock import Clock
-from surefoot.errors import BUILT_IN, ApiError, Outage
-from surefoot.keyring import Keyring
-from surefoot.logs import logger
+from surefoot.core.caller import Caller
+from surefoot.core.clock import Clock
+from surefoot.core.errors import BUILT_IN, ApiError, Outage
+from surefoot.core.keyring import Keyring
+from surefoot.core.limits import Limit
+from surefoot.core.logs import logger
+from surefoot.core.telemetry import Telemetry
 from surefoot.ratelimit.algorithms import Algorithm
-from surefoot.ratelimit.limits import Limit
 from surefoot.ratelimit.meter import Change, Meter
-from surefoot.telemetry import Telemetry
 
 # How long, and for how many accounts, a process trusts what the store last told it.
 _MEMORY_SECONDS, _MEMORY_SIZE = 1.0, 4096

@@ -7,9 +7,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from surefoot.errors import ConfigurationError
-from surefoot.logs import logger
-from surefoot.telemetry import Telemetry
+from surefoot.core.errors import ConfigurationError
+from surefoot.core.logs import logger
+from surefoot.core.telemetry import Telemetry
 
 # A counter's name, the amount to add (0 reads it), and how long it must live, in milliseconds.
 Change = tuple[str, int, int]

@@ -1,0 +1,1 @@
+"""What every layer shares: errors, callers, settings, keys, time and telemetry."""

@@ -1,0 +1,171 @@
+"""Settings: each is a constructor argument or an `APP_` variable."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from surefoot.core.errors import ConfigurationError
+from surefoot.core.limits import Limits
+from surefoot.core.quantities import Duration, bare, format_duration, parse_duration, parse_size
+from surefoot.ratelimit.addresses import Network, parse_networks
+from surefoot.ratelimit.algorithms import Algorithm, parse_algorithm
+
+MAX_TTL = 72 * 3600
+_CHECKED_PREFIXES = ("APP_IDEMPOTENCY_", "APP_RATE_LIMIT_")
+# These can hold a password, so an error never repeats their value.
+_PRIVATE = {"database_url", "secret", "secret_previous", "rate_limit_store", "object_store"}
+
+
+def parse_ttl(value: Duration) -> float:
+    seconds = _period(value)
+    if seconds > MAX_TTL:
+        raise ValueError(f"the most allowed is {format_duration(MAX_TTL)}")
+    return seconds
+
+
+def _period(value: Duration) -> float:
+    seconds = parse_duration(value)
+    if seconds < 0.001:
+        raise ValueError("it must be at least 1ms")
+    return seconds
+
+
+def _overlap(value: Duration | None) -> float | None:
+    if value is None:
+        return None
+    return float("inf") if _word(value) == "none" else parse_duration(value)
+
+
+def _url(*schemes: str) -> Callable[[str | None], str | None]:
+    def parse(value: str | None) -> str | None:
+        if value is None or _word(value) == "database":
+            return None
+        scheme, separator, rest = bare(value).partition("://")
+        if not separator or scheme.lower() not in schemes:
+            raise ValueError("it must start with " + " or ".join(f"{s}://" for s in schemes))
+        return f"{scheme.lower()}://{rest}"
+
+    return parse
+
+
+def _secret(value: str | None) -> str | None:
+    if value is not None and not (isinstance(value, str) and len(value.strip()) >= 16):
+        raise ValueError("it must be at least 16 random characters")
+    return value and value.strip()
+
+
+def _word(value: Any) -> Any:
+    return bare(value).lower() if isinstance(value, str) else value
+
+
+def _setting(default: Any, description: str) -> Any:
+    return Field(default=default, description=description)
+
+
+_Flag = Annotated[bool, BeforeValidator(_word)]
+_Period = Annotated[float, PlainValidator(_period)]
+_REDIS_SCHEMES = ("redis", "rediss", "valkey", "valkeys", "redis+cluster", "rediss+cluster")
+
+
+class Settings(BaseSettings):
+    """Durations are held in seconds and sizes in bytes."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="APP_", env_ignore_empty=True, enable_decoding=False, frozen=True
+    )
+
+    database_url: str | None = _setting(None, "The app's PostgreSQL or SQLite database. Required.")
+    database_pool_size: int = Field(
+        default=15, ge=1, description="Connections per process, where Surefoot makes the engine."
+    )
+    database_idle_timeout: _Period = _setting(
+        "60s", "How long PostgreSQL lets a writing transaction sit idle before it ends it."
+    )
+    database_timeout: _Period = _setting(
+        "30s", "How long to wait for PostgreSQL's answer to a statement, except in an operation."
+    )
+    auto_migrate: _Flag = _setting("true", "Bring the library's tables up to date at start-up.")
+    secret: Annotated[str | None, PlainValidator(_secret)] = _setting(
+        None, "Protects stored responses. Unset, one is generated into the database."
+    )
+    secret_previous: str | None = _setting(
+        None, "The secret being replaced, or `generated`. Needed for one start."
+    )
+    idempotency_ttl: Annotated[float, PlainValidator(parse_ttl)] = _setting(
+        "24h", "How long a key is remembered; at most `72h`."
+    )
+    idempotency_wait: Annotated[float, PlainValidator(parse_duration)] = _setting(
+        "200ms", "How long a duplicate waits for the request that is running."
+    )
+    idempotency_lease: _Period = _setting(
+        "30s", "How long after a process dies its leased keys and operations count as running."
+    )
+    jwt_rotation_overlap: Annotated[float | None, PlainValidator(_overlap)] = _setting(
+        None, "How long an old signing key stays valid; no TTL may exceed it. `none` without JWTs."
+    )
+    object_store: Annotated[str | None, PlainValidator(_url("s3", "file"))] = _setting(
+        None, "Where responses above 8 KiB go: `s3://bucket/prefix` or `file://…`."
+    )
+    operations_runner: _Flag = _setting(
+        "true", "Run operations in the web process. Turn it off where `surefoot worker` runs them."
+    )
+    operations_concurrency: int = Field(
+        default=4, ge=1, description="Operations that one process runs at once."
+    )
+    rate_limit_enabled: _Flag = _setting("true", "Count requests.")
+    rate_limit: Annotated[Limits, PlainValidator(Limits.parse)] = _setting(
+        "600/minute", "Each caller's limit; separate several with commas."
+    )
+    rate_limit_algorithm: Annotated[Algorithm, PlainValidator(parse_algorithm)] = _setting(
+        "fixed-window", "`fixed-window` or `sliding-window`."
+    )
+    rate_limit_store: Annotated[str | None, PlainValidator(_url(*_REDIS_SCHEMES))] = _setting(
+        "database", "Where counters live: `database`, or a Redis or Valkey URL."
+    )
+    rate_limit_on_outage: Annotated[Literal["allow", "refuse"], BeforeValidator(_word)] = _setting(
+        "allow", "While the counter store is down: `allow` requests, or `refuse` them with 503."
+    )
+    trusted_proxies: Annotated[tuple[Network, ...], PlainValidator(parse_networks)] = _setting(
+        None, "Addresses or networks whose `X-Forwarded-For` is read, comma-separated."
+    )
+    max_body_size: Annotated[int, PlainValidator(parse_size)] = _setting(
+        "10MiB", "The largest request body."
+    )
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        return ((name, value) for name, value in super().__repr_args__() if name not in _PRIVATE)
+
+    def check_ttl(self, ttl: float, owner: str) -> None:
+        """A retry made with the first attempt's token must stay verifiable while its key lives."""
+        overlap = self.jwt_rotation_overlap
+        if overlap is not None and ttl > overlap:
+            raise ConfigurationError(
+                f"{owner} is {format_duration(ttl)}, above APP_JWT_ROTATION_OVERLAP "
+                f"({format_duration(overlap)}); lower the TTL or lengthen the overlap."
+            )
+
+
+def variable_name(setting: str) -> str:
+    return f"APP_{setting.upper()}"
+
+
+def read_settings(arguments: dict[str, Any]) -> Settings:
+    """Arguments win over the environment. Every complaint is one line."""
+    known = {variable_name(setting) for setting in Settings.model_fields}
+    for name in os.environ:
+        if name.upper().startswith(_CHECKED_PREFIXES) and name.upper() not in known:
+            family = sorted(other for other in known if other[:8] == name[:8].upper())
+            raise ConfigurationError(f"{name} is not a setting; there are {', '.join(family)}.")
+    for setting in arguments.keys() - Settings.model_fields.keys():
+        raise ConfigurationError(f"Surefoot() has no argument named {setting}.")
+    try:
+        return Settings(**{name: value for name, value in arguments.items() if value is not None})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        setting = str(fault["loc"][0])
+        shown = "not valid" if setting in _PRIVATE else " ".join(str(fault["input"]).split())
+        reason = str(fault.get("ctx", {}).get("error", fault["msg"].lower()))
+        raise ConfigurationError(f"{variable_name(setting)} is {shown}; {reason}.") from None

@@ -1,0 +1,138 @@
+"""How one OpenAPI document differs from another, for a client that was written to the old one."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from surefoot.fastapi.check.schemas import Change, Kind, SchemaComparison, arrivals
+from surefoot.fastapi.openapi.document import KEY_TTL
+from surefoot.fastapi.openapi.failures import ERROR_CODES
+from surefoot.fastapi.openapi.references import Json, operations, resolve
+
+_WHOLE = "the document"
+
+
+def compare(old: Json, new: Json) -> Iterator[tuple[str, Change]]:
+    """Each change, with its route. Documents that differ at all give at least one."""
+    if old == new:
+        return
+    comparison = _Comparison(old, new)
+    before, after = _by_route(old), _by_route(new)
+    changes = []
+    for route, (where, _) in (before | after).items():
+        if route not in after:
+            changes.append((where, Change(Kind.BREAKING, "the route was removed")))
+        elif route not in before:
+            changes.append((where, Change(Kind.ADDITION, "the route is new")))
+        else:
+            found = comparison.of_operation(before[route][1], after[route][1])
+            changes += [(where, change) for change in found]
+    schemes, kept = (each.get("components", {}).get("securitySchemes", {}) for each in (old, new))
+    for name in schemes.keys() & kept.keys():
+        if _how_to_authenticate(schemes[name]) != _how_to_authenticate(kept[name]):
+            changes.append((_WHOLE, Change(Kind.BREAKING, f"the security scheme {name} changed")))
+    yield from changes or [(_WHOLE, Change(Kind.OTHER, "descriptions, names or metadata changed"))]
+
+
+class _Comparison:
+    def __init__(self, old: Json, new: Json) -> None:
+        self._old, self._new = old, new
+
+    def of_operation(self, old: Json, new: Json) -> Iterator[Change]:
+        if old.get("operationId") != new.get("operationId"):
+            yield Change(Kind.OTHER, "the operationId changed, which renames a generated method")
+        yield from _of_security(old.get("security") or [{}], new.get("security") or [{}])
+        yield from self._of_parameters(_parameters(self._old, old), _parameters(self._new, new))
+
+        body, new_body = self._resolved(old.get("requestBody", {}), new.get("requestBody", {}))
+        yield from _of_requirement(body, new_body, "the request body")
+        yield from self._of_content(body, new_body, "request", is_sent=True)
+
+        yield from self._of_responses(old.get("responses", {}), new.get("responses", {}))
+        codes, new_codes = (
+            {f"{status} {code}" for status, at in each.get(ERROR_CODES, {}).items() for code in at}
+            for each in (old, new)
+        )
+        yield from arrivals(codes, new_codes, "the error {}", removal=Kind.OTHER)
+
+    def _of_parameters(self, old: Json, new: Json) -> Iterator[Change]:
+        yield from arrivals(old, [n for n in new if n in old or not new[n].get("required")], "{}")
+        for name, parameter in new.items():
+            yield from _of_requirement(old.get(name, {}), parameter, name)
+            if name in old:
+                yield from self._of_schema(old[name], parameter, name, is_sent=True)
+                if (ttl := old[name].get(KEY_TTL, 0)) != (new_ttl := parameter.get(KEY_TTL, 0)):
+                    kind = Kind.BREAKING if new_ttl < ttl else Kind.ADDITION
+                    yield Change(kind, f"keys expire after {new_ttl} seconds, not {ttl}")
+
+    def _of_responses(self, old: Json, new: Json) -> Iterator[Change]:
+        before, after = ([status for status in each if status[0] in "23"] for each in (old, new))
+        yield from arrivals(before, after, "the status {}")
+        for status in old.keys() & new.keys():
+            response, successor = self._resolved(old[status], new[status])
+            label = f"response {status}" if status[0] in "23" else "error"
+            before, after = ([*map(str.lower, r.get("headers", ()))] for r in (response, successor))
+            yield from arrivals(before, after, f"the {label} header {{}}")
+            yield from self._of_content(response, successor, label, is_sent=False)
+
+    def _of_content(self, old: Json, new: Json, label: str, is_sent: bool) -> Iterator[Change]:
+        before, after = old.get("content", {}), new.get("content", {})
+        yield from arrivals(before, after, f"the {label} type {{}}")
+        for kind in before.keys() & after.keys():
+            yield from self._of_schema(before[kind], after[kind], f"{label} body", is_sent)
+
+    def _of_schema(self, old: Json, new: Json, at: str, is_sent: bool) -> Iterator[Change]:
+        before, after = (each.get("schema") or each.get("itemSchema") or {} for each in (old, new))
+        return SchemaComparison(self._old, self._new, is_sent).changes(before, after, at)
+
+    def _resolved(self, old: Json, new: Json) -> tuple[Json, Json]:
+        return resolve(self._old, old), resolve(self._new, new)
+
+
+def _by_route(document: Json) -> dict[str, tuple[str, Json]]:
+    """The names of path parameters never reach the wire, so they go by position."""
+    routes = {}
+    for method, path, operation in operations(document):
+        positions = {name: f"#{n}" for n, name in enumerate(re.findall("{(.*?)}", path), 1)}
+        parameters = [
+            each | {"name": positions.get(each["name"], each["name"])}
+            if each.get("in") == "path"
+            else each
+            for each in operation.get("parameters", ())
+        ]
+        where = f"{method} {path}"
+        routes[re.sub("{.*?}", "{}", where)] = (where, operation | {"parameters": parameters})
+    return routes
+
+
+def _parameters(document: Json, operation: Json) -> Json:
+    found = (resolve(document, parameter) for parameter in operation["parameters"])
+    return {
+        f"{p['in']} parameter {p['name'].lower() if p['in'] == 'header' else p['name']}": p
+        for p in found
+    }
+
+
+def _of_requirement(old: Json, new: Json, name: str) -> Iterator[Change]:
+    if new.get("required") and not old.get("required"):
+        yield Change(Kind.BREAKING, f"{name} is now required")
+    elif new and old.get("required") and not new.get("required"):
+        yield Change(Kind.ADDITION, f"{name} is now optional")
+
+
+def _of_security(old: list[Json], new: list[Json]) -> Iterator[Change]:
+    def satisfies(held: Json, asked: Json) -> bool:
+        return all(name in held and {*scopes} <= {*held[name]} for name, scopes in asked.items())
+
+    if not all(any(satisfies(held, asked) for asked in new) for held in old):
+        yield Change(Kind.BREAKING, "it asks for other or more credentials")
+    elif not all(any(satisfies(held, asked) for asked in old) for held in new):
+        yield Change(Kind.ADDITION, "it accepts other or fewer credentials")
+
+
+def _how_to_authenticate(scheme: Json) -> list[Any]:
+    urls = {
+        (name, flow.get("tokenUrl"), flow.get("authorizationUrl"))
+        for name, flow in scheme.get("flows", {}).items()
+    }
+    return [urls, *map(scheme.get, ("type", "in", "name", "scheme", "openIdConnectUrl"))]

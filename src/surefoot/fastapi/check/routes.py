@@ -1,0 +1,90 @@
+"""Each route, with the guarantee and the limits that it really has."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from surefoot.core.limits import Limits
+from surefoot.core.quantities import format_duration
+from surefoot.fastapi.app import InstalledApp
+from surefoot.fastapi.openapi import facts
+from surefoot.fastapi.openapi.references import Json
+from surefoot.fastapi.routes import KEYED_METHODS, SAFE_METHODS, ApiPlan, Plan
+
+
+@dataclass(frozen=True)
+class Route:
+    """One method of one path. A mounted app that is not FastAPI has the method `*`."""
+
+    site: InstalledApp
+    plan: Plan
+    method: str
+    document: Json
+
+    def __str__(self) -> str:
+        return f"{self.method} {self.plan.template}"
+
+    @property
+    def operation(self) -> Json:
+        """Empty for a route that is left out of the document."""
+        item = self.document.get("paths", {}).get(getattr(self.plan.route, "path_format", ""), {})
+        return item.get(self.method.lower(), {})  # type: ignore[no-any-return]
+
+    @property
+    def is_keyed(self) -> bool:
+        return self.plan.is_keyed(self.method)
+
+    @property
+    def is_authenticated(self) -> bool:
+        return isinstance(self.plan, ApiPlan) and facts.is_authenticated(self.plan)
+
+    @property
+    def ttl(self) -> float:
+        return self.plan.policy.ttl or self.site.setup.service.settings.idempotency_ttl
+
+
+def find_routes(site: InstalledApp) -> Iterator[Route]:
+    document = site.app.openapi()
+    for plan in site.plans:
+        is_docs_page = plan.methods and not plan.wraps_responses
+        for method in () if is_docs_page else sorted(plan.methods or ["*"]):
+            yield Route(site, plan, method, document)
+    for mounted in site.mounted:
+        yield from find_routes(mounted)
+
+
+def tabulate(routes: list[Route]) -> str:
+    rows = [("ROUTE", "CALLER", "ON RETRY", "KEY", "LIMITS")]
+    for route in sorted(routes, key=lambda route: route.plan.template):
+        caller = "authenticated" if route.is_authenticated else "anonymous"
+        rows.append((str(route), caller, _guarantee(route), _key(route), _limits(route)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in dict.fromkeys(rows))
+
+
+def _guarantee(route: Route) -> str:
+    plan = route.plan
+    if route.method not in KEYED_METHODS:
+        is_idempotent = route.method in SAFE_METHODS | {"PUT", "DELETE"}
+        return "idempotent" if is_idempotent else "unprotected"
+    if not (route.is_keyed and route.is_authenticated and isinstance(plan, ApiPlan)):
+        return "unprotected"
+    if facts.is_exactly_once(plan):
+        return "exactly once"
+    return "may rerun" if plan.policy.rerun_safe else "never twice"
+
+
+def _key(route: Route) -> str:
+    if not route.is_keyed:
+        return "ignored" if route.method in KEYED_METHODS else "-"
+    if not route.is_authenticated:
+        return "refused"
+    return f"{route.plan.policy.key or 'optional'}, {format_duration(route.ttl)}"
+
+
+def _limits(route: Route) -> str:
+    settings, policy = route.site.setup.service.settings, route.plan.policy
+    if policy.rate_limited is False or not settings.rate_limit_enabled:
+        return "none"
+    limits: Limits = settings.rate_limit + policy.limits
+    written = [f"{limit.requests}/{format_duration(limit.window)}" for limit in limits.fixed]
+    return ", ".join(written + ["by caller"] * bool(limits.chosen))

@@ -1,0 +1,180 @@
+"""The rules. Each yields what is wrong with a route, and how to put it right."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from surefoot.core.quantities import format_duration
+from surefoot.fastapi.check.changes import compare
+from surefoot.fastapi.check.routes import Route
+from surefoot.fastapi.openapi import facts
+from surefoot.fastapi.openapi.references import Json, alternatives, resolve
+from surefoot.fastapi.openapi.schemas import is_array
+from surefoot.fastapi.routes import ApiPlan
+from surefoot.http import media
+
+SNAPSHOT = "snapshot"
+
+_ASSUMED_OVERLAP = 24 * 3600
+_VERSION = re.compile(r"/v[0-9]+(?=[/:]|$)")
+_NAME = re.compile(r"[a-z][a-zA-Z0-9]*")
+_PAGING_PARAMETERS = {"page", "cursor", "limit", "offset", "pagesize", "perpage"}
+_SINGULAR_IN_S = re.compile(r"ss$|sis$|^(status|alias|bus|bonus|campus|canvas|census|corpus|lens)$")
+_PLURAL_WITHOUT_S = re.compile(
+    r"(people|children|women|^men|data|media|criteria|feet|teeth|mice|staff|personnel|info"
+    r"|information|equipment|feedback|software|hardware|evidence|aircraft|fish|sheep)$"
+)
+
+
+class Fault(NamedTuple):
+    rule: str
+    where: str
+    message: str
+
+
+def find_faults(routes: list[Route]) -> Iterator[Fault]:
+    for route in routes:
+        is_public = route.site.setup.envelope and route.operation
+        rules = SAFETY_RULES | (STYLE_RULES if is_public else {})
+        waived = route.plan.policy.waive
+        for name, rule in rules.items():
+            if name not in waived:
+                yield from (Fault(name, str(route), message) for message in rule(route))
+        for name in sorted(waived.difference(RULE_NAMES)):
+            choices = ", ".join(RULE_NAMES)
+            yield Fault("waive", str(route), f"There is no rule {name!r}; there are {choices}.")
+
+
+def find_drift(routes: list[Route], snapshot: Json, current: Json) -> Iterator[Fault]:
+    """The worst comes first, and a change to a shared schema is told once."""
+    waived = {str(route) for route in routes if SNAPSHOT in route.plan.policy.waive}
+    places: dict[tuple[int, str], list[str]] = {}
+    for where, change in compare(snapshot, current):
+        if where not in waived:
+            told = f"{change.kind.name.lower()}: {change.what}."
+            places.setdefault((change.kind.value, told), []).append(where)
+    for (_, told), wheres in sorted(places.items()):
+        yield Fault(SNAPSHOT, ", ".join(dict.fromkeys(wheres)), told)
+
+
+def _version(route: Route) -> Iterator[str]:
+    if not _VERSION.match(route.plan.template):
+        yield "The path has no version. Start it with /v1."
+
+
+def _naming(route: Route) -> Iterator[str]:
+    for segment in re.split("[/:]", route.plan.template):
+        if segment and "{" not in segment and not _NAME.fullmatch(segment):
+            yield f"{segment!r} does not match {_NAME.pattern}. Write it in camelCase."
+
+
+def _plural(route: Route) -> Iterator[str]:
+    path, _, verb = _VERSION.sub("", route.plan.template).rstrip("/").partition(":")
+    segments = path.split("/")
+    acts = route.method == "POST" and not verb
+    ends_in_collection = acts or verb.startswith(("batch", "list")) or _lists(route)
+    for segment, following in zip(segments, [*segments[1:], None], strict=True):
+        is_collection = ends_in_collection if following is None else following.startswith("{")
+        if is_collection and segment and "{" not in segment and _looks_singular(segment):
+            verb_hint = f", or an action as :{segment}" if acts and following is None else ""
+            yield f"{segment!r} looks singular. Name a collection in the plural{verb_hint}."
+
+
+def _patch_format(route: Route) -> Iterator[str]:
+    for media_type, schema in _bodies(route):
+        is_list_of_steps = route.method == "PATCH" and not route.plan.has_verb
+        if "-patch+" in media_type or (is_list_of_steps and is_array(route.document, schema)):
+            yield (
+                "The body is a merge patch or a JSON patch. "
+                "Take application/json, with a model from patch_model()."
+            )
+            return
+
+
+def _bare_batch(route: Route) -> Iterator[str]:
+    may_be_batch = route.method == "POST" or route.plan.has_verb
+    if may_be_batch and any(is_array(route.document, schema) for _, schema in _bodies(route)):
+        yield 'The body is a bare array. Take Batch[Item], which is {"requests": [...]}.'
+
+
+def _paging(route: Route) -> Iterator[str]:
+    parameters = [resolve(route.document, each) for each in route.operation.get("parameters", ())]
+    names = {p["name"].replace("_", "").lower() for p in parameters if p["in"] == "query"}
+    if _lists(route) and not names & _PAGING_PARAMETERS:
+        yield "The list has no paging. Depend on a Collection's by_page or by_cursor."
+
+
+def _anonymous_key(route: Route) -> Iterator[str]:
+    if route.is_keyed and not route.is_authenticated and isinstance(route.plan, ApiPlan):
+        yield (
+            "It is anonymous, so any Idempotency-Key gets 400. Depend on an `authenticate` "
+            'dependency, or declare policy(key="ignored").'
+        )
+
+
+def _security_scheme(route: Route) -> Iterator[str]:
+    for scheme in route.plan.unregistered_schemes() if isinstance(route.plan, ApiPlan) else ():
+        yield (
+            f"{scheme} is not registered, so its callers count as anonymous. "
+            "Pass the dependency that uses it in Surefoot(authenticate=...)."
+        )
+
+
+def _ttl(route: Route) -> Iterator[str]:
+    # A TTL above an overlap that is set has stopped the app from loading.
+    is_unset = route.site.setup.service.settings.jwt_rotation_overlap is None
+    if is_unset and route.is_keyed and route.ttl > _ASSUMED_OVERLAP:
+        yield (
+            f"Its keys live {format_duration(route.ttl)}, above the rotation overlap "
+            f"({format_duration(_ASSUMED_OVERLAP)} is assumed). Lower the TTL, or set "
+            "APP_JWT_ROTATION_OVERLAP, to `none` if there are no JWTs."
+        )
+
+
+def _looks_singular(segment: str) -> bool:
+    # `ordersByDay` is as plural as `orders`.
+    noun = re.split("By[A-Z]", segment)[0]
+    word = [segment, *re.findall("[A-Z]*[a-z]+", noun)][-1].lower()
+    if word.endswith("s"):
+        return _SINGULAR_IN_S.search(word) is not None
+    return _PLURAL_WITHOUT_S.search(word) is None
+
+
+def _bodies(route: Route) -> list[tuple[str, Json]]:
+    content = resolve(route.document, route.operation.get("requestBody", {})).get("content", {})
+    return [(media_type.lower(), body.get("schema", {})) for media_type, body in content.items()]
+
+
+def _lists(route: Route) -> bool:
+    """Whether it reads a list: an array, or an object that holds nothing else."""
+    if route.method != "GET":
+        return False
+    if isinstance(route.plan, ApiPlan) and facts.paging_parameters(route.plan):
+        return True
+    document = route.document
+    response = resolve(document, route.operation.get("responses", {}).get("200", {}))
+    envelope = resolve(document, response.get("content", {}).get(media.JSON, {}).get("schema", {}))
+    for data in alternatives(document, envelope.get("properties", {}).get("data", {})):
+        members = list(data.get("properties", {}).values())
+        if is_array(document, members[0] if len(members) == 1 else data):
+            return True
+    return False
+
+
+Rule = Callable[[Route], Iterator[str]]
+
+# For the routes in the document. An API that keeps its own bodies keeps its own style, too.
+STYLE_RULES: dict[str, Rule] = {
+    "version": _version,
+    "naming": _naming,
+    "plural": _plural,
+    "patch-format": _patch_format,
+    "bare-batch": _bare_batch,
+    "paging": _paging,
+}
+SAFETY_RULES: dict[str, Rule] = {
+    "anonymous-key": _anonymous_key,
+    "security-scheme": _security_scheme,
+    "ttl": _ttl,
+}
+RULE_NAMES = (*STYLE_RULES, *SAFETY_RULES, SNAPSHOT)

@@ -1,0 +1,100 @@
+"""Responses as values, and their two shapes on the wire: the envelope and RFC 9457."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from surefoot.core.errors import Failure, status_phrase
+from surefoot.http import media
+from surefoot.http.request import RequestInfo
+from surefoot.idempotency.result import Result
+
+Headers = list[tuple[bytes, bytes]]
+
+# Each of these describes one delivery, so a replay has its own or none.
+_NEVER_STORED = frozenset(
+    {
+        *(b"set-cookie", b"date", b"server", b"content-length", b"connection", b"x-request-id"),
+        *(b"x-ratelimit-limit", b"x-ratelimit-remaining", b"x-ratelimit-reset"),
+        b"ratelimit-policy",
+    }
+)
+
+
+class WithMeta(BaseModel):
+    """A response model whose own `data` and `meta` fields become the envelope's."""
+
+
+@dataclass(slots=True)
+class Answer:
+    """`body` is None for a stream. A `failure` is rendered last, when its final form is known."""
+
+    status: int
+    headers: Headers
+    body: bytes | None = b""
+    failure: Failure | None = None
+    on_purpose: bool = True
+
+    @classmethod
+    def of_failure(cls, failure: Failure, on_purpose: bool = True) -> "Answer":
+        return cls(failure.status, [], b"", failure, on_purpose)
+
+    @classmethod
+    def replay(cls, result: Result) -> "Answer":
+        headers = [*result.headers, (b"idempotent-replayed", b"true")]
+        return cls(result.status, headers, result.body, result.failure)
+
+    def result(self) -> Result:
+        headers = [header for header in self.headers if header[0] not in _NEVER_STORED]
+        return Result(self.status, self.body, headers, self.failure)
+
+    def header(self, name: bytes) -> bytes | None:
+        for other, value in self.headers:
+            if other == name:
+                return value
+        return None
+
+    def without(self, *names: bytes) -> Headers:
+        return [header for header in self.headers if header[0] not in names]
+
+    def is_json_document(self) -> bool:
+        """Whether it is a value rendered as JSON, rather than a file or a stream."""
+        is_json = False
+        for name, value in self.headers:
+            if name == b"content-type":
+                is_json = media.is_plain_json(value)
+            elif name in (b"accept-ranges", b"content-disposition", b"content-encoding"):
+                return False
+        return is_json and bool(self.body)
+
+
+def envelop(body: bytes, has_meta: bool = False) -> bytes:
+    """The rendered bytes are wrapped, never parsed again."""
+    if has_meta:
+        return b'{"success":true,' + body[1:]
+    return b'{"success":true,"data":%b,"meta":{}}' % body
+
+
+def render_failure(
+    answer: Answer, failure: Failure, visit: RequestInfo, envelope: bool = True
+) -> None:
+    request_id = visit.request_id.decode()
+    as_problem = not envelope or media.prefers_problem(visit.header(b"accept") or "")
+    document: dict[str, Any]
+    if as_problem:
+        members = failure.members()
+        document = {
+            "type": "about:blank",
+            "title": status_phrase(failure.status),
+            "status": failure.status,
+            "detail": members.pop("message"),
+            **members,
+            "requestId": request_id,
+        }
+    else:
+        document = {"success": False, "error": failure.members(), "meta": {"requestId": request_id}}
+    answer.body = to_json(document, fallback=str, inf_nan_mode="null")
+    answer.headers += [(b"content-type", (media.PROBLEM if as_problem else media.JSON).encode())]
+    answer.headers += [(n.encode(), v.encode("latin-1")) for n, v in failure.headers.items()]

@@ -1,0 +1,107 @@
+"""The object store for large responses: S3-compatible storage or a folder.
+
+An object's name starts with the hour by which it has expired. That alone lets the reaper find
+orphans, whose row never committed, without listing what is still live.
+"""
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from urllib.parse import unquote
+
+from surefoot.core.clock import Clock
+from surefoot.core.errors import ConfigurationError, Outage, import_extra
+from surefoot.core.logs import logger
+from surefoot.core.telemetry import Telemetry
+
+_FOLDER = "surefoot-responses"
+_OWN_NAME = re.compile(_FOLDER + r"/[0-9]+/[0-9a-f]{32}")
+_WRITE_TIMEOUT, _READ_TIMEOUT, _REST_AFTER_FAILURE = 1.5, 5.0, 10.0
+_DELETES_AT_ONCE = 20
+
+
+class ObjectStore:
+    def __init__(self, url: str, clock: Clock, telemetry: Telemetry) -> None:
+        self._clock, self._telemetry = clock, telemetry
+        self._resting_until = 0.0
+        stores = import_extra("obstore.store", "s3")
+        try:
+            if url.startswith("file://"):
+                # Not parsed as a URL, where `file://var/objects` would name a host.
+                folder = Path(unquote(url.removeprefix("file://"))).expanduser().absolute()
+                self._store = stores.LocalStore(folder, mkdir=True, automatic_cleanup=True)
+            else:
+                retries = {"max_retries": 1, "retry_timeout": timedelta(seconds=2)}
+                self._store = stores.from_url(url, retry_config=retries)
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise ConfigurationError(f"APP_OBJECT_STORE cannot be opened: {reason}") from None
+
+    async def put(self, content: bytes, ttl: float) -> str | None:
+        """Give the new object's name, or None where the content must stay in the row."""
+        # Writers may be queueing behind this one, so a failing store is not tried for each.
+        if time.monotonic() < self._resting_until:
+            return None
+        # The spare hour covers a host whose clock differs from the database's.
+        name = f"{_FOLDER}/{int((self._clock.now() + ttl) // 3600) + 2}/{secrets.token_hex(16)}"
+        try:
+            async with asyncio.timeout(_WRITE_TIMEOUT):
+                await self._store.put_async(name, content, use_multipart=False)
+        except Exception as error:
+            self._resting_until = time.monotonic() + _REST_AFTER_FAILURE
+            self._telemetry.count("store.outages", store="objects")
+            logger.warning(
+                "The object store failed (%s); large responses stay in the database for now.",
+                type(error).__name__,
+            )
+            return None
+        return name
+
+    async def get(self, name: str) -> bytes | None:
+        """None means that the store answered and has no such object."""
+        try:
+            async with asyncio.timeout(_READ_TIMEOUT):
+                return bytes(await (await self._store.get_async(name)).bytes_async())
+        except FileNotFoundError:
+            return None
+        except Exception as error:
+            raise Outage(f"the object store failed with {type(error).__name__}") from error
+
+    async def delete(self, names: Sequence[str]) -> bool:
+        """False means that the store failed. What is left goes when its hour has passed."""
+        for first in range(0, len(names), _DELETES_AT_ONCE):
+            if time.monotonic() < self._resting_until:
+                return False
+            try:
+                async with asyncio.timeout(_READ_TIMEOUT), asyncio.TaskGroup() as group:
+                    for name in names[first : first + _DELETES_AT_ONCE]:
+                        group.create_task(self._delete(name))
+            except Exception:
+                logger.warning("The object store failed to delete; the reaper will try again.")
+                return False
+        return True
+
+    async def reap(self) -> int:
+        """Delete a batch of the objects whose hour has passed, and say how many."""
+        async with asyncio.timeout(_READ_TIMEOUT):
+            names = await self._expired()
+        return len(names) if await self.delete(names) else 0
+
+    async def _expired(self) -> list[str]:
+        listing = await self._store.list_with_delimiter_async(_FOLDER)
+        for folder in listing["common_prefixes"]:
+            hour = folder.rpartition("/")[2]
+            if hour.isdecimal() and int(hour) * 3600 <= self._clock.now():
+                async for batch in self._store.list(folder, chunk_size=500):
+                    if own := [o["path"] for o in batch if _OWN_NAME.fullmatch(o["path"])]:
+                        return own
+        return []
+
+    async def _delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            await self._store.delete_async(name)

@@ -1,0 +1,111 @@
+"""What an operation's owner can do: look at it, cancel it, and download its files."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from surefoot.core.errors import ApiError, Outage
+from surefoot.db.connection import ManagedConnection
+from surefoot.db.faults import explain
+from surefoot.db.unit import Unit
+from surefoot.operations import signals
+from surefoot.operations import table as operations
+from surefoot.operations.files import open_chunk
+from surefoot.operations.sealing import Seal, Starter
+from surefoot.operations.states import OperationReport, OperationStatus
+from surefoot.operations.table import Stored
+
+if TYPE_CHECKING:
+    from surefoot.runtime import Runtime
+
+T = TypeVar("T")
+
+
+class Download(NamedTuple):
+    media_type: str
+    size: int
+    content: AsyncIterator[bytes]
+
+
+class OperationReader:
+    """To anyone but its owner, an operation does not exist."""
+
+    def __init__(self, runtime: "Runtime", asker: Starter, id: str) -> None:
+        self._runtime, self._id = runtime, id
+        self._owner = asker.owner(runtime.keyring)
+        self._url = asker.status_url(id)
+        self._seal = Seal(runtime.keyring, id)
+
+    async def report(self) -> OperationReport:
+        stored = await self._find()
+        status = OperationStatus(stored.status)
+        facts = self._outcome(stored)
+        if status is OperationStatus.RUNNING:
+            _, done, total = await self._runtime.side_lane.transact(signals.read, self._id)
+            facts = {} if done is None else {"progress": {"done": done, "total": total}}
+        elif status.is_final and stored.items is not None:
+            facts |= await self._batch_outcome(status, stored.items, facts.get("error"))
+        facts |= {"operation_id": self._id, "status_url": self._url, "status": status}
+        return OperationReport.model_validate(facts)
+
+    async def cancel(self) -> None:
+        runtime = self._runtime
+        if OperationStatus((await self._find()).status).is_final:
+            return
+        # Asked on the side first, as on SQLite the operation itself may be holding the writer.
+        await runtime.side_lane.transact(signals.ask_to_cancel, self._id)
+        outcome = self._seal.close_error(runtime.errors.resolve(ApiError("OPERATION_CANCELLED")))
+
+        def end(connection: ManagedConnection) -> str | None:
+            connection.state.patience = 1
+            return operations.cancel(connection, self._id, outcome)
+
+        try:
+            if name := await runtime.queue_lane.transact(end):
+                runtime.telemetry.count("operations.finished", operation=name, status="CANCELLED")
+        except Exception as error:
+            # The request stands, and whoever runs the operation acts on it.
+            if not isinstance(explain(error), Outage):
+                raise
+
+    async def download(self, name: str) -> Download:
+        if (file := self._outcome(await self._find()).get("files", {}).get(name)) is None:
+            raise ApiError("RESOURCE_NOT_FOUND", "The operation has no such file.")
+
+        async def content() -> AsyncIterator[bytes]:
+            # A query for each chunk, so that a slow client holds no connection.
+            for number in file["chunks"]:
+                (sealed,) = await self._read(operations.parts, number, number + 1)
+                yield open_chunk(self._seal, number, sealed)
+
+        return Download(file["media_type"], file["size"], content())
+
+    async def _batch_outcome(self, status: OperationStatus, items: int, error: Any) -> Any:
+        """Items that were never reached share the error that ended the operation."""
+        stored = await self._read(operations.parts, 0, items)
+        results = [self._seal.open_json(*part) for part in enumerate(stored)]
+        results += [
+            {"index": index, "success": False, "error": error}
+            for index in range(len(stored), items)
+        ]
+        facts: dict[str, Any] = {"result": {"results": results}}
+        failed = sum(not result["success"] for result in results)
+        if failed and status is OperationStatus.FAILED:
+            details = {"succeeded": items - failed, "failed": failed}
+            partial = ApiError("BATCH_PARTIAL_FAILURE", details=details)
+            facts["error"] = self._runtime.errors.resolve(partial).members()
+        return facts
+
+    def _outcome(self, stored: Stored) -> dict[str, Any]:
+        return self._seal.open_json("outcome", stored.outcome) if stored.outcome else {}
+
+    async def _find(self) -> Stored:
+        if (stored := await self._read(operations.find, self._owner)) is None:
+            raise ApiError("RESOURCE_NOT_FOUND", "There is no such operation.")
+        return stored
+
+    async def _read(self, query: Callable[..., T], *args: Any) -> T:
+        unit = Unit(self._runtime.lane)
+        try:
+            return await unit.transact(query, self._id, *args)
+        finally:
+            await unit.close()

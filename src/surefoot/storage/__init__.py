@@ -1,1 +1,0 @@
-"""Engines, transactions, tables, counters and objects."""

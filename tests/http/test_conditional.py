@@ -6,7 +6,11 @@ from typing import Annotated
 import anyio.to_thread
 import pytest
 from fastapi import APIRouter, Depends, FastAPI, Response
-from sqlalchemy import update
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from sqlalchemy import JSON, update
+from sqlalchemy.ext.mutable import MutableList
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from surefoot import ApiError, ConfigurationError, IfMatch, policy
 from tests.http.shop import ANA, AUTHENTICATED, Note, Text, VersionedNote, add, refusal, texts
@@ -105,7 +109,7 @@ def test_a_version_tells_apart_states_whose_bodies_are_equal(make_notes):
 
 
 @both_tables
-@pytest.mark.parametrize("spelling", ["{}", "W/{}", '"x" ,{}, W/"y"', "*"])
+@pytest.mark.parametrize("spelling", ["{}", "W/{}", '"x" ,{}, W/"y"', "*", "{}-gzip"])
 def test_a_matching_if_match_writes_and_gives_the_next_tag(make_notes, table, spelling):
     notes = make_notes(table)
     response = notes.send("new", spelling.format(notes.tag()))
@@ -196,6 +200,78 @@ def test_a_plain_value_is_compared_by_its_hash(app, client):
     assert client.put("/setting?colour=blue", headers=headers).status_code == 200
     assert refusal(client.put("/setting?colour=green", headers=headers)) == FAILED
     assert value == {"colour": "blue"}
+
+
+@both_tables
+@pytest.mark.parametrize("coding", ["-gzip", "-br", "-zstd", "--gzip"])
+def test_a_tag_that_a_compressing_proxy_changed_still_matches(make_notes, table, coding):
+    notes = make_notes(table)
+    tag = f'{notes.tag()[:-1]}{coding}"'
+    assert notes.client.get("/notes/1", headers={"If-None-Match": tag}).status_code == 304
+    assert notes.send("new", tag).status_code == 200
+    assert refusal(notes.send("lost", tag)) == FAILED
+    assert notes.texts() == ["new", "other"]
+
+
+class Rate(BaseModel):
+    rate: float
+
+
+class Spaced(JSONResponse):
+    def render(self, content):
+        return super().render(content).replace(b":", b": ")
+
+
+@pytest.mark.parametrize("rate", [0.00001, 1e-7, 1e22])
+@pytest.mark.parametrize("how", ["model", "built", "class", "own class"])
+def test_a_tag_matches_whichever_encoder_the_read_used(app, client, rate, how):
+    value = {"rate": rate}
+    classes = {"class": {"response_class": JSONResponse}, "own class": {"response_class": Spaced}}
+
+    @app.get("/rate", response_model=Rate, **classes.get(how, {}))
+    def read():
+        return JSONResponse(value) if how == "built" else value
+
+    @app.put("/rate")
+    def write(if_match: IfMatch):
+        if_match.check(value)
+        value["rate"] *= 2
+
+    headers = {"If-Match": client.get("/rate").headers["etag"]}
+    assert client.put("/rate", headers=headers).status_code == 200
+    assert refusal(client.put("/rate", headers=headers)) == FAILED
+    assert value == {"rate": rate * 2}
+
+
+def test_changing_a_list_in_place_is_not_taken_for_another_writer(app, surefoot, client):
+    class Base(DeclarativeBase):
+        pass
+
+    class Basket(Base):
+        __tablename__ = "baskets"
+        id: Mapped[int] = mapped_column(primary_key=True)
+        fruit: Mapped[list] = mapped_column(MutableList.as_mutable(JSON))
+
+    class Shown(BaseModel):
+        fruit: list[str]
+
+    Base.metadata.create_all(surefoot.engine)
+    add(surefoot, Basket(id=1, fruit=["fig"]))
+    Session = Annotated[object, Depends(surefoot.sync_session)]
+
+    @app.get("/basket", response_model=Shown)
+    def read(session: Session):
+        return session.get(Basket, 1)
+
+    @app.put("/basket")
+    def write(if_match: IfMatch, session: Session):
+        if_match.check(basket := session.get(Basket, 1))
+        basket.fruit.append("plum")
+        session.commit()
+
+    headers = {"If-Match": client.get("/basket").headers["etag"]}
+    assert client.put("/basket", headers=headers).status_code == 200
+    assert client.get("/basket").json()["data"] == {"fruit": ["fig", "plum"]}
 
 
 def test_a_handlers_own_tag_is_kept_and_honoured(app, client):

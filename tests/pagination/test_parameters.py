@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from surefoot import Collection, ConfigurationError, Page, PageRequest
+from surefoot.fastapi.pages import UncountedPage
 from tests.pagination.conftest import refusal
 from tests.pagination.library import SORTS, Book, BookOut
 
@@ -83,6 +84,53 @@ def test_a_direction_is_optional_and_of_any_case(shelf, written, meant, first):
 def test_other_parameters_are_ignored(shelf, path):
     noise = "filter=pages>1;--&filter[title]=x&owner=bob&owner=eve&isbn=1"
     assert shelf.get(f"{path}?{noise}").content == shelf.get(path).content
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        *((name, "title") for name in ("Title", "title[ne]", "title[]", "title__in", "title.gt")),
+        *(
+            (name, "addedAt")
+            for name in ("added_at", "added-at", "ADDEDAT", "addedAt>", " addedAt")
+        ),
+    ],
+)
+def test_a_filter_in_another_spelling_is_refused_with_the_right_one(shelf, path, written, meant):
+    assert refusal(shelf.get(path, params={written: "x"})) == (meant, "FILTER_MISSPELLED")
+
+
+def test_a_handlers_own_parameter_may_look_like_a_filter(shelf):
+    titled = Collection(BookOut, filter=["title"])
+
+    @shelf.app.get("/v1/lookalikes")
+    def lookalikes(paging: Annotated[object, Depends(titled.by_page)], title__in: str):
+        return paging.page([], total=len(title__in))
+
+    assert shelf.page("/v1/lookalikes", title__in="abc")["meta"]["page"]["total"] == 3
+
+
+@pytest.mark.parametrize("query", [sa.select(Book), sa.select(Book).outerjoin(Book.reviews)])
+def test_an_uncounted_page_counts_nothing_and_says_whether_more_follow(library, query):
+    library.add([{"title": title} for title in "abcd"])
+    titled = Collection(BookOut, sort=["title"], default_sort="title")
+
+    @library.app.get("/v1/quick")
+    async def quick(
+        session: Annotated[object, Depends(library.surefoot.session)],
+        paging: Annotated[PageRequest[BookOut], Depends(titled.by_page)],
+    ) -> UncountedPage[BookOut]:
+        return await paging.fetch_uncounted(session, query)
+
+    with library.statements() as seen:
+        pages = [library.page("/v1/quick", size=2, page=number) for number in range(3)]
+    assert seen and not any("count(" in statement.lower() for statement, _ in seen)
+    assert ["".join(book["title"] for book in page["data"]) for page in pages] == ["ab", "cd", ""]
+    assert [page["meta"]["page"]["hasNext"] for page in pages] == [True, False, False]
+    schemas = library.get("/openapi.json").json()["components"]["schemas"]
+    assert schemas["UncountedInfo"]["required"] == list(pages[0]["meta"]["page"])
+    assert "total" in schemas["PageInfo"]["required"]
 
 
 PIECES = st.sampled_from([*SORTS, ",", "asc", "DESC", " ", "-", ":", "\0"]) | st.text(max_size=3)

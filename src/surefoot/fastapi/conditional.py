@@ -1,10 +1,14 @@
 """Conditional requests: a write's preconditions are checked by its handler, a read's after it."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
 from typing import TYPE_CHECKING, Annotated, Any
 
 from fastapi import Depends, Request
 from fastapi.encoders import jsonable_encoder
-from sqlalchemy import event, inspect, select
+from pydantic_core import to_json
+from sqlalchemy import Column, event, inspect, select
 from sqlalchemy.orm import InstanceState, Session
 from starlette.responses import JSONResponse
 
@@ -13,6 +17,7 @@ from surefoot.core.logs import logger
 from surefoot.http.answers import Answer, envelop
 from surefoot.http.etags import Tags, hash_body, version_in, version_key, version_of
 from surefoot.http.request import RequestInfo, exchange_of
+from surefoot.http.sets import with_sorted_sets
 
 if TYPE_CHECKING:
     from surefoot.fastapi.routes import ApiPlan
@@ -49,12 +54,12 @@ class Precondition:
         is_row = isinstance(state, InstanceState)
         version = version_of(resource) if is_row else None
 
-        def current_hash() -> str:
-            return hash_body(self._represent(resource))
+        def current_hashes() -> Iterator[str]:
+            return _hashes(resource, self._read_route())
 
-        if unwanted is not None and unwanted.match(version, current_hash):
+        if unwanted is not None and unwanted.match(version, current_hashes):
             raise ApiError("PRECONDITION_FAILED", "The resource matches If-None-Match.")
-        if required is not None and not required.match(version, current_hash):
+        if required is not None and not required.match(version, current_hashes):
             raise ApiError("PRECONDITION_FAILED")
         if is_row and required is not None and not required.is_wildcard:
             _hold_until_commit(state)
@@ -65,18 +70,34 @@ class Precondition:
             logger.error("The handler takes IfMatch but did not call check() before it finished.")
             raise ApiError("INTERNAL_ERROR")
 
-    def _represent(self, resource: Any) -> bytes:
-        """The body that a GET of this URL would have."""
+    def _read_route(self) -> Any:
         exchange = self._exchange
         assert exchange.plan is not None
-        route = exchange.site.read_route(exchange.scope) or exchange.plan.route
-        if (field := route.response_field) is None:
-            return envelop(bytes(JSONResponse(jsonable_encoder(resource)).body))
+        return exchange.site.read_route(exchange.scope) or exchange.plan.route
+
+
+def _hashes(resource: Any, route: Any) -> Iterator[str]:
+    """The hash of each body that `route` may have given for the resource.
+
+    Encoders spell one number differently, and a handler may pick any of them.
+    """
+    if (field := route.response_field) is None:
+        content = jsonable_encoder(resource)
+    else:
         value, errors = field.validate(resource, {}, loc=("response",))
         if errors:
             raise TypeError("check() needs a versioned row, or what the GET handler returns.")
         options = {name: getattr(route, f"response_model_{name}") for name in _DUMP_OPTIONS}
-        return envelop(field.serialize_json(value, **options))
+        content = field.serialize(value, **options)
+    bodies = [to_json(content, inf_nan_mode="null")]
+    for encoder in (JSONResponse, route.response_class):
+        if isinstance(encoder, type) and issubclass(encoder, JSONResponse):
+            # Raised for a NaN, which this encoder then cannot have sent.
+            with suppress(ValueError):
+                bodies.append(bytes(encoder(content).body))
+    for body in map(envelop, bodies):
+        yield hash_body(body)
+        yield hash_body(with_sorted_sets(body, route.response_model))
 
 
 async def read_if_match(request: Request) -> Precondition:
@@ -113,9 +134,9 @@ def answer_read(visit: RequestInfo, answer: Answer) -> Answer:
     if not is_conditional or not (etag := answer.header(b"etag")):
         return answer
     required, unwanted = _conditions(visit)
-    tag = "".join(Tags(etag.decode("latin-1")).values)
+    tag = next(iter(Tags(etag.decode("latin-1")).values), "")
     digest, version = version_in(tag)
-    if required and not (required.lists(tag) or required.match(version, lambda: digest)):
+    if required and not (required.lists(tag) or required.match(version, lambda: [digest])):
         raise ApiError("PRECONDITION_FAILED")
     if unwanted is not None and unwanted.lists(tag):
         return Answer(304, [header for header in answer.headers if header[0] in _KEPT_IN_304])
@@ -144,16 +165,23 @@ def _lock_before_writing(session: Session, state: InstanceState[Any]) -> None:
     mapper, loaded = state.mapper, {}
     for attribute in mapper.column_attrs:
         history = state.attrs[attribute.key].history
-        if as_read := history.deleted or history.unchanged:
-            loaded[attribute.class_attribute] = as_read[0]
+        as_read = history.deleted or history.unchanged
+        if as_read and isinstance(attribute.expression, Column):
+            # A copy, as the handler may change a list or a dict in place.
+            loaded[attribute.class_attribute] = deepcopy(as_read[0])
     key = zip(mapper.primary_key, state.identity or (), strict=True)
     pending = [select(*loaded).where(*(column == value for column, value in key))]
 
     def compare(*_: Any) -> None:
         if pending:
             current = session.connection().execute(pending.pop().with_for_update()).one_or_none()
-            if current is None or list(current) != list(loaded.values()):
+            if current is None or not all(map(_is_same, current, loaded.values())):
                 raise ApiError("PRECONDITION_FAILED")
 
     for moment in ("before_flush", "before_commit", "do_orm_execute"):
         event.listen(session, moment, compare)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    # NaN equals nothing, not even itself.
+    return bool(one == other or (one != one and other != other))

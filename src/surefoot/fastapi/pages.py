@@ -4,15 +4,15 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, overload
 
-from pydantic import BaseModel
-from sqlalchemy import Select
+from pydantic import BaseModel, Field
+from sqlalchemy import SelectBase
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from surefoot.http.answers import WithMeta
 from surefoot.pagination.cursors import Tokens
 from surefoot.pagination.fields import Order
-from surefoot.pagination.reading import Walk, read_numbered
+from surefoot.pagination.reading import Walk, read_numbered, read_uncounted
 from surefoot.pagination.sessions import run_in
 from surefoot.pagination.sources import Source, Sources
 
@@ -36,6 +36,24 @@ class Page(WithMeta, Generic[Item]):
 
     data: list[Item]
     meta: PageMeta
+
+
+class UncountedInfo(BaseModel):
+    number: int
+    size: int
+    has_next: bool = Field(alias="hasNext")
+    sort: list[str]
+
+
+class UncountedMeta(BaseModel):
+    page: UncountedInfo
+
+
+class UncountedPage(WithMeta, Generic[Item]):
+    """One page, by number, without a total. `meta.page.hasNext` is false on the last."""
+
+    data: list[Item]
+    meta: UncountedMeta
 
 
 class CursorInfo(BaseModel):
@@ -62,23 +80,23 @@ class _Request(Generic[Result]):
     # By the fields' names in Python. Only those that the client sent.
     filters: Mapping[str, Any]
     _sources: Sources = field(repr=False)
-    _answer: Callable[[Iterable[Any], dict[str, Any]], Result] = field(repr=False)
+    _answer: Callable[[Any, Iterable[Any], dict[str, Any]], Any] = field(repr=False)
 
     @overload
-    def fetch(
-        self, session: AsyncSession, query: Select[*tuple[Any, ...]]
-    ) -> Awaitable[Result]: ...
+    def fetch(self, session: AsyncSession, query: SelectBase) -> Awaitable[Result]: ...
     @overload
-    def fetch(self, session: Session, query: Select[*tuple[Any, ...]]) -> Result: ...
-    def fetch(self, session: Session | AsyncSession, query: Select[*tuple[Any, ...]]) -> Any:
+    def fetch(self, session: Session, query: SelectBase) -> Result: ...
+    def fetch(self, session: Session | AsyncSession, query: SelectBase) -> Any:
         """Filter, sort and page `query`. With an async session, await the result."""
         return run_in(session, self._read, self._sources.of(query, self.sort, self.filters))
 
     def _read(self, session: Session, source: Source) -> Result:
         raise NotImplementedError
 
-    def _info(self, **facts: Any) -> dict[str, Any]:
-        return {"size": self.size, "sort": self._sources.fields.spell(self.sort), **facts}
+    def _page(self, kind: Any, items: Iterable[Any], key: str, **facts: Any) -> Any:
+        fields = self._sources.fields
+        meta = {key: {"size": self.size, "sort": fields.spell(self.sort), **facts}}
+        return self._answer(kind[fields.model], items, meta)
 
 
 @dataclass
@@ -93,7 +111,23 @@ class PageRequest(_Request[Page[Item]], Generic[Item]):
 
     def page(self, items: Iterable[Any], total: int) -> Page[Item]:
         """The answer for `items` that the handler has filtered, sorted and cut out itself."""
-        return self._answer(items, {"page": self._info(number=self.number, total=total)})
+        page: Page[Item] = self._page(Page, items, "page", number=self.number, total=total)
+        return page
+
+    @overload
+    def fetch_uncounted(
+        self, session: AsyncSession, query: SelectBase
+    ) -> Awaitable[UncountedPage[Item]]: ...
+    @overload
+    def fetch_uncounted(self, session: Session, query: SelectBase) -> UncountedPage[Item]: ...
+    def fetch_uncounted(self, session: Session | AsyncSession, query: SelectBase) -> Any:
+        """Like `fetch`, but counts nothing: the page only says whether another follows."""
+        source = self._sources.of(query, self.sort, self.filters)
+        return run_in(session, self._read_uncounted, source)
+
+    def _read_uncounted(self, session: Session, source: Source) -> Any:
+        items, has_next = read_uncounted(session, source, self.offset, self.size)
+        return self._page(UncountedPage, items, "page", number=self.number, has_next=has_next)
 
     def _read(self, session: Session, source: Source) -> Page[Item]:
         return self.page(*read_numbered(session, source, self.offset, self.size))
@@ -106,6 +140,6 @@ class CursorRequest(_Request[CursorPage[Item]], Generic[Item]):
     _tokens: Tokens = field(repr=False)
     _bookmark: Any = field(repr=False)
 
-    def _read(self, session: Session, source: Source) -> CursorPage[Item]:
+    def _read(self, session: Session, source: Source) -> Any:
         items, following = Walk(session, source, self._tokens).read(self._bookmark, self.size)
-        return self._answer(items, {"cursor": self._info(next=following)})
+        return self._page(CursorPage, items, "cursor", next=following)

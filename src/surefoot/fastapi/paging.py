@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from surefoot.core.errors import invalid, violation
 from surefoot.fastapi import compat
-from surefoot.fastapi.pages import CursorPage, CursorRequest, Page, PageRequest
+from surefoot.fastapi.pages import CursorRequest, PageRequest
 from surefoot.http.request import exchange_of
 from surefoot.http.transport import MAX_URL_SIZE
 from surefoot.pagination.bounds import DEEP_PAGE, DEFAULT_SIZE, PageNumber, PageSize
@@ -47,7 +47,6 @@ class Collection(Generic[Item]):
     ) -> None:
         self._fields = fields = Fields(model, sort, filter, default_sort)
         self._sources = Sources(fields)
-        self._page, self._cursor_page = Page[model], CursorPage[model]  # type: ignore[valid-type]
         self._aliases = {field.alias for field in fields.filters.values()}
         page = _query("page", PageNumber, 0, "The number of the page, from 0.")
         cursor = _query("cursor", str, "", "`meta.cursor.next` of the page before, if any.")
@@ -89,6 +88,10 @@ class Collection(Generic[Item]):
             if name in single and len(query.getlist(name)) > 1:
                 message = f"{name} must be given at most once"
                 raise invalid([violation("query", name, "PARAMETER_REPEATED", message)])
+            # Ignoring it would answer with every row.
+            if (meant := self._fields.misspelled(name)) and not _is_read(request, name):
+                message = f"write this filter as {meant}=value; it matches one value exactly"
+                raise invalid([violation("query", meant, "FILTER_MISSPELLED", message)])
 
     def _read_page(self, request: Request, response: Response, number: int, *asked: Any) -> Any:
         if number > DEEP_PAGE:
@@ -96,8 +99,7 @@ class Collection(Generic[Item]):
             if url := _cursor_url(request):
                 response.headers.append("Link", f'<{url}>; rel="successor-version"')
         size, sort, filters, sources = asked
-        answer = partial(_answer, self._page, request)
-        return PageRequest(size, sort, filters, sources, answer, number)
+        return PageRequest(size, sort, filters, sources, partial(_answer, request), number)
 
     def _read_cursor(self, request: Request, _response: Response, cursor: str, *asked: Any) -> Any:
         size, sort, filters, sources = asked
@@ -105,15 +107,21 @@ class Collection(Generic[Item]):
         keyring, caller = exchange.runtime.keyring, exchange.caller
         # The handler's own parameters may narrow the select, as a filter does.
         own = [pair for pair in _declared(request) if pair[0] not in RESERVED | self._aliases]
-        walk = (sort, filters, sorted(own, key=lambda pair: pair[0]))
+        # Not all bytes are text, which JSON needs.
+        as_text = {
+            n: v.decode(errors="backslashreplace")
+            for n, v in filters.items()
+            if isinstance(v, bytes)
+        }
+        bound_to = (sort, filters | as_text, sorted(own, key=lambda pair: pair[0]))
         key = keyring.digest(
             "cursor",
             request.scope["path"],
             *((caller.tenant or "", exchange.realm, caller.kind, caller.id) if caller else ()),
-            to_json(walk, fallback=str),
+            to_json(bound_to, fallback=str),
         )
         tokens = Tokens(key, exchange.runtime.clock, _room_for_cursor(request, cursor))
-        answer = partial(_answer, self._cursor_page, request)
+        answer = partial(_answer, request)
         bookmark = tokens.read(cursor) if cursor else None
         return CursorRequest(size, sort, filters, sources, answer, tokens, bookmark)
 
@@ -132,7 +140,7 @@ def _sort_parameter(fields: Fields) -> Parameter:
     return _query("sort", list[str], default, description, json_schema_extra=schema)
 
 
-def _answer(page: type[BaseModel], request: Request, items: Any, meta: dict[str, Any]) -> Any:
+def _answer(request: Request, page: type[BaseModel], items: Any, meta: dict[str, Any]) -> Any:
     exchange = exchange_of(request.scope)
     if exchange.plan is not None and exchange.plan.route.response_model in (None, Any):
         exchange.has_meta = True
@@ -146,6 +154,14 @@ def _declared(request: Request) -> list[tuple[str, str]]:
     nodes = plan.wiring.outside_authentication
     names = {name for node in nodes for name in compat.query_names(node)}
     return [pair for pair in request.query_params.multi_items() if pair[0] in names]
+
+
+def _is_read(request: Request, name: str) -> bool:
+    """Whether the route or its authentication declares this query parameter."""
+    plan = exchange_of(request.scope).plan
+    assert plan is not None and plan.wiring is not None
+    nodes = compat.walk(plan.wiring.outside_authentication[:1])
+    return any(name in compat.query_names(node) for node in nodes)
 
 
 def _room_for_cursor(request: Request, cursor: str) -> int:

@@ -3,14 +3,18 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import inspect
 from sqlalchemy.orm import InstanceState
 
+from surefoot.http.sets import with_sorted_sets
+
 _HASH_LENGTH = 24
 _TAG = re.compile(r'(?:[Ww]/)?(?:"([^"]*)"|([^\s,"]+))')
+# What Apache, Caddy and Jetty add to the tag of a response that they compress.
+_CODING = re.compile(r"--?(?:gzip|br|zstd|deflate)$")
 
 
 class Version(NamedTuple):
@@ -24,12 +28,12 @@ def hash_body(body: bytes) -> str:
     return hashlib.sha256(body).hexdigest()[:_HASH_LENGTH]
 
 
-def make_tag(body: bytes, rows: Sequence[Any]) -> bytes:
-    """`rows` are the versioned rows that the request has loaded or inserted."""
+def make_tag(body: bytes, rows: Sequence[Any], model: Any = None) -> bytes:
+    """`rows` are the versioned rows that the request has seen; `model` is the response model."""
     shown = _shown_in(body, rows) if rows and body.startswith(b'{"success":true,"data":{') else None
     version = version_of(shown) if shown is not None else None
     suffix = f".{version.row}.{version.number}" if version else ""
-    return f'"{hash_body(body)}{suffix}"'.encode()
+    return f'"{hash_body(with_sorted_sets(body, model))}{suffix}"'.encode()
 
 
 def version_in(tag: str) -> tuple[str, Version | None]:
@@ -39,26 +43,27 @@ def version_in(tag: str) -> tuple[str, Version | None]:
 
 
 class Tags:
-    """`If-Match` or `If-None-Match`. A weakened or unquoted tag is still that tag."""
+    """`If-Match` or `If-None-Match`. A tag is still itself once a proxy has changed it."""
 
     def __init__(self, header: str) -> None:
         found = _TAG.findall(header)
-        self.values = [quoted or bare for quoted, bare in found]
+        sent = [quoted or bare for quoted, bare in found]
+        self.values = sent + [_CODING.sub("", tag) for tag in sent]
         self.is_wildcard = ("", "*") in found and "*" in map(str.strip, header.split(","))
 
     def lists(self, tag: str) -> bool:
         return self.is_wildcard or tag in self.values
 
-    def match(self, version: Version | None, current_hash: Callable[[], str]) -> bool:
+    def match(self, version: Version | None, current_hashes: Callable[[], Iterable[str]]) -> bool:
         """Compare the version where a tag has one for this row, and the hash otherwise."""
-        hashes = []
+        hashes = set()
         for digest, stated in map(version_in, self.values):
             if version and stated and stated.row == version.row:
                 if stated == version:
                     return True
             elif len(digest) == _HASH_LENGTH:
-                hashes.append(digest)
-        return self.is_wildcard or (bool(hashes) and current_hash() in hashes)
+                hashes.add(digest)
+        return self.is_wildcard or (bool(hashes) and not hashes.isdisjoint(current_hashes()))
 
 
 def version_key(state: InstanceState[Any]) -> str | None:

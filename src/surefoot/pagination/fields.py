@@ -1,5 +1,6 @@
 """What a resource declares, the fields that sort and filter, and how `sort` is read."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -14,6 +15,8 @@ from surefoot.core.errors import ApiError, ConfigurationError, invalid, violatio
 Declared = str | QueryableAttribute[Any] | Label[Any]
 
 RESERVED = frozenset({"page", "size", "sort", "cursor", "order_by", "filter"})
+# A name, and any operator after it: `status[ne]`, `status.ne`, `status__ne`, `status!`.
+_OPERATOR = re.compile(r"__|[^\w\s-]")
 
 
 class Order(NamedTuple):
@@ -45,6 +48,9 @@ class Fields:
         self.sorts = _declare(model, sorts)
         self.filters = _declare(model, filters)
         self._sort_names = {field.alias: name for name, field in self.sorts.items()}
+        self._spellings = {_folded(name): field.alias for name, field in self.filters.items()}
+        self._spellings |= {_folded(alias): alias for alias in self._spellings.values()}
+        self._known = RESERVED | {field.alias for field in self.filters.values()}
         for name, field in self.filters.items():
             if field.alias in RESERVED:
                 raise ConfigurationError(
@@ -73,6 +79,13 @@ class Fields:
             orders[name] = Order(name, direction.lower() == "desc")
         return tuple(orders.values()) or self.default_sort
 
+    def misspelled(self, parameter: str) -> str | None:
+        """The filter that this parameter is another spelling of, if any."""
+        name = _OPERATOR.split(parameter, maxsplit=1)[0]
+        if parameter in self._known or name in RESERVED:
+            return None
+        return self._spellings.get(_folded(parameter)) or self._spellings.get(_folded(name))
+
     def spell(self, sort: Iterable[Order]) -> list[str]:
         return [f"{self.sorts[name].alias},{'desc' if down else 'asc'}" for name, down in sort]
 
@@ -80,6 +93,10 @@ class Fields:
         advice = f"write sort=field,asc or sort=field,desc with {', '.join(self._sort_names)}"
         message = f"{fault}; {advice if self.sorts else 'this collection has one fixed order'}"
         return invalid([violation("query", parameter, code, message)])
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
 
 
 def _listed(given: Any) -> list[Any]:

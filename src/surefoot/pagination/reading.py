@@ -10,7 +10,7 @@ from surefoot.core.errors import ApiError
 from surefoot.pagination import keyset
 from surefoot.pagination.cursors import Tokens, encode, unusable_cursor
 from surefoot.pagination.keyset import Position
-from surefoot.pagination.sources import Source, execute
+from surefoot.pagination.sources import Rows, Source, execute
 
 _MOST_ANCHORS = 32
 
@@ -18,16 +18,21 @@ _MOST_ANCHORS = 32
 def read_numbered(session: Session, source: Source, offset: int, size: int) -> tuple[Any, int]:
     """The items and the total. One statement reads both, so they agree."""
     count = source.count()
-    rows = source.read(
-        session,
-        source.rows.add_columns(count.correlate(None).scalar_subquery())
-        .order_by(*source.ordering.clauses)
-        .limit(size)
-        .offset(literal(offset, BigInteger) if offset else None),
-    )
+    rows = _slice(session, source, offset, size, count.correlate(None).scalar_subquery())
     if rows:
         return source.items(session, rows), rows[0][-1]
     return [], execute(session, count).scalar_one() if offset else 0
+
+
+def read_uncounted(session: Session, source: Source, offset: int, size: int) -> tuple[Any, bool]:
+    """The items, and whether any follow them."""
+    rows = _slice(session, source, offset, size + 1)
+    return source.items(session, rows[:size]), len(rows) > size
+
+
+def _slice(session: Session, source: Source, offset: int, size: int, *columns: Any) -> Rows:
+    statement = source.rows.add_columns(*columns).order_by(*source.ordering.clauses).limit(size)
+    return source.read(session, statement.offset(literal(offset, BigInteger) if offset else None))
 
 
 class Walk:

@@ -64,7 +64,7 @@ class Sources:
         self.entity_ordering = lru_cache(256)(self._entity_ordering)
         self.plain_columns = lru_cache(16)(self._plain_columns)
 
-    def of(self, query: Select[Any], sort: tuple[Order, ...], filters: Mapping[str, Any]) -> Source:
+    def of(self, query: Any, sort: tuple[Order, ...], filters: Mapping[str, Any]) -> Source:
         shapes.check(query)
         query, entity = shapes.unordered(query), shapes.entity_of(query)
         if entity is None or shapes.may_repeat_rows(query):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import surefoot
+import surefoot.client
 import surefoot.testing
 from tests.test_docs import PAGES
 
@@ -15,6 +16,7 @@ PACKAGE = Path(surefoot.__file__).parent
 MEMBERS = {name for name in vars(surefoot.Surefoot) if not name.startswith("_")}
 PUBLIC = {
     *(f"surefoot.{name}" for name in surefoot.__all__),
+    *(f"surefoot.client.{name}" for name in surefoot.client.__all__),
     *(f"surefoot.testing.{name}" for name in surefoot.testing.__all__),
 }
 

@@ -1,0 +1,93 @@
+"""Following a 202 to the result of its operation."""
+
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from surefoot.client.errors import GaveUp, OperationFailed
+from surefoot.client.responses import data_of, retry_after
+
+if TYPE_CHECKING:
+    import httpx
+    import httpx2
+
+DEADLINE = 600.0
+DEFAULT_PAUSE = 1.0
+
+
+def wait_for_result(
+    client: "httpx.Client | httpx2.Client",
+    response: "httpx.Response | httpx2.Response",
+    *,
+    deadline: float = DEADLINE,
+    headers: Mapping[str, str] | None = None,
+) -> Any:
+    """The result of a call that may have answered 202: its operation's, or else its own data.
+
+    Raises `OperationFailed`, `GaveUp` if it still runs after `deadline` seconds, or the
+    `HTTPStatusError` of an answer that is no success. `headers` go with each poll.
+    """
+    poll = _Poll(response, deadline)
+    while poll.url:
+        time.sleep(poll.pause())
+        poll.read(client.get(poll.url, headers=headers, follow_redirects=False))
+    return poll.result
+
+
+async def wait_for_result_async(
+    client: "httpx.AsyncClient | httpx2.AsyncClient",
+    response: "httpx.Response | httpx2.Response",
+    *,
+    deadline: float = DEADLINE,
+    headers: Mapping[str, str] | None = None,
+) -> Any:
+    """`wait_for_result` for an async client."""
+    poll = _Poll(response, deadline)
+    while poll.url:
+        await anyio.sleep(poll.pause())
+        poll.read(await client.get(poll.url, headers=headers, follow_redirects=False))
+    return poll.result
+
+
+class _Poll:
+    """The progress of one wait. `url` is None once there is a `result`."""
+
+    def __init__(self, response: Any, deadline: float) -> None:
+        self._ends_at = time.monotonic() + deadline
+        self._key = response.request.headers.get("Idempotency-Key")
+        self._latest = response.raise_for_status()
+        self.url = _status_url(response) if response.status_code == 202 else None
+        self.result = None if self.url else data_of(response)
+
+    def pause(self) -> float:
+        left = self._ends_at - time.monotonic()
+        if left <= 0:
+            message = f"The operation at {self.url} had not ended by the deadline."
+            raise GaveUp(message, key=self._key, response=self._latest)
+        return min(retry_after(self._latest) or DEFAULT_PAUSE, left)
+
+    def read(self, response: Any) -> None:
+        self._latest = response.raise_for_status()
+        operation = data_of(response)
+        if operation["status"] in ("FAILED", "CANCELLED"):
+            raise OperationFailed(operation)
+        if operation["status"] == "SUCCEEDED":
+            self.url = None
+            self.result = operation.get("result")
+
+
+def _status_url(response: "httpx.Response") -> str:
+    if "Location" not in response.headers:
+        raise ValueError("The 202 has no Location, so there is no operation to follow.")
+    url = response.url.join(response.headers["Location"])
+    # A client sends its credentials to any URL that it is given. For that reason too, a poll
+    # follows no redirect.
+    asked = [*response.history, response][0].url
+    if (url.scheme, url.netloc) != (asked.scheme, asked.netloc):
+        raise ValueError(
+            f"The 202's Location is on another origin, {url.scheme}://{url.netloc.decode()}, "
+            "which must not get this client's credentials."
+        )
+    return str(url)

@@ -1,0 +1,179 @@
+"""The retry rule. It does no I/O, so the sync and the async transport share it."""
+
+import random
+import ssl
+import sys
+import time
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from surefoot.client.errors import GaveUp
+from surefoot.client.responses import Error, error_of, retry_after
+
+if TYPE_CHECKING:
+    from httpx import Request, Response
+
+KEY = "Idempotency-Key"
+# PUT and DELETE routes ignore a key, except those that need one to be repeated safely.
+WRITES = ("POST", "PATCH", "PUT", "DELETE")
+FIRST_PAUSE = 0.2
+LONGEST_PAUSE = 5.0
+# A service does not replay a larger response either.
+LARGEST_BUFFERED = 10 * 2**20
+
+# The request extension that tells our key from the caller's, also after a redirect.
+_OUR_KEY = "surefoot.key"
+_PHASES = ("pool", "connect", "write", "read")
+
+
+class Call:
+    """One request and its tries: what to send, whether to send it again, and after how long."""
+
+    def __init__(self, request: "Request", deadline: float) -> None:
+        self.httpx = _library_of(request)
+        self._request = request
+        self._ends_at = time.monotonic() + deadline
+        self._timeouts = request.extensions.get("timeout", {})
+        self._try_timeouts: dict[str, float | None] = {}
+        self._tries = 0
+        self._backoff = FIRST_PAUSE
+        self._is_repeatable = request.extensions.get("idempotent", True)
+        self._may_have_run = False
+        if self._is_repeatable and request.method in WRITES and KEY not in request.headers:
+            # On the caller's own request, so that a redirect or an auth flow keeps it.
+            request.headers[KEY] = key = str(uuid.uuid4())
+            request.extensions = {**request.extensions, _OUR_KEY: key}
+
+    def next_try(self) -> "Request":
+        """A copy of the request, whose time-outs end by the deadline."""
+        self._tries += 1
+        left = max(self._time_left(), 0.001)
+        self._try_timeouts = {
+            phase: left if (own := self._timeouts.get(phase)) is None else min(own, left)
+            for phase in _PHASES
+        }
+        request = self._request
+        copy: Request = self.httpx.Request(
+            request.method,
+            request.url,
+            headers=request.headers,
+            stream=request.stream,
+            extensions={**request.extensions, "timeout": self._try_timeouts},
+        )
+        copy.read()
+        return copy
+
+    def should_buffer(self, response: "Response") -> bool:
+        """Whether to read the body now, while a break in it can still be retried."""
+        if response.is_stream_consumed:
+            return False
+        if response.is_error:
+            return True
+        if (length := response.headers.get("Content-Length", "")).isdecimal():
+            return int(length) <= LARGEST_BUFFERED
+        media_type: str = response.headers.get("Content-Type", "").partition(";")[0]
+        return media_type.strip().lower().endswith(("/json", "+json"))
+
+    def in_time(self, chunk: bytes) -> bytes:
+        """Pass on a chunk of a body. One that trickles in would never meet a read time-out."""
+        if self._time_left() <= 0:
+            raise self.httpx.ReadTimeout("The response was still arriving at the deadline.")
+        return chunk
+
+    def pause_after_error(self, error: Exception) -> float:
+        """The seconds to wait after a try that got no whole answer. Raises if it was the last."""
+        httpx = self.httpx
+        is_lasting = _is_bad_certificate(error) or isinstance(
+            error, httpx.UnsupportedProtocol | httpx.LocalProtocolError
+        )
+        if is_lasting and not self._may_have_run:
+            raise error
+        unsent = httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout | httpx.ProxyError
+        self._may_have_run |= not isinstance(error, unsent)
+        return self._pause(type(error).__name__)
+
+    def pause_after(self, response: "Response") -> float | None:
+        """The seconds to wait after this answer, or None if it is the caller's to have."""
+        if not response.is_error:
+            # The deadline is for getting an answer: a stream may go on for longer.
+            self._try_timeouts.update({phase: self._timeouts.get(phase) for phase in _PHASES})
+            return None
+        response = self._decoded(response)
+        status, error = response.status_code, error_of(response)
+        outcome = f"{status} {error.code}" if error else str(status)
+        if response.headers.get("Idempotent-Replayed") == "true":
+            return None
+        if _is_temporary(status, error):
+            self._may_have_run |= status != 429
+            return self._pause(outcome, response)
+        is_anonymous = error is not None and error.code == "IDEMPOTENCY_SCOPE_MISSING"
+        # These refusals come before the key is looked up, so they say nothing of an earlier try.
+        if self._may_have_run and self._key and (is_anonymous or status in (401, 403, 429)):
+            raise self._give_up(f"{outcome}, but an earlier try may have taken effect", response)
+        if is_anonymous and self._key and self._key == self._request.extensions.get(_OUR_KEY):
+            del self._request.headers[KEY]
+            self._is_repeatable = False
+            return 0
+        return None
+
+    @property
+    def _key(self) -> str | None:
+        key: str | None = self._request.headers.get(KEY)
+        return key
+
+    def _time_left(self) -> float:
+        return self._ends_at - time.monotonic()
+
+    def _pause(self, outcome: str, response: "Response | None" = None) -> float:
+        if self._may_have_run and not self._is_repeatable:
+            raise self._give_up(f"{outcome}, and it is not safe to send again", response)
+        asked = retry_after(response) if response else 0
+        # The last try needs some time too.
+        spare = self._time_left() - asked - FIRST_PAUSE
+        if spare <= 0:
+            raise self._give_up(f"{outcome}, and the deadline allows no other", response)
+        backoff = random.uniform(self._backoff / 2, self._backoff)
+        self._backoff = min(self._backoff * 2, LONGEST_PAUSE)
+        return asked + min(backoff, spare)
+
+    def _give_up(self, reason: str, response: "Response | None") -> GaveUp:
+        # Without the query, which may hold a secret.
+        message = (
+            f"{self._request.method} {self._request.url.path}: try {self._tries} got {reason}."
+        )
+        if self._key:
+            message += f" Send it again later with the {KEY} {self._key}."
+        return GaveUp(message, key=self._key, response=response)
+
+    def _decoded(self, response: "Response") -> "Response":
+        """A buffered response, read. The caller's stays unread, as httpx expects of a transport."""
+        copy = response
+        if not response.is_stream_consumed:
+            copy = self.httpx.Response(
+                response.status_code, headers=response.headers, stream=response.stream
+            )
+        try:
+            copy.read()
+        except self.httpx.DecodingError:
+            copy = self.httpx.Response(response.status_code, content=b"")
+            copy.headers = response.headers
+        copy.request = self._request
+        return copy
+
+
+def _is_temporary(status: int, error: Error | None) -> bool:
+    if error is None:
+        return status in (408, 429) or (status >= 500 and status not in (501, 505))
+    return error.retryable or error.code == "IDEMPOTENT_IN_FLIGHT"
+
+
+def _is_bad_certificate(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
+def _library_of(request: "Request") -> Any:
+    """httpx or httpx2. Their API is the same, but neither takes the other's objects."""
+    httpx2 = sys.modules.get("httpx2")
+    return httpx2 if httpx2 and isinstance(request, httpx2.Request) else sys.modules["httpx"]

@@ -1,0 +1,130 @@
+"""The httpx transports that carry out the retry rule."""
+
+import math
+import threading
+import time
+from contextlib import aclosing, closing
+from typing import TYPE_CHECKING, Any, Self
+
+import anyio
+
+from surefoot.client.retries import Call
+
+if TYPE_CHECKING:
+    import httpx
+    import httpx2
+
+    # Type checkers then accept a transport wherever either library wants its own base class.
+    _Base = Any
+else:
+    _Base = object
+
+# Longer than a service's lease, so that a call outlasts the death of the process that took it.
+DEADLINE = 60.0
+
+
+class _Wrapper(_Base):  # type: ignore[misc]
+    def __init__(self, transport: Any, deadline: float) -> None:
+        if not (isinstance(deadline, int | float) and 0 < deadline < math.inf):
+            raise ValueError(f"deadline is {deadline!r}; it must be a number of seconds above 0.")
+        self._transport = transport
+        self._deadline = deadline
+        self._lock = threading.Lock()
+
+    def _wrapped(self, default: type) -> Any:
+        # Only a request shows which library's transport is needed.
+        with self._lock:
+            if self._transport is None:
+                self._transport = default()
+            return self._transport
+
+
+class RetryTransport(_Wrapper):
+    """A transport for `httpx.Client` that gives each write a key, and retries under that key.
+
+    It wraps `transport`, by default a plain `HTTPTransport`. A call returns the service's final
+    answer, success or failure, or raises `GaveUp` if there is none within `deadline` seconds.
+    """
+
+    def __init__(
+        self,
+        transport: "httpx.BaseTransport | httpx2.BaseTransport | None" = None,
+        *,
+        deadline: float = DEADLINE,
+    ) -> None:
+        super().__init__(transport, deadline)
+
+    def handle_request(self, request: Any) -> Any:
+        # A generator or a file can be read only once.
+        request.read()
+        call = Call(request, self._deadline)
+        transport = self._wrapped(call.httpx.HTTPTransport)
+        while True:
+            try:
+                response = transport.handle_request(call.next_try())
+                if call.should_buffer(response):
+                    with closing(response.stream) as stream:
+                        chunks = [call.in_time(chunk) for chunk in stream]
+                    response.stream = call.httpx.ByteStream(b"".join(chunks))
+            except call.httpx.TransportError as error:
+                time.sleep(call.pause_after_error(error))
+                continue
+            if (pause := call.pause_after(response)) is None:
+                return response
+            time.sleep(pause)
+
+    def close(self) -> None:
+        if self._transport is not None:
+            self._transport.close()
+
+    def __enter__(self) -> Self:
+        if self._transport is not None:
+            self._transport.__enter__()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._transport is not None:
+            self._transport.__exit__(*exc_info)
+
+
+class AsyncRetryTransport(_Wrapper):
+    """`RetryTransport` for `httpx.AsyncClient`."""
+
+    def __init__(
+        self,
+        transport: "httpx.AsyncBaseTransport | httpx2.AsyncBaseTransport | None" = None,
+        *,
+        deadline: float = DEADLINE,
+    ) -> None:
+        super().__init__(transport, deadline)
+
+    async def handle_async_request(self, request: Any) -> Any:
+        await request.aread()
+        call = Call(request, self._deadline)
+        transport = self._wrapped(call.httpx.AsyncHTTPTransport)
+        while True:
+            try:
+                response = await transport.handle_async_request(call.next_try())
+                if call.should_buffer(response):
+                    async with aclosing(response.stream) as stream:
+                        chunks = [call.in_time(chunk) async for chunk in stream]
+                    response.stream = call.httpx.ByteStream(b"".join(chunks))
+            except call.httpx.TransportError as error:
+                await anyio.sleep(call.pause_after_error(error))
+                continue
+            if (pause := call.pause_after(response)) is None:
+                return response
+            await anyio.sleep(pause)
+
+    async def aclose(self) -> None:
+        if self._transport is not None:
+            await self._transport.aclose()
+
+    async def __aenter__(self) -> Self:
+        if self._transport is not None:
+            await self._transport.__aenter__()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if self._transport is not None:
+            await self._transport.__aexit__(*exc_info)

@@ -5,7 +5,6 @@ from typing import Annotated
 import pytest
 from fastapi import Depends, FastAPI
 from pydantic import (
-    MISSING,
     AfterValidator,
     AliasChoices,
     BaseModel,
@@ -16,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 from pydantic.alias_generators import to_camel
+from pydantic_core import MISSING
 from sqlmodel import Field as Column
 from sqlmodel import SQLModel
 

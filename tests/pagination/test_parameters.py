@@ -202,6 +202,7 @@ def test_openapi_lists_the_parameters(shelf):
         ({"sort": ["colour"]}, "has no field colour"),
         ({"sort": ["title"], "default_sort": "pages"}, "default_sort"),
         ({"sort": [sa.func.lower(Book.title)]}, "label"),
+        ({"filter": [Book.notes.cast(sa.ARRAY(sa.Text)).label("all")]}, "a list or an object"),
         ({"filter": [Book.pages.label("size")]}, "cannot be called size"),
         ({"filter": [sa.func.soundex(Book.title).label("sound")]}, "has no type"),
     ],

@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 import sqlmodel
 from pydantic import BaseModel, Field, model_validator
-from sqlalchemy.dialects.postgresql import distinct_on
+from sqlalchemy.dialects import postgresql
 from sqlalchemy.orm import (
     DeclarativeBase,
     Mapped,
@@ -12,7 +12,9 @@ from sqlalchemy.orm import (
     contains_eager,
     joinedload,
     mapped_column,
+    query_expression,
     selectinload,
+    with_expression,
     with_loader_criteria,
 )
 
@@ -69,6 +71,17 @@ SHAPES = {
     ),
     "alias": (sa.select(OTHER).where(OTHER.title > "a"), "bcd"),
     "columns": (sa.select(Book.id, Book.title).join(Review), "abc"),
+    "json columns": (sa.select(Book.id, Book.title, Book.notes).join(Review), "abc"),
+    "untyped columns": (
+        sa.select(Book.id, Book.title, sa.literal_column("notes")).join(Review),
+        "abc",
+    ),
+    "entity and column": (sa.select(Book, sa.literal(1)).join(Review), "abc"),
+    "text": (sa.select(Book).where(sa.text("title > 'a'")), "bcd"),
+    "criteria, then columns": (
+        sa.select(Book).options(NOT_B).with_only_columns(Book.id, Book.title).join(Review),
+        "ac",
+    ),
     "table": (sa.select(Book.__table__), "abcd"),
     "criteria": (sa.select(Book).options(NOT_B), "acd"),
     "criteria and join": (sa.select(Book).join(Review).options(NOT_B), "ac"),
@@ -109,6 +122,105 @@ def test_criteria_that_the_session_adds_hide_rows_from_the_total_too(reviewed, q
 def test_no_limit_cuts_a_resources_children_short(reviewed, query):
     reviewed.expose(Collection(Reviewed, sort=["title"], default_sort="title"), query)
     assert [len(book["reviews"]) for book in listed(reviewed)] == [3, 1, 2, 0]
+
+
+@pytest.mark.parametrize("loader", [selectinload, joinedload])
+def test_an_entity_beside_a_column_keeps_its_children(reviewed, loader):
+    class Counted(Titled):
+        reviews: list[Stars] = []
+        given: int
+        place: int
+
+    given = sa.func.count(Review.id).label("given")
+    place = sa.func.rank().over(order_by=Book.title).label("place")
+    query = sa.select(Book, given, place).outerjoin(Review).group_by(Book.id)
+    reviewed.expose(Collection(Counted, sort=["given"]), query.options(loader(Book.reviews)))
+    books = listed(reviewed, sort="given")
+    assert [(len(b["reviews"]), b["given"], b["place"]) for b in books] == [
+        *((0, 0, 4), (1, 1, 2), (2, 2, 3), (3, 3, 1))
+    ]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        sa.select(Book).where(Book.title > "").where(Book.lent.is_(False)).order_by(Book.title),
+        sa.select(Book).where(sa.text("1 = 1"), Book.reviews.any()).options(NOT_B),
+        sa.select(OTHER).filter_by(lent=False),
+        sa.select(Book).select_from(Book).where(Book.title > ""),
+        sa.select(Book.id, Book.title).where(Book.title > ""),
+        sa.select(Book.__table__).where(Book.__table__.c.title > ""),
+    ],
+)
+def test_a_select_of_one_table_is_not_made_distinct(reviewed, query):
+    reviewed.expose(Collection(Titled), query)
+    with reviewed.statements() as seen:
+        assert reviewed.page("/v1/things")["data"]
+    ((statement, _),) = seen
+    assert "DISTINCT" not in statement and "row_number" not in statement
+
+
+@pytest.mark.parametrize("kind", ["bound", "written", "stored"])
+@pytest.mark.parametrize("wrap", [lambda union: union, lambda union: sa.select(union.subquery())])
+def test_a_union_of_tables_whose_ids_overlap_lists_every_row(library, kind, wrap):
+    class Pet(Titled):
+        id: int
+        kind: str
+
+    metadata, selects = sa.MetaData(), []
+    for name in ("cat", "dog"):
+        columns = sa.Column("title", sa.Text), sa.Column("kind", sa.String, default=name)
+        table = sa.Table(name, metadata, sa.Column("id", sa.Integer, primary_key=True), *columns)
+        table.create(library.surefoot.engine)
+        library.execute(table.insert(), [{"id": n, "title": "Rex"} for n in (1, 2, 3)])
+        kinds = {"bound": sa.literal(name), "written": sa.literal_column(f"'{name}'")}
+        selects.append(
+            sa.select(table.c.id, table.c.title, kinds.get(kind, table.c.kind).label("kind"))
+        )
+    pets = Collection(Pet, sort=["id", "title", "kind"], filter=["kind"])
+    library.expose(pets, wrap(sa.union_all(*selects)))
+
+    def found(**query):
+        return " ".join(f"{pet['kind'][0]}{pet['id']}" for pet in listed(library, **query))
+
+    assert found() == found(sort="title") == "c1 d1 c2 d2 c3 d3"
+    assert found(sort="id,desc") == "d3 c3 d2 c2 d1 c1"
+    assert found(sort=["id", "kind,desc"]) == "d1 c1 d2 c2 d3 c3"
+    assert found(kind="dog") == "d1 d2 d3"
+    assert len(library.walk("/v1/things", size=1)) == 6
+
+
+def test_an_attribute_that_with_expression_fills_is_declared_by_its_expression(library):
+    class Base(DeclarativeBase):
+        pass
+
+    class Word(Base):
+        __tablename__ = "words"
+        id: Mapped[int] = mapped_column(primary_key=True)
+        title: Mapped[str]
+        length: Mapped[int] = query_expression()
+
+    class Measured(Titled):
+        length: int
+
+    Base.metadata.create_all(library.surefoot.engine)
+    library.add([{"title": title} for title in ("aa", "bbb", "c")], Word)
+    length = sa.func.length(Word.title)
+    query = sa.select(Word).options(with_expression(Word.length, length))
+    library.expose(Collection(Measured, sort=[length.label("length")]), query)
+    assert [word["length"] for word in listed(library, sort="length")] == [1, 2, 3]
+
+    with pytest.raises(ConfigurationError, match="length is filled by with_expression"):
+        Collection(Measured, filter=[Word.length])
+    library.expose(Collection(Measured, sort=["length"]), query, path="/v1/words")
+    with pytest.raises(ConfigurationError, match="length is filled by with_expression"):
+        library.get("/v1/words")
+
+
+def test_an_outer_joined_entity_that_is_absent_drops_no_row(reviewed):
+    query = sa.select(Book, Review).outerjoin(Review).options(selectinload(Book.reviews))
+    reviewed.expose(Collection(Reviewed, sort=["title"]), query)
+    assert titles(listed(reviewed, sort="title")) == "aaabccd"
 
 
 def test_a_joined_column_sorts_and_filters(reviewed):
@@ -169,6 +281,8 @@ def test_a_field_may_read_a_column_of_another_name(reviewed):
     ("query", "sort", "complaint"),
     [
         (sa.select(Book).limit(3), "title", "no limit"),
+        (sa.select(Book).offset(3), "title", "no limit"),
+        (sa.select(Book).join(Review).fetch(3), "title", "no limit"),
         (sa.select(Book.title), "title", "primary key"),
         (sa.select(Book.id), "title", "no column title"),
         (sa.select(Book).join(Review), "stars", "several rows"),
@@ -182,7 +296,10 @@ def test_a_select_that_cannot_be_paged_says_why(reviewed, query, sort, complaint
 
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 def test_distinct_on_still_picks_by_the_selects_own_order(reviewed):
-    best = sa.select(Review).ext(distinct_on(Review.book_id))
+    if hasattr(postgresql, "distinct_on"):
+        best = sa.select(Review).ext(postgresql.distinct_on(Review.book_id))
+    else:
+        best = sa.select(Review).distinct(Review.book_id)
     best = best.order_by(Review.book_id, Review.stars.desc())
     reviewed.expose(Collection(Stars, sort=["stars"]), best)
     assert [review["stars"] for review in listed(reviewed, sort="stars")] == [3, 4, 5]

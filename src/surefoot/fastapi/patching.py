@@ -14,14 +14,12 @@ from typing import Annotated, Any, ClassVar, Self
 
 import sqlalchemy
 from pydantic import (
-    MISSING,
     AfterValidator,
     BaseModel,
     BeforeValidator,
     Field,
     PlainValidator,
     PrivateAttr,
-    TypeAdapter,
     ValidationError,
     ValidationInfo,
     WrapValidator,
@@ -32,8 +30,14 @@ from pydantic import (
 
 from surefoot.core.errors import ConfigurationError, invalid, violation
 from surefoot.fastapi.failures import describe
+from surefoot.pagination.values import plain, storable
 
-_ANY: TypeAdapter[Any] = TypeAdapter(Any)
+try:
+    from pydantic import MISSING
+except ImportError:
+    # Before pydantic 2.14.
+    from pydantic.experimental.missing_sentinel import MISSING
+
 _VALIDATORS: Mapping[str, Any] = {
     "before": BeforeValidator,
     "after": AfterValidator,
@@ -103,20 +107,35 @@ def apply_patch(target: Any, patch: BaseModel) -> None:
     changes = {name: value for name, value in vars(patch).items() if value is not MISSING}
     if patch.__whole__ is not None:
         changes = _merge(patch.__whole__, target, patch, changes)
-    if nulls := [name for name in changes if changes[name] is None and _is_not_null(target, name)]:
-        keys = [_key(type(patch), name) for name in nulls]
-        raise invalid([violation("body", k, "NOT_NULLABLE", f"{k} cannot be null") for k in keys])
+    faults, mapper = [], sqlalchemy.inspect(type(target), raiseerr=False)
     for name, value in changes.items():
-        # A nested model becomes a dict, as in `Row(**new.model_dump())`.
-        plain = value if isinstance(target, BaseModel) else _ANY.dump_python(value)
+        key, column = _key(type(patch), name), mapper.columns.get(name) if mapper else None
+        if column is None:
+            changes[name] = value if isinstance(target, BaseModel) else plain(value)
+        elif value is None and _is_not_null(column):
+            faults.append(violation("body", key, "NOT_NULLABLE", f"{key} cannot be null"))
+        else:
+            try:
+                changes[name] = storable(value, column.type)
+            except ValueError:
+                faults.append(
+                    violation("body", key, "NOT_STORABLE", f"{key} cannot hold this value")
+                )
+    if faults:
+        raise invalid(faults)
+    for name, value in changes.items():
         if isinstance(target, MutableMapping):
-            target[name] = plain
-        elif isinstance(target, BaseModel) and target.model_config.get("validate_assignment"):
+            target[name] = value
+        elif (
+            not mapper
+            and isinstance(target, BaseModel)
+            and target.model_config.get("validate_assignment")
+        ):
             # Validated already, and one field at a time could pass through an invalid state.
-            vars(target)[name] = plain
+            vars(target)[name] = value
             target.model_fields_set.add(name)
         else:
-            setattr(target, name, plain)
+            setattr(target, name, value)
 
 
 @dataclass
@@ -233,8 +252,6 @@ def _key(model: type[BaseModel], name: str) -> str:
     return alias if isinstance(alias, str) else name
 
 
-def _is_not_null(target: Any, name: str) -> bool:
-    mapper = sqlalchemy.inspect(type(target), raiseerr=False)
-    column: Any = mapper.columns.get(name) if mapper else None
+def _is_not_null(column: Any) -> bool:
     # A JSON column stores None as a value.
     return getattr(column, "nullable", True) is False and not column.type.should_evaluate_none

@@ -1,16 +1,20 @@
 """What a resource declares, the fields that sort and filter, and how `sort` is read."""
 
+import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, is_dataclass, replace
+from enum import Enum
+from types import UnionType
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
-from pydantic import BaseModel, Strict
-from sqlalchemy import Label
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, WrapValidator
+from sqlalchemy import Interval, Label
 from sqlalchemy.orm import QueryableAttribute
-from sqlalchemy.types import NullType
 
 from surefoot.core.errors import ApiError, ConfigurationError, invalid, violation
+from surefoot.pagination.values import python_type
 
 Declared = str | QueryableAttribute[Any] | Label[Any]
 
@@ -46,20 +50,13 @@ class Fields:
     ) -> None:
         self.model = model
         self.sorts = _declare(model, sorts)
-        self.filters = _declare(model, filters)
+        self.filters = {
+            name: _as_filter(model, name, field) for name, field in _declare(model, filters).items()
+        }
         self._sort_names = {field.alias: name for name, field in self.sorts.items()}
         self._spellings = {_folded(name): field.alias for name, field in self.filters.items()}
         self._spellings |= {_folded(alias): alias for alias in self._spellings.values()}
         self._known = RESERVED | {field.alias for field in self.filters.values()}
-        for name, field in self.filters.items():
-            if field.alias in RESERVED:
-                raise ConfigurationError(
-                    f"A filter cannot be called {field.alias}; give its column another label."
-                )
-            if field.annotation is None:
-                raise ConfigurationError(
-                    f"The filter {name} has no type; give its expression one with type_=."
-                )
         self.default_sort: tuple[Order, ...] = ()
         try:
             self.default_sort = self.parse_sort(_listed(default_sort))
@@ -110,11 +107,11 @@ def _declare(model: type[BaseModel], declared: Iterable[Declared]) -> Mapping[st
             name, expression = each, None
         elif isinstance(each, Label | QueryableAttribute):
             name, expression = str(each.key), each
+            refuse_query_expression(name, each)
         else:
             raise ConfigurationError(f'Give {each} the name that clients use, with .label("name").')
         if info := model.model_fields.get(name):
-            # A query string is text, which a strict type would never accept.
-            rules = [rule for rule in info.metadata if not isinstance(rule, Strict)]
+            rules = info.metadata
             annotation = Annotated[info.annotation, *rules] if rules else info.annotation
             alias = info.serialization_alias or name
             fields[name] = Field(alias, expression, annotation, info.validation_alias)
@@ -124,8 +121,73 @@ def _declare(model: type[BaseModel], declared: Iterable[Declared]) -> Mapping[st
                 f"{', '.join(model.model_fields)}, or pass a column."
             )
         else:
-            fields[name] = Field(_alias(model, name), expression, _python_type(expression.type))
+            kind = expression.type
+            kind = kind if isinstance(kind, Interval) else getattr(kind, "impl_instance", kind)
+            fields[name] = Field(_alias(model, name), expression, python_type(kind))
     return fields
+
+
+def refuse_query_expression(name: str, attribute: Any) -> None:
+    """Such an attribute stands for its default, never for what `with_expression` gives it."""
+    if ("query_expression", True) in getattr(
+        getattr(attribute, "property", None), "strategy_key", ()
+    ):
+        raise ConfigurationError(
+            f"{name} is filled by with_expression, so it cannot sort or filter; declare the "
+            f'expression itself, as in expression.label("{name}").'
+        )
+
+
+def _as_filter(model: type[BaseModel], name: str, field: Field) -> Field:
+    """The field, with a type that reads from a query string each value that a page shows."""
+    if field.alias in RESERVED:
+        raise ConfigurationError(
+            f"A filter cannot be called {field.alias}; give its column another label."
+        )
+    if field.annotation is None:
+        raise ConfigurationError(
+            f"The filter {name} has no type; give its expression one with type_=."
+        )
+    options = list(_options(field.annotation))
+    if any(map(_is_compound, options)):
+        raise ConfigurationError(
+            f"The filter {name} is a list or an object, and a filter takes one value; declare an "
+            "expression for the part to match, with .label()."
+        )
+    config = ConfigDict(
+        arbitrary_types_allowed=True,
+        val_json_bytes=model.model_config.get("ser_json_bytes", "utf8"),
+    )
+    adapter: TypeAdapter[Any] = TypeAdapter(field.annotation, config=config)
+    members = {str(option.value): option for option in options if isinstance(option, Enum)}
+
+    def read(text: Any, _handler: Any) -> Any:
+        try:
+            return adapter.validate_python(members.get(text, text), strict=False)
+        except ValidationError:
+            # Some types take no text at all, such as Literal[1, 2].
+            with suppress(ValueError, RecursionError):
+                if isinstance(number := json.loads(text), int | float):
+                    return adapter.validate_python(number, strict=False)
+            raise
+
+    return replace(field, annotation=Annotated[field.annotation, WrapValidator(read)])
+
+
+def _options(annotation: Any) -> Iterator[Any]:
+    """The types and literal values that an annotation allows."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Annotated, Union, UnionType, Literal):
+        for argument in arguments[:1] if origin is Annotated else arguments:
+            yield from _options(argument)
+    else:
+        yield origin or annotation
+
+
+def _is_compound(kind: Any) -> bool:
+    if not isinstance(kind, type) or issubclass(kind, str | bytes | Enum):
+        return False
+    return issubclass(kind, Collection | BaseModel) or is_dataclass(kind)
 
 
 def _alias(model: type[BaseModel], name: str) -> str:
@@ -134,9 +196,3 @@ def _alias(model: type[BaseModel], name: str) -> str:
     if generator is not None and not callable(generator):
         generator = generator.serialization_alias or generator.alias
     return generator(name) if generator else name
-
-
-def _python_type(column_type: Any) -> Any:
-    column_type = getattr(column_type, "impl_instance", column_type)
-    is_known = not isinstance(column_type, NullType) and column_type.python_type is not object
-    return column_type.python_type if is_known else None

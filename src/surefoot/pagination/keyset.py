@@ -54,7 +54,7 @@ def ranges(keys: Sequence[Key], after: Position | None, dialect: Dialect) -> Ite
         if first.nullable:
             yield [first.column.is_(None)], _ordering(keys, 0)
         return
-    end = len(keys)
+    end = len(after)
     while end:
         start = end - 1
         # Nulls sort last, so nothing lies beyond one.

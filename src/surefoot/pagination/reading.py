@@ -54,7 +54,7 @@ class Walk:
         # One row more than the page tells whether there is another page.
         if kind == "anchors" and content:
             rows = self._from_anchors(content, size + 1)
-        elif content is None or len(content) == len(self._keys):
+        elif content is None or len(self._keys) - len(content) in (0, self._source.ordering.extra):
             rows = self._after(content, size + 1)
         else:
             raise unusable_cursor()

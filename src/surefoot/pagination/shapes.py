@@ -1,54 +1,112 @@
-"""All that pagination knows of a select's insides."""
+"""What kind of select the app has written, found out without reading its private parts."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import Alias, Column, Executable, FromClause, Join, Select, Table
-from sqlalchemy.orm import LoaderCriteriaOption
+from sqlalchemy import (
+    Alias,
+    BindParameter,
+    ClauseElement,
+    Column,
+    ColumnElement,
+    ColumnOperators,
+    CompoundSelect,
+    FromClause,
+    Join,
+    Select,
+    Table,
+    TextClause,
+    inspect,
+    select,
+)
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.exc import CompileError
+from sqlalchemy.orm import LoaderCriteriaOption, Mapper
+from sqlalchemy.orm.util import AliasedInsp
+from sqlalchemy.sql.base import ExecutableOption
+from sqlalchemy.sql.visitors import replacement_traverse
 
 from surefoot.core.errors import ConfigurationError
+from surefoot.pagination.values import input_paths
 
 
-def check(query: Any) -> None:
-    if not isinstance(query, Select):
-        raise ConfigurationError("Only a select can be paged; try select(query.subquery()).")
-    if query._has_row_limiting_clause:
-        raise ConfigurationError("A select that is paged must have no limit or offset of its own.")
+class Shape:
+    def __init__(self, query: Any) -> None:
+        if isinstance(query, CompoundSelect):
+            query = _inheriting(select(query.subquery()), query, _options(query))
+        if not isinstance(query, Select):
+            raise ConfigurationError("Only a select or a union can be paged.")
+        selected = [each["expr"] for each in query.column_descriptions]
+        found = [inspect(each, raiseerr=False) for each in selected]
+        # For each thing that is selected, its mapper or alias; None for a column.
+        self.entities: list[Any] = [
+            e if isinstance(e, Mapper | AliasedInsp) else None for e in found
+        ]
+        self.options = _options(query)
+        self.query: Select[Any] = query.order_by(None)
+        # Whether it only picks rows of one table, so that none can come twice.
+        self.is_plain = _is_plain(self.query, selected, self.options)
+        if not self.is_plain:
+            if not query.compare(query.limit(None).offset(None)):
+                raise ConfigurationError(
+                    "A select that is paged must have no limit or offset of its own."
+                )
+            if not query.compare(self.query) and _has_distinct_on(query):
+                # It picks its rows by its own order.
+                self.query = query
+
+    def around(self, outer: Select[Any]) -> Select[Any]:
+        """`outer`, which holds this select as a subquery, made to see the same rows."""
+        return _inheriting(outer, self.query, self.options)
 
 
-def entity_of(query: Select[Any]) -> Any:
-    """The mapper or alias of a `select(Entity)`; None for any other select."""
-    first, *others = query._raw_columns
-    is_whole = isinstance(first, FromClause) and not others
-    return first._annotations.get("parententity") if is_whole else None
-
-
-def may_repeat_rows(query: Select[Any]) -> bool:
-    """Whether it draws on a second table, or groups its rows."""
-    if query._setup_joins or query._memoized_select_entities:
-        return True
-    if query._group_by_clauses or query._distinct:
-        return True
-    parts = (*query._raw_columns, *query._from_obj, *query._where_criteria)
-    tables = {table for part in parts for table in part._from_objects}
-    return len(tables) > 1 or any(isinstance(table, Join) for table in tables)
-
-
-def has_options(query: Select[Any]) -> bool:
-    return bool(query._with_options)
-
-
-def unordered(query: Select[Any]) -> Select[Any]:
-    # DISTINCT ON picks its rows by the select's own order.
-    picks_by_order = query._distinct_on or query._pre_columns_clause is not None
-    return query.order_by(None) if query._order_by_clauses and not picks_by_order else query
-
-
-def inheriting(outer: Select[Any], query: Select[Any]) -> Any:
+def _inheriting(outer: Select[Any], query: Any, options: list[Any]) -> Select[Any]:
     """Options are ignored in a subquery, and loader criteria may be all that hides a row."""
-    criteria = [o for o in query._with_options if isinstance(o, LoaderCriteriaOption)]
-    statement: Executable = outer.options(*criteria)
-    return statement.execution_options(**query.get_execution_options())
+    criteria = [option for option in options if isinstance(option, LoaderCriteriaOption)]
+    return outer.options(*criteria).execution_options(**query.get_execution_options())
+
+
+def _options(query: Any) -> list[Any]:
+    """SQLAlchemy has no getter for them, but shows them to a visitor that copies the select."""
+    found = []
+
+    def visit(element: Any, **kw: Any) -> Any:
+        if isinstance(element, ExecutableOption):
+            found.append(element)
+        # To return an element is to keep the visitor out of it.
+        is_leaf = isinstance(element, ExecutableOption | ClauseElement) and element is not query
+        return element if is_leaf else None
+
+    replacement_traverse(query, {}, visit)
+    return found
+
+
+def _is_plain(query: Select[Any], selected: list[Any], options: list[Any]) -> bool:
+    """It is, if a select of nothing but its columns, conditions and options equals it."""
+    parts: list[Any] = list(query.get_children())
+    tables = list({part for part in parts if isinstance(part, FromClause)})
+    if len(tables) != 1 or isinstance(tables[0], Join):
+        return False
+    expressions = [part for part in parts if not isinstance(part, FromClause)]
+    conditions = expressions[sum(isinstance(s, ColumnOperators) for s in selected) :]
+    guesses = (
+        (selected, (), conditions),
+        (selected, tables, conditions),
+        (tables, (), expressions),
+    )
+    return any(
+        query.compare(select(*columns).select_from(*froms).where(*criteria).options(*options))
+        for columns, froms, criteria in guesses
+        if all(isinstance(each, ColumnElement | TextClause) for each in criteria)
+    )
+
+
+def _has_distinct_on(query: Select[Any]) -> bool:
+    with suppress(CompileError):
+        return "DISTINCT ON" in str(query.compile(dialect=postgresql.dialect()))  # type: ignore[no-untyped-call]
+    return False
 
 
 def is_nullable(expression: Any, home: Any) -> bool:
@@ -57,6 +115,22 @@ def is_nullable(expression: Any, home: Any) -> bool:
         return True
     table = home.element if isinstance(home, Alias) else home
     return bool(expression.nullable) or not isinstance(table, Table)
+
+
+def is_constant(column: Any) -> bool:
+    """Whether each select of a union gives this column a fixed value."""
+    return all(
+        isinstance(base, BindParameter) or getattr(base, "is_literal", False)
+        for base in column.base_columns
+    )
+
+
+def names_lacking(model: type[BaseModel], given: list[str]) -> Iterator[str]:
+    """The names that `model` looks for, of each field that has none among those given."""
+    for name, field in model.model_fields.items():
+        names = {name, *(str(path[0]) for path in input_paths(field))}
+        if names.isdisjoint(given):
+            yield from names
 
 
 def plain_columns(entity: Any, model: type[BaseModel]) -> list[str] | None:

@@ -2,28 +2,34 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from enum import Enum as PythonEnum
 from functools import cached_property, lru_cache
+from operator import eq
 from typing import Any
 
-from sqlalchemy import DateTime, Enum, Label, Row, Select, false, func, select, tuple_
+import sqlalchemy as sa
+from sqlalchemy import Label, Row, Select, func, select
 from sqlalchemy.orm import Session
 
 from surefoot.core.errors import ConfigurationError
 from surefoot.pagination import shapes
-from surefoot.pagination.fields import Field, Fields, Order
+from surefoot.pagination.fields import Field, Fields, Order, refuse_query_expression
 from surefoot.pagination.keyset import Key
+from surefoot.pagination.values import matches
 
 Rows = Sequence[Row[Any]]
+
+_SHORT = (sa.Enum, sa.Integer, sa.Boolean, sa.Uuid, sa.Date, sa.DateTime, sa.Time)
+_COMPARABLE = (*_SHORT, sa.String, sa.Numeric, sa.Float, sa.LargeBinary)
 
 
 @dataclass(frozen=True)
 class Ordering:
-    """The keys of a sort. The last `identity` of them are the primary key."""
+    """The keys of a sort. The last `identity` of them tell resources apart."""
 
     keys: list[Key]
     identity: int
+    # How many of those follow the primary key, which is not unique in a union.
+    extra: int = 0
 
     @cached_property
     def clauses(self) -> list[Any]:
@@ -62,17 +68,26 @@ class Sources:
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
         self.entity_ordering = lru_cache(256)(self._entity_ordering)
+        self.check_entity = lru_cache(16)(self._check_entity)
         self.plain_columns = lru_cache(16)(self._plain_columns)
 
     def of(self, query: Any, sort: tuple[Order, ...], filters: Mapping[str, Any]) -> Source:
-        shapes.check(query)
-        query, entity = shapes.unordered(query), shapes.entity_of(query)
-        if entity is None or shapes.may_repeat_rows(query):
-            return _Wrapped(self.fields, query, entity, sort, filters)
+        shape = shapes.Shape(query)
+        entity, *others = shape.entities
+        if entity is not None:
+            self.check_entity(entity)
+        if entity is None or others or not shape.is_plain:
+            return _Wrapped(self.fields, shape, sort, filters)
+        query = shape.query
         for name, value in filters.items():
-            query = query.where(_matches(_column(name, self.fields.filters, entity), value))
-        columns = None if shapes.has_options(query) else self.plain_columns(entity)
+            query = query.where(matches(_column(name, self.fields.filters, entity), value))
+        columns = None if shape.options else self.plain_columns(entity)
         return _Direct(query, self.entity_ordering(entity, sort), columns)
+
+    def _check_entity(self, entity: Any) -> None:
+        for name, field in (*self.fields.sorts.items(), *self.fields.filters.items()):
+            if field.expression is None:
+                refuse_query_expression(name, getattr(entity.entity, name, None))
 
     def _entity_ordering(self, entity: Any, sort: tuple[Order, ...]) -> Ordering:
         columns = [_column(order.field, self.fields.sorts, entity) for order in sort]
@@ -116,39 +131,36 @@ class _Wrapped(Source):
     def __init__(
         self,
         fields: Fields,
-        query: Select[Any],
-        entity: Any,
+        shape: shapes.Shape,
         sort: tuple[Order, ...],
         filters: Mapping[str, Any],
     ) -> None:
-        self._query, self._is_entity = query, entity is not None
+        self._shape, self._model, query = shape, fields.model, shape.query
+        entity = shape.entities[0] if len(shape.entities) == 1 else None
         owner = query.selected_columns if entity is None else entity
         self._identity = _selected_key(query) if entity is None else _primary_key(entity)
+        extra = _union_key(query) if entity is None else []
         sorted_by = [_column(order.field, fields.sorts, owner) for order in sort]
-        inside = _ordering(sorted_by, sort, self._identity)
+        inside = _ordering(sorted_by, sort, self._identity, extra)
         needed = [key.column for key in inside.keys]
         needed += [_column(name, fields.filters, owner) for name in filters]
         labels = [column.label(f"surefoot_{n}") for n, column in enumerate(needed)]
         inner = query.add_columns(*labels) if entity is None else query.with_only_columns(*labels)
         outside = list(inner.subquery().c)
         shown, added = outside[: -len(labels)], outside[-len(labels) :]
-
-        keys = zip(added, inside.keys, strict=False)
-        self.ordering = Ordering(
-            [Key(c, k.descending, k.nullable) for c, k in keys], inside.identity
-        )
         ordered_by, filtered_by = added[: len(inside.keys)], added[len(inside.keys) :]
+
+        rows = select(*shown, *ordered_by).where(*map(matches, filtered_by, filters.values()))
+        self._distinct = rows if shape.is_plain else _distinct(rows)
         self._names = [column.key for column in shown]
-        self._distinct = select(*shown, *ordered_by).where(
-            *map(_matches, filtered_by, filters.values())
+        self.rows = shape.around(self._distinct)
+        keys = zip(list(self.rows.selected_columns)[len(shown) :], inside.keys, strict=True)
+        self.ordering = Ordering(
+            [Key(c, k.descending, k.nullable) for c, k in keys], inside.identity, inside.extra
         )
-        if shapes.may_repeat_rows(query):
-            self._distinct = self._distinct.distinct()
-        self.rows = shapes.inheriting(self._distinct, query)
 
     def count(self) -> Select[Any]:
-        counting = select(func.count()).select_from(self._distinct.subquery())
-        return shapes.inheriting(counting, self._query)  # type: ignore[no-any-return]
+        return self._shape.around(select(func.count()).select_from(self._distinct.subquery()))
 
     def read(self, session: Session, statement: Select[Any]) -> Rows:
         rows = super().read(session, statement)
@@ -160,33 +172,70 @@ class _Wrapped(Source):
         return rows
 
     def items(self, session: Session, rows: Rows) -> list[Any]:
-        if not (self._is_entity and rows):
-            return [dict(zip(self._names, row, strict=False)) for row in rows]
-        wanted = [self._identify(row) for row in rows]
-        if len(self._identity) == 1:
-            among = self._identity[0].in_([value for (value,) in wanted])
-        else:
-            among = tuple_(*self._identity).in_(wanted)
-        loading = self._query.add_columns(*self._identity).where(among)
-        result = execute(session, loading).unique(lambda row: id(row[0]))
-        found = {tuple(row[1:]): row[0] for row in result}
+        if not self._names:
+            return [loaded[0] for _, loaded in self._load(session, rows)]
+        # What no column gives, such as a relationship, is read from a selected entity.
+        lacking = {
+            name: index
+            for index, entity in reversed(list(enumerate(self._shape.entities)))
+            for name in shapes.names_lacking(self._model, self._names)
+            if entity is not None and hasattr(entity.class_, name)
+        }
+        return [
+            dict(zip(self._names, row, strict=False))
+            | {name: getattr(loaded[index], name, None) for name, index in lacking.items()}
+            for row, loaded in (
+                self._load(session, rows) if lacking else zip(rows, rows, strict=True)
+            )
+        ]
+
+    def _load(self, session: Session, rows: Rows) -> list[tuple[Row[Any], Row[Any]]]:
+        """Each row, with what the app's own select gives for it."""
+        if not rows:
+            return []
+        size = len(self._identity)
+        wanted = [self._identify(row)[:size] for row in rows]
+        among = sa.or_(*(sa.and_(*map(eq, self._identity, key)) for key in wanted))
+        loading = self._shape.query.add_columns(*self._identity).where(among)
+        result = execute(session, loading).unique(lambda row: tuple(row[-size:]))
+        found = {tuple(row[-size:]): row for row in result}
         # A row may have been deleted between the two statements.
-        return [found[identity] for identity in wanted if identity in found]
+        return [(row, found[key]) for row, key in zip(rows, wanted, strict=True) if key in found]
 
     def _identify(self, row: Row[Any]) -> tuple[Any, ...]:
         end = len(self._names) + len(self.ordering.keys)
         return tuple(row[end - self.ordering.identity : end])
 
 
-def _ordering(columns: list[Any], sort: Sequence[Order], identity: list[Any]) -> Ordering:
-    home, keys, descending = identity[0].table, [], False
+def _distinct(rows: Select[Any]) -> Select[Any]:
+    columns = list(rows.selected_columns)
+    if all(_is_of(column, _COMPARABLE) for column in columns):
+        return rows.distinct()
+    # DISTINCT needs equality, which PostgreSQL's json, xml and point lack. Their text has it.
+    alike = [c if _is_of(c, _COMPARABLE) else sa.cast(c, sa.Text) for c in columns]
+    *same, copy = rows.add_columns(func.row_number().over(partition_by=alike)).subquery().c
+    return select(*same).where(copy == 1)
+
+
+def _is_of(column: Any, kinds: Any) -> bool:
+    return isinstance(getattr(column.type, "impl_instance", column.type), kinds)
+
+
+def _ordering(
+    columns: list[Any], sort: Sequence[Order], identity: list[Any], extra: Sequence[Any] = ()
+) -> Ordering:
+    keys: list[Key] = []
+    home, descending = identity[0].table, False
     for column, (_, descending) in zip(columns, sort, strict=True):
-        if len(identity) == 1 and column.shares_lineage(identity[0]) and column.table == home:
+        is_key = len(identity) == 1 and column.shares_lineage(identity[0]) and column.table == home
+        if is_key and (not extra or len(keys) == len(sort) - 1):
             break
         keys.append(Key(column, descending, shapes.is_nullable(column, home)))
     # Ties break in the direction of the last field, so that one index serves both directions.
-    keys += [Key(column, descending, shapes.is_nullable(column, home)) for column in identity]
-    return Ordering(keys, len(identity))
+    keys += [
+        Key(column, descending, shapes.is_nullable(column, home)) for column in (*identity, *extra)
+    ]
+    return Ordering(keys, len(identity) + len(extra), len(extra))
 
 
 def _primary_key(entity: Any) -> list[Any]:
@@ -200,6 +249,20 @@ def _selected_key(query: Select[Any]) -> list[Any]:
     if key := [column for column in columns if column.primary_key]:
         return key
     raise ConfigurationError("A select that is paged must include its resource's primary key.")
+
+
+def _union_key(query: Select[Any]) -> list[Any]:
+    """What tells apart the rows of a union that share an id: its constants, or else its values."""
+    columns = [_unlabelled(column) for column in query.selected_columns]
+    if all(len(column.base_columns) == 1 for column in columns):
+        return []
+    others = [column for column in columns if not column.primary_key]
+    return [column for column in others if shapes.is_constant(column)] or [
+        # A cursor must hold these, so long text is cut.
+        column if _is_of(column, _SHORT) else func.substr(sa.cast(column, sa.Text), 1, 40)
+        for column in others
+        if _is_of(column, (*_SHORT, sa.String))
+    ]
 
 
 def _column(name: str, fields: Mapping[str, Field], owner: Any) -> Any:
@@ -219,20 +282,3 @@ def _column(name: str, fields: Mapping[str, Field], owner: Any) -> Any:
 
 def _unlabelled(column: Any) -> Any:
     return column.element if isinstance(column, Label) else column
-
-
-def _matches(column: Any, value: Any) -> Any:
-    kind = column.type
-    if isinstance(kind, Enum) and not isinstance(value, PythonEnum) and value not in kind.enums:
-        # PostgreSQL would fail on a label that its type lacks.
-        members = [member for member in kind.enum_class or () if member.value == value]
-        return column == members[0] if members else false()
-    if isinstance(value, datetime):
-        # SQLite would drop the offset and compare the rest. No offset means UTC.
-        try:
-            value = value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
-        except OverflowError:
-            return false()
-        if isinstance(kind, DateTime) and not kind.timezone:
-            value = value.replace(tzinfo=None)
-    return column == value

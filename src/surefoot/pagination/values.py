@@ -1,0 +1,168 @@
+"""From a field's value to its column's, whose type may be another: a URL is stored as text."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import cache
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import AliasChoices, AliasPath, BaseModel, RootModel, TypeAdapter
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+from sqlalchemy.engine.default import DefaultDialect
+
+_adapter = cache(TypeAdapter)
+_COLLECTIONS = (list, tuple, set, frozenset)
+
+
+def plain(value: Any) -> Any:
+    """A nested model becomes a dict, as in `Row(**new.model_dump())`."""
+    return _adapter(Any).dump_python(value)
+
+
+def storable(value: Any, kind: Any) -> Any:
+    """`value` as a column of this type takes it. Raises ValueError if none can hold it."""
+    if value is None:
+        return None
+    if isinstance(kind, sa.TypeDecorator) and not isinstance(kind, sa.Interval):
+        return _for_decorator(value, kind)
+    if isinstance(kind, sa.JSON):
+        return _as_json(value)
+    if isinstance(kind, sa.ARRAY) and isinstance(value, _COLLECTIONS):
+        return [storable(v, kind if isinstance(v, list) else kind.item_type) for v in value]
+    if isinstance(kind, sa.Enum):
+        return _member(value, kind)
+    value, wanted = _unwrapped(value), python_type(kind)
+    if wanted is None or wanted.__module__ not in ("builtins", "datetime", "decimal", "uuid"):
+        return plain(value)
+    if wanted is str:
+        text = _as_json(value)
+        return text if isinstance(text, str) else json.dumps(text)
+    if wanted in (int, float, Decimal) and isinstance(value, datetime | timedelta):
+        value = value.total_seconds() if isinstance(value, timedelta) else _utc(value).timestamp()
+    value = _adapter(wanted).validate_python(value)
+    if isinstance(value, datetime):
+        # SQLite would drop the offset and keep the rest.
+        return _utc(value) if kind.timezone else _utc(value).replace(tzinfo=None)
+    return value
+
+
+def matches(column: Any, value: Any) -> Any:
+    """The condition that a page shows `value` for this column."""
+    kind = column.type
+    try:
+        if isinstance(value, datetime) and not isinstance(kind, sa.JSON):
+            if isinstance(storable(value, kind), str):
+                return column.in_([_as_json(value), value.isoformat(), str(value)])
+            value = _utc(value)
+        value = storable(value, kind)
+        if isinstance(value, datetime) and not value.microsecond:
+            # SQLite compares text, and CURRENT_TIMESTAMP leaves the fraction out.
+            return sa.and_(column > value - timedelta(microseconds=1), column <= value)
+        if isinstance(value, Decimal) and (scale := getattr(kind, "scale", None)) is not None:
+            if value != round(value, scale):
+                return sa.false()
+            # SQLite keeps the digits beyond the scale, which are rounded only as they are read.
+            half = Decimal(5).scaleb(-scale - 1)
+            return column.between(*(sa.literal(value + d, sa.Numeric()) for d in (-half, half)))
+    except (ValueError, ArithmeticError):
+        return sa.false()
+    if isinstance(kind, sa.JSON):
+        # PostgreSQL's json has no equality.
+        return sa.cast(column, sa.Text).in_(
+            [json.dumps(value, ensure_ascii=a) for a in (True, False)]
+        )
+    # A single-precision number does not equal the double that is spelled like it.
+    return column == (sa.cast(value, kind) if isinstance(kind, sa.Float) else value)
+
+
+def python_type(kind: Any) -> type | None:
+    with suppress(NotImplementedError):
+        return None if kind.python_type is object else kind.python_type
+    return None
+
+
+def input_paths(field: FieldInfo) -> list[list[Any]]:
+    """Where a field's aliases look for its value."""
+    alias = field.validation_alias
+    choices = alias.choices if isinstance(alias, AliasChoices) else [alias] if alias else []
+    return [each.path if isinstance(each, AliasPath) else [each] for each in choices]
+
+
+def _for_decorator(value: Any, kind: Any) -> Any:
+    """Only the app's own type knows what it takes, so it is offered each form in turn."""
+    own, base = type(kind), sa.TypeDecorator
+    if own.bind_processor is not base.bind_processor:
+        return plain(value)
+    if own.process_bind_param is base.process_bind_param:
+        return storable(value, kind.impl_instance)
+    if type(value) not in (str, int, float, bool):
+        for form in (plain, lambda same: same, _as_json):
+            with suppress(Exception):
+                bound = kind.process_bind_param(form(value), DefaultDialect())
+                if storable(bound, kind.impl_instance) == bound or isinstance(bound, datetime):
+                    return form(value)
+    return plain(value)
+
+
+def _member(value: Any, kind: sa.Enum) -> Any:
+    members: Any = kind.enum_class or ()
+    for member in members:
+        if member is value or member.value == _unwrapped(value):
+            return member
+    for label in (str(_unwrapped(value)), getattr(value, "name", None)):
+        if label in kind.enums:
+            return label
+    raise ValueError("The column's enum has no such member.")
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, RootModel):
+        return _unwrapped(value.root)
+    if hasattr(value, "get_secret_value"):
+        return value.get_secret_value()
+    return value.value if isinstance(value, Enum) else value
+
+
+def _utc(moment: datetime) -> datetime:
+    """No offset means UTC."""
+    try:
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except OverflowError:
+        raise ValueError("The time is out of range.") from None
+
+
+def _as_json(value: Any) -> Any:
+    return to_jsonable_python(_as_input(value), inf_nan_mode="strings", fallback=str)
+
+
+def _as_input(value: Any) -> Any:
+    """A model as it is read, not as it is shown: other aliases, no field hidden or computed."""
+    value = _unwrapped(value)
+    if isinstance(value, Mapping):
+        return {key: _as_input(each) for key, each in value.items()}
+    if isinstance(value, _COLLECTIONS):
+        return [_as_input(each) for each in value]
+    if not isinstance(value, BaseModel):
+        return value
+    dumped, config = value.model_dump(round_trip=True, by_alias=False), value.model_config
+    if not isinstance(dumped, dict):
+        return dumped
+    by_name = config.get("validate_by_name") or config.get("populate_by_name")
+    document: dict[str, Any] = {}
+    for name, held in value:
+        field = type(value).model_fields.get(name)
+        paths = [] if by_name or field is None else input_paths(field)
+        *parents, key = next((p for p in paths if all(isinstance(s, str) for s in p)), [name])
+        place = document
+        for parent in parents:
+            place = place.setdefault(parent, {})
+        # A serializer that makes a scalar of a value is the inverse of the field's validator.
+        shown = dumped.get(name, held)
+        is_nested = all(isinstance(v, (BaseModel, Mapping, *_COLLECTIONS)) for v in (shown, held))
+        place[key] = _as_input(held if is_nested else shown)
+    return document

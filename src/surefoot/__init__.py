@@ -1,7 +1,7 @@
 """Idempotency keys, rate limits and one REST contract for FastAPI.
 
-The names below and `surefoot.testing` are the whole public surface. They load on first use, so
-that the command line starts fast and plain Python never imports FastAPI.
+The names below, `surefoot.client` and `surefoot.testing` are the whole public surface. They load
+on first use, so that the command line starts fast and plain Python never imports FastAPI.
 """
 
 from importlib import import_module
@@ -20,12 +20,14 @@ if TYPE_CHECKING:
     from surefoot.fastapi.pages import CursorRequest as CursorRequest
     from surefoot.fastapi.pages import Page as Page
     from surefoot.fastapi.pages import PageRequest as PageRequest
+    from surefoot.fastapi.pages import UncountedPage as UncountedPage
     from surefoot.fastapi.paging import Collection as Collection
     from surefoot.fastapi.parameters import ApiVersion as ApiVersion
     from surefoot.fastapi.parameters import DerivedKey as DerivedKey
     from surefoot.fastapi.patching import apply_patch as apply_patch
     from surefoot.fastapi.patching import patch_model as patch_model
-    from surefoot.http.policy import policy as policy
+    from surefoot.fastapi.policy import policy as policy
+    from surefoot.http.deprecation import Deprecation as Deprecation
     from surefoot.operations.context import OperationContext as OperationContext
     from surefoot.operations.states import Accepted as Accepted
     from surefoot.pagination.batches import Batch as Batch
@@ -46,6 +48,7 @@ _HOMES = {
     "ConfigurationError": "core.errors",
     "CursorPage": "fastapi.pages",
     "CursorRequest": "fastapi.pages",
+    "Deprecation": "http.deprecation",
     "DerivedKey": "fastapi.parameters",
     "ErrorCode": "core.errors",
     "IfMatch": "fastapi.conditional",
@@ -56,12 +59,13 @@ _HOMES = {
     "RateLimitStatus": "ratelimit.direct",
     "Surefoot": "facade",
     "Ulid": "pagination.ids",
+    "UncountedPage": "fastapi.pages",
     "UlidType": "pagination.ids",
     "apply_patch": "fastapi.patching",
     "include_name": "db.migrations",
     "new_ulid": "pagination.ids",
     "patch_model": "fastapi.patching",
-    "policy": "http.policy",
+    "policy": "fastapi.policy",
 }
 
 if not TYPE_CHECKING:

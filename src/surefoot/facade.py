@@ -1,8 +1,15 @@
 """The object that an app makes."""
 
-import contextvars
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
@@ -11,22 +18,26 @@ from sqlalchemy import URL, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session
 
+from surefoot.core.blocking import run_blocking
 from surefoot.core.caller import Caller
 from surefoot.core.errors import ConfigurationError, ErrorCode
 from surefoot.core.limits import Written
-from surefoot.db.unit import Unit
+from surefoot.db.runner import EngineRunner
+from surefoot.db.scope import SessionScope
 from surefoot.idempotency.functions import KeyedCall, Terms
-from surefoot.operations.definitions import Operation
+from surefoot.operations.definitions import Operation, OperationOptions
 from surefoot.ratelimit.direct import RateLimitStatus, hit
+from surefoot.runtime import Runtime
 from surefoot.service import Service
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from surefoot.fastapi.setup import Setup
+    from surefoot.fastapi.app import Options
 
 T = TypeVar("T")
 Dependency = Callable[..., Any]
+Authenticate = Dependency | Sequence[Dependency] | Mapping[str, Dependency]
 Identify = Callable[..., Caller | Awaitable[Caller | None] | None]
 
 
@@ -41,7 +52,7 @@ class Surefoot:
         self,
         database: str | URL | Engine | AsyncEngine | None = None,
         *,
-        authenticate: Dependency | Sequence[Dependency] = (),
+        authenticate: Authenticate = (),
         identify: Identify | None = None,
         envelope: bool = True,
         errors: Iterable[ErrorCode] = (),
@@ -58,40 +69,48 @@ class Surefoot:
             commit_on_success=commit_on_success,
             settings=settings,
         )
-        self._web_options = (_listed(authenticate), identify, envelope)
+        self._authenticate = authenticate
+        self._identify = identify
+        self._envelope = envelope
 
     @cached_property
-    def _web(self) -> "Setup":
+    def _options(self) -> "Options":
         # Imported late, so that a queue consumer never loads FastAPI.
-        from surefoot.fastapi.setup import Setup
+        from surefoot.fastapi.app import Options
+        from surefoot.fastapi.authentication import Authentication
+        from surefoot.fastapi.sessions import SessionDependencies
 
-        return Setup(self._service, *self._web_options)
+        authentication = Authentication(self._authenticate, self._identify)
+        sessions = SessionDependencies(self._service, self._envelope)
+        return Options(self._service, authentication, sessions, self._envelope)
 
     def install(
         self,
         app: "FastAPI",
         *,
-        authenticate: Dependency | Sequence[Dependency] = (),
+        authenticate: Authenticate = (),
         identify: Identify | None = None,
     ) -> None:
         """Protect every route of `app`, whether it is added before or after this call.
 
         Name `authenticate` and `identify` here instead where they need this Surefoot's session.
         """
-        from surefoot.fastapi.app import InstalledApp
+        from surefoot.fastapi.authentication import Authentication
+        from surefoot.fastapi.installing import install
         from surefoot.fastapi.operations import install_operations
 
-        web, given = self._web, _listed(authenticate)
-        if given and web.authenticators and given != list(web.authenticators):
-            raise ConfigurationError("`authenticate` is given twice; name it in one place.")
-        if given or identify:
-            web.authenticate_with(given or web.authenticators, identify or web.identify)
-        site = InstalledApp(web, app)
-        site.install()
-        install_operations(site)
+        options = self._options
+        if authenticate or identify:
+            given = Authentication(authenticate or self._authenticate, identify or self._identify)
+            if self._authenticate and given.dependencies != options.authentication.dependencies:
+                raise ConfigurationError("`authenticate` is given twice; name it in one place.")
+            self._authenticate = authenticate or self._authenticate
+            self._identify = given.identify
+            options.authentication = given
+        install_operations(install(options, app))
 
     def operation(
-        self, name: str, *, batch: bool = False
+        self, name: str, **options: Unpack[OperationOptions]
     ) -> Callable[[Callable[..., Any]], Operation]:
         """Register a function as a long-running operation, under a name that must not change.
 
@@ -101,8 +120,7 @@ class Surefoot:
         """
         if callable(name):
             raise ConfigurationError('Name the operation: @surefoot.operation("orders.export").')
-        service = self._service
-        return lambda function: service.operations.add(Operation(service, name, function, batch))
+        return lambda function: self._service.operations.register(name, function, options)
 
     def use_celery(self, celery: Any, **task_options: Any) -> None:
         """Have this Celery app's workers run the operations. `queue=` and the like pass through."""
@@ -111,71 +129,62 @@ class Surefoot:
     @property
     def session(self) -> Callable[..., Awaitable[AsyncSession]]:
         """The dependency for `async def` handlers. Its writes commit with the key's record."""
-        return self._web.session
+        return self._options.sessions.by_kind[True]
 
     @property
     def sync_session(self) -> Callable[..., Awaitable[Session]]:
         """The dependency for `def` handlers. Its writes commit with the key's record."""
-        return self._web.sync_session
+        return self._options.sessions.by_kind[False]
 
     @property
     def engine(self) -> Engine:
         """A blocking engine on the service's database, for the app's migrations and scripts."""
-        return self._service.database.sync_lane.engine
+        return self._service.database.sync_runner.engine
 
     @asynccontextmanager
     async def open_session(self) -> AsyncIterator[AsyncSession]:
         """An ordinary session, for code outside a request."""
-        unit = Unit((await self._service.runtime()).async_lane)
+        pools = (await self._service.runtime()).pools
+        scope = self._standalone(pools.for_requests(is_async=True))
         try:
-            yield unit.session
+            yield scope.session
         finally:
-            await unit.close()
+            await scope.close()
 
     @contextmanager
     def open_sync_session(self) -> Iterator[Session]:
         """An ordinary blocking session, for code outside a request."""
-        with Unit(self._service.database.sync_lane).session as session:
-            yield session
+        scope = self._standalone(self._service.database.sync_runner)
+        try:
+            yield scope.session
+        finally:
+            run_blocking(scope.close())
+
+    def _standalone(self, runner: EngineRunner) -> SessionScope:
+        scope = SessionScope(runner, self._service.sessions[runner.is_async])
+        # A script may pause for as long as it likes.
+        scope.state.idle_limit = 0
+        return scope
 
     async def run_once(self, function: Callable[..., Awaitable[T]], **terms: Unpack[Terms]) -> T:
         """Call `function(payload)` once for this principal, use case and key.
 
-        A `session` parameter gets the library's session and makes it exactly once; without one
-        it is never twice. A `derived_key` parameter gets a key to pass on. A repeat returns the
-        stored result, and a refusal is an `ApiError`.
+        A `session` parameter gets the library's session, whose first commit carries the key's
+        record; without one it runs under a lease. A `derived_key` parameter gets a key to pass
+        on. A repeat returns the stored result, and a refusal is an `ApiError`.
         """
-        call = KeyedCall(self._service, function, terms)
-        try:
-            if (result := await call.begin(is_async=True)) is None:
-                try:
-                    value = await call.invoke()
-                except Exception as error:
-                    result = await call.finish(None, error)
-                else:
-                    result = await call.finish(value, None)
-        finally:
-            await call.close()
-        return call.value(result)  # type: ignore[no-any-return]
+        return await self._run_once(await self._service.runtime(), function, terms)  # type: ignore[no-any-return]
 
     def run_once_sync(self, function: Callable[..., T], **terms: Unpack[Terms]) -> T:
         """`run_once` for blocking code. The function runs in the calling thread."""
         if inspect.iscoroutinefunction(function):
             raise TypeError("This function is async; use `await surefoot.run_once(...)`.")
-        call, wait_for = KeyedCall(self._service, function, terms), self._service.portal.call
-        try:
-            # Inside the `try`, as a signal handler may raise while this thread waits.
-            if (result := wait_for(call.begin(is_async=False))) is None:
-                try:
-                    value = contextvars.copy_context().run(call.invoke)
-                except Exception as error:
-                    result = wait_for(call.finish(None, error))
-                else:
-                    result = wait_for(call.finish(value, None))
-        finally:
-            if call.is_open:
-                wait_for(call.close())
-        return call.value(result)  # type: ignore[no-any-return]
+        return run_blocking(self._run_once(self._service.blocking_runtime(), function, terms))  # type: ignore[no-any-return]
+
+    async def _run_once(self, runtime: Runtime, function: Callable[..., Any], terms: Terms) -> Any:
+        terms = {"commit_on_success": self._service.commit_on_success, **terms}
+        call = KeyedCall(function, terms, runtime.errors)
+        return await call.run(runtime.keys, runtime.pools, runtime.keyring, runtime.settings)
 
     async def hit(self, principal: Caller | str, name: str, limits: Written) -> RateLimitStatus:
         """Count one use of `name` against `limits`, exactly across processes."""
@@ -185,6 +194,10 @@ class Surefoot:
         """`hit` for blocking code."""
         return self._service.portal.call(self.hit(principal, name, limits))
 
+    async def check_ready(self) -> None:
+        """Raise DEPENDENCY_UNAVAILABLE, a 503, unless the database can take a write's key now."""
+        await (await self._service.runtime()).pools.check_ready()
+
     async def aclose(self) -> None:
         """Close what this event loop opened. An installed app's shutdown does it for you."""
         await self._service.aclose()
@@ -192,7 +205,3 @@ class Surefoot:
     def close(self) -> None:
         """Close what the blocking methods opened."""
         self._service.close()
-
-
-def _listed(authenticate: Dependency | Sequence[Dependency]) -> list[Dependency]:
-    return [authenticate] if callable(authenticate) else list(authenticate)

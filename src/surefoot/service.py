@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +11,15 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 
 from surefoot.core.clock import Clock
 from surefoot.core.errors import ErrorCode, Registry
+from surefoot.core.keyring import Keyring
 from surefoot.core.portal import Portal
 from surefoot.core.settings import Settings, read_settings
 from surefoot.core.telemetry import Telemetry
-from surefoot.db.database import Database, SessionFactory
+from surefoot.db import migrations
+from surefoot.db.database import Database
+from surefoot.db.factory import SessionFactory
+from surefoot.db.pools import Pools
+from surefoot.db.secret import load_root
 from surefoot.operations.catalog import Catalog
 from surefoot.runtime import Runtime
 
@@ -25,16 +30,22 @@ class Service:
         *,
         database: str | URL | Engine | AsyncEngine | None,
         errors: Iterable[ErrorCode],
-        sessions: SessionFactory | None,
-        sync_sessions: SessionFactory | None,
+        sessions: Callable[..., Any] | None,
+        sync_sessions: Callable[..., Any] | None,
         commit_on_success: bool,
         settings: dict[str, Any],
     ) -> None:
         if isinstance(database, str):
             settings, database = {**settings, "database_url": database}, None
-        self._given_database, self._given_settings = database, settings
+        self._given_database = database
+        self._given_settings = settings
         self._own_errors = tuple(errors)
-        self._sessions = (sessions, sync_sessions)
+        # By whether they are async.
+        self.sessions = {
+            True: SessionFactory(sessions, is_async=True),
+            False: SessionFactory(sync_sessions, is_async=False),
+        }
+        self._keyring: Keyring | None = None
         self.commit_on_success = commit_on_success
         self.clock = Clock()
         self.portal = Portal()
@@ -53,7 +64,7 @@ class Service:
 
     @cached_property
     def database(self) -> Database:
-        return Database(self._given_database, self.settings, self.clock, *self._sessions)
+        return Database(self._given_database, self.settings, self.clock)
 
     @cached_property
     def telemetry(self) -> Telemetry:
@@ -63,14 +74,19 @@ class Service:
         """This event loop's runtime, started. A test client may bring a new loop per request."""
         loop = asyncio.get_running_loop()
         if loop not in self._runtimes:
-            blocking = loop is self.portal.loop
-            runtime = Runtime(self.database, self.errors, self.telemetry, blocking=blocking)
+            pools = Pools(self.database, self.sessions, blocking=loop is self.portal.loop)
+            runtime = Runtime(pools, self.settings, self.clock, self.errors, self.telemetry)
             keeper = loop.create_task(self._keep(runtime), context=contextvars.Context())
             self._runtimes[loop] = (runtime, keeper)
         runtime = self._runtimes[loop][0]
         if not runtime.is_ready:
-            await runtime.start()
+            await runtime.start(self._prepare)
         return runtime
+
+    def blocking_runtime(self) -> Runtime:
+        """The runtime of the private loop, for callers who have none."""
+        running = self._runtimes.get(self.portal.running_loop())
+        return running[0] if running and running[0].is_ready else self.portal.call(self.runtime())
 
     def current_runtime(self) -> Runtime | None:
         running = self._runtimes.get(asyncio.get_running_loop())
@@ -92,6 +108,16 @@ class Service:
         if self.portal.loop is not None:
             self.portal.call(self.aclose())
             self.portal.stop()
+
+    async def _prepare(self, pools: Pools) -> Keyring:
+        """Bring the database up to date, once for all event loops."""
+        if self._keyring is None:
+            main, backend, settings = pools.main, self.database.backend, self.settings
+            await main.transact(backend.check)
+            await main.call(migrations.migrate, main, backend, settings.auto_migrate)
+            root = await main.transact(load_root, settings.secret, settings.secret_previous)
+            self._keyring = Keyring(root)
+        return self._keyring
 
     async def _keep(self, runtime: Runtime) -> None:
         """A loop cancels its tasks as it ends, so this also cleans up where no lifespan runs."""

@@ -6,6 +6,7 @@ import pytest
 from sqlalchemy import text
 
 from surefoot.testing import move_clock
+from tests.support.parts import service_of
 from tests.support.services import wait_until
 
 ANA = ("k", "--caller", "ana")
@@ -102,7 +103,7 @@ def test_a_key_whose_lease_is_being_renewed_is_never_released(open_shop, databas
     with charge_running(shop):
         execute(shop, "UPDATE {} SET lease_until = 0")
         owner = execute(shop, "SELECT owner FROM {}")
-        service = shop.surefoot._service
+        service = service_of(shop.client.app)
         leases = shop.client.portal.call(service.runtime).leases
         wait_until(lambda: shop.client.portal.call(leases.is_alive, owner, 0), 30, "no renewal")
         assert "still running" in mistake("keys", "release", *ANA)

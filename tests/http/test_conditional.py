@@ -243,6 +243,39 @@ def test_a_tag_matches_whichever_encoder_the_read_used(app, client, rate, how):
     assert value == {"rate": rate * 2}
 
 
+class Rack(BaseModel):
+    slots: frozenset[int] | None
+
+
+class Store(BaseModel):
+    codes: set[int]
+    racks: dict[str, list[Rack]]
+    queue: list[int]
+
+
+def test_the_order_of_a_set_is_no_part_of_a_tag_but_that_of_a_list_is(app, client):
+    # These two collide, so a set lists them as they were added: as two workers might.
+    order, queue = [0, 8], [0, 8]
+
+    @app.get("/store", response_model=Store)
+    def read():
+        return {"codes": order, "racks": {"a": [{"slots": order}]}, "queue": queue}
+
+    @app.put("/store")
+    def write(if_match: IfMatch):
+        if_match.check(read())
+
+    first = client.get("/store")
+    tag = first.headers["etag"]
+    order.reverse()
+    assert client.get("/store").content != first.content
+    assert client.get("/store", headers={"If-None-Match": tag}).status_code == 304
+    assert client.put("/store", headers={"If-Match": tag}).status_code == 200
+    queue.reverse()
+    assert client.get("/store", headers={"If-None-Match": tag}).status_code == 200
+    assert refusal(client.put("/store", headers={"If-Match": tag})) == FAILED
+
+
 def test_changing_a_list_in_place_is_not_taken_for_another_writer(app, surefoot, client):
     class Base(DeclarativeBase):
         pass

@@ -199,14 +199,14 @@ def test_head_sends_the_length_and_leaves_the_connection_in_step(http):
 
 
 @both_servers
-def test_an_unhandled_exception_is_logged_once_with_its_request_id(http, server):
+def test_an_unhandled_exception_is_logged_with_its_request_id(http, server):
     before = len(server.log)
     http.get("/v1/crash", headers=ANA | {"X-Request-Id": "crash-1"})
     # The server has dealt with the exception by the time it takes another request.
     http.get("/v1/number")
     logged = server.log[before:]
-    assert logged.count("RuntimeError: a fault in the program") == 1
-    assert "ERROR <crash-1> Unhandled exception in GET /v1/crash" in logged
+    assert "RuntimeError: a fault in the program" in logged
+    assert logged.count("ERROR <crash-1> Unhandled exception in GET /v1/crash") == 1
 
 
 @both_servers

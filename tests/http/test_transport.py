@@ -296,7 +296,10 @@ def test_a_route_opts_into_private_caching_of_successes_only(app, client):
     [
         ("public, max-age=5", "private, max-age=5"),
         ("max-age=5,PUBLIC, s-maxage=9", "private, max-age=5"),
-        ("no-cache", "no-cache"),
+        ("no-cache", "private, no-cache"),
+        ("max-age=60", "private, max-age=60"),
+        ('private="a, b", max-age=5', "private, max-age=5"),
+        ("no-store", "no-store"),
     ],
 )
 def test_a_routes_own_cache_control_is_never_public_when_authenticated(

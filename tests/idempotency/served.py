@@ -7,7 +7,7 @@ from fastapi import Depends, Request
 from sqlalchemy import event, select
 
 from surefoot import policy
-from tests.idempotency.shop import Order, Shop, User, create
+from tests.idempotency.shop import Order, Shop, User
 
 
 def die_at(point, request):
@@ -16,14 +16,31 @@ def die_at(point, request):
 
 
 def make():
-    shop = Shop(None, is_async=True)
+    shop = Shop(None, is_async=True, authenticate=())
 
     def work(session, request):
-        event.listen(session, "after_commit", lambda _: die_at("after the real commit", request))
+        event.listen(session, "before_commit", lambda _: die_at("before the commit", request))
+        event.listen(session, "after_commit", lambda _: die_at("after the commit", request))
         die_at("before the write", request)
-        made = create(session, request.url.path)
-        die_at("after commit()", request)
-        return made
+        session.add(order := Order(title=request.url.path))
+        session.flush()
+        die_at("after the write", request)
+        if not request.url.path.endswith("/flushes"):
+            session.commit()
+        return {"id": order.id}
+
+    def dying(app):
+        async def serve(scope, receive, send):
+            async def send_or_die(message):
+                if scope["type"] == "http":
+                    die_at("before the first byte", Request(scope))
+                await send(message)
+
+            await app(scope, receive, send_or_die)
+
+        return serve
+
+    shop.app.add_middleware(dying)
 
     async def authenticate(user: User, session=Depends(shop.surefoot.session)):
         await session.scalar(select(Order.id))
@@ -39,12 +56,14 @@ def make():
         with shop.surefoot.open_sync_session() as session:
             return work(session, request)
 
-    shop.surefoot._web.authenticate_with([authenticate], None)
+    shop.surefoot.install(shop.app, authenticate=authenticate)
     for path, handler in [
         ("/async", on_the_loop),
         ("/sync", in_a_thread),
         ("/leased", with_its_own_session),
     ]:
         shop.add(handler, Depends(authenticate), path=path)
+    for path, handler in [("/async/flushes", on_the_loop), ("/sync/flushes", in_a_thread)]:
+        shop.add(handler, Depends(authenticate), policy(commit_on_success=True), path=path)
     shop.add(on_the_loop, Depends(authenticate), policy(ttl="1h"), path="/lasting")
     return shop.app

@@ -11,10 +11,11 @@ from fastapi import Depends, FastAPI, HTTPException
 from fastapi.security import HTTPBearer
 from sqlalchemy import ForeignKey, QueuePool, inspect, select, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
-from sqlalchemy.util import await_
+from sqlalchemy.util import await_only
 from sqlalchemy.util.concurrency import in_greenlet
 
 from surefoot import Caller, Surefoot
+from tests.support.parts import runtime_of, service_of
 
 PATIENCE = 30
 
@@ -81,7 +82,7 @@ class Gate:
     def stop(self):
         self.arrivals += 1
         if self.arrivals == 1 and in_greenlet():
-            await_(until(self._open.is_set))
+            await_only(until(self._open.is_set))
         elif self.arrivals == 1:
             assert self._open.wait(PATIENCE)
 
@@ -94,12 +95,17 @@ class Gate:
 
 class Shop:
     def __init__(self, database, is_async, **options):
-        options = {"authenticate": current_user, "rate_limit_enabled": False, **options}
+        options = {
+            "authenticate": current_user,
+            "rate_limit_enabled": False,
+            **options,
+        }
         self.surefoot = Surefoot(database, **options)
         self.app = FastAPI()
-        self.surefoot.install(self.app)
         self.is_async = is_async
         self.session = self.surefoot.session if is_async else self.surefoot.sync_session
+        if options["authenticate"]:
+            self.surefoot.install(self.app)
         self.runs = 0
         self.client = httpx.AsyncClient(
             transport=httpx.ASGITransport(self.app, raise_app_exceptions=False),
@@ -168,17 +174,18 @@ class Shop:
         return self.query("SELECT * FROM {own}idempotency_keys")
 
     def advance(self, seconds):
-        self.surefoot._service.clock.skew_ms += int(seconds * 1000)
+        service_of(self.app).clock.skew_ms += int(seconds * 1000)
 
     async def leaks(self):
         """Whatever is still held although no request runs."""
-        runtime = await self.surefoot._service.runtime()
-        held = {"twins": len(runtime.twins._lines), "leases": len(runtime.leases._held)}
-        for name, lane in (("sync", runtime.database.sync_lane), ("async", runtime.async_lane)):
-            if isinstance(lane.engine.pool, QueuePool):
-                held[f"{name} connections"] = lane.engine.pool.checkedout()
-            held[f"{name} places"] = lane.places._capacity - lane.places._free
-            held["writer"] = lane.writer is not None and not lane.writer._free
+        runtime = await runtime_of(self.app)
+        held = {"keys": len(runtime.keys.in_flight.queues), "leases": len(runtime.leases.held)}
+        for number, runner in enumerate(runtime.pools.runners()):
+            if isinstance(runner.engine.pool, QueuePool):
+                held[f"connections of {number}"] = runner.engine.pool.checkedout()
+            held[f"places of {number}"] = runner.places.in_use
+            held[f"writer of {number}"] = runner.writer and runner.writer.in_use
+        held["threads"] = runtime.pools.threads.in_use
         return {name: count for name, count in held.items() if count}
 
 

@@ -10,13 +10,16 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from tests.idempotency.conftest import anywhere, on_postgresql
 from tests.idempotency.shop import Gate, Order, code, create, replayed, until
+from tests.support.parts import runtime_of
 
 pytestmark = pytest.mark.anyio
 
 
 async def waiting(shop, count):
-    runtime = await shop.surefoot._service.runtime()
-    await until(lambda: sum(line.length for line in runtime.twins._lines.values()) >= count)
+    runtime = await runtime_of(shop.app)
+    await until(
+        lambda: sum(line.length for line in runtime.keys.in_flight.queues.values()) >= count
+    )
 
 
 async def test_a_duplicate_of_a_slow_request_waits_and_is_told_to_poll(shop):
@@ -45,7 +48,7 @@ async def test_a_waiting_duplicate_follows_the_first_here_or_elsewhere(open_shop
 
     for shop in shops:
         shop.route(work)
-        await shop.surefoot._service.runtime()
+        await runtime_of(shop.app)
     first = shops[0].start()
     await gate.reached()
     duplicates = [shop.start() for shop in shops]

@@ -8,9 +8,10 @@ from fastapi.responses import JSONResponse
 from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
 
-from surefoot import policy
+from surefoot import ApiError, policy
 from tests.idempotency.conftest import anywhere, without_pooler
 from tests.idempotency.shop import Gate, Order, code, create, replayed, until
+from tests.support.parts import runtime_of
 
 pytestmark = pytest.mark.anyio
 
@@ -22,7 +23,7 @@ def fail(error):
 
 
 async def test_a_success_is_stored_and_a_refusal_frees_the_key(shop):
-    refusals = [HTTPException(402), HTTPException(503)]
+    refusals = [HTTPException(402), ApiError("DEPENDENCY_UNAVAILABLE", nothing_happened=True)]
     shop.leased_route(lambda session: fail(refusals.pop(0)) if refusals else create(session))
     answers = [await shop.post() for _ in range(4)]
     assert [answer.status_code for answer in answers] == [402, 503, 201, 201]
@@ -48,8 +49,9 @@ async def test_a_route_that_is_safe_to_rerun_runs_again(shop):
 
 
 @without_pooler
-async def test_a_refusal_after_a_commit_on_the_apps_own_engine_is_stored(shop):
-    engine = create_engine(shop.surefoot.engine.url)
+async def test_a_refusal_after_a_commit_on_the_apps_own_engine_is_stored(open_shop, url):
+    engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+    shop = await open_shop(engine)
 
     def work(_):
         with Session(engine) as own:
@@ -106,7 +108,7 @@ async def test_a_lease_is_renewed_while_the_handler_runs(open_shop):
     await gate.reached()
     # The first lease is over for `other`, and only a renewal made from now on is not.
     owner.advance(3600), other.advance(1800)
-    runtime = await other.surefoot._service.runtime()
+    runtime = await runtime_of(other.app)
     while not await runtime.leases.is_alive(owner.records()[0].owner, 0):
         await asyncio.sleep(0.02)
     assert code(await other.post()) == (409, "IDEMPOTENT_IN_FLIGHT")

@@ -16,6 +16,7 @@ from surefoot.idempotency.fingerprint import digest_json, digest_query
 from surefoot.idempotency.keys import parse_key
 from surefoot.idempotency.result import Result
 from tests.idempotency.conftest import anywhere
+from tests.support.parts import runtime_of
 
 PINNED = json.loads((Path(__file__).parent / "pinned" / "vectors.json").read_text("utf-8"))
 
@@ -99,7 +100,7 @@ async def stored_for(shop, case):
 @pytest.mark.parametrize("case", PINNED["cases"], ids=lambda case: case["name"])
 async def test_the_pinned_recipes_hold(open_shop, case):
     setup = await open_shop()
-    await setup.surefoot._service.runtime()
+    await runtime_of(setup.app)
     setup.query(f"UPDATE {{own}}secret SET root = x'{PINNED['root']}'")
     shop = await open_shop()
     answer, row = await stored_for(shop, case)

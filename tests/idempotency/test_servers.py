@@ -32,30 +32,53 @@ def post(server, path, key, **more):
     return httpx.post(server.url + path, headers={**headers(key), **more}, timeout=PATIENCE)
 
 
-def test_a_server_killed_at_any_point_makes_one_row_and_serves_the_first_retry(url, tables):
+LAPSE = "UPDATE {own}idempotency_keys SET lease_until = lease_until - 3600000"
+POINTS = {
+    "before the write": False,
+    "after the write": False,
+    "before the commit": False,
+    "after the commit": True,
+}
+
+
+def test_a_server_killed_at_any_point_makes_one_row(url, tables):
     command = [sys.executable, "-m", "tests.idempotency.forking", "{port}"]
     env = {"APP_DATABASE_URL": url, "APP_IDEMPOTENCY_LEASE": "1h"}
     with Server(command=command, env=env) as server:
-        for path in "/async", "/sync":
-            for point in "before the write", "after commit()", "after the real commit":
+        for path in "/async", "/sync", "/async/flushes", "/sync/flushes":
+            for point, committed in POINTS.items():
                 with pytest.raises(httpx.TransportError):
                     post(server, path, point, **{"x-die": point})
-                committed = point == "after the real commit"
                 assert tables.titles() == [path] * committed, point
                 retry = post(server, path, point)
-                assert (retry.status_code, replayed(retry)) == (201, committed), point
-                assert post(server, path, point).content == retry.content
+                if committed and not path.endswith("/flushes"):
+                    # The handler committed, and its answer was still to follow.
+                    assert code(retry) == (409, "IDEMPOTENT_IN_FLIGHT")
+                    tables.query(
+                        "UPDATE {own}idempotency_keys SET lease_until = lease_until - 3600000"
+                    )
+                    retry = post(server, path, point)
+                    assert code(retry) == (409, "IDEMPOTENT_OUTCOME_UNKNOWN")
+                    assert retry.json()["error"]["details"] == {"committed": True}
+                else:
+                    assert (retry.status_code, replayed(retry)) == (201, committed), point
+                    assert post(server, path, point).content == retry.content
                 assert tables.titles() == [path], point
                 tables.query("DELETE FROM orders")
 
+            with pytest.raises(httpx.TransportError):
+                post(server, path, "late", **{"x-die": "before the first byte"})
+            assert (replayed(post(server, path, "late")), tables.titles()) == (True, [path])
+            tables.query("DELETE FROM orders")
+
         # Here authentication uses the library's session, and the handler its own.
         with pytest.raises(httpx.TransportError):
-            post(server, "/leased", "k", **{"x-die": "after commit()"})
+            post(server, "/leased", "k", **{"x-die": "after the commit"})
         assert code(post(server, "/leased", "k")) == (409, "IDEMPOTENT_IN_FLIGHT")
-        tables.query("UPDATE {own}idempotency_keys SET lease_until = lease_until - 3600000")
+        tables.query(LAPSE)
         assert code(post(server, "/leased", "k")) == (409, "IDEMPOTENT_OUTCOME_UNKNOWN")
         assert tables.titles() == ["/leased"]
-        assert server.log.count("The worker was killed.") == 7
+        assert server.log.count("The worker was killed.") == 21
 
 
 @pytest.mark.anyio
@@ -88,7 +111,7 @@ def test_four_workers_start_on_an_empty_database_and_reap_by_themselves(url):
         assert [post(server, p, "k").status_code for p in ("/async", "/lasting")] == [201, 201]
         wait_until(lambda: len(tables.records()) == 1, PATIENCE, "nothing was reaped")
         assert tables.records()[0].use_case == "POST /lasting"
-        assert tables.query("SELECT * FROM {own}version") == [(1,)]
+        assert tables.query("SELECT * FROM {own}version") == [(1,), (2,)]
         assert "Traceback" not in server.log and "died" not in server.log
     tables.surefoot.engine.dispose()
 

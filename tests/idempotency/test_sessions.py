@@ -27,12 +27,17 @@ from sqlmodel.ext.asyncio.session import AsyncSession as SqlModelAsyncSession
 from surefoot import ApiError, ConfigurationError, Surefoot, policy
 from tests.idempotency.conftest import anywhere, on_postgresql, without_pooler
 from tests.idempotency.shop import Gate, Order, code, create, replayed, until
+from tests.support.parts import runtime_of
 
 pytestmark = pytest.mark.anyio
 
 
 def write(session, title, **columns):
     session.execute(insert(Order).values(title=title, **columns))
+
+
+def fail(error):
+    raise error
 
 
 def leaves_work_uncommitted(session):
@@ -125,12 +130,8 @@ def fails_on_the_driver(session):
 
 @on_postgresql
 @pytest.mark.parametrize("key", [None, "k"])
-@pytest.mark.parametrize(
-    ("fail", "outcome"), [(fails_while_fetching, (201, ["a"])), (fails_on_the_driver, (500, []))]
-)
-async def test_a_swallowed_database_error_never_undoes_an_acknowledged_commit(
-    shop, key, fail, outcome
-):
+@pytest.mark.parametrize("fail", [fails_while_fetching, fails_on_the_driver])
+async def test_a_swallowed_database_error_never_undoes_an_acknowledged_commit(shop, key, fail):
     def work(session):
         create(session)
         with suppress(Exception):
@@ -138,7 +139,7 @@ async def test_a_swallowed_database_error_never_undoes_an_acknowledged_commit(
         session.commit()
 
     shop.route(work)
-    assert ((await shop.post(key)).status_code, shop.titles()) == outcome
+    assert ((await shop.post(key)).status_code, shop.titles()) == (201, ["a"])
 
 
 def confine_to_tenant(session):
@@ -174,7 +175,7 @@ async def test_what_a_guard_set_holds_after_waiting_for_a_duplicate(open_shop):
     first = shop.start()
     await gate.reached()
     second = shop.start()
-    (line,) = (await shop.surefoot._service.runtime()).twins._lines.values()
+    (line,) = (await runtime_of(shop.app)).keys.in_flight.queues.values()
     await until(lambda: line.length == 2)
     gate.open()
     assert (await first).status_code == 404
@@ -247,7 +248,7 @@ async def test_hooks_and_the_first_byte_follow_the_real_commit(shop):
 
     shop.route(work)
     await shop.post()
-    assert seen == [("handler", []), ("hook", ["a"]), ("start", ["a"])]
+    assert seen == [("hook", ["a"]), ("handler", ["a"]), ("start", ["a"])]
 
 
 @without_pooler
@@ -287,20 +288,17 @@ async def test_commit_on_success_serves_a_dependency_that_used_to_commit(open_sh
 
 
 @on_postgresql
-async def test_a_lost_connection_keeps_nothing_even_if_the_handler_carries_on(shop):
+async def test_a_handler_that_carries_on_after_a_lost_connection_still_writes_once(shop):
     def work(session):
+        write(session, "lost")
+        with suppress(DBAPIError):
+            session.execute(text("SELECT pg_terminate_backend(pg_backend_pid())"))
+        session.rollback()
         create(session)
-        if shop.runs == 1:
-            with suppress(DBAPIError):
-                session.execute(text("SELECT pg_terminate_backend(pg_backend_pid())"))
-            with suppress(Exception):
-                session.rollback()
-                create(session, "stray")
+        raise RuntimeError
 
     shop.route(work)
-    assert code(await shop.post()) == (503, "DEPENDENCY_UNAVAILABLE")
-    assert shop.titles() == []
-    assert (await shop.post()).status_code == 201
+    assert [(await shop.post()).status_code for _ in range(2)] == [500, 500]
     assert shop.titles() == ["a"]
 
 
@@ -385,19 +383,16 @@ async def test_the_apps_session_class_and_options_are_kept(open_shop):
 
 
 @anywhere
-async def test_a_factory_that_binds_other_engines_fails_by_name(open_shop, url, caplog):
-    engine = create_async_engine(url.replace("sqlite:", "sqlite+aiosqlite:"))
+async def test_a_factory_that_binds_other_engines_runs_under_a_lease(open_shop, url):
+    engine = create_async_engine(url.replace("sqlite:", "sqlite+aiosqlite:"), poolclass=NullPool)
     shop = await open_shop(session_factory=async_sessionmaker(binds={Order: engine}))
-    shop.route()
+    shop.route(lambda session: session.add(Order(title="a")) or session.commit() or 1 / 0)
     assert (await shop.post()).status_code == 500
-    assert "`binds`" in caplog.text
-    assert shop.titles() == []
+    assert (code(await shop.post()), shop.titles()) == ((409, "IDEMPOTENT_OUTCOME_UNKNOWN"), ["a"])
 
 
 @pytest.mark.parametrize("url", ["postgresql"], indirect=True)
-async def test_a_session_that_routes_to_another_engine_fails_by_name_where_it_writes(
-    open_shop, url, is_async, caplog
-):
+async def test_a_session_that_routes_to_another_engine_is_served_once(open_shop, url, is_async):
     address = make_url(url).set(drivername="postgresql+psycopg")
     other = (create_async_engine if is_async else create_engine)(address, poolclass=NullPool)
 
@@ -411,8 +406,10 @@ async def test_a_session_that_routes_to_another_engine_fails_by_name_where_it_wr
     )
     shop.route()
     shop.route(lambda session: session.scalar(select(1)), methods=["GET"])
-    assert ((await shop.post()).status_code, shop.titles()) == (500, [])
-    assert "get_bind()" in caplog.text
+    assert [replayed(await shop.post()) for _ in range(2)] == [False, True]
+    shop.route(lambda session: create(session, "b") and fail(HTTPException(402)), path="/refuses")
+    assert [(await shop.post(path="/refuses")).status_code for _ in range(2)] == [402, 402]
+    assert shop.titles() == ["a", "b"]
     assert (await shop.post(method="GET")).json()["data"] == 1
 
 
@@ -441,12 +438,14 @@ async def test_every_way_to_fail_gives_the_connection_back(shop, method):
 
 
 @without_pooler
-async def test_a_session_that_outlives_its_request_fails_by_name(shop):
+@pytest.mark.parametrize("is_async", [False], indirect=True)
+async def test_a_session_that_outlives_a_failed_keyed_request_cannot_commit(shop):
     escaped = []
-    shop.route(escaped.append)
+    shop.route(lambda session: escaped.append(session) or 1 / 0)
     await shop.post()
-    with pytest.raises(RuntimeError, match="open_session"):
-        write(escaped[0], "a")
+    with pytest.raises(RuntimeError, match="open_session"), escaped[0] as session:
+        create(session)
+    assert shop.titles() == []
 
 
 async def test_a_cancelled_handler_that_runs_on_cannot_commit_without_its_record(shop):
@@ -456,11 +455,11 @@ async def test_a_cancelled_handler_that_runs_on_cannot_commit_without_its_record
         try:
             session.scalar(select(Order.id))
             gate.stop()
-            return create(session)
+            return write(session, "a")
         finally:
             ended.append(True)
 
-    shop.route(work)
+    shop.route(work, policy(commit_on_success=True))
     request = shop.start()
     await gate.reached()
     request.cancel()
@@ -478,9 +477,12 @@ async def test_a_thread_that_the_handler_gave_up_on_cannot_commit(shop, when):
     gate, threads = Gate(), []
 
     async def handler(session=Depends(shop.session)):
-        threads.append(
-            asyncio.create_task(asyncio.to_thread(lambda: gate.stop() or create(session)))
-        )
+        def work():
+            gate.stop()
+            with session:
+                return create(session)
+
+        threads.append(asyncio.create_task(asyncio.to_thread(work)))
         if len(threads) == 1:
             await gate.reached()
             raise TimeoutError
@@ -513,7 +515,7 @@ async def test_a_thread_that_the_handler_gave_up_on_cannot_commit(shop, when):
 @pytest.mark.parametrize("style", ["asyncio", "anyio"])
 async def test_a_request_cancelled_at_any_instant_leaks_nothing_and_writes_once(open_shop, style):
     shop = await open_shop(idempotency_wait="20s")
-    shop.route(leaves_work_uncommitted)
+    shop.route(lambda session: write(session, "kept"), policy(commit_on_success=True))
     await shop.post("warm")
     delay, rounds, finished = 0.0001, 1, False
     while not finished:

@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 
 from surefoot import Caller, ConfigurationError, Surefoot, policy
 from surefoot.core.settings import read_settings
-from surefoot.db.engines import parse_url
+from surefoot.db.database import open_backend
 from tests.idempotency.shop import Shop
 
 OLD, NEW = "an old secret, long enough", "a new secret, long enough"
@@ -115,7 +115,7 @@ def test_urls_work_as_hosts_hand_them_out(postgres_url):
     for spelling in spellings:
         start(spelling)
         assert remembered(spelling, spelling) == spellings[0]
-    assert parse_url(f"{postgres_url}{joiner}ssl=true").query["sslmode"] == "require"
+    assert open_backend(f"{postgres_url}{joiner}ssl=true").url.query["sslmode"] == "require"
 
 
 def test_a_database_from_a_newer_release_is_refused(database_url):

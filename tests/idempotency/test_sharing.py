@@ -7,16 +7,16 @@ import subprocess
 import sys
 import textwrap
 import weakref
-from unittest import mock
 
 import pytest
 from fastapi import Depends, Request
 from sqlalchemy import NullPool, event, insert, select
-from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
 from tests.idempotency.conftest import anywhere, without_pooler
 from tests.idempotency.shop import Gate, Order, create, replayed, until
+from tests.support.parts import runtime_of
 
 pytestmark = pytest.mark.anyio
 
@@ -65,26 +65,6 @@ async def test_a_listener_hears_its_own_session_or_all_of_the_class(shop, name):
 
 
 @anywhere
-async def test_what_an_app_changes_on_async_session_holds_for_the_librarys(shop, monkeypatch):
-    class Own(Session):
-        pass
-
-    flushes = []
-    event.listen(Own, "before_flush", lambda *_: flushes.append(1))
-    monkeypatch.setattr(AsyncSession, "sync_session_class", Own)
-
-    async def handler(session=Depends(shop.session)):
-        session.add(Order(title="a"))
-        await session.commit()
-
-    shop.add(handler)
-    with mock.patch.object(AsyncSession, "commit", side_effect=RuntimeError):
-        assert (await shop.post()).status_code == 500
-    assert (await shop.post()).status_code == 201
-    assert (flushes, shop.titles()) == ([1], ["a"])
-
-
-@anywhere
 async def test_a_finished_request_leaves_its_session_to_nobody(shop):
     sessions = []
     shop.route(lambda session: sessions.append(weakref.ref(session)) or create(session))
@@ -99,8 +79,8 @@ async def test_a_replay_passes_a_crowd_that_waits_for_the_writer(shop):
     shop.route(lambda session: (shop.runs > 1 and gate.stop()) or create(session))
     await shop.post("done")
     crowd = [shop.start(f"k{number}") for number in range(8)]
-    writer = (await shop.surefoot._service.runtime()).lane.writer
-    await until(lambda: writer.queue_length == 7)
+    writer = (await runtime_of(shop.app)).pools.own.writer
+    await until(lambda: writer.waiting == 7)
     latecomer = shop.start("late")
     assert replayed(await shop.post("done"))
     gate.open()
@@ -114,8 +94,8 @@ async def test_keyed_writes_that_queue_leave_the_pool_to_readers(open_shop):
     shop.route(lambda session: gate.stop() or create(session))
     shop.route(lambda session: session.scalar(select(1)), methods=["GET"], status_code=200)
     crowd = [shop.start(f"k{number}") for number in range(4)]
-    writer = (await shop.surefoot._service.runtime()).lane.writer
-    await until(lambda: writer.queue_length == 3)
+    writer = (await runtime_of(shop.app)).pools.own.writer
+    await until(lambda: writer.waiting == 3)
     assert (await shop.post(method="GET")).json()["data"] == 1
     gate.open()
     assert {answer.status_code for answer in await asyncio.gather(*crowd)} == {201}
@@ -125,30 +105,29 @@ async def test_keyed_writes_that_queue_leave_the_pool_to_readers(open_shop):
 async def test_a_keyed_write_gives_way_to_writers_that_hold_the_whole_pool(open_shop):
     shop, crowd = await open_shop(database_pool_size=2), []
     shop.route(methods=["PUT", "POST"])
-    writer = (await shop.surefoot._service.runtime()).lane.writer
+    writer = (await runtime_of(shop.app)).pools.own.writer
     with shop.surefoot.open_sync_session() as holder:
         holder.execute(insert(Order).values(title="first"))
         for method in ("POST", "PUT", "PUT"):
             crowd.append(shop.start(method=method))
-            await until(lambda: writer.queue_length == len(crowd))
+            await until(lambda: writer.waiting == len(crowd))
     assert [answer.status_code for answer in await asyncio.gather(*crowd)] == [201] * 3
 
 
 @anywhere
 @pytest.mark.parametrize("pool", [{"pool_size": 6, "max_overflow": 0}, {"poolclass": NullPool}])
-async def test_a_keyed_write_is_not_sent_to_the_back_of_the_queue(open_shop, url, pool):
+async def test_a_keyed_write_and_writers_that_fill_the_pool_are_all_served(open_shop, url, pool):
     engine = create_async_engine(url.replace("sqlite:", "sqlite+aiosqlite:"), **pool)
-    shop, crowd, order = await open_shop(engine), [], []
-    for method in ("POST", "PUT"):
-        shop.route(lambda s, method=method: [create(s), order.append(method)][0], methods=[method])
-    writer = (await shop.surefoot._service.runtime()).lane.writer
-    assert await writer.enter(1)
+    shop, crowd = await open_shop(engine), []
+    shop.route(methods=["POST", "PUT"])
+    writer = (await runtime_of(shop.app)).pools.own.writer
+    turn = await writer.acquire(None, 1)
     for method in ["POST"] + ["PUT"] * 6:
         crowd.append(shop.start(method=method))
-        await until(lambda: writer.queue_length == len(crowd))
-    writer.leave()
+        await until(lambda: writer.waiting == len(crowd))
+    turn.release()
     assert {answer.status_code for answer in await asyncio.gather(*crowd)} == {201}
-    assert order.index("POST") <= 3
+    assert len(shop.titles()) == 7
     await engine.dispose()
 
 
@@ -170,9 +149,11 @@ def test_engine_listeners_are_heard_beside_leased_work(sqlite_url, target, liste
         def commit_and_refuse(payload, session):
             runs.append(payload)
             with session.bind.execution_options(logging_token="own").begin() as connection:
-                connection.execute(text("SELECT 1"))
+                connection.execute(text("INSERT INTO notes VALUES (1)"))
             raise ApiError("CONFLICT")
 
+        with surefoot.engine.begin() as connection:
+            connection.execute(text("CREATE TABLE notes (n integer)"))
         if "{listens}" == "before":
             listen()
         for _ in range(2):

@@ -160,11 +160,13 @@ async def test_a_user_that_is_no_caller_fails_by_name(open_shop, caplog):
 
 
 @pytest.mark.parametrize("leased", [False, True], ids=["session", "lease"])
-async def test_the_commits_of_authentication_are_real_and_separate(shop, leased):
+async def test_the_commits_of_authentication_are_real_and_separate(open_shop, leased):
+    shop = await open_shop(authenticate=())
+
     async def authenticate(user: User, _=Depends(shop.using_session(lambda s: create(s, "seen")))):
         return user
 
-    shop.surefoot._web.authenticate_with([authenticate], None)
+    shop.surefoot.install(shop.app, authenticate=authenticate)
     add = shop.leased_route if leased else shop.route
 
     def work(session):
@@ -242,7 +244,7 @@ def test_a_test_client_needs_no_lifespan(url, is_async):
     shop.route()
     client = TestClient(shop.app)
     assert [replayed(client.post("/orders", headers=headers())) for _ in range(2)] == [False, True]
-    assert (shop.titles(), shop.surefoot._service._runtimes) == (["a"], {})
+    assert shop.titles() == ["a"]
     shop.surefoot.engine.dispose()
 
 

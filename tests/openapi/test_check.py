@@ -170,7 +170,7 @@ def test_the_table_shows_what_each_route_really_has(run):
     app.add_route("/v3/h", nothing, methods=["POST"])
     table = run("check", app).stdout.partition("\n\n")[0]
     assert [re.split("  +", line) for line in table.splitlines()[1:]] == [
-        ["POST /v1/a", "authenticated", "exactly once", "required, 2h", "100/1m, 5/1s"],
+        ["POST /v1/a", "authenticated", "once, answer follows", "required, 2h", "100/1m, 5/1s"],
         ["POST /v1/b", "authenticated", "never twice", "optional, 24h", "100/1m, by caller"],
         ["POST /v1/c", "authenticated", "never twice", "optional, 24h", "none"],
         ["POST /v1/d", "authenticated", "may rerun", "optional, 24h", "100/1m"],

@@ -56,13 +56,13 @@ def store(request):
 @pytest.fixture
 def open_printer(open_shop):
     def open_printer(database, store, **options):
-        shop = open_shop(database, object_store=store, **options)
+        shop = open_shop(database, object_store=store, commit_on_success=True, **options)
         session = Depends(shop.surefoot.session)
 
         @shop.app.post("/v1/prints", dependencies=[Depends(authenticate), policy(ttl="1h")])
         async def print_text(size: int, parent: int | None = None, session: AsyncSession = session):
             session.add(Note(text=f"{size}", parent=parent))
-            await session.commit()
+            await session.flush()
             return Response((b"confidential" * size)[:size], media_type="text/plain")
 
         shop.print = lambda size, **query: shop.client.post(

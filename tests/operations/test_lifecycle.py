@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 
 import pytest
+from fastapi import FastAPI
 from sqlalchemy import create_engine, event, text
 from sqlalchemy.ext.asyncio import AsyncSession
 
@@ -14,6 +15,7 @@ from surefoot import Caller, OperationContext, Surefoot
 from surefoot.testing import move_clock
 from tests.operations.conftest import eventually
 from tests.operations.shop import Note, Task
+from tests.support.parts import runtime_of
 
 
 def own_rows(shop, table):
@@ -74,20 +76,20 @@ def test_a_route_that_is_not_keyed_starts_one_too(shop):
     assert shop.client.outcome(url)["status"] == "SUCCEEDED"
 
 
-def test_starting_one_is_the_handlers_commit_and_leaves_its_status_alone(shop):
+def test_starting_one_has_the_session_committed_and_leaves_the_status_alone(shop):
     response = shop.client.post("/v1/notes?also_start=true", json={})
     assert response.status_code == 201
     assert "Location" not in response.headers
     eventually(lambda: shop.notes() == ["follow-up", "note"])
 
 
-def test_a_handler_that_fails_after_starting_one_does_not_start_another(shop):
+def test_a_handler_that_fails_after_starting_one_leaves_neither_it_nor_its_rows(shop):
     for _ in range(2):
         response = shop.client.post(
             "/v1/notes?also_start=true", json={"then": "crash"}, headers={"Idempotency-Key": "k"}
         )
         assert response.status_code == 500
-    assert len(own_rows(shop, "operations")) == 1
+    assert (own_rows(shop, "operations"), shop.notes()) == ([], [])
 
 
 @pytest.mark.parametrize("fault", [{"unique": "taken"}, {"parent": 99}], ids=["flush", "commit"])
@@ -353,17 +355,14 @@ def test_a_blocking_function_stops_at_its_next_query(shop):
     assert shop.client.outcome(url)["status"] == "CANCELLED"
 
 
-def test_after_commit_hooks_wait_for_the_real_commit(shop):
+def test_after_commit_hooks_of_an_operation_follow_the_commit_of_its_result(shop):
     seen = []
 
     @shop.surefoot.operation("hooked")
     def hooked(fails: bool, session) -> None:
         event.listen(session, "after_commit", lambda _: seen.append(shop.notes()))
         session.add(Note(text="kept"))
-        session.commit()
-        session.add(Note(text="undone"))
         session.flush()
-        session.rollback()
         assert not fails
 
     for fails in (True, False):
@@ -385,7 +384,8 @@ async def test_shutdown_stops_work_whose_own_timeout_has_just_fired(sqlite_url):
         finally:
             stopped.append(True)
 
-    runtime = await surefoot._service.runtime()
+    surefoot.install(app := FastAPI())
+    runtime = await runtime_of(app)
     # Begun a step apart, so that one of them is in the midst of its time-out.
     for _ in range(3):
         runtime.spawn(poll(), is_work=True)

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from surefoot import Collection, ConfigurationError, Page, PageRequest
-from surefoot.fastapi.pages import UncountedPage
+from surefoot import Collection, ConfigurationError, Page, PageRequest, UncountedPage
 from tests.pagination.conftest import refusal
 from tests.pagination.library import SORTS, Book, BookOut
 

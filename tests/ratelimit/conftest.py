@@ -12,6 +12,7 @@ from sqlalchemy import text
 
 from surefoot.ratelimit import meter
 from tests.ratelimit.shop import DAY, make_app
+from tests.support.parts import service_of
 
 PUBLIC = "203.0.113.7"
 
@@ -21,7 +22,7 @@ class Shop:
 
     def __init__(self, app):
         self.app, self.calls, self.surefoot = app, app.state.calls, app.state.surefoot
-        self.clock = self.surefoot._service.clock
+        self.clock = service_of(self.app).clock
 
     async def get(self, path="/me", token=None, *, method="GET", peer=PUBLIC, headers=(), **more):
         headers = httpx.Headers(headers)
@@ -52,14 +53,14 @@ class Shop:
         self.clock.skew_ms += round(float(seconds) * 1000)
 
     def counter_names(self):
-        service = self.surefoot._service
+        service = service_of(self.app)
         if url := service.settings.rate_limit_store:
             with Redis.from_url(url, decode_responses=True) as client:
                 return client.keys()
         database = service.database
-        table = "surefoot_counters" if database.on_sqlite else "surefoot.counters"
-        lane = database.make_side_lane(None) if database.on_sqlite else database.sync_lane
-        with lane.engine.connect() as connection:
+        side = database.shared_runners.get("side")
+        table = "surefoot_counters" if side else "surefoot.counters"
+        with (side or database.sync_runner).engine.connect() as connection:
             return connection.scalars(text(f"SELECT name FROM {table}")).all()
 
 
@@ -81,7 +82,7 @@ async def lifespan(app):
 def midnight(monkeypatch):
     """Time stands at the start of a day, and moves only by `Shop.wait`."""
     start = time.time() // DAY * DAY
-    monkeypatch.setattr("surefoot.clock.time", SimpleNamespace(time=lambda: start))
+    monkeypatch.setattr("surefoot.core.clock.time", SimpleNamespace(time=lambda: start))
     return start
 
 

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException
 from fastapi.security import APIKeyQuery
 
 from surefoot import Caller, Surefoot, policy
+from tests.support.parts import service_of
 
 HOUR, DAY = 3600, 86400
 QUERY_KEY = APIKeyQuery(name="key", auto_error=False)
@@ -75,7 +76,7 @@ def serve():
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
     app = make_app()
     began = float(os.environ["DAY_BEGAN"])
-    app.state.surefoot._service.clock.skew_ms = int(-began % DAY * 1000) + 1
+    service_of(app).clock.skew_ms = int(-began % DAY * 1000) + 1
 
     @app.get("/busy/{id}")
     async def busy(id: int):

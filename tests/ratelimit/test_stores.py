@@ -12,6 +12,7 @@ from redis import Redis
 
 from tests.ratelimit.conftest import PUBLIC
 from tests.ratelimit.shop import DAY, HOUR
+from tests.support.parts import runtime_of
 
 pytestmark = pytest.mark.anyio
 
@@ -123,7 +124,7 @@ async def test_old_counters_are_removed_and_live_ones_stay(shop, store):
         return
     shop.wait(3 * HOUR)
     await shop.get("/me", "ana")
-    for reap in (await shop.surefoot._service.runtime()).reapers:
+    for reap in (await runtime_of(shop.app)).reapers:
         while await reap():
             pass
     assert flood.isdisjoint(shop.counter_names())

@@ -28,6 +28,7 @@ from surefoot import (
     Surefoot,
     policy,
 )
+from tests.support.parts import service_of
 
 
 class Base(DeclarativeBase):
@@ -69,12 +70,12 @@ def serving(url: str, objects: Path, *, skew: float = 0, **settings) -> Iterator
         object_store=objects.as_uri(),
         **settings,
     )
-    # The test kit moves a clock only forwards.
-    surefoot._service.clock.skew_ms = round(skew * 1000)
     app = FastAPI(dependencies=[Depends(current_user)])
     _add_notes(app, surefoot)
     _add_operations(app, surefoot)
     surefoot.install(app)
+    # The test kit moves a clock only forwards.
+    service_of(app).clock.skew_ms = round(skew * 1000)
     try:
         Base.metadata.create_all(surefoot.engine)
         with TestClient(app, raise_server_exceptions=False) as client:

@@ -62,7 +62,7 @@ def command(port: int, database: str, workers: int) -> None:
     token, service = issue_token("demo"), load_service(_APP)
     # Started once here, a wrong setting is one line rather than one from each worker.
     asyncio.run(service.runtime())
-    shown = service.database.url.set(query={})
+    shown = service.database.backend.url.set(query={})
     click.echo(_WELCOME.format(url=f"http://{_HOST}:{port}", database=shown, token=token))
     uvicorn.run(
         _APP,

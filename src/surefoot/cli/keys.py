@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
 
 _NOT_RELEASED = {
     "done": "it is done, and a retry gets its result",
+    "committed": "its rows are committed, so a rerun would write them again. Pass --force once "
+    "you have removed them",
     "running": "it is still running",
     "expired": "it has expired, so it is free already",
 }
@@ -38,7 +39,7 @@ def _names_a_key(function: Callable[..., None]) -> Callable[..., None]:
             "--realm",
             default="",
             metavar="NAME",
-            help="The `authenticate` dependency that was used, unless it is the first.",
+            help="The entry of `authenticate` that was used, unless it has always been the first.",
         ),
     ]
     for parameter in reversed(parameters):
@@ -50,7 +51,7 @@ def _names_a_key(function: Callable[..., None]) -> Callable[..., None]:
 @_names_a_key
 @pass_service
 def show(service: "Service", **named: Any) -> None:
-    """Print the state of a caller's KEY: done, running, unknown or expired."""
+    """Print the state of a caller's KEY: done, running, unknown, committed or expired."""
     for entry in _find(service, _start(service), **named):
         record = entry.record
         status = f" (status {record.status})" if entry.state == "done" else ""
@@ -63,8 +64,9 @@ def show(service: "Service", **named: Any) -> None:
 
 @command.command(epilog="Example: surefoot keys release order-17 --caller 42")
 @_names_a_key
+@click.option("--force", is_flag=True, help="Release it although its rows are committed.")
 @pass_service
-def release(service: "Service", **named: Any) -> None:
+def release(service: "Service", force: bool, **named: Any) -> None:
     """Let a KEY whose outcome is unknown run again.
 
     Make sure first that the earlier request left no effect, as the next one repeats the work.
@@ -76,10 +78,12 @@ def release(service: "Service", **named: Any) -> None:
     if others:
         names = ", ".join(repr(each.key.scope.use_case) for each in [entry, *others])
         raise click.ClickException(f"The key has several use cases; pick with --use-case: {names}.")
-    if entry.state != "unknown":
+    if entry.state != "unknown" and not (force and entry.state == "committed"):
         raise click.ClickException(f"The key was not released: {_NOT_RELEASED[entry.state]}.")
     # Only that owner's unfinished record goes, so a result or a rerun that came since is safe.
-    if not runtime.lane.transact_here(records.free, entry.key.scope, entry.record.owner):
+    if not runtime.pools.own.transact_here(
+        records.free, entry.key.scope, entry.record.owner, force
+    ):
         raise click.ClickException("The key was not released: it changed just now; look again.")
     click.echo(f"{entry.key.scope.use_case}: released. The next request with this key runs.")
 
@@ -89,7 +93,7 @@ def release(service: "Service", **named: Any) -> None:
 def reap(service: "Service") -> None:
     """Delete expired keys and their stored responses. A running service does this by itself."""
     runtime, total = _start(service), 0
-    while deleted := service.portal.call(runtime.reap_keys()):
+    while deleted := service.portal.call(runtime.keys.reap()):
         total += deleted
         click.echo(f"{total:,} so far", err=True)
     click.echo(f"Expired keys deleted: {total:,}.")
@@ -100,10 +104,9 @@ def _start(service: "Service") -> "Runtime":
     from surefoot.db import migrations
 
     database = service.database
-    path = database.url.database or ""
-    if database.on_sqlite and "uri" not in database.url.query and not Path(path).exists():
-        raise click.ClickException(f"There is no database at {path}.")
-    if database.sync_lane.transact_here(migrations.stored_version) != migrations.LATEST:
+    if not database.backend.exists():
+        raise click.ClickException(f"There is no database at {database.backend.url.database}.")
+    if database.sync_runner.transact_here(migrations.stored_version) != migrations.LATEST:
         raise click.ClickException(
             "Surefoot's tables are missing or out of date; check the URL, or run "
             "`surefoot migrate`."

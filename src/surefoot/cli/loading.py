@@ -39,7 +39,7 @@ def load_site(target: str) -> "InstalledApp":
     """The installation on an app. `site.app` is the app, and `site.refresh()` plans its routes."""
     from fastapi import FastAPI
 
-    from surefoot.fastapi.app import site_of
+    from surefoot.fastapi.app import installed_on
 
     app = loaded = load(target)
     # ASGI middleware that is wrapped around an app keeps it as `app`.
@@ -47,7 +47,7 @@ def load_site(target: str) -> "InstalledApp":
         app = app.app
     if not isinstance(app, FastAPI):
         raise ConfigurationError(f"{target} is a {type(loaded).__name__}, not a FastAPI app.")
-    if (site := site_of(app)) is None:
+    if (site := installed_on(app)) is None:
         raise ConfigurationError(f"Surefoot is not installed on {target}; call install(app).")
     return site
 
@@ -57,4 +57,4 @@ def load_service(target: str) -> "Service":
     from surefoot.facade import Surefoot
 
     loaded = load(target)
-    return loaded._service if isinstance(loaded, Surefoot) else load_site(target).setup.service
+    return loaded._service if isinstance(loaded, Surefoot) else load_site(target).options.service

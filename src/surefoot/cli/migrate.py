@@ -27,11 +27,11 @@ def command(service: "Service", sql: bool, after: int | None) -> None:
     if after is not None and not (sql and after <= latest):
         raise click.UsageError(f"--after goes with --sql, and is at most {latest}.")
     if sql:
-        statements = migrations.statements(database.url.get_backend_name(), after or 0)
+        statements = migrations.statements(database.backend, after or 0)
         click.echo("\n\n".join(["BEGIN;", *statements, "COMMIT;"]))
         return
-    found = database.sync_lane.transact_here(migrations.stored_version)
-    database.sync_lane.transact_here(migrations.migrate, True)
+    found = database.sync_runner.transact_here(migrations.stored_version)
+    migrations.migrate(database.sync_runner, database.backend, True)
     if found == latest:
         click.echo(f"Storage version {latest} is up to date.")
     else:

@@ -4,13 +4,20 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from pydantic_core import to_json
+
 MAX_VIOLATIONS = 100
+
+_NOT_IN_NAME = re.compile(r"[^!#-'*+.0-9^-z|~-]")
+_NOT_IN_HEADER = re.compile(r"[^\t -~\x80-\xff]")
+_DEEPEST_DETAIL = 16
 
 
 class ConfigurationError(Exception):
@@ -38,7 +45,10 @@ class ErrorCode:
 
 
 class ApiError(Exception):
-    """A failure, raised by its registered code so that its status cannot drift."""
+    """A failure, raised by its registered code so that its status cannot drift.
+
+    `nothing_happened` promises that the work left no effect anywhere, so its key is free again.
+    """
 
     def __init__(
         self,
@@ -48,6 +58,7 @@ class ApiError(Exception):
         details: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
         retry_after: float | None = None,
+        nothing_happened: bool = False,
     ) -> None:
         self.entry = BUILT_IN.get(code) if isinstance(code, str) else code
         self.code = code if isinstance(code, str) else code.code
@@ -55,6 +66,7 @@ class ApiError(Exception):
         self.details = dict(details or {})
         self.headers = dict(headers or {})
         self.retry_after = retry_after
+        self.nothing_happened = nothing_happened
         super().__init__(self.code)
 
     def __str__(self) -> str:
@@ -64,8 +76,8 @@ class ApiError(Exception):
 class Outage(ApiError):
     """A 503 that the library ran into, as opposed to one that an app raised on purpose."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__("DEPENDENCY_UNAVAILABLE")
+    def __init__(self, cause: str, *, nothing_happened: bool = False) -> None:
+        super().__init__("DEPENDENCY_UNAVAILABLE", nothing_happened=nothing_happened)
         self.cause = cause
 
     def __str__(self) -> str:
@@ -152,7 +164,10 @@ class Registry:
                 error.code,
             )
             return self.resolve(ApiError("INTERNAL_ERROR"))
-        headers = {name.lower(): value for name, value in error.headers.items()}
+        headers = {
+            _NOT_IN_NAME.sub("", name.lower()): _NOT_IN_HEADER.sub("?", str(value))
+            for name, value in error.headers.items()
+        }
         if error.retry_after is not None:
             headers["retry-after"] = str(max(1, math.ceil(error.retry_after)))
         if entry.retryable and not re.fullmatch(r"[1-9][0-9]*", headers.get("retry-after", "")):
@@ -162,10 +177,24 @@ class Registry:
             entry.code,
             entry.category,
             entry.retryable,
-            error.message or entry.message,
-            error.details,
+            _encodable(str(error.message or entry.message)),
+            _encodable(error.details),
             headers,
         )
+
+
+def _encodable(value: Any, depth: int = 0) -> Any:
+    """The value, changed where JSON could not hold it. An error must never fail to be told."""
+    with suppress(Exception):
+        to_json(value, fallback=str)
+        return value
+    if depth == _DEEPEST_DETAIL:
+        return None
+    if isinstance(value, Mapping):
+        return {_encodable(str(name)): _encodable(item, depth + 1) for name, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [_encodable(item, depth + 1) for item in value]
+    return value.encode(errors="replace").decode() if isinstance(value, str) else None
 
 
 def from_status(status: int, detail: Any, headers: Mapping[str, str] | None = None) -> ApiError:
@@ -268,6 +297,9 @@ _ENTRIES = (
     # The limiter warns once per caller and window, so each refusal is quiet.
     _with_runbook(
         "RATE_LIMIT_EXCEEDED", 429, "RATE_LIMIT", "Too many requests.", logging.DEBUG, True
+    ),
+    _with_runbook(
+        "QUOTA_EXCEEDED", 429, "RATE_LIMIT", "The quota for this month is used up.", logging.DEBUG
     ),
     _with_runbook("INTERNAL_ERROR", 500, "INTERNAL", "Something went wrong.", logging.ERROR),
     _with_runbook(

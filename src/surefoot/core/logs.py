@@ -9,8 +9,6 @@ from surefoot.core.errors import ApiError, ErrorCode, Outage
 logger = logging.getLogger("surefoot")
 request_id: ContextVar[str] = ContextVar("surefoot_request_id", default="-")
 
-_SERVER_LOGGERS = ("uvicorn.error", "_granian", "_granian.utils", "hypercorn.error")
-
 
 def log_unhandled(exception: BaseException, doing: str) -> None:
     """It is raised on for error trackers, so each outer layer would log it again."""
@@ -28,15 +26,8 @@ def log_refusal(error: ApiError, entry: ErrorCode | None, doing: str) -> None:
         logger.log(entry.log_level, "%s: %s%s.%s", doing, entry.code, cause, runbook)
 
 
-def _not_yet_logged(record: logging.LogRecord) -> bool:
-    exception = record.exc_info[1] if isinstance(record.exc_info, tuple) else None
-    return not getattr(exception, "surefoot_logged", False)
-
-
 def install_logging() -> None:
     """Give every record an `x_request_id`. Calling it again changes nothing."""
-    for name in _SERVER_LOGGERS:
-        logging.getLogger(name).addFilter(_not_yet_logged)
     make_record = logging.getLogRecordFactory()
     if hasattr(make_record("", 0, "", 0, "", (), None), "x_request_id"):
         return

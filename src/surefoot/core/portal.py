@@ -18,7 +18,7 @@ class Portal:
         self._pid = 0
         self._lock = threading.Lock()
 
-    def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def running_loop(self) -> asyncio.AbstractEventLoop:
         with self._lock:
             # A forked worker inherits the loop but not the thread that runs it.
             if self.loop is None or self._pid != os.getpid():
@@ -26,8 +26,10 @@ class Portal:
                 threading.Thread(
                     target=_run, args=[self.loop], name="surefoot", daemon=True
                 ).start()
-            loop = self.loop
-        outcome = asyncio.run_coroutine_threadsafe(coroutine, loop)
+            return self.loop
+
+    def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        outcome = asyncio.run_coroutine_threadsafe(coroutine, self.running_loop())
         try:
             return outcome.result()
         except BaseException:

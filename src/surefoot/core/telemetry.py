@@ -1,6 +1,11 @@
 """OpenTelemetry counters and span attributes. No caller or key is ever a label."""
 
+from contextvars import ContextVar
+
 from opentelemetry import metrics, trace
+
+# The request's own span, where a dependency's may be the current one.
+server_span: ContextVar[trace.Span] = ContextVar("surefoot_server_span")
 
 EVENTS = {
     "idempotency.replays": "Stored answers sent again.",
@@ -8,6 +13,7 @@ EVENTS = {
     "idempotency.in_flight_conflicts": "Duplicates that gave up waiting.",
     "idempotency.unknown_outcomes": "Retries refused because the first outcome is unknown.",
     "ratelimit.refusals": "Requests over a limit.",
+    "ratelimit.observed": "Requests over a limit that only observes.",
     "store.outages": "Times that the counter or object store stopped answering.",
     "operations.finished": "Operations that reached a final status.",
 }
@@ -23,4 +29,4 @@ class Telemetry:
 
     def count(self, event: str, **labels: str) -> None:
         self._counters[event].add(1, labels)
-        trace.get_current_span().set_attribute(f"surefoot.{event}", True)
+        (server_span.get(None) or trace.get_current_span()).set_attribute(f"surefoot.{event}", True)

@@ -1,41 +1,54 @@
-"""Noticing commits that leased work makes, on the library's session or on engines of its own."""
+"""Noticing the commits that leased work makes on engines and sessions that the library knows."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from sqlalchemy import Connection, Engine, event
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+
+from surefoot.db.connection import ManagedConnection
+from surefoot.db.factory import sync_side
 
 
 class CommitObserver:
-    saw_commit = False
-    is_dismissed = False
+    def __init__(self) -> None:
+        self.saw_commit = False
 
-    def watch(self) -> None:
-        """Watch this task, and the threads that it hands work to."""
-        # Leased work may call `run_once`, whose witness must not displace this one.
-        _watching.set((*(other for other in _watching.get() if not other.is_dismissed), self))
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """Watch this task, and the tasks and threads that it hands work to."""
+        # Leased work may call `run_once`, whose observer must not displace this one.
+        token = _observers.set((*_observers.get(), self))
+        try:
+            yield
+        finally:
+            _observers.reset(token)
+
+    def watch(self, candidate: Any) -> None:
+        """Watch a value that the work is given, if it is a session or a connection."""
+        if isinstance(candidate, Session | AsyncSession):
+            event.listen(sync_side(candidate), "after_commit", self._note_session)
+        elif isinstance(connection := getattr(candidate, "sync_connection", candidate), Connection):
+            event.listen(connection, "commit", self._note)
+
+    def _note_session(self, session: Session) -> None:
+        self.saw_commit |= not session.in_nested_transaction()
+
+    def _note(self, connection: Connection) -> None:
+        self.saw_commit |= not isinstance(connection, ManagedConnection) or connection.has_changes
 
 
-_watching: ContextVar[tuple[CommitObserver, ...]] = ContextVar("surefoot_witness", default=())
+_observers: ContextVar[tuple[CommitObserver, ...]] = ContextVar("surefoot_commits", default=())
 
 
-class _WhileWatching:
-    """Stands in for SQLAlchemy's flag that engines have listeners, which slows every statement.
-
-    It is true only where a witness watches. Whoever else listens replaces it with `True`.
-    """
-
-    def __bool__(self) -> bool:
-        return bool(_watching.get())
+def report_commits(engine: Engine) -> None:
+    if not event.contains(engine, "commit", _report):
+        event.listen(engine, "commit", _report)
 
 
-def _note_commit(_connection: Connection) -> None:
-    for witness in _watching.get():
-        witness.saw_commit = True
-
-
-def listen_for_commits() -> None:
-    if not event.contains(Engine, "commit", _note_commit):
-        flag: Any = Engine._has_events or _WhileWatching()
-        event.listen(Engine, "commit", _note_commit)
-        Engine._has_events = flag
+def _report(connection: Connection) -> None:
+    for observer in _observers.get():
+        observer._note(connection)

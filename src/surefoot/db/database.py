@@ -1,122 +1,131 @@
-"""The app's database: its lanes, and what must be in place before the first request."""
+"""The app's database: its engines, and what must be in place before the first request."""
 
+import os
+import weakref
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
-from sqlalchemy import URL, Engine, event
+from sqlalchemy import URL, Engine, make_url
+from sqlalchemy.exc import ArgumentError
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from surefoot.core.clock import Clock
 from surefoot.core.errors import ConfigurationError
-from surefoot.core.keyring import Keyring
+from surefoot.core.quantities import bare
 from surefoot.core.semaphore import FairSemaphore
 from surefoot.core.settings import Settings
-from surefoot.db import migrations
-from surefoot.db.connection import ManagedConnection
-from surefoot.db.engines import adopt_engine, make_engine, parse_url, with_own_pool
+from surefoot.db import engines
+from surefoot.db.backend import Backend
+from surefoot.db.commits import report_commits
+from surefoot.db.postgresql.backend import Postgres
 from surefoot.db.runner import EngineRunner
-from surefoot.db.secret import load_root
+from surefoot.db.sqlite.backend import Sqlite
 from surefoot.db.watchdog import Watchdog
 
-SessionFactory = Callable[..., Any]
+_BACKENDS: dict[str, Callable[[URL], Backend]] = {"postgresql": Postgres, "sqlite": Sqlite}
+_OWN_POOL_SIZE = 3
 
 
 class Database:
-    """Shared by every thread and event loop of a process."""
+    """Makes the runners of one process. Blocking ones are shared by its threads and loops."""
 
     def __init__(
-        self,
-        given: URL | Engine | AsyncEngine | None,
-        settings: Settings,
-        clock: Clock,
-        sessions: SessionFactory | None = None,
-        sync_sessions: SessionFactory | None = None,
+        self, given: URL | Engine | AsyncEngine | None, settings: Settings, clock: Clock
     ) -> None:
-        self.settings, self.clock = settings, clock
-        self._sessions = {True: sessions, False: sync_sessions}
-        self._given = given.sync_engine if isinstance(given, AsyncEngine) else given
-        written = self._given.url if isinstance(self._given, Engine) else self._given
-        if not (written := written or settings.database_url):  # type: ignore[assignment]
+        given = given.sync_engine if isinstance(given, AsyncEngine) else given
+        self._given = given if isinstance(given, Engine) else None
+        written = (given.url if isinstance(given, Engine) else given) or settings.database_url
+        if not written:
             raise ConfigurationError("APP_DATABASE_URL is not set; set it, or name a database.")
-        self.url = parse_url(written)
-        self.on_sqlite = self.url.get_backend_name() == "sqlite"
-        self._writer = FairSemaphore(1) if self.on_sqlite else None
-        self.watchdog = None if self.on_sqlite else Watchdog(settings.database_timeout)
-        self._keyring: Keyring | None = None
+        self.backend = open_backend(written)
+        self.idle_limit = int(settings.database_idle_timeout * 1000)
+        self.shared_runners: dict[str, EngineRunner] = {}
+        self._settings = settings
+        self._clock = clock
+        if self._given is not None:
+            engines.refuse_shared_connections(self._given)
+            self.backend.adopt(self._given)
+            report_commits(self._given)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=_for_each(self, EngineRunner.before_fork),
+                after_in_child=_for_each(self, EngineRunner.after_fork),
+            )
+
+    @property
+    def sync_runner(self) -> EngineRunner:
+        """The runner of blocking sessions."""
+        if "requests" not in self.shared_runners:
+            self.shared_runners.setdefault("requests", self.make_for_requests(is_async=False))
+        return self.shared_runners["requests"]
 
     def given_engine(self, is_async: bool) -> Engine | None:
         """The app's own engine, if it passed one of this kind."""
         given = self._given
-        return given if isinstance(given, Engine) and given.dialect.is_async == is_async else None
+        return given if given is not None and given.dialect.is_async == is_async else None
 
-    def make_lane(self, is_async: bool) -> EngineRunner:
-        """An async lane's connections belong to one event loop, so each loop makes its own."""
-        if given := self.given_engine(is_async):
-            engine = adopt_engine(given)
-        else:
-            size = self.settings.database_pool_size
-            engine = make_engine(self.url, is_async=is_async, pool_size=size)
-        return self._lane(engine, self._writer, self._sessions[is_async])
-
-    @cached_property
-    def sync_lane(self) -> EngineRunner:
-        return self.make_lane(is_async=False)
-
-    def make_side_lane(self, main: EngineRunner) -> EngineRunner:
-        """For counters and heartbeats, which must not queue behind handlers."""
-        if self.on_sqlite:
-            return self._side_file
-        engine = with_own_pool(main.engine).execution_options(isolation_level="AUTOCOMMIT")
-        return self._lane(engine, None)
-
-    @cached_property
-    def sqlite_reader(self) -> EngineRunner:
-        """A connection that no handler can be holding."""
-        return self._lane(make_engine(self.url, is_async=False, pool_size=2), self._writer)
-
-    @cached_property
-    def _side_file(self) -> EngineRunner:
-        url = self.url.set(database=f"{self.url.database}-surefoot")
-        engine = make_engine(url, is_async=False, pool_size=4)
-        event.listen(engine, "checkout", _skip_fsync)
-        return self._lane(engine, FairSemaphore(1))
-
-    async def prepare(self, lane: EngineRunner) -> Keyring:
-        if self._keyring is None:
-            settings = self.settings
-            await lane.transact(_refuse_autocommit)
-            await lane.transact(migrations.migrate, settings.auto_migrate)
-            if self.on_sqlite:
-                await self._side_file.transact(migrations.prepare_side_file)
-            root = await lane.transact(load_root, settings.secret, settings.secret_previous)
-            self._keyring = Keyring(root)
-        return self._keyring
-
-    def _lane(
-        self, engine: Engine, writer: FairSemaphore | None, sessions: SessionFactory | None = None
-    ) -> EngineRunner:
-        idle_limit = self.settings.database_idle_timeout
-        return EngineRunner(
+    def make_for_requests(self, is_async: bool) -> EngineRunner:
+        if (engine := self.given_engine(is_async)) is None:
+            size = self._settings.database_pool_size
+            engine = self.backend.make_engine(is_async=is_async, pool_size=size)
+            report_commits(engine)
+        # An engine of the app's gets no time-out that the app did not set.
+        stated = self._settings.model_fields_set
+        is_ours = engine is not self._given
+        return self._runner(
             engine,
-            self.clock,
-            writer=writer,
-            idle_limit=idle_limit,
-            sessions=sessions,
-            watchdog=self.watchdog,
+            covers_app=is_ours or "database_timeout" in stated,
+            acquire_timeout=engines.timeout_of(engine),
+            idle_limit=self.idle_limit if is_ours or "database_idle_timeout" in stated else 0,
+            lock_idle_limit=self.idle_limit,
         )
 
+    def make_for_operations(self, is_async: bool) -> EngineRunner:
+        """An operation may idle, or run a long statement. Its lease is what bounds its locks."""
+        if (given := self.given_engine(is_async)) is not None:
+            return self._runner(engines.with_own_pool(given))
+        size = self._settings.database_pool_size
+        return self._runner(self.backend.make_engine(is_async=is_async, pool_size=size))
 
-def _refuse_autocommit(connection: ManagedConnection) -> None:
-    if not connection.on_sqlite and getattr(connection.connection, "autocommit", False):
+    def make_own(self, is_async: bool, pool_size: int = _OWN_POOL_SIZE) -> EngineRunner:
+        given = self.given_engine(is_async)
+        engine = self.backend.make_own_engine(given, is_async=is_async, pool_size=pool_size)
+        # A pool that is modelled on the app's would open as many connections as the app's does.
+        is_modelled = given is not None and engine.dialect is given.dialect
+        capacity = pool_size if is_modelled else engines.capacity_of(engine)
+        return self._runner(engine, capacity=capacity)
+
+    def make_side(self) -> EngineRunner | None:
+        engine = self.backend.make_side_engine()
+        return self._runner(engine, writer=FairSemaphore(1)) if engine else None
+
+    def _runner(self, engine: Engine, *, covers_app: bool = False, **options: Any) -> EngineRunner:
+        watchdog = Watchdog(self._settings.database_timeout, covers_app=covers_app)
+        options = {"capacity": engines.capacity_of(engine), "writer": self.backend.writer} | options
+        return EngineRunner(engine, self.backend.connection_class, self._clock, watchdog, **options)
+
+
+def open_backend(written: str | URL) -> Backend:
+    try:
+        url = make_url(bare(written) if isinstance(written, str) else written)
+    except (ArgumentError, ValueError):
         raise ConfigurationError(
-            "The engine is in AUTOCOMMIT, so a write and its key could not commit together. "
-            "Give Surefoot an engine with transactions."
+            "APP_DATABASE_URL is not a URL; write postgresql://user@host/name or sqlite:///app.db."
+        ) from None
+    name, plus, driver = url.drivername.lower().partition("+")
+    name = "postgresql" if name == "postgres" else name
+    if name not in _BACKENDS:
+        raise ConfigurationError(
+            f"APP_DATABASE_URL: Surefoot works with PostgreSQL and SQLite, not with {name}."
         )
+    return _BACKENDS[name](url.set(drivername=name + plus + driver))
 
 
-def _skip_fsync(connection: Any, record: Any, _proxy: Any) -> None:
-    # A power cut may cost the last counts. Unlike OFF, NORMAL cannot corrupt the file.
-    if not record.info.get("surefoot_relaxed"):
-        connection.execute("PRAGMA synchronous = NORMAL")
-        record.info["surefoot_relaxed"] = True
+def _for_each(database: Database, method: Callable[[EngineRunner], None]) -> Callable[[], None]:
+    reference = weakref.ref(database)
+
+    def call() -> None:
+        for runner in list(alive.shared_runners.values()) if (alive := reference()) else ():
+            method(runner)
+
+    return call

@@ -25,6 +25,20 @@ def error_state(error: BaseException) -> str:
     return next((str(state) for name in names if (state := getattr(cause, name, None))), "")
 
 
+def is_read_only(error: BaseException) -> bool:
+    return error_state(error) == "25006"
+
+
+def is_aborted(error: BaseException) -> bool:
+    """Whether an earlier statement failed, so that COMMIT would quietly roll back."""
+    return error_state(error) == "25P02"
+
+
+def lost_a_race(error: BaseException) -> bool:
+    """Whether another transaction came first, at an isolation level above READ COMMITTED."""
+    return error_state(error) == "40001"
+
+
 def explain(error: BaseException) -> ApiError | None:
     """None where the exception is a fault in the program."""
     if isinstance(error, ApiError):

@@ -1,127 +1,160 @@
 """One engine, and the way to run code on it from an event loop.
 
-Database logic is written once, as plain blocking code. A lane runs it in a greenlet where the
-driver is async and in a thread where it is not.
+Database logic is written once, as plain blocking code. It runs in a greenlet where the driver is
+async, and in a thread where it is not.
 """
 
 import asyncio
 import contextvars
-import os
-import weakref
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, cast
+from contextlib import suppress
+from typing import Any, TypeVar
 
-from sqlalchemy import Engine, QueuePool
+import anyio
+from sqlalchemy import Engine
+from sqlalchemy.util import await_only, greenlet_spawn
 
+from surefoot.core.blocking import is_blocking
 from surefoot.core.clock import Clock
-from surefoot.core.semaphore import FairSemaphore
-from surefoot.db.connection import ManagedConnection, TransactionState
-from surefoot.db.drivers import driver_for
-from surefoot.db.greenlets import Greenlets
+from surefoot.core.errors import Outage, WriterBusy
+from surefoot.core.semaphore import FairSemaphore, Permit
+from surefoot.db.connection import ManagedConnection, with_listeners
+from surefoot.db.state import ACQUIRE_TIMEOUT, TransactionState
 from surefoot.db.watchdog import Watchdog
 
 T = TypeVar("T")
-
-# Below the 40 threads that FastAPI runs `def` handlers in, so that a holder always finds one.
-_MOST_SYNC_PLACES = 32
 
 
 class EngineRunner:
     def __init__(
         self,
         engine: Engine,
+        connection_class: type[ManagedConnection],
         clock: Clock,
+        watchdog: Watchdog,
         *,
+        capacity: int,
         writer: FairSemaphore | None,
-        idle_limit: float,
-        sessions: Callable[..., Any] | None = None,
-        watchdog: Watchdog | None = None,
+        acquire_timeout: float = ACQUIRE_TIMEOUT,
+        idle_limit: int = 0,
+        lock_idle_limit: int = 0,
     ) -> None:
         self.engine = engine
-        self.clock = clock
-        self.writer = writer
-        self.idle_limit_ms = int(idle_limit * 1000)
-        self.sessions = sessions
-        self.watchdog = watchdog
-        self.driver = driver_for(engine.dialect, clock)
+        self.session_engine = with_listeners(engine)
         self.is_async = engine.dialect.is_async
-        # Only a QueuePool can say whether it has a connection to spare.
-        self.queues_for_writer_first = (
-            self.is_async and writer is not None and isinstance(engine.pool, QueuePool)
-        )
-        capacity = _capacity(engine)
-        if not self.is_async:
-            capacity = min(capacity, _MOST_SYNC_PLACES)
-        self._capacity = capacity
-        self._greenlets = Greenlets()
-        self._open()
-        if not self.is_async and hasattr(os, "register_at_fork"):
-            os.register_at_fork(
-                before=_weakly(self._before_fork), after_in_child=_weakly(self._after_fork)
-            )
-
-    @property
-    def is_exhausted(self) -> bool:
-        """Whether taking a connection from the pool might mean waiting for one."""
-        return cast(QueuePool, self.engine.pool).checkedout() >= self._capacity
-
-    def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
-        if self.is_async:
-            return self._greenlets.run(function, *args)
-        run = contextvars.copy_context().run
-        return asyncio.get_running_loop().run_in_executor(self._threads, run, function, *args)
-
-    def transact(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
-        """Run `function(connection, *args)` in a transaction of its own."""
-        return self.call(self.transact_here, function, *args)
-
-    def transact_here(self, function: Callable[..., T], *args: Any) -> T:
-        connection = ManagedConnection(self.engine, self, self.new_state())
-        try:
-            result = function(connection, *args)
-            connection.commit_for_real()
-            return result
-        finally:
-            connection.release()
+        self.watchdog = watchdog
+        self.writer = writer
+        # Connections are queued for here, fairly, rather than in the pool.
+        self.places = FairSemaphore(capacity)
+        # Milliseconds that a transaction may idle while it holds a key's lock.
+        self.lock_idle_limit = lock_idle_limit
+        self._connection_class = connection_class
+        self._clock = clock
+        self.acquire_timeout = acquire_timeout
+        self._idle_limit = idle_limit
+        self._threads = self._make_threads()
 
     def new_state(self) -> TransactionState:
-        return TransactionState(idle_limit=self.idle_limit_ms)
+        return TransactionState(writer=self.writer, idle_limit=self._idle_limit)
 
-    async def close(self, *, dispose: bool = True) -> None:
-        """An engine that is the app's own is not the lane's to dispose of."""
-        if dispose and self.is_async:
+    async def call(self, function: Callable[..., T], *args: Any) -> T:
+        if self.is_async:
+            return await greenlet_spawn(function, *args)
+        if is_blocking():
+            return function(*args)
+        run = contextvars.copy_context().run
+        job = asyncio.get_running_loop().run_in_executor(self._threads, run, function, *args)
+        try:
+            return await asyncio.shield(job)
+        finally:
+            # A thread runs on when its task is cancelled, and any clean-up must come after it.
+            while not job.done():
+                with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
+                    await asyncio.wait([job])
+
+    async def transact(self, function: Callable[..., T], *args: Any) -> T:
+        """Run `function(connection, *args)`, the library's own, in a transaction of its own."""
+        return await self.call(self.transact_here, function, *args)
+
+    def transact_here(self, function: Callable[..., T], *args: Any) -> T:
+        with self.connect(self.engine, TransactionState(writer=self.writer)) as connection:
+            result = function(connection, *args)
+            connection.commit_on_driver()
+            return result
+
+    def connect(
+        self, engine: Engine, state: TransactionState, place: Permit | None = None
+    ) -> ManagedConnection:
+        """Take a connection from the pool. Call it where blocking code may run."""
+        # A connection that outlives its request may never be closed, so it takes no place.
+        if place is None and state.connections is not None:
+            if (place := self.places.try_acquire(state.caller)) is None:
+                place = wait_for(self.places, state.caller, self.acquire_timeout, self.is_async)
+            if place is None:
+                raise _no_connection()
+        try:
+            connection = self._connection_class(engine, state, self._clock, self.watchdog)
+        except BaseException:
+            if place is not None:
+                place.release()
+            raise
+        connection.place = place
+        if state.connections is not None:
+            state.connections.append(connection)
+        if state.isolation is not None:
+            connection.isolate(state.isolation)
+        return connection
+
+    async def queue_to_write(self, state: TransactionState) -> tuple[Permit, Permit | None]:
+        """Wait, holding no thread, for a place in the pool and for a turn as the one writer."""
+        deadline = time.monotonic() + state.writer_timeout
+        if self.writer is not None:
+            # The writer first, so that those who queue for it leave the pool to readers.
+            if (turn := await self.writer.acquire(state.caller, state.writer_timeout)) is None:
+                raise WriterBusy
+            if (place := self.places.try_acquire(state.caller)) is not None:
+                return place, turn
+            # Those who hold the places may be waiting for the writer themselves.
+            turn.release()
+            state.writer_timeout = deadline - time.monotonic()
+        if (place := await self.places.acquire(state.caller, self.acquire_timeout)) is None:
+            raise _no_connection()
+        return place, None
+
+    async def dispose(self) -> None:
+        if self.is_async:
             await self.call(self.engine.dispose)
-        elif dispose:
+        else:
             # No thread can be started once the interpreter is exiting.
             self.engine.dispose()
-        self._greenlets.close()
 
-    def _open(self) -> None:
-        # Requests queue here rather than in the pool, where each would block a thread.
-        self.places = FairSemaphore(self._capacity)
-        self._threads = ThreadPoolExecutor(self._capacity + 8, "surefoot")
-
-    def _before_fork(self) -> None:
-        # A child must not so much as close a SQLite connection that it inherited.
+    def before_fork(self) -> None:
+        # A child must not so much as close a connection to a file that it inherited.
         if self.writer is not None:
             self.engine.dispose()
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         """A child has none of its parent's threads, and must not speak on its connections."""
         self.engine.dispose(close=False)
-        self._open()
-        if self.writer is not None:
-            self.writer.reset()
+        self._threads = self._make_threads()
+        for semaphore in filter(None, (self.places, self.writer)):
+            semaphore.reset()
+
+    def _make_threads(self) -> ThreadPoolExecutor:
+        # More than there are places, so that whoever holds one always finds a thread.
+        return ThreadPoolExecutor(2 * self.places.capacity + 8, "surefoot")
 
 
-def _weakly(method: Callable[[], None]) -> Callable[[], None]:
-    reference = weakref.WeakMethod(method)
-    return lambda: alive() if (alive := reference()) else None
+def wait_for(
+    semaphore: FairSemaphore, caller: Hashable, timeout: float, is_async: bool
+) -> Permit | None:
+    """Acquire from blocking code: in a greenlet where the driver is async, else in a thread."""
+    if is_async:
+        return await_only(semaphore.acquire(caller, timeout))
+    return semaphore.acquire_blocking(caller, timeout)
 
 
-def _capacity(engine: Engine) -> int:
-    pool = engine.pool
-    if isinstance(pool, QueuePool) and pool.size() > 0 and pool._max_overflow >= 0:
-        return pool.size() + pool._max_overflow
-    return 100
+def _no_connection() -> Outage:
+    return Outage("no database connection came free")

@@ -1,64 +1,43 @@
-"""Ends PostgreSQL connections whose other end has gone silent, which TCP alone never notices."""
+"""Ending connections whose server has gone silent, which TCP alone never notices."""
 
-import asyncio
-import os
-import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection
 
 from surefoot.core.logs import logger
-from surefoot.db.sql import Sql
 
-if TYPE_CHECKING:
-    from surefoot.db.connection import ManagedConnection
-    from surefoot.db.runner import EngineRunner
-
-# asyncpg waits for the server between preparing a statement and running it. A client lost just
-# then counts as active, so idle_in_transaction_session_timeout would never free its locks.
-# Its lock on the table of keys tells it from the other clients of the database.
-_END_ABANDONED = Sql("""
-    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE datname = current_database() AND usename = session_user
-        AND state = 'active' AND wait_event = 'ClientRead' AND query !~* '^[[:space:]]*copy'
-        AND state_change < clock_timestamp() - CAST(:limit AS bigint) * interval '1 ms'
-        AND pid IN (
-            SELECT pid FROM pg_locks WHERE relation = CAST('surefoot.idempotency_keys' AS regclass)
-        )
-""")
+T = TypeVar("T")
 
 
 class Watchdog:
-    """Hangs up on a server that does not answer. Only that frees a thread inside libpq."""
+    """Knows which of one engine's connections wait for an answer, and since when.
 
-    def __init__(self, timeout: float) -> None:
+    It always watches the library's statements, and the app's if it `covers_app`.
+    """
+
+    def __init__(self, timeout: float, *, covers_app: bool) -> None:
+        self.covers_app = covers_app
         self._timeout = timeout
-        # Since when each connection has been waiting for the server.
-        self.waiting: dict[ManagedConnection, float] = {}
+        self._waiting: dict[Connection, float] = {}
 
-    async def keep_watching(self) -> None:
-        while True:
-            await asyncio.sleep(min(self._timeout / 4, 1))
-            for connection, since in self.waiting.copy().items():
-                if time.monotonic() - since > self._timeout:
-                    # It may have been answered, or closed, this instant.
-                    with suppress(Exception):
-                        pooled: Any = connection._dbapi_connection
-                        hang_up(pooled.driver_connection)
-                        logger.warning("PostgreSQL gave no answer within APP_DATABASE_TIMEOUT.")
+    def watch(
+        self, connection: Connection, function: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> T:
+        if connection in self._waiting:
+            return function(*args, **kwargs)
+        self._waiting[connection] = time.monotonic()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            del self._waiting[connection]
 
-
-async def keep_ending_abandoned(lane: "EngineRunner") -> None:
-    limit = lane.idle_limit_ms
-    while True:
-        await asyncio.sleep(min(limit / 4000, 5))
-        # Requests report an outage; another warning from here would add nothing.
-        with suppress(Exception):
-            if await lane.transact(lambda connection: connection.run(_END_ABANDONED, limit=limit)):
-                logger.warning("Ended a transaction whose client went silent in mid-statement.")
-
-
-def hang_up(driver: Any) -> None:
-    end = driver if hasattr(driver, "fileno") else driver._transport.get_extra_info("socket")
-    with socket.socket(fileno=os.dup(end.fileno())) as duplicate:
-        duplicate.shutdown(socket.SHUT_RDWR)
+    def end_overdue(self, hang_up: Callable[[Any], None]) -> None:
+        for connection, since in self._waiting.copy().items():
+            if time.monotonic() - since > self._timeout and not connection.invalidated:
+                # It may have been answered, or closed, this instant.
+                with suppress(Exception):
+                    hang_up(connection.connection.driver_connection)
+                    logger.warning("The database gave no answer within APP_DATABASE_TIMEOUT.")

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi.routing import APIRoute
 from starlette.types import Message, Receive, Scope, Send
 
-from surefoot.http.request import exchange_of
+from surefoot.http.exchange import exchange_of
 
 
 class AnyAuthenticatorRoute(APIRoute):
@@ -18,9 +18,9 @@ class AnyAuthenticatorRoute(APIRoute):
     others: Sequence[Any] = ()
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, best = exchange_of(scope), None
+        request, best = exchange_of(scope).request, None
         for route in (self, *self.others):
-            exchange.caller, trial = None, _Trial(send)
+            request.caller, trial = None, _Trial(send)
             try:
                 await APIRoute.handle(route, scope, receive, trial.send)
             except Exception as error:
@@ -30,9 +30,9 @@ class AnyAuthenticatorRoute(APIRoute):
             if trial.is_served:
                 return
             # One who is known by any way is told 404, not the 401 of another way.
-            if best is None or exchange.caller is not None:
+            if best is None or request.caller is not None:
                 best = trial
-            if trial.is_final(exchange.caller is not None):
+            if trial.is_final(request.caller is not None):
                 best = trial
                 break
         assert best is not None

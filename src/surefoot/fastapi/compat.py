@@ -1,40 +1,59 @@
-"""All that Surefoot knows of FastAPI's insides: routers, dependency trees and exit stacks."""
+"""All that Surefoot knows of FastAPI beyond its documentation: routers and dependency trees."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
-from fastapi import APIRouter, params
-from fastapi.dependencies.models import (
-    Dependant,
-    _get_computed_scope,
-    _get_oauth_scopes,
-    _get_security_scheme,
-    _is_async_gen_callable,
-    _is_coroutine_callable,
-    _is_gen_callable,
-    _is_security_scheme,
-    _uses_scopes,
-)
-from fastapi.dependencies.utils import (
-    _get_flat_fields_from_params,
-    _get_param_aliases,
-    get_dependant,
-    get_typed_signature,
-    get_validation_alias,
-)
-from fastapi.routing import RouteContext, _IncludedRouter
-from starlette._utils import get_route_path
-from starlette.types import Scope
+from pydantic import BaseModel
 
-__all__ = ["Dependant", "get_dependant", "get_route_path"]
+from surefoot.core.compat import routes_version, serving_route, shared_limit
+from surefoot.core.errors import ConfigurationError
+
+try:
+    from fastapi import APIRouter, Request, __version__, params, routing
+    from fastapi.dependencies.models import Dependant
+    from fastapi.dependencies.utils import (
+        get_dependant,
+        get_typed_return_annotation,
+        get_typed_signature,
+        solve_dependencies,
+    )
+    from fastapi.security.base import SecurityBase
+except ImportError as error:
+    raise ConfigurationError(
+        f"This FastAPI has moved something that Surefoot needs ({error}). Upgrade Surefoot."
+    ) from error
+
+__all__ = ["Dependant", "get_dependant", "get_typed_return_annotation", "get_typed_signature"]
+
+
+def unsupported(reason: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"Surefoot cannot protect routes on FastAPI {__version__}: {reason}. "
+        "Upgrade Surefoot, or go back to the FastAPI that you had."
+    )
+
+
+# Routers. Older releases copy an included router's routes; newer ones keep the router itself.
+KEEPS_ROUTERS = hasattr(routing, "iter_route_contexts")
+
+
+def served_routes(routes: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each route as it was declared, and the object whose `app` serves it."""
+    if not KEEPS_ROUTERS:
+        return ((route, route) for route in routes)
+    contexts = routing.iter_route_contexts(routes)
+    return ((context.original_route, serving_route(context)) for context in contexts)
 
 
 def routers_under(router: APIRouter) -> Iterator[APIRouter]:
     yield router
     for route in router.routes:
-        if isinstance(route, _IncludedRouter):
+        if hasattr(route, "original_router"):
             yield from routers_under(route.original_router)
 
 
@@ -42,82 +61,32 @@ def routes_stamp(routers: list[APIRouter]) -> int:
     """Changes whenever a route is added to any of these."""
     stamp = 0
     for router in routers:
-        stamp += router._routes_version + len(router.routes)
+        stamp += routes_version(router) + len(router.routes)
     return stamp
 
 
-def served_by(context: RouteContext) -> Any:
-    """The object whose `app` serves this route. Each inclusion of a router has its own."""
-    return context._effective_route
+def own_dependencies(route: Any, routers: list[APIRouter]) -> list[Any]:
+    """The calls that a route lists itself, rather than has from a router or the app."""
+    router = next(each for each in routers if any(route is other for other in each.routes))
+    own = [getattr(listed, "dependency", None) for listed in route.dependencies]
+    own = own[len(router.dependencies) :]
+    if KEEPS_ROUTERS:
+        return own
+    # The router is gone. What it gave, it gave to its reads too, where no key has a meaning.
+    reads = (each for each in router.routes if "GET" in getattr(each, "methods", ()))
+    inherited = [
+        listed.dependency for each in reads for listed in getattr(each, "dependencies", ())
+    ]
+    return [call for call in own if call not in inherited]
 
 
-def with_overrides(dependant: Dependant, overrides: Mapping[Any, Any]) -> Dependant:
-    """The tree as it will run. An overridden node keeps its `call`, as FastAPI looks it up."""
-    if dependant.call in overrides:
-        substitute = get_dependant(
-            path=dependant.path or "",
-            call=overrides[dependant.call],
-            name=dependant.name,
-            own_oauth_scopes=dependant.own_oauth_scopes,
-            parent_oauth_scopes=dependant.parent_oauth_scopes,
-            scope=dependant.scope,
-            concurrency=dependant.concurrency,
-        )
-        dependant = replace(substitute, call=dependant.call)
-    children = [with_overrides(child, overrides) for child in dependant.dependencies]
-    return replace(dependant, dependencies=children)
+def option(route: Any, name: str, default: Any = None) -> Any:
+    """A route's option, which this release may lack, or keep in a placeholder for a default."""
+    stated = getattr(route, name, default)
+    return getattr(stated, "value", stated)
 
 
-def marker(dependant: Dependant) -> params.Security:
-    """A declaration that shares the dependant's cached value, so that it still runs once."""
-    limit = dependant.concurrency
-    return params.Security(
-        dependant.call,
-        use_cache=dependant.use_cache,
-        scope=dependant.scope,
-        scopes=_get_oauth_scopes(dependant=dependant) if _uses_scopes(dependant=dependant) else [],
-        max_concurrency=limit.max_concurrency if limit else None,
-        _concurrency=limit,
-    )
-
-
-def declare(
-    function: Callable[..., Any], parameters: list[inspect.Parameter]
-) -> Callable[..., Any]:
-    """Give a function its dependencies. FastAPI reads them again when a test overrides any."""
-    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
-    function.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
-    return function
-
-
-def parameters_after_first(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    return list(get_typed_signature(function).parameters.values())[1:]
-
-
-def header_names(dependant: Dependant) -> Iterator[bytes]:
-    for declared in dependant.header_params:
-        convert = getattr(declared.field_info, "convert_underscores", True)
-        for field in _get_flat_fields_from_params([declared]):
-            convert_field = getattr(field.field_info, "convert_underscores", convert)
-            for _, name in _get_param_aliases(field, convert_underscores=convert_field):
-                yield name.lower().encode("latin-1")
-
-
-def query_names(dependant: Dependant) -> Iterator[str]:
-    return map(get_validation_alias, _get_flat_fields_from_params(dependant.query_params))
-
-
-def response_class(route: Any) -> Any:
-    return _unwrap_default(route.response_class)
-
-
-def needs_content_type(route: Any) -> bool:
-    return bool(_unwrap_default(route.strict_content_type))
-
-
-def _unwrap_default(option: Any) -> Any:
-    """Where a route does not set an option, FastAPI keeps the default in a placeholder."""
-    return getattr(option, "value", option)
+# Dependency trees
 
 
 def walk(
@@ -130,56 +99,111 @@ def walk(
             yield node
 
 
-def security_schemes(dependants: Iterable[Dependant]) -> list[Any]:
-    """The schemes themselves, which a dependant's `call` may only wrap."""
-    return [_get_security_scheme(dependant=d) for d in dependants if is_security_scheme(d)]
+def with_overrides(node: Dependant, overrides: Mapping[Any, Any]) -> Dependant:
+    """The tree as it will run. An overridden node keeps its `call`, as FastAPI looks it up."""
+    if node.call in overrides:
+        substitute = get_dependant(path=node.path or "", call=overrides[node.call])
+        kept = ("call", "name", "scope", "use_cache", "own_oauth_scopes", "parent_oauth_scopes")
+        node = replace(substitute, **{name: getattr(node, name) for name in kept})
+    children = [with_overrides(child, overrides) for child in node.dependencies]
+    return replace(node, dependencies=children)
 
 
-def is_security_scheme(dependant: Dependant) -> bool:
-    return _is_security_scheme(dependant=dependant)
+def marker(node: Dependant) -> params.Security:
+    """A declaration that shares the node's cached value, so that it still runs once."""
+    scopes = dict.fromkeys([*(node.parent_oauth_scopes or ()), *(node.own_oauth_scopes or ())])
+    limit = getattr(node, "concurrency", None)
+    return params.Security(
+        node.call,
+        use_cache=node.use_cache,
+        scope=node.scope,
+        scopes=list(scopes) if any(map(_reads_scopes, walk([node]))) else [],
+        **shared_limit(limit) if limit else {},
+    )
 
 
-def exits_after_response(dependant: Dependant) -> bool:
-    return _get_computed_scope(dependant=dependant) == "request"
+def declare(
+    function: Callable[..., Any], parameters: Iterable[inspect.Parameter]
+) -> Callable[..., Any]:
+    """Give a function its dependencies. FastAPI reads them again when a test overrides any."""
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    function.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    return function
 
 
-def reads_request(dependant: Dependant) -> bool:
+def needing(gate: Callable[..., Any], needs: Mapping[str, Any]) -> Callable[..., Any]:
+    """Declare that a function takes the request and these dependencies."""
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters = [inspect.Parameter(name, keyword, default=need) for name, need in needs.items()]
+    return declare(gate, [inspect.Parameter("request", keyword, annotation=Request), *parameters])
+
+
+async def solve(request: Request, node: Dependant, overrides: Mapping[Any, Any]) -> None:
+    """Run one dependency apart from the route's others."""
+    async with AsyncExitStack() as stack:
+        await solve_dependencies(
+            request=request,
+            dependant=Dependant(dependencies=[node]),
+            dependency_overrides_provider=SimpleNamespace(dependency_overrides=overrides),
+            async_exit_stack=stack,
+            embed_body_fields=False,
+        )
+
+
+def header_names(node: Dependant) -> Iterator[str]:
+    for declared in node.header_params:
+        converts = getattr(declared.field_info, "convert_underscores", True)
+        for name, alias, info in _flatten(declared):
+            if alias == name and getattr(info, "convert_underscores", converts):
+                alias = name.replace("_", "-")
+            yield alias.lower()
+
+
+def parameter_names(fields: Iterable[Any]) -> Iterator[str]:
+    return (alias for declared in fields for _, alias, _ in _flatten(declared))
+
+
+def security_schemes(nodes: Iterable[Dependant]) -> list[Any]:
+    """The schemes themselves, which a node's `call` may only wrap."""
+    calls = (_unwrapped(node.call) for node in nodes)
+    return [call for call in calls if isinstance(call, SecurityBase)]
+
+
+def exits_after_response(node: Dependant) -> bool:
+    if node.scope is not None:
+        return node.scope == "request"
+    call = _unwrapped(node.call)
+    functions = (node.call, call, None if inspect.isclass(call) else type(call).__call__)
+    return any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in functions)
+
+
+def reads_request(node: Dependant, *, but_path: bool = False) -> bool:
     return any(
         (
-            *(dependant.path_params, dependant.query_params, dependant.header_params),
-            *(dependant.cookie_params, dependant.body_params, dependant.request_param_name),
-            *(dependant.http_connection_param_name, dependant.background_tasks_param_name),
+            *(node.query_params, node.header_params, node.cookie_params, node.body_params),
+            *(node.request_param_name, node.http_connection_param_name),
+            *(node.background_tasks_param_name, not but_path and node.path_params),
         )
     )
 
 
-def needs_only_dependencies(dependant: Dependant) -> bool:
-    """Whether it takes nothing but the request and other dependencies' values."""
-    return not (
-        reads_request(replace(dependant, request_param_name=None))
-        or dependant.websocket_param_name
-        or dependant.response_param_name
-        or dependant.security_scopes_param_name
+def _reads_scopes(node: Dependant) -> bool:
+    return bool(
+        node.own_oauth_scopes or node.security_scopes_param_name or security_schemes([node])
     )
 
 
-def is_simply_awaited(dependant: Dependant) -> bool:
-    """Whether FastAPI does no more than `await call(...)`: no thread, teardown or limit."""
-    call = dependant.call
-    return (
-        _is_coroutine_callable(call)
-        and not (_is_gen_callable(call) or _is_async_gen_callable(call))
-        and dependant.concurrency is None
-        and dependant.scope != "lifespan"
-    )
+def _unwrapped(call: Any) -> Any:
+    while isinstance(call, partial):
+        call = call.func
+    return inspect.unwrap(call)
 
 
-def at_teardown(scope: Scope, close: Callable[[], Awaitable[None]]) -> None:
-    """Await `close` as if it ended a `yield` dependency."""
-    scope["fastapi_inner_astack"].push_async_callback(close)
-
-
-def before_teardown(scope: Scope, note: Callable[[BaseException | None], None]) -> None:
-    """Call `note` once the response and its background tasks end, before `yield` dependencies."""
-    if stack := scope.get("fastapi_inner_astack"):
-        stack.push(lambda _type, error, _traceback: note(error))
+def _flatten(declared: Any) -> Iterator[tuple[str, str, Any]]:
+    """The name, name on the wire and options of a parameter, or of each field of its model."""
+    model = declared.field_info.annotation
+    is_model = isinstance(model, type) and issubclass(model, BaseModel)
+    fields = model.model_fields if is_model else {declared.name: declared.field_info}
+    for name, info in fields.items():
+        aliases = (info.validation_alias, info.alias, name)
+        yield name, next(alias for alias in aliases if isinstance(alias, str)), info

@@ -1,9 +1,9 @@
-"""Conditional requests: a write's preconditions are checked by its handler, a read's after it."""
+"""`IfMatch`: a write's precondition, which its handler checks against the resource."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
 from fastapi.encoders import jsonable_encoder
@@ -13,17 +13,13 @@ from sqlalchemy.orm import InstanceState, Session
 from starlette.responses import JSONResponse
 
 from surefoot.core.errors import ApiError
-from surefoot.core.logs import logger
-from surefoot.http.answers import Answer, envelop
-from surefoot.http.etags import Tags, hash_body, version_in, version_key, version_of
-from surefoot.http.request import RequestInfo, exchange_of
+from surefoot.http.answers import envelop
+from surefoot.http.etags import hash_body, version_key, version_of
+from surefoot.http.exchange import exchange_of
+from surefoot.http.preconditions import Conditions
+from surefoot.http.route import RouteInfo
 from surefoot.http.sets import with_sorted_sets
 
-if TYPE_CHECKING:
-    from surefoot.fastapi.routes import ApiPlan
-    from surefoot.http.exchange import Exchange
-
-_KEPT_IN_304 = (b"etag", b"cache-control", b"vary", b"expires", b"content-location", b"set-cookie")
 _DUMP_OPTIONS = (
     *("include", "exclude", "by_alias"),
     *("exclude_unset", "exclude_defaults", "exclude_none"),
@@ -33,10 +29,9 @@ _DUMP_OPTIONS = (
 class Precondition:
     """A write's `If-Match`. Load the resource, answer 404 if it is missing, then `check` it."""
 
-    def __init__(self, exchange: "Exchange") -> None:
-        self._exchange = exchange
-        self._required, self._unwanted = _conditions(exchange.visit)
-        self._is_unchecked = bool(self._required or self._unwanted)
+    def __init__(self, conditions: Conditions, read_route: Callable[[], RouteInfo]) -> None:
+        self._conditions = conditions
+        self._read_route = read_route
 
     def check(self, resource: Any) -> None:
         """Answer 412 unless `resource`, a row or what GET returns for it, is as the client saw it.
@@ -44,8 +39,8 @@ class Precondition:
         For a row the check holds until the commit, so of two racing writers one gets 412.
         A PUT that may create passes None where there is no resource yet.
         """
-        self._is_unchecked = False
-        required, unwanted = self._required, self._unwanted
+        self._conditions.is_unchecked = False
+        required, unwanted = self._conditions.required, self._conditions.unwanted
         if resource is None:
             if required is not None:
                 raise ApiError("RESOURCE_NOT_FOUND")
@@ -55,7 +50,7 @@ class Precondition:
         version = version_of(resource) if is_row else None
 
         def current_hashes() -> Iterator[str]:
-            return _hashes(resource, self._read_route())
+            return _hashes(resource, self._read_route().source)
 
         if unwanted is not None and unwanted.match(version, current_hashes):
             raise ApiError("PRECONDITION_FAILED", "The resource matches If-None-Match.")
@@ -63,17 +58,6 @@ class Precondition:
             raise ApiError("PRECONDITION_FAILED")
         if is_row and required is not None and not required.is_wildcard:
             _hold_until_commit(state)
-
-    def refuse_if_unchecked(self, *_: Any) -> None:
-        if self._is_unchecked:
-            self._is_unchecked = False
-            logger.error("The handler takes IfMatch but did not call check() before it finished.")
-            raise ApiError("INTERNAL_ERROR")
-
-    def _read_route(self) -> Any:
-        exchange = self._exchange
-        assert exchange.plan is not None
-        return exchange.site.read_route(exchange.scope) or exchange.plan.route
 
 
 def _hashes(resource: Any, route: Any) -> Iterator[str]:
@@ -102,50 +86,13 @@ def _hashes(resource: Any, route: Any) -> Iterator[str]:
 
 async def read_if_match(request: Request) -> Precondition:
     exchange = exchange_of(request.scope)
-    return exchange.precondition or Precondition(exchange)
+    table, own = exchange.table, exchange.request.route
+    assert own is not None
+    conditions = exchange.conditions or Conditions(exchange.request)
+    return Precondition(conditions, lambda: table.read_route(request.scope) or own)
 
 
 IfMatch = Annotated[Precondition, Depends(read_if_match)]
-
-
-def require_precondition(exchange: "Exchange", plan: "ApiPlan") -> Precondition | None:
-    """Before a write's handler: `If-Match` is there if required, and is never ignored."""
-    headers = exchange.visit.headers
-    if b"if-match" not in headers:
-        only_creates = exchange.method == "PUT" and headers.get(b"if-none-match") == b"*"
-        if only_creates and not plan.evaluates_if_match:
-            raise ApiError("PRECONDITION_FAILED", "This route cannot evaluate If-None-Match.")
-        if not only_creates and plan.requires_if_match_on(frozenset([exchange.method])):
-            raise ApiError("PRECONDITION_REQUIRED")
-        if not (plan.evaluates_if_match and b"if-none-match" in headers):
-            return None
-    elif not plan.evaluates_if_match:
-        raise ApiError("PRECONDITION_FAILED", "This route cannot evaluate If-Match.")
-    precondition = Precondition(exchange)
-    for unit in exchange.handler_units:
-        session = getattr(unit.session, "sync_session", unit.session)
-        event.listen(session, "before_commit", precondition.refuse_if_unchecked)
-    return precondition
-
-
-def answer_read(visit: RequestInfo, answer: Answer) -> Answer:
-    """Evaluate a GET's preconditions against the response that it would get."""
-    is_conditional = b"if-none-match" in visit.headers or b"if-match" in visit.headers
-    if not is_conditional or not (etag := answer.header(b"etag")):
-        return answer
-    required, unwanted = _conditions(visit)
-    tag = next(iter(Tags(etag.decode("latin-1")).values), "")
-    digest, version = version_in(tag)
-    if required and not (required.lists(tag) or required.match(version, lambda: [digest])):
-        raise ApiError("PRECONDITION_FAILED")
-    if unwanted is not None and unwanted.lists(tag):
-        return Answer(304, [header for header in answer.headers if header[0] in _KEPT_IN_304])
-    return answer
-
-
-def _conditions(visit: RequestInfo) -> tuple[Tags | None, Tags | None]:
-    required, unwanted = visit.header(b"if-match"), visit.header(b"if-none-match")
-    return None if required is None else Tags(required), Tags(unwanted) if unwanted else None
 
 
 def _hold_until_commit(state: InstanceState[Any]) -> None:

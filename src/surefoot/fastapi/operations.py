@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 
+from surefoot.core.caller import Caller
+from surefoot.core.errors import ApiError
 from surefoot.fastapi.any_authenticator import AnyAuthenticatorRoute
 from surefoot.fastapi.app import InstalledApp
-from surefoot.http.accepted import starter_of
-from surefoot.http.policy import policy
-from surefoot.http.request import exchange_of
+from surefoot.fastapi.policy import policy
+from surefoot.http.exchange import Exchange, exchange_of
 from surefoot.operations.reader import OperationReader
+from surefoot.operations.sealing import Starter
 from surefoot.operations.states import PATH, RETRY_AFTER, OperationReport
 from surefoot.pagination.ids import Ulid
 
@@ -41,14 +44,26 @@ _DOWNLOADS: dict[str, Any] = {
 }
 
 
-def _desk(request: Request, id: str) -> OperationReader:
+def starter_of(exchange: Exchange, has_authentication: bool, caller: Caller | None) -> Starter:
+    """Only a service with no authentication at all has anonymous operations."""
+    request = exchange.request
+    if (caller or request.caller) is None and has_authentication:
+        raise ApiError("UNAUTHENTICATED", "An operation needs an authenticated caller.")
+    # The routes of operations are on the installed app, whichever mounted one starts them.
+    root_path = quote((request.root_path or "").rstrip("/"))
+    return Starter(request.caller, request.realm, root_path).on_behalf_of(caller)
+
+
+def _reader(request: Request, id: str) -> OperationReader:
     exchange = exchange_of(request.scope)
-    return OperationReader(exchange.runtime, starter_of(exchange), id)
+    route = exchange.request.route
+    asker = starter_of(exchange, bool(route and route.is_authenticated), None)
+    return OperationReader(exchange.runtime, asker, id)
 
 
 async def get_operation(id: Ulid, request: Request, response: Response) -> OperationReport:
     """Poll until `status` is SUCCEEDED, FAILED or CANCELLED. The outcome is kept for 7 days."""
-    report = await _desk(request, id).report()
+    report = await _reader(request, id).report()
     if not report.status.is_final:
         response.headers["Retry-After"] = RETRY_AFTER
     return report
@@ -56,13 +71,13 @@ async def get_operation(id: Ulid, request: Request, response: Response) -> Opera
 
 async def cancel_operation(id: Ulid, request: Request, response: Response) -> OperationReport:
     """Ask it to stop. One that has ended stays as it is, so this is safe to repeat."""
-    await _desk(request, id).cancel()
+    await _reader(request, id).cancel()
     return await get_operation(id, request, response)
 
 
 async def download_operation_file(id: Ulid, name: str, request: Request) -> Response:
     """A file that the operation's result links to."""
-    media_type, size, content = await _desk(request, id).download(name)
+    media_type, size, content = await _reader(request, id).download(name)
     headers = {
         "Content-Disposition": f'attachment; filename="{name}"',
         # With a length, a download that breaks off cannot pass for a whole one.
@@ -72,18 +87,21 @@ async def download_operation_file(id: Ulid, name: str, request: Request) -> Resp
     return StreamingResponse(content if request.method == "GET" else (), 200, headers, media_type)
 
 
-def install_operations(site: InstalledApp) -> None:
-    catalog = site.setup.service.operations
-    catalog.starter_of_request = starter_of
+def install_operations(installed: InstalledApp) -> None:
+    catalog = installed.options.service.operations
+    options = installed.options
+    catalog.starter_of_request = lambda exchange, caller: starter_of(
+        exchange, bool(options.authentication.ways), caller
+    )
     if catalog.known:
-        _add_routes(site)
+        _add_routes(installed)
     else:
-        catalog.when_needed.append(lambda: _add_routes(site))
+        catalog.when_needed.append(lambda: _add_routes(installed))
 
 
-def _add_routes(site: InstalledApp) -> None:
-    router = site.app.router
-    ways = [[Depends(way)] for way in site.setup.authenticators] or [[]]
+def _add_routes(installed: InstalledApp) -> None:
+    router = installed.app.router
+    ways = [[Depends(way)] for way in installed.options.authentication.dependencies] or [[]]
     endpoints: Sequence[tuple[str, str, Callable[..., Any], dict[str, Any]]] = (
         ("GET", "/{id}", get_operation, _REPORTS),
         ("POST", "/{id}:cancel", cancel_operation, _REPORTS),

@@ -13,7 +13,9 @@ from pydantic_core import to_json
 from surefoot.core.errors import invalid, violation
 from surefoot.fastapi import compat
 from surefoot.fastapi.pages import CursorRequest, PageRequest
-from surefoot.http.request import exchange_of
+from surefoot.http.asgi import route_path
+from surefoot.http.exchange import exchange_of
+from surefoot.http.route import RouteInfo
 from surefoot.http.transport import MAX_URL_SIZE
 from surefoot.pagination.bounds import DEEP_PAGE, DEFAULT_SIZE, PageNumber, PageSize
 from surefoot.pagination.cursors import Tokens
@@ -104,7 +106,7 @@ class Collection(Generic[Item]):
     def _read_cursor(self, request: Request, _response: Response, cursor: str, *asked: Any) -> Any:
         size, sort, filters, sources = asked
         exchange = exchange_of(request.scope)
-        keyring, caller = exchange.runtime.keyring, exchange.caller
+        keyring, caller = exchange.runtime.keyring, exchange.request.caller
         # The handler's own parameters may narrow the select, as a filter does.
         own = [pair for pair in _declared(request) if pair[0] not in RESERVED | self._aliases]
         # Not all bytes are text, which JSON needs.
@@ -117,7 +119,11 @@ class Collection(Generic[Item]):
         key = keyring.digest(
             "cursor",
             request.scope["path"],
-            *((caller.tenant or "", exchange.realm, caller.kind, caller.id) if caller else ()),
+            *(
+                (caller.tenant or "", exchange.request.realm, caller.kind, caller.id)
+                if caller
+                else ()
+            ),
             to_json(bound_to, fallback=str),
         )
         tokens = Tokens(key, exchange.runtime.clock, _room_for_cursor(request, cursor))
@@ -141,27 +147,27 @@ def _sort_parameter(fields: Fields) -> Parameter:
 
 
 def _answer(request: Request, page: type[BaseModel], items: Any, meta: dict[str, Any]) -> Any:
-    exchange = exchange_of(request.scope)
-    if exchange.plan is not None and exchange.plan.route.response_model in (None, Any):
-        exchange.has_meta = True
+    if _route(request).response_model in (None, Any):
+        exchange_of(request.scope).renderer.has_meta = True
     return page.model_validate({"data": items, "meta": meta}, from_attributes=True, by_name=True)
 
 
 def _declared(request: Request) -> list[tuple[str, str]]:
     """The query parameters that the route reads, other than those that authenticate."""
-    plan = exchange_of(request.scope).plan
-    assert plan is not None and plan.wiring is not None
-    nodes = plan.wiring.outside_authentication
-    names = {name for node in nodes for name in compat.query_names(node)}
+    names = _route(request).query_names
     return [pair for pair in request.query_params.multi_items() if pair[0] in names]
 
 
 def _is_read(request: Request, name: str) -> bool:
     """Whether the route or its authentication declares this query parameter."""
-    plan = exchange_of(request.scope).plan
-    assert plan is not None and plan.wiring is not None
-    nodes = compat.walk(plan.wiring.outside_authentication[:1])
-    return any(name in compat.query_names(node) for node in nodes)
+    route = _route(request)
+    return name in route.query_names or name in route.authentication_query_names
+
+
+def _route(request: Request) -> RouteInfo:
+    route = exchange_of(request.scope).request.route
+    assert route is not None
+    return route
 
 
 def _room_for_cursor(request: Request, cursor: str) -> int:
@@ -172,10 +178,10 @@ def _room_for_cursor(request: Request, cursor: str) -> int:
 
 def _cursor_url(request: Request) -> str | None:
     """The same list by cursor, if the app has that route."""
-    exchange = exchange_of(request.scope)
-    template = exchange.plan.template.rstrip("/") + _CURSOR_VERB if exchange.plan else None
-    if not any(p.template == template and "GET" in p.methods for p in exchange.site.plans):
+    routes = exchange_of(request.scope).table.routes
+    template = _route(request).template.rstrip("/") + _CURSOR_VERB
+    if not any(route.template == template and "GET" in route.methods for route in routes):
         return None
-    path = request.scope.get("root_path", "") + compat.get_route_path(request.scope).rstrip("/")
+    path = request.scope.get("root_path", "") + route_path(request.scope).rstrip("/")
     query = urlencode([pair for pair in _declared(request) if pair[0] != "page"])
     return quote(path) + _CURSOR_VERB + (f"?{query}" if query else "")

@@ -29,7 +29,7 @@ from pydantic import (
 )
 
 from surefoot.core.errors import ConfigurationError, invalid, violation
-from surefoot.fastapi.failures import describe
+from surefoot.http.violations import describe
 from surefoot.pagination.values import plain, storable
 
 try:

@@ -1,211 +1,163 @@
-"""What is known of a route before any request comes, and the ASGI app that stands before it."""
+"""The ASGI apps that stand before routes, and let each request enter its exchange."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import reduce
 from itertools import takewhile
 from typing import Any
 
-from fastapi import params
-from fastapi.dependencies.utils import get_typed_return_annotation
-from fastapi.routing import APIRoute, RouteContext
-from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from fastapi import Request
+from fastapi.routing import APIRoute
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from surefoot.core.errors import ConfigurationError
-from surefoot.fastapi import compat
-from surefoot.fastapi.conditional import read_if_match
-from surefoot.fastapi.fusing import fuse
-from surefoot.fastapi.setup import Setup
+from surefoot.fastapi.compat import Dependant
+from surefoot.fastapi.describing import describe_route
+from surefoot.fastapi.gates import with_gates
+from surefoot.fastapi.policy import PolicyMarker
 from surefoot.fastapi.wiring import Wiring
-from surefoot.http.answers import WithMeta
-from surefoot.http.fingerprint import FORM_TYPES
+from surefoot.http.exchange import exchange_of
 from surefoot.http.policy import Policy
-from surefoot.http.request import exchange_of
-from surefoot.ratelimit.limiter import Quota
-
-KEYED_METHODS = frozenset({"POST", "PATCH"})
-SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "QUERY", "TRACE"})
+from surefoot.http.route import RouteInfo
+from surefoot.service import Service
 
 
-class Plan:
-    """A route that FastAPI knows nothing more about: Starlette's own, or a mounted app."""
+class ProtectedRoute:
+    """Stands before a route that has no dependencies: Starlette's own, or a mounted app."""
 
-    wiring: Wiring | None = None
-    # The media types that it takes and gives; none means that they are not known.
-    takes: tuple[str, ...] = ()
-    gives: tuple[str, ...] = ()
-    has_meta = has_session = evaluates_if_match = False
-    max_body_size: int | None = None
-    # Its quotas, once they are known to be the same for every caller.
-    fixed_quotas: tuple[Quota, ...] | None = None
+    def __init__(self, info: RouteInfo) -> None:
+        # What the route declares. A test's `dependency_overrides` change none of it.
+        self.declared = info
+        info.source.surefoot = self
+        self.stand_in_front()
 
-    def __init__(
-        self,
-        context: RouteContext,
-        prefix: str,
-        *,
-        wraps_responses: bool,
-        rate_limited: bool = True,
-    ) -> None:
-        self.route: Any = compat.served_by(context)
-        self.template = prefix + getattr(self.route, "path_format", "")
-        self.methods = frozenset(context.methods or ())
-        self.span = f"{','.join(sorted(self.methods))} {self.template}"
-        self.has_verb = re.search(r":[A-Za-z][\w-]*$", self.template) is not None
-        self.wraps_responses = wraps_responses
-        self.policy = Policy(rate_limited=rate_limited)
-        self._app: ASGIApp = self.route.app
+    def stand_in_front(self) -> None:
+        """Again, where another library has since given the route a new app."""
+        route = self.declared.source
+        if not isinstance(route.app, _Entrance):
+            route.app = _Entrance(self, route.app)
 
-    def is_keyed(self, method: str) -> bool:
-        return method in KEYED_METHODS and self.policy.key != "ignored"
+    def current(self) -> RouteInfo:
+        return self.declared
 
-    def hides(self, verb: "Plan") -> bool:
-        """Whether this route's last parameter would swallow the other's `:verb`."""
-        return (
-            not self.has_verb
-            and bool(self.methods & verb.methods)
-            and self.template.count("/") == verb.template.count("/")
-            and self.route.path_regex.match(verb.route.path_format) is not None
-        )
+    def is_intact(self) -> bool:
+        return True
+
+    def unregistered_schemes(self) -> list[str]:
+        """Security schemes that the route uses although it has no `authenticate` dependency."""
+        return []
+
+    def token_urls(self) -> list[str]:
+        return []
+
+
+class _Entrance:
+    def __init__(self, route: ProtectedRoute, app: ASGIApp) -> None:
+        self._route = route
+        self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            receive = await exchange_of(scope).enter(self, scope, receive)
-        await self._app(scope, receive, send)
+            exchange, info = exchange_of(scope), self._route.current()
+            # Where another library has wrapped the first entrance, there are two.
+            if exchange.request.route is not info:
+                receive = await exchange.enter(info, scope, receive)
+        await self.app(scope, receive, send)
 
     @property
     def routes(self) -> Any:
         """Starlette looks into an app that is served under a `Host` for its routes."""
-        return getattr(self._app, "routes", [])
+        return getattr(self.app, "routes", [])
 
 
-class ApiPlan(Plan):
-    wiring: Wiring
+def protection_of(route: Any) -> ProtectedRoute | None:
+    """None for a route that is new, or whose dependencies another library has made anew."""
+    known: ProtectedRoute | None = getattr(route, "surefoot", None)
+    if known is None or known.declared.source is not route or not known.is_intact():
+        return None
+    known.stand_in_front()
+    return known
 
-    def __init__(self, context: RouteContext, prefix: str, setup: Setup) -> None:
-        super().__init__(context, prefix, wraps_responses=True)
-        route, self._setup = self.route, setup
-        declared = route.dependant.dependencies
-        for dependency in declared:
-            if isinstance(dependency.call, Policy):
-                self.policy = self.policy.refined_by(dependency.call)
-        others = [d for d in declared if not isinstance(d.call, Policy)]
-        self._dependant = replace(route.dependant, dependencies=others)
-        self._overrides_provider = route.dependency_overrides_provider
-        self.wiring = self.declared_wiring = Wiring(setup, self._dependant, {})
-        self.has_session = bool(self.wiring.sessions)
-        self.max_body_size = route.max_body_size
-        # A route class of the app's own may decode what FastAPI could not.
-        handler = type(context.original_route).get_route_handler  # type: ignore[attr-defined]
-        self.has_own_decoding = handler is not APIRoute.get_route_handler
-        self.takes = _takes(route)
-        self.gives = _gives(route)
-        model = route.response_model
-        self.has_meta = isinstance(model, type) and issubclass(model, WithMeta)
-        self.evaluates_if_match = any(n.call is read_if_match for n in self.wiring.handler_side)
-        writes = self.methods - SAFE_METHODS
-        if self.policy.if_match == "required" and self.requires_if_match_on(writes):
-            self._check_evaluates_if_match()
-        # The overrides that its requests are served under; None before the first request.
-        self._served_under: Mapping[Any, Any] | None = None
-        route.dependant.dependencies = self.wiring.gated()
-        self._placed = list(route.dependant.dependencies)
 
-    def unfuse(self) -> None:
-        """FastAPI's start-up looks for lifespan dependencies, and for overrides, by `call`."""
-        if self._served_under is not None:
-            self._served_under = None
-            self._rewire(self.declared_wiring)
+class GatedRoute(ProtectedRoute):
+    """Stands before a FastAPI route, and keeps the gates among its dependencies."""
 
-    def requires_if_match_on(self, methods: frozenset[str]) -> bool:
-        """A router may require it for all its routes; a POST that creates has nothing to match."""
-        return self.policy.if_match == "required" and bool(
-            methods & {"PUT", "PATCH", "DELETE"} or (self.evaluates_if_match and "POST" in methods)
-        )
+    def __init__(
+        self,
+        declared: APIRoute,
+        route: Any,
+        wire: Callable[[Dependant, Mapping[Any, Any]], Wiring],
+        service: Service,
+        *,
+        template: str,
+        own_dependencies: list[Any],
+    ) -> None:
+        listed = route.dependant.dependencies
+        policy, own_policy = _merge([node.call for node in listed]), _merge(own_dependencies)
+        others = [node for node in listed if not isinstance(node.call, PolicyMarker)]
+        root = replace(route.dependant, dependencies=others)
+
+        def describe(overrides: Mapping[Any, Any]) -> tuple[Wiring, RouteInfo]:
+            wiring = wire(root, overrides)
+            options = {"template": template, "policy": policy, "own_policy": own_policy}
+            return wiring, describe_route(declared, route, wiring, service, **options)  # type: ignore[arg-type]
+
+        self._describe = describe
+        self.declared_wiring, info = describe({})
+        super().__init__(info)
+        self._placed = list(listed)
+        self._place(self.declared_wiring, info)
+
+    def current(self) -> RouteInfo:
+        provider = self.declared.source.dependency_overrides_provider
+        if (overrides := getattr(provider, "dependency_overrides", {})) != self._overrides:
+            self._place(*self._describe(overrides) if overrides else self._as_declared())
+        return self._info
+
+    def is_intact(self) -> bool:
+        return _role(self._placed[0]) in map(_role, self.declared.source.dependant.dependencies)
 
     def unregistered_schemes(self) -> list[str]:
-        """Security schemes that the route uses although it has no `authenticate` dependency."""
-        wiring = self.declared_wiring
-        nodes = [] if wiring.authenticators else wiring.outside_authentication
-        return sorted({scheme.scheme_name for scheme in compat.security_schemes(nodes)})
+        schemes = [] if self.declared.is_authenticated else self.declared_wiring.schemes
+        return sorted({scheme.scheme_name for scheme in schemes})
 
-    @property
-    def is_transactional(self) -> bool:
-        return len(self.wiring.sessions) == 1 and not self.policy.outside_effects
+    def token_urls(self) -> list[str]:
+        flows = (getattr(scheme.model, "flows", None) for scheme in self.declared_wiring.schemes)
+        stated = [flow for each in flows if each for flow in each.model_dump().values() if flow]
+        return [url for f in stated for url in (f.get("tokenUrl"), f.get("refreshUrl")) if url]
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        overrides: Mapping[Any, Any] = getattr(self._overrides_provider, "dependency_overrides", {})
-        if overrides != self._served_under:
-            if overrides != self.wiring.overrides:
-                self._rewire(Wiring(self._setup, self._dependant, overrides))
-            # Under overrides, FastAPI reads every dependency's signature again.
-            if not overrides:
-                self._fuse_gate()
-            self._served_under = self.wiring.overrides
-        await self._app(scope, await exchange_of(scope).enter(self, scope, receive), send)
+    def _as_declared(self) -> tuple[Wiring, RouteInfo]:
+        return self.declared_wiring, self.declared
 
-    def _rewire(self, wiring: Wiring) -> None:
+    def _place(self, wiring: Wiring, info: RouteInfo) -> None:
         """What another library has put before or after the route's dependencies since, stays."""
-        current, placed = self.route.dependant.dependencies, set(map(_role, self._placed))
-        before = list(takewhile(lambda node: _role(node) not in placed, current))
-        after = [node for node in current[len(before) :] if _role(node) not in placed]
-        self.wiring, self._placed = wiring, wiring.gated()
-        self.route.dependant.dependencies = [*before, *self._placed, *after]
+        info.has_envelope = self.declared.has_envelope
+        info.has_overridden_session = len(info.sessions) < len(self.declared.sessions)
+        self._overrides, self._info = wiring.overrides, info
+        dependant, placed = info.source.dependant, set(map(_role, self._placed))
+        before = list(takewhile(lambda node: _role(node) not in placed, dependant.dependencies))
+        after = [n for n in dependant.dependencies[len(before) :] if _role(n) not in placed]
+        watches = info.is_leased and info.is_authenticated and any(map(info.is_keyed, info.methods))
+        self._placed = with_gates(wiring, self._enter_late, watches)
+        dependant.dependencies = [*before, *self._placed, *after]
 
-    def _fuse_gate(self) -> None:
-        nodes = self.route.dependant.dependencies
-        for at, node in enumerate(nodes):
-            if _role(node) == _role(self._placed[0]):
-                nodes[at] = self._placed[0] = fuse(node, nodes[:at] + nodes[at + 1 :])
-                return
+    async def _enter_late(self, request: Request) -> None:
+        """Another library has replaced the route's app while the service was running."""
 
-    def _check_evaluates_if_match(self) -> None:
-        if not self.evaluates_if_match:
-            raise ConfigurationError(
-                f"{self.span} requires If-Match but cannot evaluate it; "
-                "give its handler an IfMatch parameter and call check()."
-            )
+        async def receive() -> Message:
+            return {"type": "http.request", "body": await request.body()}
+
+        self.stand_in_front()
+        exchange = exchange_of(request.scope)
+        await exchange.enter(self._info, request.scope, receive)
+        if exchange.body is not None:
+            exchange.body.is_untouched = False
 
 
-def _role(node: compat.Dependant) -> tuple[str | None, int]:
+def _merge(calls: list[Any]) -> Policy:
+    policies = [call.policy for call in calls if isinstance(call, PolicyMarker)]
+    return reduce(Policy.refined_by, policies, Policy())
+
+
+def _role(node: Dependant) -> tuple[str | None, int]:
     """The same for a node and for a copy of it."""
     return node.name, id(node.call)
-
-
-def _takes(route: Any) -> tuple[str, ...]:
-    if route.body_field is None:
-        return ()
-    declared = route.body_field.field_info
-    if isinstance(declared, params.Form):
-        return FORM_TYPES
-    takes_anything = declared.annotation in (bytes, bytes | None, str, str | None)
-    if takes_anything and declared.media_type == "application/json":
-        return ()
-    documented = (route.openapi_extra or {}).get("requestBody", {}).get("content", ())
-    return (declared.media_type.lower(), *documented)
-
-
-def _gives(route: Any) -> tuple[str, ...]:
-    documented = [
-        media_type
-        for status, response in route.responses.items()
-        if str(status).startswith("2")
-        for media_type in response.get("content", ())
-    ]
-    if "*/*" in documented:
-        # Only the response can say what it is.
-        return ()
-    returned = get_typed_return_annotation(route.endpoint)
-    response_class = compat.response_class(route)
-    is_undeclared = route.response_field is None and response_class is not route.response_class
-    if isinstance(returned, type) and issubclass(returned, Response):
-        response_class = returned
-    elif route.is_json_stream:
-        return ("application/jsonl", *documented)
-    elif route.status_code in (204, 205):
-        return ()
-    elif is_undeclared and route.methods <= SAFE_METHODS:
-        # It may return any response. A read can be judged afterwards; a write cannot.
-        return ()
-    return (response_class.media_type, *documented) if response_class.media_type else (*documented,)

@@ -1,134 +1,109 @@
-"""Reading a route's dependencies, and putting the gates in among them.
+"""Reading a route's dependency tree: who authenticates, what guards, and what the handler uses."""
 
-FastAPI solves dependencies in order, and skips one whose own dependencies failed validation.
-So the gates depend on what must precede them, and a replay never slips past a failed guard:
-
-    claim gate <- identity gate <- authenticators
-               <- guards
-"""
-
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fastapi import Depends, Request
+from fastapi.security.api_key import APIKeyBase
 
 from surefoot.fastapi import compat
+from surefoot.fastapi.authentication import Authentication
 from surefoot.fastapi.compat import Dependant, walk
-from surefoot.fastapi.setup import Setup
-from surefoot.http.request import exchange_of
+from surefoot.http.route import Credential
 
-_NOT_IN_FINGERPRINT = frozenset(
-    b"""authorization proxy-authorization cookie x-api-key api-key x-auth-token x-csrf-token
-    x-csrftoken x-xsrf-token dpop user-agent idempotency-key x-request-id x-correlation-id
-    traceparent tracestate baggage b3 x-b3-traceid x-b3-spanid x-b3-parentspanid x-b3-sampled
-    sentry-trace x-amzn-trace-id x-cloud-trace-context x-trace-id x-forwarded-for x-real-ip
-    forwarded content-length content-type""".split()
+_CREDENTIAL_HEADERS = frozenset(
+    {"authorization", "proxy-authorization", "cookie", "x-api-key", "api-key", "x-auth-token"}
 )
+_OF_ONE_DELIVERY = """x-csrf-token x-csrftoken x-xsrf-token dpop user-agent idempotency-key
+    x-request-id x-correlation-id traceparent tracestate baggage b3 x-b3-traceid x-b3-spanid
+    x-b3-parentspanid x-b3-sampled sentry-trace x-amzn-trace-id x-cloud-trace-context x-trace-id
+    x-forwarded-for x-real-ip forwarded content-length content-type"""
+_NOT_IN_FINGERPRINT = _CREDENTIAL_HEADERS.union(_OF_ONE_DELIVERY.split())
 
 
 class Wiring:
     """What a route's dependency tree says, under one set of `dependency_overrides`."""
 
-    def __init__(self, setup: Setup, root: Dependant, overrides: Mapping[Any, Any]) -> None:
-        self._setup = setup
+    def __init__(
+        self,
+        root: Dependant,
+        authentication: Authentication,
+        sessions: Mapping[bool, Any],
+        overrides: Mapping[Any, Any],
+    ) -> None:
+        self.root = root
+        self.authentication = authentication
         self.overrides = dict(overrides)
-        self._root = root
+        self._session_calls = list(sessions.values())
         tree = compat.with_overrides(root, overrides) if overrides else root
-        self._extras = self._identify_extras()
-        extras = self._extras and compat.get_dependant(path=root.path or "", call=self._extras)
-        self._identifying = [child.call for child in extras.dependencies] if extras else []
+        ways, extras = authentication.dependencies, authentication.extras
+        identifying = [compat.get_dependant(path=root.path or "", call=extras)] if extras else []
+        self._identifying = [child.call for node in identifying for child in node.dependencies]
 
-        found = [node for node in walk(tree.dependencies) if node.call in setup.authenticators]
-        self.authenticators = sorted(_distinct(found), key=self._position)
+        found = [node for node in walk(tree.dependencies) if node.call in ways]
+        self.authenticators = sorted(distinct(found), key=lambda node: ways.index(node.call))
+        self._in_authentication = list(walk(found + identifying)) if found else []
         listed = [d for d in tree.dependencies if d.name is None and d.scope != "lifespan"]
         beside_authentication = list(walk(tree.dependencies, self._authenticates))
-        self._guards = _distinct(
-            [d for d in listed if d.call not in setup.authenticators]
+        self.outside_authentication = [tree, *beside_authentication]
+        self.guards = distinct(
+            [node for node in listed if node.call not in ways]
             + [node for node in beside_authentication if self._is_guard(node)]
         )
         # Everything that runs after the claim, the handler itself included.
         own = replace(tree, dependencies=[d for d in tree.dependencies if d.name is not None])
         self.handler_side = [own, *walk(own.dependencies, self._authenticates)]
-        self.outside_authentication = [tree, *beside_authentication]
-
+        # The handler's dependencies that are asked again before a replay.
+        self.access_checks = distinct(list(self._find_access_checks(own.dependencies)))
         calls = [self.overrides.get(node.call, node.call) for node in self.handler_side]
-        kinds = {True: setup.session, False: setup.sync_session}
-        # Whether each of the library's sessions that the handler uses is async.
-        self.sessions = [is_async for is_async, call in kinds.items() if call in calls]
+        self.sessions = tuple(is_async for is_async, call in sessions.items() if call in calls)
         # Whoever declares it: a handler can reach a guard's session, or its user's.
-        self.exits_late = any(map(compat.exits_after_response, walk(tree.dependencies)))
-        self.fingerprinted_headers = self._fingerprinted_headers(tree)
+        self.exit_late = [n for n in walk(tree.dependencies) if compat.exits_after_response(n)]
+        self.schemes = compat.security_schemes(walk(tree.dependencies))
 
-    def gated(self) -> list[Dependant]:
-        """The route's dependencies, with the gates first."""
-        rest = [d for d in self._root.dependencies if d.name is not None or d.scope == "lifespan"]
-        name, handed_on = None, None
-        for position, node in enumerate(self.authenticators):
-            # The gate passes the user on, which saves solving authentication's parameters twice.
-            if twin := next((d for d in rest if _identity(d) == _identity(node)), None):
-                name, handed_on = twin.name, position
-                rest = [d for d in rest if d is not twin]
-                break
-        gate = self._identity_gate(handed_on)
-        if self._guards:
-            gate = self._claim_gate(gate)
-        hoisted = [_identity(node) for node in self.authenticators + self._guards]
-        rest = [replace(d, use_cache=True) if _identity(d) in hoisted else d for d in rest]
-        first = compat.get_dependant(
-            path=self._root.path or "", call=gate, name=name, scope="function"
+    def uses(self, call: Any) -> bool:
+        return any(node.call is call for node in self.outside_authentication)
+
+    def credentials(self) -> tuple[Credential, ...]:
+        """Every place where authentication, or any other security scheme, may look."""
+        found = [
+            Credential(scheme.model.in_.value, scheme.model.name)
+            if isinstance(scheme, APIKeyBase)
+            else Credential("header", "Authorization")
+            for scheme in self.schemes
+        ]
+        for node in self._in_authentication:
+            found += [Credential("header", name) for name in compat.header_names(node)]
+            found += [Credential("cookie", n) for n in compat.parameter_names(node.cookie_params)]
+        return tuple(dict.fromkeys(found))
+
+    def query_names(self, *, of_authentication: bool) -> frozenset[str]:
+        nodes = self._in_authentication if of_authentication else self.outside_authentication
+        return frozenset(compat.parameter_names(p for node in nodes for p in node.query_params))
+
+    def meaningful_headers(self) -> tuple[bytes, ...]:
+        return self._without_credentials(self.outside_authentication)
+
+    def authentication_headers(self) -> tuple[bytes, ...]:
+        """Beside a credential they say whom the caller acts for. Alone, they are the credential."""
+        nodes = self._in_authentication
+        has_credential = compat.security_schemes(nodes) or any(
+            node.cookie_params or not _CREDENTIAL_HEADERS.isdisjoint(compat.header_names(node))
+            for node in nodes
         )
-        return [first, *rest]
+        return self._without_credentials(nodes) if has_credential else ()
 
-    def _identity_gate(self, handed_on: int | None) -> Callable[..., Any]:
-        setup, claims = self._setup, not self._guards
-        users = {f"user_{n}": node for n, node in enumerate(self.authenticators)}
-        user_to_hand_on = f"user_{handed_on}"
-        realms = {name: setup.realms[self._position(node)] for name, node in users.items()}
-
-        async def gate(request: Request, **solved: Any) -> Any:
-            exchange, caller, realm = exchange_of(request.scope), None, ""
-            for name, realm in realms.items():  # noqa: B007 - the realm that ends the loop counts
-                if solved[name] is not None:
-                    caller = await setup.to_caller(solved[name], solved.get("extras", {}))
-                    break
-            await exchange.admit(caller, realm)
-            if claims:
-                await exchange.claim(request)
-            return solved.get(user_to_hand_on)
-
-        needs: dict[str, Any] = {name: compat.marker(node) for name, node in users.items()}
-        if users and self._extras:
-            needs["extras"] = Depends(self._extras)
-        return _needing(gate, needs)
-
-    def _claim_gate(self, identity_gate: Callable[..., Any]) -> Callable[..., Any]:
-        async def gate(request: Request, **solved: Any) -> Any:
-            await exchange_of(request.scope).claim(request)
-            return solved["user"]
-
-        guards = {f"guard_{n}": compat.marker(node) for n, node in enumerate(self._guards)}
-        return _needing(gate, {"user": Depends(identity_gate), **guards})
-
-    def _identify_extras(self) -> Callable[..., Any] | None:
-        """A dependency that gathers what `identify` asks for besides the user."""
-        identify = self._setup.identify
-        if identify is None or not (parameters := compat.parameters_after_first(identify)):
-            return None
-
-        async def extras(**solved: Any) -> dict[str, Any]:
-            return solved
-
-        return compat.declare(extras, parameters)
-
-    def _position(self, node: Dependant) -> int:
-        return self._setup.authenticators.index(node.call)
+    def _without_credentials(self, nodes: list[Dependant]) -> tuple[bytes, ...]:
+        declared = {name for node in nodes for name in compat.header_names(node)}
+        credentials = {getattr(scheme.model, "name", "").lower() for scheme in self.schemes}
+        return tuple(
+            n.encode("latin-1") for n in sorted(declared - credentials - _NOT_IN_FINGERPRINT)
+        )
 
     def _authenticates(self, node: Dependant) -> bool:
-        if node.call in (self._setup.session, self._setup.sync_session):
+        if node.call in self._session_calls:
             return False
-        return node.call in self._setup.authenticators or node.call in self._identifying
+        return node.call in self.authentication.dependencies or node.call in self._identifying
 
     def _is_guard(self, node: Dependant) -> bool:
         """Whether it looks at the caller and at nothing else."""
@@ -139,25 +114,32 @@ class Wiring:
             and all(self._authenticates(d) or self._is_guard(d) for d in node.dependencies)
         )
 
-    def _fingerprinted_headers(self, tree: Dependant) -> list[bytes]:
-        declared = {n for node in self.outside_authentication for n in compat.header_names(node)}
-        schemes = compat.security_schemes(walk(tree.dependencies))
-        credentials = {getattr(scheme.model, "name", "").lower().encode() for scheme in schemes}
-        return sorted(declared - credentials - _NOT_IN_FINGERPRINT)
+    def _find_access_checks(self, nodes: list[Dependant]) -> Iterator[Dependant]:
+        for node in nodes:
+            if self._authenticates(node) or self._is_guard(node):
+                continue
+            takes_caller = any(map(self._authenticates, walk(node.dependencies)))
+            if takes_caller and self._can_be_asked_again(node):
+                yield node
+            else:
+                yield from self._find_access_checks(node.dependencies)
+
+    def _can_be_asked_again(self, node: Dependant) -> bool:
+        """Whether it takes nothing but the caller, path parameters and the library's session."""
+        if self._authenticates(node) or node.call in self._session_calls:
+            return True
+        return (
+            bool(node.dependencies or node.path_params)
+            and not compat.reads_request(node, but_path=True)
+            and all(map(self._can_be_asked_again, node.dependencies))
+        )
 
 
-def _identity(node: Dependant) -> tuple[Any, ...]:
+def identity(node: Dependant) -> tuple[Any, ...]:
+    """The same for two nodes that share one cached value."""
     return node.call, node.scope, sorted(compat.marker(node).scopes or ())
 
 
-def _distinct(nodes: list[Dependant]) -> list[Dependant]:
-    identities = [_identity(node) for node in nodes]
+def distinct(nodes: list[Dependant]) -> list[Dependant]:
+    identities = [identity(node) for node in nodes]
     return [node for n, node in enumerate(nodes) if identities.index(identities[n]) == n]
-
-
-def _needing(gate: Callable[..., Any], needs: Mapping[str, Any]) -> Callable[..., Any]:
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    parameters = [inspect.Parameter(name, keyword, default=need) for name, need in needs.items()]
-    return compat.declare(
-        gate, [inspect.Parameter("request", keyword, annotation=Request), *parameters]
-    )

@@ -8,10 +8,9 @@ from pydantic_core import to_json
 
 from surefoot.core.errors import Failure, status_phrase
 from surefoot.http import media
+from surefoot.http.asgi import Headers
 from surefoot.http.request import RequestInfo
 from surefoot.idempotency.result import Result
-
-Headers = list[tuple[bytes, bytes]]
 
 # Each of these describes one delivery, so a replay has its own or none.
 _NEVER_STORED = frozenset(
@@ -35,11 +34,12 @@ class Answer:
     headers: Headers
     body: bytes | None = b""
     failure: Failure | None = None
-    on_purpose: bool = True
+    # The exception that it came of, if any.
+    error: BaseException | None = None
 
     @classmethod
-    def of_failure(cls, failure: Failure, on_purpose: bool = True) -> "Answer":
-        return cls(failure.status, [], b"", failure, on_purpose)
+    def of_failure(cls, failure: Failure, error: BaseException) -> "Answer":
+        return cls(failure.status, [], b"", failure, error)
 
     @classmethod
     def replay(cls, result: Result) -> "Answer":
@@ -49,6 +49,11 @@ class Answer:
     def result(self) -> Result:
         headers = [header for header in self.headers if header[0] not in _NEVER_STORED]
         return Result(self.status, self.body, headers, self.failure)
+
+    def make_final(self) -> None:
+        """Where work was kept, or may have been, nobody is invited to repeat it."""
+        self.failure = self.failure and self.failure.final()
+        self.headers = self.without(b"retry-after")
 
     def header(self, name: bytes) -> bytes | None:
         for other, value in self.headers:
@@ -77,11 +82,9 @@ def envelop(body: bytes, has_meta: bool = False) -> bytes:
     return b'{"success":true,"data":%b,"meta":{}}' % body
 
 
-def render_failure(
-    answer: Answer, failure: Failure, visit: RequestInfo, envelope: bool = True
-) -> None:
-    request_id = visit.request_id.decode()
-    as_problem = not envelope or media.prefers_problem(visit.header(b"accept") or "")
+def render_failure(answer: Answer, failure: Failure, request: RequestInfo) -> None:
+    request_id = request.id.decode()
+    as_problem = not request.envelope or media.prefers_problem(request.header(b"accept") or "")
     document: dict[str, Any]
     if as_problem:
         members = failure.members()

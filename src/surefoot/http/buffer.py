@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 
 import anyio
-from starlette.types import Message, Send
 
 from surefoot.http.answers import Answer
+from surefoot.http.asgi import Message, Send
 
 _BODILESS = (204, 205, 304)
 
@@ -18,7 +18,8 @@ class ResponseBuffer:
     """Stands in for `send`. The app's response goes to `respond`, which calls `deliver`."""
 
     def __init__(self, send: Send, respond: Callable[[Answer], Awaitable[None]]) -> None:
-        self._send, self._respond = send, respond
+        self._send = send
+        self._respond = respond
         self._start: Message | None = None
         self.is_open = False
         self.is_stopped = False
@@ -54,6 +55,9 @@ class ResponseBuffer:
         # A HEAD handler of the app's own states the length of a body that it does not build.
         if body is not None and status not in (204, 304) and (body or method != "HEAD"):
             headers = [*answer.without(b"content-length"), (b"content-length", b"%d" % len(body))]
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        start = {"type": "http.response.start", "status": status, "headers": headers}
+        if self._start is not None and self._start.get("trailers") and not self.is_stopped:
+            start["trailers"] = True
+        await self._send(start)
         if body is not None:
             await self._send({"type": "http.response.body", "body": body})

@@ -3,111 +3,121 @@
 import math
 import time
 from functools import lru_cache
-from typing import TYPE_CHECKING
-
-from fastapi.security.api_key import APIKeyBase
-from starlette.requests import HTTPConnection
 
 from surefoot.core.caller import Caller
-from surefoot.fastapi.compat import security_schemes, walk
+from surefoot.core.keyring import Keyring
+from surefoot.core.limits import Limits
+from surefoot.core.logs import logger
+from surefoot.core.settings import Settings
+from surefoot.http.answers import Answer
+from surefoot.http.request import RequestInfo
+from surefoot.http.route import RouteInfo
 from surefoot.ratelimit.addresses import Origin, find_origin
-from surefoot.ratelimit.limiter import Account, Allowance, Quota, caller_subject, make_quotas
-
-if TYPE_CHECKING:
-    from surefoot.http.exchange import Exchange
+from surefoot.ratelimit.limiter import (
+    Account,
+    Allowance,
+    Limiter,
+    Quota,
+    caller_subject,
+    make_quotas,
+)
 
 UNKNOWN_PATHS = "(unknown path)"
 
-_CREDENTIAL_HEADERS = frozenset({b"authorization", b"x-api-key"})
 
-
-class Counting:
+class RequestLimiter:
     """Every request is counted once: as its caller's if it gets that far, else by address."""
 
-    def __init__(self, exchange: "Exchange") -> None:
-        self._exchange = exchange
-        self.is_due = False
+    def __init__(
+        self, limiter: Limiter, keyring: Keyring, settings: Settings, request: RequestInfo
+    ) -> None:
+        self._limiter = limiter
+        self._keyring = keyring
+        self._settings = settings
+        self._request = request
+        self.is_due = settings.rate_limit_enabled
         self.template = UNKNOWN_PATHS
         self._failures: Account | None = None
 
+    def enter(self, route: RouteInfo) -> None:
+        self.template = route.template
+        self.is_due = self.is_due and route.policy.rate_limited is not False
+
     async def refuse_if_guessing(self) -> None:
         """Before authentication: an address that has failed too often gets no further try."""
-        origin = self._origin()
-        if origin.shared:
+        if not self.is_due or (origin := self._origin()).shared:
             return
         if failures := self._account(self._by_address("failures", origin), None):
             self._failures = failures
-            if refusal := await self._exchange.runtime.limiter.peek(failures, self.template):
+            if refusal := await self._limiter.peek(failures, self.template):
                 self._conclude(failures, refusal)
 
-    async def count(self, caller: Caller | None, realm: str = "") -> None:
+    async def count(self) -> None:
         if not self.is_due:
             return
-        self.is_due, runtime = False, self._exchange.runtime
+        self.is_due, caller = False, self._request.caller
         if caller is None:
             # Authentication that answers a wrong credential with None has failed all the same.
-            if self._failures and self._offers_credentials():
+            if self._failures and self._request.offers_credentials(or_any_usual=True):
                 await self._count_failure()
             self._failures = None
             subject = self._by_address("address", self._origin())
         else:
-            subject = caller_subject(runtime.keyring, caller, realm)
+            subject = caller_subject(self._keyring, caller, self._request.realm)
         if account := self._account(subject, caller):
             # Failures are read again: a right guess must not win a race with the wrong ones.
-            allowance = await runtime.limiter.admit(
+            allowance = await self._limiter.admit(
                 account, self.template, unless_spent=self._failures
             )
             self._conclude(account, allowance)
 
-    async def count_refused(self, status: int, code: str | None) -> None:
+    async def count_refused(self, answer: Answer) -> None:
         """For a request that never reached its gate."""
+        status, code = answer.status, answer.failure and answer.failure.code
+        if (
+            self._request.route is None
+            and b"access-control-request-method" in self._request.headers
+        ):
+            # A preflight, answered by middleware around a mounted app.
+            self.is_due = self._request.method != "OPTIONS" or answer.header(b"allow") is not None
         # Some authentication answers 400 or 404. A body that does not parse never got that far.
         if status in (401, 403, 404) or (status == 400 and code != "MALFORMED_REQUEST"):
             await self._count_failure()
         self._failures = None
-        await self.count(None)
+        await self.count()
+
+    async def answered(self, answer: Answer) -> None:
+        """Called with the final answer, just before it is sent."""
+
+    def close(self) -> None:
+        """Called when the request is over, however it ended."""
 
     async def _count_failure(self) -> None:
         # Apart from the address's count, so that filling that one does not buy free guesses.
         if self._failures:
-            await self._exchange.runtime.limiter.admit(self._failures, self.template)
-
-    def _offers_credentials(self) -> bool:
-        exchange = self._exchange
-        if not _CREDENTIAL_HEADERS.isdisjoint(exchange.visit.headers):
-            return True
-        assert exchange.plan and exchange.plan.wiring
-        request = HTTPConnection(exchange.scope)
-        places = {"header": "headers", "query": "query_params", "cookie": "cookies"}
-        schemes = security_schemes(walk(exchange.plan.wiring.authenticators))
-        keys = [scheme.model for scheme in schemes if isinstance(scheme, APIKeyBase)]
-        return any(key.name in getattr(request, places[key.in_.value]) for key in keys)
+            await self._limiter.admit(self._failures, self.template)
 
     def _account(self, subject: str, caller: Caller | None) -> Account | None:
-        plan, runtime = self._exchange.plan, self._exchange.runtime
-        if plan is None or (quotas := plan.fixed_quotas) is None:
-            default = runtime.settings.rate_limit
-            quotas = make_quotas("default", default.of(caller))
-            if plan is not None:
-                quotas += make_quotas("route", plan.policy.limits.of(caller), plan.span)
-                if not (default.chosen or plan.policy.limits.chosen):
-                    plan.fixed_quotas = quotas
-        return runtime.limiter.account(subject, quotas) if quotas else None
+        route, default = self._request.route, self._settings.rate_limit
+        is_fixed = not (default.chosen or (route and route.policy.limits.chosen))
+        quotas = _fixed_quotas(default, route) if is_fixed else _quotas(default, route, caller)
+        return self._limiter.account(subject, quotas) if quotas else None
 
     def _by_address(self, purpose: str, origin: Origin) -> str:
-        return self._exchange.runtime.keyring.pseudonym(purpose, origin.address, self.template)
+        return self._keyring.pseudonym(purpose, origin.address, self.template)
 
     def _origin(self) -> Origin:
-        visit = self._exchange.visit
-        peer, headers = visit.peer(self._exchange.scope), visit.headers
+        request = self._request
+        peer, headers = request.peer(), request.headers
         if not (
             b"x-forwarded-for" in headers or b"forwarded" in headers or b"x-real-ip" in headers
         ):
             return _direct_origin(peer)
-        trusted = self._exchange.runtime.settings.trusted_proxies
-        origin = find_origin(peer, visit.header(b"x-forwarded-for"), trusted, is_forwarded=True)
-        if origin.shared:
-            self._exchange.site.warn_once(
+        trusted = self._settings.trusted_proxies
+        origin = find_origin(peer, request.header(b"x-forwarded-for"), trusted, is_forwarded=True)
+        if origin.shared and not self._limiter.has_warned_of_proxy:
+            self._limiter.has_warned_of_proxy = True
+            logger.warning(
                 "Requests are forwarded by a private address, so all anonymous callers share one "
                 "limit. Add the proxy to APP_TRUSTED_PROXIES, and have it send X-Forwarded-For."
             )
@@ -117,14 +127,26 @@ class Counting:
         self.is_due = False
         if allowance is None:
             return
-        self._exchange.visit.reply_headers += (
+        self._request.reply_headers += (
             (b"x-ratelimit-limit", b"%d" % allowance.quota.limit.requests),
             (b"x-ratelimit-remaining", b"%d" % allowance.remaining),
             (b"x-ratelimit-reset", _timestamp(math.ceil(allowance.reset))),
             (b"ratelimit-policy", _describe(account.quotas)),
         )
         if not allowance.allowed:
-            raise self._exchange.runtime.limiter.refusal(allowance, self.template)
+            raise self._limiter.refusal(allowance, self.template)
+
+
+def _quotas(
+    default: Limits, route: RouteInfo | None, caller: Caller | None = None
+) -> tuple[Quota, ...]:
+    quotas = make_quotas("default", default.of(caller))
+    if route is not None:
+        quotas += make_quotas("route", route.policy.limits.of(caller), str(route))
+    return quotas
+
+
+_fixed_quotas = lru_cache(maxsize=4096)(_quotas)
 
 
 @lru_cache(maxsize=4096)

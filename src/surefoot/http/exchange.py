@@ -6,324 +6,321 @@ Each request passes these stages once, in this order:
               authenticate             (the app's own dependency)
     admit     count
               guards                   (the app's)
-    claim     claim or replay
-              validate, handler        (FastAPI's and the app's)
-    respond   render, record, commit, send
+    claim     claim the key, or find its answer
+              validate, handler        (the framework's and the app's)
+    respond   render, commit, record, send
 
-`wiring.py` places `admit` and `claim` among the route's dependencies.
+The framework's layer calls `enter` before the route, and `admit` and `claim` from its gates.
 """
 
-from collections.abc import Awaitable
+import sys
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from enum import Enum, auto
+from typing import Any
 
-from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from sqlalchemy import event
 
 from surefoot.core.caller import Caller
-from surefoot.core.errors import ApiError, Outage
-from surefoot.core.logs import log_refusal, log_unhandled
-from surefoot.db.unit import Unit
-from surefoot.fastapi import compat, conditional
-from surefoot.fastapi.failures import explain_for
-from surefoot.fastapi.routes import SAFE_METHODS, ApiPlan, Plan
-from surefoot.http import keyed, rendering, transport
+from surefoot.core.endings import Ending
+from surefoot.core.errors import ApiError, ConfigurationError
+from surefoot.core.logs import log_unhandled
+from surefoot.db.factory import sync_side
+from surefoot.db.faults import explain
+from surefoot.db.scope import request_scopes
+from surefoot.http import keyed, preconditions, transport
 from surefoot.http.accepted import announce
 from surefoot.http.answers import Answer, render_failure
-from surefoot.http.buffer import ResponseBuffer, Stop
+from surefoot.http.asgi import App, Receive, Scope, Send
+from surefoot.http.body import Body
+from surefoot.http.buffer import ResponseBuffer
 from surefoot.http.caching import apply_cache_policy
-from surefoot.http.counting import Counting
+from surefoot.http.counting import RequestLimiter
+from surefoot.http.failures import answer_failure, explain_for
+from surefoot.http.pending import Pending
+from surefoot.http.rendering import Renderer
 from surefoot.http.request import RequestInfo
-from surefoot.idempotency.attempt import Attempt, Ending, Leased
-from surefoot.idempotency.result import Result
+from surefoot.http.route import SAFE_METHODS, RouteInfo
+from surefoot.http.sessions import RequestSessions
+from surefoot.http.table import RouteTable
+from surefoot.idempotency.attempt import Attempt
 from surefoot.runtime import Runtime
 
-if TYPE_CHECKING:
-    from surefoot.fastapi.app import InstalledApp
+EXCHANGE_KEY = "surefoot.exchange"
+
+
+class Stage(Enum):
+    # Authentication and the guards run, and the handler has not begun.
+    GATES = auto()
+    HANDLER = auto()
+    # An exception has unwound the app, `yield` dependencies included.
+    UNWOUND = auto()
 
 
 class Exchange:
-    runtime: Runtime
-
-    def __init__(self, site: "InstalledApp", visit: RequestInfo, scope: Scope, send: Send) -> None:
-        self.site, self.setup, self.visit, self.scope = site, site.setup, visit, scope
-        self.method: str = scope["method"]
-        self.outlet = ResponseBuffer(send, self.respond)
-        self.counting = Counting(self)
-        self.plan: Plan | None = None
-        self.body: transport.Body | None = None
-        self.caller: Caller | None = None
-        # Which of the service's ways to authenticate the caller used.
-        self.realm = ""
+    def __init__(
+        self, runtime: Runtime, table: RouteTable, request: RequestInfo, scope: Scope, send: Send
+    ) -> None:
+        self.runtime = runtime
+        self.table = table
+        self.request = request
+        self.scope = scope
+        self.buffer = ResponseBuffer(send, self.respond)
+        self.limiter = RequestLimiter(runtime.limiter, runtime.keyring, runtime.settings, request)
+        self.sessions = RequestSessions(runtime.pools, request)
+        self.renderer = Renderer(table, request, runtime.errors)
+        self.body: Body | None = None
         self.attempt: Attempt | None = None
-        self.precondition: conditional.Precondition | None = None
-        # Set where a handler returns a `WithMeta` model without declaring it.
-        self.has_meta = False
+        self.conditions: preconditions.Conditions | None = None
         # The ids of the operations that the handler started.
         self.started: tuple[str, ...] = ()
-        self.handler_units: list[Unit] = []
-        self.versioned_rows: list[Any] = []
-        self._units: dict[bool, Unit] = {}
+        self._stage = Stage.GATES
         self._replay: Answer | None = None
-        self._unrecorded: tuple[Ending, Result] | None = None
-        self._handler_runs = self._background_failed = self._app_has_ended = False
 
-    async def run(self, app: ASGIApp, receive: Receive) -> None:
+    async def run(self, app: App, receive: Receive) -> None:
+        token = request_scopes.set(self.sessions.scopes)
         try:
-            self.runtime = self.site.serving_runtime() or await self.site.runtime()
-            self.counting.is_due = self.runtime.settings.rate_limit_enabled
-            if self.setup.envelope:
+            if self.table.envelope:
                 transport.check_url(self.scope)
-            await app(self.scope, receive, self.outlet)
-            if self._unrecorded is not None:
-                await self._record_late(*self._unrecorded)
+            await app(self.scope, receive, self.buffer)
         except Exception as error:
             if not await self._handle(error):
                 raise
         finally:
-            try:
-                if self._units:
-                    await _close_all(*self._units.values())
-            finally:
-                self._end()
+            request_scopes.reset(token)
+            await self._close()
 
-    # The stages
-
-    async def enter(self, plan: Plan, scope: Scope, receive: Receive) -> Receive:
-        self.scope, counting = scope, self.counting
-        if self.setup.envelope and ":" in scope["path"] and not plan.has_verb:
-            self.site.refuse_if_verb(scope)
-        self.plan = plan
-        counting.template = plan.template
-        counting.is_due = counting.is_due and plan.policy.rate_limited is not False
-        if (lobby := self.runtime.lobby) and self.method not in SAFE_METHODS and plan.has_session:
-            await lobby.pass_through()
-        receive = await transport.check_request(self, plan, receive)
-        if plan.wiring is None:
+    async def enter(self, route: RouteInfo, scope: Scope, receive: Receive) -> Receive:
+        """Gives the `receive` that the route is to read its body from."""
+        request, table = self.request, self.table
+        self.scope = scope
+        if table.envelope and ":" in scope["path"] and not route.has_verb:
+            table.refuse_if_verb(scope)
+        request.route = route
+        self.limiter.enter(route)
+        limit = table.body_limit(route, self.runtime.settings.max_body_size)
+        self.body = transport.open_body(request, route, scope, receive, limit)
+        if self.body is not None and self.body.is_incomplete and table.envelope:
+            await transport.check_body(request, route, self.body)
+        if not route.has_gates:
             await self.admit(None, "")
-            keyed.read_key(self, plan)
-        elif counting.is_due and plan.wiring.authenticators:
-            await counting.refuse_if_guessing()
-        return receive
+            keyed.read_key(request, route)
+        elif route.is_authenticated:
+            await self.limiter.refuse_if_guessing()
+        return self.body or receive
 
     def admit(self, caller: Caller | None, realm: str) -> Awaitable[None]:
-        self.caller, self.realm = caller, realm
-        return self.counting.count(caller, realm)
+        self.request.caller = caller
+        self.request.realm = realm
+        return self.limiter.count()
 
-    async def claim(self, request: Request) -> None:
-        plan, writes = self.plan, self.method not in SAFE_METHODS
-        assert isinstance(plan, ApiPlan)
-        if not (writes or self._units or plan.wiring.sessions):
-            self._handler_runs = True
-            return
-        for is_async, unit in self._units.items():
-            if is_async not in plan.wiring.sessions:
-                await unit.step_aside()
-        self.handler_units = [self.unit(is_async) for is_async in plan.wiring.sessions]
-        if writes and (key := keyed.read_key(self, plan)) is not None:
-            self.attempt = await keyed.make_attempt(self, plan, key, request)
+    async def claim(self, digest_body: Callable[[], Awaitable[bytes]]) -> bool:
+        """False means that the key has an answer, which is sent unless the caller is now denied."""
+        request, route = self.request, self.request.route
+        assert route is not None
+        writes = request.method not in SAFE_METHODS
+        key = keyed.read_key(request, route) if writes else None
+        if key is not None and self.body is not None and self.body.digest is None:
+            self.body.digest = await digest_body()
+        if route.sessions or self.sessions.scopes:
+            scopes = [self.sessions.open(is_async, self) for is_async in route.sessions]
+            await self.sessions.hand_to_handler(scopes)
+        if key is not None:
+            self.attempt = self._make_attempt(key)
             if (stored := await self.attempt.begin()) is not None:
                 self._replay = Answer.replay(stored)
-                raise Stop
-            if isinstance(self.attempt, Leased):
-                self.attempt.witness.watch()
-        for unit in self.handler_units:
-            unit.hand_to_handler(eager=writes and plan.is_transactional)
-            if plan.is_transactional and plan.is_keyed(self.method):
-                unit.hold()
-        try:
-            for unit in self.handler_units:
-                if unit.state.held or not unit.lane.is_async:
-                    await unit.reserve()
-        except Outage:
-            if self.attempt is not None:
-                await self.attempt.withdraw()
-            raise
-        self._handler_runs = True
-        if writes and self.setup.envelope:
-            self.precondition = conditional.require_precondition(self, plan)
+                return False
+        self._stage = Stage.HANDLER
+        if writes and self.table.envelope:
+            self.conditions = preconditions.conditions_of_write(request, route)
+        for scope in self.sessions.of_handler if self.conditions else ():
+            assert self.conditions is not None
+            event.listen(
+                sync_side(scope.session), "before_commit", self.conditions.refuse_if_unchecked
+            )
+        return True
 
     async def respond(self, original: Answer) -> None:
-        outlet = self.outlet
-        outlet.is_open = True
+        buffer, request = self.buffer, self.request
+        buffer.is_open = True
         try:
-            answer = self._replay or await self._render(original)
+            answer = await self._render(original)
+            if answer.status < 400 and self.sessions.scopes and self._replay is None:
+                await self._commit(answer)
         except Exception as error:
-            answer, outlet.is_stopped = self._explain(error), True
+            answer, buffer.is_stopped = self._explain(error), True
         try:
-            if self._units:
-                answer = await self._record_and_commit(answer)
-            if self.method in ("GET", "HEAD") and answer.status == 200 and self.setup.envelope:
-                answer = conditional.answer_read(self.visit, answer)
+            if self.attempt is not None or self.sessions.scopes:
+                answer = await self._record(answer)
+            if answer.status == 200 and request.method in ("GET", "HEAD") and request.envelope:
+                answer = preconditions.answer_read(request, answer)
         except Exception as error:
-            answer, outlet.is_stopped = self._explain(error), True
-        outlet.is_stopped |= original.body is None and answer is not original
-        await self._send(answer)
+            answer, buffer.is_stopped = self._explain(error), True
+        await self.limiter.answered(answer)
+        buffer.is_stopped |= original.body is None and answer is not original
+        if answer.failure is not None:
+            render_failure(answer, answer.failure, request)
+        if request.envelope and request.route is not None:
+            apply_cache_policy(answer, request.route.policy.cache)
+        await buffer.deliver(answer, request.method)
 
-    # Sessions
-
-    def unit(self, is_async: bool) -> Unit:
-        if (unit := self._units.get(is_async)) is None:
-            unit = self._units[is_async] = Unit(self.runtime.session_lane(is_async))
-            unit.origin, unit.versioned_rows = self, self.versioned_rows
-        return unit
+    def hand_over(self) -> None:
+        """A mounted app has an exchange of its own, so this one only passes messages on."""
+        self.buffer.is_open = True
 
     async def session(self, is_async: bool) -> Any:
-        unit = self.unit(is_async)
-        if not (is_async or self._handler_runs):
-            await unit.reserve()
-        return unit.session
+        scope = self.sessions.open(is_async, self)
+        # A client that stalls its upload must hold nothing.
+        if not (is_async or (self.body is not None and self.body.is_incomplete)):
+            await self.sessions.reserve_thread(scope)
+        return scope.session
+
+    def _make_attempt(self, key: str) -> Attempt:
+        runtime = self.runtime
+        assert self.body is not None and self.body.digest is not None
+        described = keyed.describe_keyed(
+            self.request,
+            self.scope,
+            self.table,
+            runtime.keyring,
+            key=key,
+            body_digest=self.body.digest,
+            default_ttl=runtime.settings.idempotency_ttl,
+        )
+        return Attempt(runtime.keys, described, self.sessions.of_handler, self.request.commits)
 
     # The steps of `respond`
 
     async def _render(self, answer: Answer) -> Answer:
+        if self._replay is not None and answer.status not in (401, 403):
+            return self._replay
+        if answer.status >= 400 and answer.failure is None:
+            # An exception handler of the app's sends its response from within the `except`.
+            answer.error = error if (error := sys.exception()) and explain(error) else None
         if self.body is not None and self.body.refusal is not None:
             answer = self._explain(self.body.refusal)
-        if answer.status == 405 and self.setup.envelope and self.plan is None:
-            answer = rendering.answer_wrong_method(self, answer)
-        if self.counting.is_due:
-            await self.counting.count_refused(
-                answer.status, answer.failure.code if answer.failure else None
-            )
+        if answer.status == 405 and self.request.envelope and self.request.route is None:
+            self.limiter.template, answer = self.renderer.wrong_method(answer, self.scope)
+        if self.limiter.is_due:
+            await self.limiter.count_refused(answer)
         if answer.status < 400:
-            if self.precondition is not None:
-                self.precondition.refuse_if_unchecked()
-            commit = self.setup.service.commit_on_success
-            if commit or self.method not in SAFE_METHODS:
-                for unit in self._units.values() if commit else self.handler_units:
-                    await unit.settle_changes(commit)
+            if self.conditions is not None:
+                self.conditions.refuse_if_unchecked()
+            for scope in self.sessions.of_handler:
+                if scope.commits_on_success:
+                    # So that the tag has the version that will be committed.
+                    await scope.flush()
             if self.started:
-                announce(self, answer)
-        return rendering.render(self, answer) if self.setup.envelope else answer
+                announce(self.started, answer)
+        return self.renderer.render(answer, self.scope) if self.request.envelope else answer
 
-    async def _record_and_commit(self, answer: Answer) -> Answer:
-        attempt = self.attempt if self._handler_runs else None
-        outside_effects = bool(self.plan and self.plan.policy.outside_effects)
-        ending = Ending.of(answer.status, answer.on_purpose, outside_effects)
-        if answer.status >= 400 and self._handler_runs:
-            kept = any(unit.state.committed for unit in self.handler_units)
-            if kept or (attempt and attempt.will_store(ending)):
-                answer.failure = answer.failure and answer.failure.final()
-                answer.headers = answer.without(b"retry-after")
-            elif attempt and self._app_has_ended:
-                # A retry may run at once, so a thread that the handler left behind must not write.
-                for unit in self.handler_units:
-                    unit.state.closed = True
-        if attempt is None:
-            for unit in self.handler_units:
-                if unit.state.held and self._handler_runs:
-                    await unit.commit()
-        elif self._may_commit_later(attempt, ending):
-            self._unrecorded = (ending, answer.result())
-        else:
-            if isinstance(attempt, Leased):
-                compat.before_teardown(self.scope, self._note_background_failure)
-            if (winner := await attempt.finish(ending, answer.result())) is not None:
-                answer, self.outlet.is_stopped = Answer.replay(winner), True
-            attempt.close()
-        for unit in self._units.values():
-            # A slow client must not hold a connection, but a stream may still be reading from it.
-            if answer.body is not None or unit.state.eager:
-                await unit.release()
+    async def _commit(self, answer: Answer) -> None:
+        """Commit what is left to the library, for a handler that has succeeded."""
+        sessions, attempt = self.sessions, self.attempt
+        if self.request.method not in SAFE_METHODS:
+            sessions.check_committed(is_strict=self.request.envelope or attempt is not None)
+        with_answer = False
+        for scope in sessions.scopes.values():
+            if scope.commits_on_success and attempt is not None and scope in sessions.of_handler:
+                with_answer = True
+            elif scope.commits_on_success:
+                await scope.commit()
+        if attempt is not None and with_answer:
+            await attempt.commit(answer.result())
+
+    async def _record(self, answer: Answer) -> Answer:
+        """Tell the key what came of the work. Another attempt's answer may stand instead."""
+        attempt = self.attempt if self.attempt and self.attempt.has_begun else None
+        route, has_failed = self.request.route, answer.status >= 400
+        outside_effects = bool(route and route.policy.outside_effects)
+        ending = Ending.of(answer.status, answer.error, outside_effects=outside_effects)
+        if has_failed and (
+            any(scope.state.has_committed_rows for scope in self.sessions.of_handler)
+            or (attempt is not None and attempt.is_final(ending))
+        ):
+            answer.make_final()
+        if attempt is not None:
+            answer = await self._finish(attempt, ending, answer)
+        # A stream may still be reading from its connection.
+        if answer.body is not None:
+            await self.sessions.release(self._stage is Stage.UNWOUND or self.buffer.is_stopped)
         return answer
 
-    def _send(self, answer: Answer) -> Awaitable[None]:
-        if answer.failure is not None:
-            render_failure(answer, answer.failure, self.visit, self.setup.envelope)
-        if self.setup.envelope and self.plan is not None:
-            apply_cache_policy(answer, self.plan.policy.cache)
-        return self.outlet.deliver(answer, self.method)
-
-    def _may_commit_later(self, attempt: Attempt, ending: Ending) -> bool:
-        """Whether the app's own `yield` dependency may do the committing, after the response.
-
-        Recording first would promise, across a crash, a write that never happened, and
-        freeing the key first would let a write that did happen repeat.
-        """
-        if not isinstance(attempt, Leased) or ending is Ending.FAULT or self._app_has_ended:
-            return False
-        wiring = self.plan and self.plan.wiring
-        return bool(wiring and wiring.exits_late and not attempt.witness.saw_commit)
-
-    async def _record_late(self, ending: Ending, result: Result) -> None:
-        assert self.attempt is not None
-        with suppress(ApiError):
-            await self.attempt.finish(ending, result)
+    async def _finish(self, attempt: Attempt, ending: Ending, answer: Answer) -> Answer:
+        pending, route, result = self.request.pending, self.request.route, answer.result()
+        assert route is not None
+        exits_late = route.exits_late and self._stage is not Stage.UNWOUND
+        app_goes_on = route.is_leased and (exits_late or self.request.has_middleware)
+        commits_later = app_goes_on and ending is not Ending.FAULT and not attempt.saw_commit
+        if commits_later and pending.sent_status is not None:
+            # A middleware has given up on the handler, and will commit nothing of it.
+            ending, commits_later = Ending.FAULT, False
+        if app_goes_on and not pending.has_ended:
+            pending.records.append(Pending(attempt, ending, result, exits_late, not commits_later))
+        if commits_later:
+            await attempt.end_work(ending)
+            self.attempt = None
+        elif (winner := await attempt.finish(ending, result)) is not None:
+            answer, self.buffer.is_stopped = Answer.replay(winner), True
+            pending.records.clear()
+        if ending is Ending.SUCCESS or self._stage is not Stage.UNWOUND:
+            attempt.let_sessions_go()
+        if not commits_later:
+            attempt.close()
+        return answer
 
     # When something goes wrong
 
     async def _handle(self, error: Exception) -> bool:
         """False means that the exception must go on, to the server and to error trackers."""
-        self._app_has_ended = True
-        if self.outlet.is_open and self.outlet.is_stopped and self._unrecorded is not None:
-            # Our own refusal unwound the app, so its dependencies have committed nothing since.
-            await self._record_late(*self._unrecorded)
-        if self.outlet.is_open:
-            return self.outlet.is_stopped or bool(self._replay) or await self._handle_late(error)
+        ran, self._stage = self._stage is Stage.HANDLER, Stage.UNWOUND
+        if self.buffer.is_open:
+            if self.buffer.is_stopped or self._replay is not None:
+                return True
+            log_unhandled(error, self.request.doing)
+            return False
+        known = explain_for(error, self.request.method, self.conditions is not None)
         if self._replay is not None:
-            await self.respond(self._replay)
+            is_denial = known is not None and self.runtime.errors.resolve(known).status in (
+                401,
+                403,
+            )
+            await self.respond(self._explain(error) if is_denial else self._replay)
             return True
-        if isinstance(error, ClientDisconnect):
-            error = ApiError("MALFORMED_REQUEST", "The request ended before its body did.")
-        apps_own = not isinstance(error, ApiError) and (self.attempt is None or self._handler_runs)
-        if apps_own and not self.setup.envelope:
-            # The app's own error page follows, but what its handler committed must be kept.
-            failure = self.setup.service.errors.resolve(ApiError("INTERNAL_ERROR"))
+        if not (self.request.envelope or isinstance(error, ApiError)) and (ran or not self.attempt):
+            # The app's own error page follows, but the key must still hear of the failure.
+            failure = self.runtime.errors.resolve(ApiError("INTERNAL_ERROR"))
             with suppress(Exception):
-                await self._record_and_commit(await self._render(Answer.of_failure(failure, False)))
+                await self._record(await self._render(Answer.of_failure(failure, error)))
             return False
-        expected = self._as_refusal(error) is not None
-        if not expected:
-            self.visit.announce_close(self.scope)
+        if known is None:
+            self.request.announce_close(self.scope)
         await self.respond(self._explain(error))
-        return expected
-
-    async def _handle_late(self, error: Exception) -> bool:
-        """The response is on its way, so all that can change is what a retry is told."""
-        if self.visit.exchange is not self:
-            return False
-        if self._unrecorded is not None:
-            await self._record_late(Ending.FAULT, self._unrecorded[1])
-        elif isinstance(self.attempt, Leased) and not self._background_failed:
-            with suppress(Exception):
-                await self.attempt.doubt()
-        log_unhandled(error, self._doing())
-        return False
-
-    def _note_background_failure(self, error: BaseException | None) -> None:
-        self._background_failed = error is not None
+        return known is not None
 
     def _explain(self, error: Exception) -> Answer:
-        known, errors = self._as_refusal(error), self.setup.service.errors
-        if known is None:
-            log_unhandled(error, self._doing())
-        else:
-            log_refusal(known, errors.entry(known), self._doing())
-        failure = errors.resolve(known or ApiError("INTERNAL_ERROR"))
-        if failure.status == 413:
-            self.visit.announce_close(self.scope)
-        return Answer.of_failure(failure, known is error and not isinstance(error, Outage))
+        known = explain_for(error, self.request.method, self.conditions is not None)
+        answer = answer_failure(error, known, self.runtime.errors, self.request.doing)
+        if answer.status == 413:
+            self.request.announce_close(self.scope)
+        return answer
 
-    def _as_refusal(self, error: Exception) -> ApiError | None:
-        return explain_for(error, self.method, self.precondition is not None)
-
-    def _doing(self) -> str:
-        """The template, never the path, which is the client's text."""
-        return f"{self.method} {self.plan.template}" if self.plan else "a request"
-
-    def _end(self) -> None:
-        if self.attempt is not None:
-            self.attempt.close()
-        self._units.clear()
-        # These point back here, and a cycle would leave each request to the garbage collector.
-        del self.outlet, self.counting
-        self.precondition = None
+    async def _close(self) -> None:
+        try:
+            if self.sessions.scopes:
+                await self.sessions.close()
+        finally:
+            self.limiter.close()
+            if self.attempt is not None:
+                self.attempt.close()
+            if self.body is not None:
+                self.body.close()
+            # It points back here, and a cycle would leave each request to the garbage collector.
+            del self.buffer
 
 
-async def _close_all(unit: Unit, other: Unit | None = None) -> None:
-    """There are two at most: an async one and a blocking one."""
-    try:
-        await unit.close()
-    finally:
-        if other is not None:
-            await other.close()
+def exchange_of(scope: Scope) -> Exchange:
+    exchange: Exchange | None = scope.get(EXCHANGE_KEY)
+    if exchange is None:
+        raise ConfigurationError("This route is not protected; call surefoot.install(app).")
+    return exchange

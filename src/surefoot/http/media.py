@@ -7,6 +7,7 @@ import mimeparse
 
 JSON = "application/json"
 PROBLEM = "application/problem+json"
+URLENCODED, MULTIPART = FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 
 # The parser takes quadratic time over a long run of parameters.
 _LONGEST_TYPE = 256

@@ -1,77 +1,92 @@
 """From what the app answered to what the client gets: the envelope, `ETag` and `Allow`."""
 
 import json
-from typing import TYPE_CHECKING
+from typing import Any
 
-from surefoot.core.errors import from_status
-from surefoot.fastapi.routes import SAFE_METHODS
+from surefoot.core.errors import Registry, from_status
 from surefoot.http import media, transport
 from surefoot.http.answers import Answer, envelop
+from surefoot.http.asgi import Scope
+from surefoot.http.counting import UNKNOWN_PATHS
 from surefoot.http.etags import make_tag
+from surefoot.http.request import RequestInfo
+from surefoot.http.route import SAFE_METHODS
+from surefoot.http.table import RouteTable
 
-if TYPE_CHECKING:
-    from surefoot.http.exchange import Exchange
+_MOST_VERSIONED_ROWS = 16
 
 
-def render(exchange: "Exchange", answer: Answer) -> Answer:
-    plan, reads = exchange.plan, exchange.method in SAFE_METHODS
-    if plan is not None and not plan.wraps_responses:
+class Renderer:
+    def __init__(self, table: RouteTable, request: RequestInfo, errors: Registry) -> None:
+        self._table = table
+        self._request = request
+        self._errors = errors
+        # Set where a handler returns a `WithMeta` model without declaring it.
+        self.has_meta = False
+        self._versioned_rows: list[Any] = []
+
+    def note_versioned(self, row: object) -> None:
+        """Keep a row whose version may belong in the tag. Its session holds it only weakly."""
+        if len(self._versioned_rows) < _MOST_VERSIONED_ROWS:
+            self._versioned_rows.append(row)
+
+    def render(self, answer: Answer, scope: Scope) -> Answer:
+        route, reads = self._request.route, self._request.method in SAFE_METHODS
+        if route is not None and not route.has_envelope:
+            return answer
+        if answer.status == 405 and route is not None:
+            self._add_allow(answer, scope)
+        if answer.status >= 400:
+            return self._envelop_own_error(answer)
+        if route is None or answer.status >= 300:
+            return answer
+        if answer.status == 204:
+            # FastAPI labels the body that is not there.
+            answer.headers = answer.without(b"content-type")
+        if reads and not route.gives and (produced := answer.header(b"content-type")):
+            media_type, _ = media.content_type(produced.decode("latin-1"))
+            transport.check_accept(self._request, (media_type,) if media_type else ())
+        if answer.body and answer.is_json_document():
+            shows_resource = answer.status != 202 and (reads or answer.body != b"null")
+            has_meta = (route.has_meta or self.has_meta) and answer.body.startswith(b'{"data":')
+            answer.body = envelop(answer.body, has_meta)
+            if shows_resource and answer.header(b"etag") is None:
+                tag = make_tag(answer.body, self._versioned_rows, route.response_model)
+                answer.headers.append((b"etag", tag))
         return answer
-    if answer.status == 405 and plan is not None:
-        _add_allow(exchange, answer)
-    if answer.status >= 400:
-        return _envelop_own_error(exchange, answer)
-    if plan is None or answer.status >= 300:
-        return answer
-    if answer.status == 204:
-        # FastAPI labels the body that is not there.
-        answer.headers = answer.without(b"content-type")
-    if reads and not plan.gives and (produced := answer.header(b"content-type")):
-        media_type, _ = media.content_type(produced.decode("latin-1"))
-        transport.check_accept(exchange.visit, (media_type,) if media_type else ())
-    if answer.body and answer.is_json_document():
-        shows_resource = answer.status != 202 and (reads or answer.body != b"null")
-        has_meta = (plan.has_meta or exchange.has_meta) and answer.body.startswith(b'{"data":')
-        answer.body = envelop(answer.body, has_meta)
-        if shows_resource and answer.header(b"etag") is None:
-            answer.headers.append((b"etag", make_tag(answer.body, exchange.versioned_rows)))
-    return answer
 
+    def wrong_method(self, answer: Answer, scope: Scope) -> tuple[str, Answer]:
+        """The path's template, and the answer. The router knows only a path's first handler."""
+        template, methods = self._table.methods_at(scope)
+        if not methods:
+            return UNKNOWN_PATHS, answer
+        allow = (b"allow", ", ".join(methods).encode())
+        if self._request.method == "OPTIONS":
+            body = envelop(json.dumps({"methods": methods}, separators=(",", ":")).encode())
+            return template, Answer(200, [allow, (b"content-type", media.JSON.encode())], body)
+        if answer.failure is not None:
+            answer.failure.headers.pop("allow", None)
+        answer.headers = [*answer.without(b"allow"), allow]
+        return template, answer
 
-def answer_wrong_method(exchange: "Exchange", answer: Answer) -> Answer:
-    """The router knows only the first handler of a path, and nothing of OPTIONS."""
-    template, methods = exchange.site.methods_at(exchange.scope)
-    if not methods:
-        return answer
-    exchange.counting.template = template
-    allow = (b"allow", ", ".join(methods).encode())
-    if exchange.method == "OPTIONS":
-        body = envelop(json.dumps({"methods": methods}, separators=(",", ":")).encode())
-        return Answer(200, [allow, (b"content-type", media.JSON.encode())], body)
-    if answer.failure is not None:
-        answer.failure.headers.pop("allow", None)
-    answer.headers = [*answer.without(b"allow"), allow]
-    return answer
+    def _add_allow(self, answer: Answer, scope: Scope) -> None:
+        """A handler that refuses its own method leaves the path's others."""
+        if answer.header(b"allow") is None and not (
+            answer.failure and "allow" in answer.failure.headers
+        ):
+            others = [m for m in self._table.methods_at(scope)[1] if m != self._request.method]
+            answer.headers.append((b"allow", ", ".join(others).encode()))
 
-
-def _add_allow(exchange: "Exchange", answer: Answer) -> None:
-    """A handler that refuses its own method leaves the path's others."""
-    if answer.header(b"allow") is None and not (
-        answer.failure and "allow" in answer.failure.headers
-    ):
-        others = [m for m in exchange.site.methods_at(exchange.scope)[1] if m != exchange.method]
-        answer.headers.append((b"allow", ", ".join(others).encode()))
-
-
-def _envelop_own_error(exchange: "Exchange", answer: Answer) -> Answer:
-    """A JSON or empty error that the app built itself keeps its status, headers and content."""
-    if answer.failure is not None or (answer.body != b"" and not answer.is_json_document()):
-        return answer
-    try:
-        content = json.loads(answer.body or b"null")
-    except ValueError:
-        content = None
-    retry_after = answer.header(b"retry-after")
-    headers = {"retry-after": retry_after.decode("latin-1")} if retry_after else {}
-    failure = exchange.setup.service.errors.resolve(from_status(answer.status, content, headers))
-    return Answer(answer.status, answer.without(b"content-type", b"retry-after"), b"", failure)
+    def _envelop_own_error(self, answer: Answer) -> Answer:
+        """A JSON or empty error that the app built itself keeps its status, headers and content."""
+        if answer.failure is not None or (answer.body != b"" and not answer.is_json_document()):
+            return answer
+        try:
+            content = json.loads(answer.body or b"null")
+        except ValueError:
+            content = None
+        retry_after = answer.header(b"retry-after")
+        headers = {"retry-after": retry_after.decode("latin-1")} if retry_after else {}
+        failure = self._errors.resolve(from_status(answer.status, content, headers))
+        kept = answer.without(b"content-type", b"retry-after")
+        return Answer(answer.status, kept, b"", failure, answer.error)

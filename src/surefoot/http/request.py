@@ -3,43 +3,57 @@
 import os
 import re
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from urllib.parse import parse_qs
 
-from starlette.types import Receive, Scope
+from surefoot.core.caller import Caller
+from surefoot.db.commits import CommitObserver
+from surefoot.http.asgi import Receive, Scope
+from surefoot.http.pending import PendingRecords
+from surefoot.http.route import Credential, RouteInfo
+from surefoot.http.table import RouteTable
 
-from surefoot.core.errors import ConfigurationError
+REQUEST_KEY = "surefoot"
 
-if TYPE_CHECKING:
-    from surefoot.http.exchange import Exchange
-
-SCOPE_KEY = "surefoot"
-
+_USUAL_CREDENTIALS = frozenset({b"authorization", b"x-api-key"})
 _REQUEST_ID = re.compile(rb"[A-Za-z0-9._-]{1,128}")
 
 
 class RequestInfo:
-    __slots__ = (
-        "_receive",
-        "exchange",
-        "headers",
-        "raw_headers",
-        "refusal",
-        "reply_headers",
-        "request_id",
-    )
-
-    def __init__(self, scope: Scope, receive: Receive) -> None:
+    def __init__(self, scope: Scope, receive: Receive, envelope: bool) -> None:
         self._receive = receive
-        self.read_headers(scope)
+        self.method: str = scope["method"]
+        self._read(scope)
         offered = self.headers.get(b"x-request-id")
-        self.request_id = offered if offered and _REQUEST_ID.fullmatch(offered) else _new_id()
+        self.id = offered if offered and _REQUEST_ID.fullmatch(offered) else _new_id()
         # Added to whichever response is sent, by the app or by any of its middleware.
-        self.reply_headers = [(b"x-request-id", self.request_id)]
-        self.exchange: Exchange | None = None
+        self.reply_headers = [(b"x-request-id", self.id)]
+        # False in protection-only mode.
+        self.envelope = envelope
+        # Where the app that Surefoot was installed on is served; None until it is reached.
+        self.root_path: str | None = None
+        # Whether it has passed middleware that might commit after the handler.
+        self.has_middleware = False
+        self.route: RouteInfo | None = None
+        self.caller: Caller | None = None
+        # Which of the service's ways to authenticate the caller used.
+        self.realm = ""
+        self.commits = CommitObserver()
+        self.pending = PendingRecords()
         # What the app's middleware raised to turn the request away, once that is answered.
         self.refusal: Exception | None = None
 
-    def read_headers(self, scope: Scope) -> None:
+    def arrive(self, scope: Scope, table: RouteTable, has_operations: bool) -> None:
+        """Note that it has come through an app's middleware, which may have rewritten it."""
+        self.envelope = table.envelope
+        self.has_middleware |= table.has_middleware
+        if has_operations or self.root_path is None:
+            self.root_path = scope.get("root_path", "")
+        if scope["headers"] != self.raw_headers or scope.get("client") != self._scope["client"]:
+            self._read(scope)
+
+    def _read(self, scope: Scope) -> None:
+        self._scope = {name: scope.get(name) for name in ("client", "query_string")}
         self.raw_headers = raw = list(scope["headers"])
         self.headers: dict[bytes, bytes] = dict(raw)
         if len(self.headers) != len(raw):
@@ -61,9 +75,34 @@ class RequestInfo:
         if scope["http_version"] == "1.1" and closing not in self.reply_headers:
             self.reply_headers.append(closing)
 
-    def peer(self, scope: Scope) -> str:
+    def offers_credentials(self, *, or_any_usual: bool = False) -> bool:
+        """Whether it has something where the route's authentication looks."""
+        if or_any_usual and not _USUAL_CREDENTIALS.isdisjoint(self.headers):
+            return True
+        return self.route is not None and any(map(self._has, self.route.credentials))
+
+    def credential_header(self) -> bytes:
+        headers = self.headers
+        usual = headers.get(b"authorization") or headers.get(b"x-api-key") or headers.get(b"cookie")
+        return usual or headers.get(b"x-forwarded-for") or self.peer().encode()
+
+    @property
+    def doing(self) -> str:
+        """For the log: the template, never the path, which is the client's text."""
+        return f"{self.method} {self.route.template}" if self.route else "a request"
+
+    def _has(self, credential: Credential) -> bool:
+        place, name = credential
+        if place == "header":
+            return name.lower().encode() in self.headers
+        if place == "query":
+            return name in parse_qs((self._scope["query_string"] or b"").decode("latin-1"))
+        cookies = self.headers.get(b"cookie", b"").split(b";")
+        return any(cookie.partition(b"=")[0].strip() == name.encode() for cookie in cookies)
+
+    def peer(self) -> str:
         """The other end of the socket, or "" where that is not an address."""
-        client = scope.get("client")
+        client = self._scope["client"]
         if b"x-forwarded-for" in self.headers:
             # uvicorn may have replaced the client with what that header claims. Its socket still
             # knows; where that is out of reach, port 0 marks a replaced client.
@@ -73,13 +112,6 @@ class RequestInfo:
             elif client and not client[1]:
                 client = None
         return client[0] if isinstance(client, tuple | list) else ""
-
-
-def exchange_of(scope: Scope) -> "Exchange":
-    visit: RequestInfo | None = scope.get(SCOPE_KEY)
-    if visit is None or visit.exchange is None:
-        raise ConfigurationError("This route is not protected; call surefoot.install(app).")
-    return visit.exchange
 
 
 def _new_id() -> bytes:

@@ -1,267 +1,310 @@
-"""One attempt at keyed work: claim or replay, then record what came of it."""
+"""One attempt at keyed work: claim the key or replay its answer, then record what came of it.
 
-import asyncio
+The rule that makes it safe: the key's record commits with the work's first write, whoever commits,
+or that commit is refused.
+"""
+
 import time
-from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple
 
+from sqlalchemy.exc import DBAPIError
+
+from surefoot.core.blocking import sleep
+from surefoot.core.endings import Ending
 from surefoot.core.errors import ApiError
 from surefoot.core.logs import logger
+from surefoot.core.semaphore import Permit
 from surefoot.db.commits import CommitObserver
 from surefoot.db.connection import ManagedConnection
-from surefoot.db.faults import error_state
-from surefoot.db.unit import Unit
+from surefoot.db.faults import is_aborted, lost_a_race
+from surefoot.db.scope import SessionScope
 from surefoot.idempotency import records
-from surefoot.idempotency.inflight import Line
-from surefoot.idempotency.keys import ScopedKey
-from surefoot.idempotency.records import Record, State
+from surefoot.idempotency.decision import Decision, KeyedRequest, decide
+from surefoot.idempotency.inflight import KeyQueue
+from surefoot.idempotency.records import Change, Record, State
 from surefoot.idempotency.result import Result
+from surefoot.idempotency.store import KeyStore
 
-if TYPE_CHECKING:
-    from surefoot.runtime import Runtime
-
-# A unique violation, or above READ COMMITTED a serialization failure.
-_MET_A_TWIN = ("23505", "SQLITE_CONSTRAINT_UNIQUE", "40001")
+# Gives whether the key is this attempt's to take, and the record that it has.
+Look = Callable[[], Awaitable[tuple[bool, Record | None]]]
 
 
-class Ending(Enum):
-    SUCCESS = auto()
-    # A 4xx, or a 503 raised on purpose: the work says that nothing happened.
-    REFUSAL = auto()
-    FAULT = auto()
-
-    @classmethod
-    def of(cls, status: int, on_purpose: bool, outside_effects: bool) -> "Ending":
-        if status < 400:
-            return cls.SUCCESS
-        if status >= 500:
-            return cls.REFUSAL if status == 503 and on_purpose else cls.FAULT
-        # An escaped database error reads as a 4xx, yet says nothing of a card charged before it.
-        return cls.REFUSAL if on_purpose or not outside_effects else cls.FAULT
+class Phase(Enum):
+    WAITING = auto()
+    CLAIMED = auto()
+    # Some of the work's rows are committed, and the record with them.
+    COMMITTED = auto()
+    ANSWERED = auto()
+    # A commit was refused, as another attempt's record stands.
+    LOST = auto()
 
 
-class KeyedRequest(NamedTuple):
-    key: ScopedKey
-    hash: bytes
-    ttl: float
-    rerun_safe: bool
+class Attempt:
+    """Call `begin`. If it gives no result, do the work and call `finish`. Always `close`.
 
+    `scopes` hold the library's sessions that the work uses. Without a lease there is just one.
+    """
 
-class Attempt(ABC):
-    """Call `begin`. If it gives no result, do the work and call `finish`. Always `close`."""
-
-    def __init__(self, runtime: "Runtime", request: KeyedRequest, unit: Unit) -> None:
+    def __init__(
+        self,
+        store: KeyStore,
+        request: KeyedRequest,
+        scopes: Sequence[SessionScope],
+        observer: CommitObserver,
+    ) -> None:
         self.request = request
-        self._runtime, self._unit = runtime, unit
+        self.phase = Phase.WAITING
+        self._store = store
+        self._scopes = scopes
+        self._observer = observer
         self._scope = request.key.scope
-        self._line: Line | None = None
-        self._has_turn = self._is_new = False
-        # The owner whose unfinished record this attempt may replace.
-        self._fence: str | None = None
+        self._owner = store.leases.take()
+        ttl, lease = int(request.ttl * 1000), store.leases.duration_ms
+        self._claim = Record(request.hashes[0], State.RUNNING, ttl, self._owner, lease)
+        self._queue: KeyQueue | None = None
+        self._turn: Permit | None = None
+        # The dead owner whose record this attempt replaces.
+        self._replaces: str | None = None
+        # The record that the commit under way carries.
+        self._carried: Record | None = None
+        self._is_closed = False
 
     async def begin(self) -> Result | None:
         """Give the stored result, or None once the key is this attempt's."""
-        deadline = time.monotonic() + self._runtime.settings.idempotency_wait
-        self._line = line = self._runtime.twins.join(self._scope.key_digest)
-        finished_earlier = line.finished
-        if line.length > 1:
-            await self._unit.step_aside()
-        self._has_turn = await line.turn.enter(deadline - time.monotonic())
+        store = self._store
+        deadline = time.monotonic() + store.wait
+        self._queue = queue = store.in_flight.join(self._scope.key_digest)
+        answered_earlier = queue.answered
+        if queue.length > 1:
+            await self._stand_aside()
+        self._turn = await queue.turn.acquire(None, store.wait)
         # Only a record read or written during the wait is fresh enough to share.
-        if line.finished is not None and line.finished is not finished_earlier:
-            return await self._replay(line.finished)
-        lookups, pause = self._runtime.lookups, 0.005
-        if self._has_turn and (record := await lookups.find(self._scope)) and record.is_replayable:
+        record = None if queue.answered is answered_earlier else queue.answered
+        if record is None and self._turn is None:
+            raise self._refusal(Decision.WAIT)
+        if record is None and not self.request.is_leased:
+            record = await store.peek(self._scope)
+        if record is not None and record.has_answer and record.expires_in > 0:
             return await self._replay(record)
-        while self._has_turn:
-            self._unit.hold()
-            locked, record = await self._unit.run(records.claim, self._scope)
-            if record is not None and record.is_replayable:
-                return await self._replay(record)
-            lookups.last_was_replay, self._is_new = False, record is None
-            if await self._is_free(record) and locked and await self._take():
-                return None
-            await self._unit.step_aside()
-            if (left := deadline - time.monotonic()) <= 0:
-                break
-            await asyncio.sleep(min(pause := pause * 2, left))
-        raise self._refusal("IDEMPOTENT_IN_FLIGHT", "idempotency.in_flight_conflicts")
-
-    @abstractmethod
-    def will_store(self, ending: Ending) -> bool:
-        """Whether a retry will be told of this ending, rather than run."""
-
-    @abstractmethod
-    async def finish(self, ending: Ending, result: Result) -> Result | None:
-        """Record the ending. Gives a result only where another attempt's stands instead."""
-
-    async def withdraw(self) -> None:  # noqa: B027 - only a committed claim needs undoing
-        """Free the key, as the work could not be started."""
-
-    def close(self) -> None:
-        line, self._line = self._line, None
-        if line is not None:
-            if self._has_turn:
-                line.turn.leave()
-            self._runtime.twins.leave(self._scope.key_digest)
-
-    @abstractmethod
-    async def _take(self) -> bool:
-        """Make the claim, whose lock is held, this attempt's."""
-
-    async def _is_free(self, record: Record | None) -> bool:
-        """Judge a record that has no result to replay."""
-        if record is None or record.state == State.DONE:
-            return True
-        expired = record.expires_in <= 0
-        if not expired:
-            self._check_same_request(record)
-        if await self._runtime.leases.is_running(record):
-            return False
-        if not (expired or self.request.rerun_safe):
-            logger.error(
-                "The outcome of a keyed request to %s is unknown. Check what it did and run "
-                "`surefoot keys release`, or declare rerun_safe=True.",
-                self._scope.use_case,
-            )
-            raise self._refusal("IDEMPOTENT_OUTCOME_UNKNOWN", "idempotency.unknown_outcomes")
-        self._fence = record.owner
-        return True
-
-    async def _replay(self, record: Record) -> Result:
-        self._runtime.lookups.last_was_replay = True
-        self._share(record)
-        await self._unit.release()
-        self._check_same_request(record)
-        result = await self._runtime.vault.open(self.request.key, record)
-        self._runtime.telemetry.count("idempotency.replays", use_case=self._scope.use_case)
+        look = self._look_under_lease if self.request.is_leased else self._look_under_lock
+        if (result := await self._settle(look, deadline)) is None:
+            self._start_work()
         return result
 
-    async def _replay_winner(self) -> Result | None:
-        record = await self._unit.transact(records.find, self._scope)
-        if record is not None and record.is_replayable:
-            return await self._replay(record)
-        return None
+    @property
+    def has_begun(self) -> bool:
+        return self.phase is not Phase.WAITING
 
-    async def _give_way(self) -> Result:
-        if (winner := await self._replay_winner()) is None:
-            raise self._refusal("IDEMPOTENT_IN_FLIGHT", "idempotency.in_flight_conflicts")
-        return winner
+    @property
+    def saw_commit(self) -> bool:
+        """Whether the work is known to have committed anything, here or on an engine of its own."""
+        if self.phase in (Phase.COMMITTED, Phase.ANSWERED):
+            return True
+        return self.request.is_leased and self._observer.saw_commit
 
-    async def _seal(self, result: Result) -> Record:
-        key, request_hash, ttl, _ = self.request
-        return await self._runtime.vault.seal(key, request_hash, result, ttl)
+    def is_final(self, ending: Ending) -> bool:
+        """Whether a retry will be told of this ending, or that it is unknown, rather than run."""
+        if self.request.is_leased and ending is Ending.FAULT:
+            return self.phase is not Phase.CLAIMED or not self.request.rerun_safe
+        return ending is Ending.SUCCESS or self.saw_commit
 
-    def _save(self, connection: ManagedConnection, record: Record) -> bool:
-        """Write the record, by the commit at the latest, unless another attempt's stands."""
-        if not self._is_new:
-            return records.save(connection, self._scope, record, self._fence)
-        records.insert_at_commit(connection, self._scope, record)
-        return True
-
-    def _share(self, record: Record) -> None:
-        if self._line is not None:
-            self._line.finished = record
-        self.close()
-
-    def _check_same_request(self, record: Record) -> None:
-        if record.request_hash != self.request.hash:
-            raise self._refusal("IDEMPOTENT_REQUEST_MISMATCH", "idempotency.mismatches")
-
-    def _refusal(self, code: str, event: str) -> ApiError:
-        self._runtime.telemetry.count(event, use_case=self._scope.use_case)
-        return ApiError(code)
-
-
-class Transactional(Attempt):
-    """Exactly once: the record commits in the work's own transaction, or neither does."""
-
-    def will_store(self, ending: Ending) -> bool:
-        return ending is Ending.SUCCESS or self._unit.state.committed
+    async def commit(self, result: Result) -> None:
+        """Commit for work that has succeeded. The last of its commits carries the answer."""
+        *others, last = [scope for scope in self._scopes if scope.commits_on_success]
+        for scope in others:
+            await scope.commit()
+        answer = await self._store.codec.seal(self.request.key, self._claim, result)
+        try:
+            await last.commit(lambda connection: self._carry(connection, answer))
+        finally:
+            last.state.before_commit = self._carry_if_written
 
     async def finish(self, ending: Ending, result: Result) -> Result | None:
-        if not self.will_store(ending):
-            await self._unit.release()
-            # A rollback() lets the lock go, so this refusal may be a twin's commit, seen as a
-            # conflict. So may one at an isolation level whose snapshot precedes the lock.
-            return await self._replay_winner() if result.status == 409 else None
-        record = await self._seal(result)
+        """Record the ending. Gives a result only where another attempt's stands instead."""
+        await self.end_work(ending)
         try:
-            saved = await self._unit.commit(lambda connection: self._save(connection, record))
-        except Exception as error:
-            if error_state(error) in _MET_A_TWIN and (winner := await self._replay_winner()):
-                return winner
-            raise
-        if not saved:
-            return await self._give_way()
-        self._share(record)
-        return None
-
-    async def _take(self) -> bool:
-        return True
-
-
-class Leased(Attempt):
-    """Never twice: the claim commits before the work starts, and outlives a crash."""
-
-    def __init__(self, runtime: "Runtime", request: KeyedRequest, unit: Unit) -> None:
-        super().__init__(runtime, request, unit)
-        self.witness = CommitObserver()
-        self._owner = runtime.leases.take()
-
-    def will_store(self, ending: Ending) -> bool:
-        return ending is Ending.SUCCESS or (ending is Ending.REFUSAL and self.witness.saw_commit)
-
-    async def finish(self, ending: Ending, result: Result) -> Result | None:
-        try:
-            if self.will_store(ending):
-                record = (await self._seal(result))._replace(owner=self._owner)
-                if await self._unit.transact(records.settle, self._scope, record):
-                    self._share(record)
-                    return None
-            else:
-                conclude = records.free if ending is Ending.REFUSAL else records.doubt
-                await self._unit.transact(conclude, self._scope, self._owner)
-                return None
+            stands = await self._record(ending, result)
         except Exception as error:
             # The work is done whatever the table says, so its caller hears the truth.
             logger.error(
-                "The outcome of a keyed request to %s could not be recorded (%s); "
-                "a retry will find it unknown.",
+                "The outcome of a keyed request to %s could not be recorded (%s).",
                 self._scope.use_case,
                 type(error).__name__,
             )
             return None
-        return await self._give_way()
+        if stands:
+            return None
+        return await self._settle(self._look, time.monotonic() + self._store.wait)
+
+    async def end_work(self, ending: Ending) -> None:
+        """Drop what the work has not committed."""
+        for scope in self._scopes:
+            await scope.release(drop_pending=ending is not Ending.SUCCESS)
+
+    def let_sessions_go(self) -> None:
+        """What is committed from now on, by a stream or a background task, is no part of it."""
+        for scope in self._scopes:
+            scope.state.before_commit = scope.state.after_commit = scope.state.lock = None
 
     async def withdraw(self) -> None:
-        await self.finish(Ending.REFUSAL, Result(503))
-
-    async def doubt(self) -> None:
-        """Withdraw a stored result: something failed after it was sent."""
-        await self._unit.transact(records.doubt, self._scope, self._owner)
+        """Make a stored answer unknown, as the app has failed after all."""
+        committed = any(scope.state.has_committed_rows for scope in self._scopes)
+        await self._store.runner.transact(records.doubt, self._scope, self._owner, committed, True)
 
     def close(self) -> None:
-        self._runtime.leases.drop(self._owner)
-        self.witness.is_dismissed = True
-        super().close()
+        self._is_closed = True
+        self._store.leases.drop(self._owner)
+        self._leave_queue()
 
-    async def _take(self) -> bool:
-        _, request_hash, ttl, _ = self.request
-        lease = self._runtime.leases.duration_ms
-        claim = Record(request_hash, State.RUNNING, int(ttl * 1000), self._owner, lease)
-        self._unit.carry_settings()
+    # Claiming
+
+    async def _settle(self, look: Look, deadline: float) -> Result | None:
+        """Look until the key can be taken or replayed, or must be refused."""
+        pause = 0.005
+        while True:
+            may_take, record = await look()
+            is_running = record is not None and await self._store.is_running(record)
+            decision = decide(record, self.request, is_running)
+            if record is not None and decision is Decision.REPLAY:
+                return await self._replay(record)
+            if decision is Decision.RUN and may_take and await self._take(record):
+                return None
+            if decision in (Decision.MISMATCH, Decision.UNKNOWN):
+                raise self._refusal(decision, record)
+            await self._stand_aside()
+            if (left := deadline - time.monotonic()) <= 0:
+                raise self._refusal(Decision.WAIT)
+            await sleep(min(pause := pause * 2, left))
+
+    async def _look_under_lock(self) -> tuple[bool, Record | None]:
+        [scope] = self._scopes
+        scope.state.lock = self._scope.lock
+        return await scope.run_locking(records.claim, self._scope)
+
+    async def _look_under_lease(self) -> tuple[bool, Record | None]:
+        return True, await self._store.find(self._scope)
+
+    async def _look(self) -> tuple[bool, Record | None]:
+        return False, await self._store.find(self._scope)
+
+    async def _take(self, record: Record | None) -> bool:
+        self._replaces = record.owner if record else None
+        if not self.request.is_leased:
+            return True
+        await self._stand_aside()
+        return await self._store.save(Change(self._scope, self._claim, self._replaces))
+
+    async def _stand_aside(self) -> None:
+        for scope in self._scopes:
+            await scope.stand_aside()
+
+    def _start_work(self) -> None:
+        self.phase = Phase.CLAIMED
+        self._store.last_was_replay = self._observer.saw_commit = False
+        for scope in self._scopes:
+            scope.state.before_commit = self._carry_if_written
+            scope.state.after_commit = self._note_commit
+
+    async def _replay(self, record: Record) -> Result:
+        self._store.last_was_replay = True
+        self._share(record)
+        if record.request_hash not in self.request.hashes:
+            raise self._refusal(Decision.MISMATCH)
+        result = await self._store.codec.open(self.request.key, record)
+        self._store.telemetry.count("idempotency.replays", use_case=self._scope.use_case)
+        return result
+
+    # Committing. These run inside the session's commit(), in its thread or greenlet.
+
+    def _carry_if_written(self, connection: ManagedConnection) -> None:
+        self._carried = None
+        if self._is_closed:
+            raise RuntimeError(
+                "This session's request or call has failed, and a retry may be running. Work that "
+                "outlives it needs a session from surefoot.open_session() or open_sync_session()."
+            )
         try:
-            return await self._unit.run(self._commit_claim, claim)
-        except Exception as error:
-            if error_state(error) in _MET_A_TWIN:
-                return False
-            raise
-        finally:
-            await self._unit.release()
+            if connection.has_written():
+                self._carry(connection, self._claim.committed())
+        except DBAPIError as error:
+            # The work has swallowed an error. As without a key, its COMMIT keeps nothing.
+            if not is_aborted(error):
+                raise
 
-    def _commit_claim(self, connection: ManagedConnection, claim: Record) -> bool:
-        if saved := self._save(connection, claim):
-            connection.commit_for_real()
-        return saved
+    def _carry(self, connection: ManagedConnection, record: Record) -> None:
+        self._carried = None
+        try:
+            [saved] = records.save(connection, [Change(self._scope, record, self._replaces)])
+        except DBAPIError as error:
+            if lost_a_race(error) and self.phase is Phase.CLAIMED:
+                self.phase = Phase.LOST
+            raise
+        if not saved:
+            self.phase = Phase.LOST
+            raise ApiError("IDEMPOTENT_IN_FLIGHT")
+        self._carried = record
+
+    def _note_commit(self) -> None:
+        if (record := self._carried) is not None:
+            self.phase = Phase.ANSWERED if record.has_answer else Phase.COMMITTED
+            for scope in self._scopes:
+                scope.state.lock = None
+
+    # Recording
+
+    async def _record(self, ending: Ending, result: Result) -> bool:
+        """False means that another attempt's record stands."""
+        store, scope = self._store, self._scope
+        if self.phase is Phase.ANSWERED and self._carried is not None:
+            self._share(self._carried)
+        elif self.request.is_leased and ending is Ending.FAULT and self.phase is not Phase.LOST:
+            await store.runner.transact(records.doubt, scope, self._owner, False, False)
+        elif ending is Ending.SUCCESS or self.saw_commit:
+            answer = await store.codec.seal(self.request.key, self._claim, result)
+            if not await store.save(Change(scope, answer, self._replaces)):
+                return False
+            self.phase = Phase.ANSWERED
+            self._share(answer)
+        elif self.phase is Phase.LOST or (result.status == 409 and not self.request.is_leased):
+            # A rollback() lets the lock go, so this conflict may be with a duplicate's rows.
+            return await store.find(scope) is None
+        elif self.request.is_leased:
+            await store.runner.transact(records.free, scope, self._owner)
+        return True
+
+    def _share(self, record: Record) -> None:
+        if self._queue is not None:
+            self._queue.answered = record
+        self._leave_queue()
+
+    def _leave_queue(self) -> None:
+        queue, self._queue = self._queue, None
+        if queue is not None:
+            if self._turn is not None:
+                self._turn.release()
+            self._store.in_flight.leave(self._scope.key_digest)
+
+    def _refusal(self, decision: Decision, record: Record | None = None) -> ApiError:
+        code, event = _REFUSALS[decision]
+        use_case, details = self._scope.use_case, {}
+        self._store.telemetry.count(event, use_case=use_case)
+        if decision is Decision.UNKNOWN:
+            details = {"committed": True} if record and record.state == State.DONE else {}
+            logger.error(_COMMITTED_ADVICE if details else _ADVICE, use_case)
+        return ApiError(code, details=details)
+
+
+_REFUSALS = {
+    Decision.WAIT: ("IDEMPOTENT_IN_FLIGHT", "idempotency.in_flight_conflicts"),
+    Decision.MISMATCH: ("IDEMPOTENT_REQUEST_MISMATCH", "idempotency.mismatches"),
+    Decision.UNKNOWN: ("IDEMPOTENT_OUTCOME_UNKNOWN", "idempotency.unknown_outcomes"),
+}
+_ADVICE = (
+    "The outcome of a keyed request to %s is unknown. Check what it did and run "
+    "`surefoot keys release`, or declare rerun_safe=True."
+)
+_COMMITTED_ADVICE = (
+    "A keyed request to %s committed rows, but its answer was lost. rerun_safe=True does not "
+    "apply, and `surefoot keys release` needs --force, as a rerun would repeat the rows."
+)

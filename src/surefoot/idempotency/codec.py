@@ -1,15 +1,17 @@
 """Sealing a result into its record, and opening it again."""
 
+import asyncio
 from contextlib import suppress
 
 from cryptography.exceptions import InvalidTag
 
+from surefoot.core.blocking import on_loop
 from surefoot.core.errors import ApiError, Outage
 from surefoot.core.keyring import seal, unseal
 from surefoot.core.logs import logger
 from surefoot.idempotency.keys import ScopedKey
 from surefoot.idempotency.objects import ObjectStore
-from surefoot.idempotency.records import Record, State
+from surefoot.idempotency.records import Record
 from surefoot.idempotency.result import Result
 
 LARGEST_IN_ROW = 8 * 1024
@@ -17,26 +19,29 @@ LARGEST_STORED = 10 * 1024 * 1024
 
 
 class ResultCodec:
+    """Encrypts results, and keeps large ones in the object store."""
+
     def __init__(self, objects: ObjectStore | None) -> None:
         self.objects = objects
+        self._loop = asyncio.get_running_loop()
         self._warned_about: set[str] = set()
 
-    async def seal(self, key: ScopedKey, request_hash: bytes, result: Result, ttl: float) -> Record:
+    async def seal(self, key: ScopedKey, claim: Record, result: Result) -> Record:
         """A large result's object is written here, before the row that names it can commit."""
-        status, body = result.status, result.body
+        body, ttl = result.body, claim.expires_in / 1000
         sealed = name = None
         if body is not None and len(body) <= LARGEST_STORED:
-            sealed = seal(key.sealing_key(), result.encode(), request_hash)
+            sealed = seal(key.sealing_key(), result.encode(), claim.request_hash)
             if len(body) > LARGEST_IN_ROW and (name := await self._put(key, sealed, ttl)):
                 sealed = None
-        return Record(request_hash, State.DONE, int(ttl * 1000), None, None, status, sealed, name)
+        return claim.answered(status=result.status, response=sealed, response_object=name)
 
     async def open(self, key: ScopedKey, record: Record) -> Result:
         sealed = record.response
         if record.response_object is not None:
             if self.objects is None:
                 raise Outage("a stored response is in the object store; set APP_OBJECT_STORE")
-            sealed = await self.objects.get(record.response_object)
+            sealed = await on_loop(self._loop, self.objects.get(record.response_object))
         if sealed is not None and record.status is not None:
             # A damaged copy is as good as none. Too short a one lacks even its nonce.
             with suppress(InvalidTag, ValueError):
@@ -46,7 +51,7 @@ class ResultCodec:
 
     async def _put(self, key: ScopedKey, sealed: bytes, ttl: float) -> str | None:
         if self.objects is not None:
-            return await self.objects.put(sealed, ttl)
+            return await on_loop(self._loop, self.objects.put(sealed, ttl))
         if key.scope.use_case not in self._warned_about:
             self._warned_about.add(key.scope.use_case)
             logger.warning(

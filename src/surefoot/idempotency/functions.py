@@ -3,28 +3,28 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NotRequired, Required, TypedDict, get_type_hints
-from weakref import WeakKeyDictionary
+from typing import Any, NotRequired, Required, TypedDict
 
-from pydantic import TypeAdapter
 from pydantic_core import to_json
 
+from surefoot.core.blocking import call_app, is_blocking
 from surefoot.core.caller import Caller
-from surefoot.core.errors import ApiError, ConfigurationError, Outage
+from surefoot.core.endings import Ending
+from surefoot.core.errors import ApiError, ConfigurationError, Registry
+from surefoot.core.keyring import Keyring
 from surefoot.core.quantities import Duration
-from surefoot.core.settings import parse_ttl
-from surefoot.db.commits import listen_for_commits
+from surefoot.core.settings import Settings, parse_ttl
+from surefoot.core.signatures import shape_of
+from surefoot.db.commits import CommitObserver
 from surefoot.db.faults import explain
-from surefoot.db.unit import Unit
-from surefoot.idempotency.attempt import Attempt, Ending, KeyedRequest, Leased, Transactional
+from surefoot.db.pools import Pools
+from surefoot.db.scope import SessionScope, enclosing_scopes, refuse_forgotten_commit
+from surefoot.idempotency.attempt import Attempt
+from surefoot.idempotency.decision import KeyedRequest
 from surefoot.idempotency.fingerprint import digest_json
 from surefoot.idempotency.keys import ScopedKey, as_caller, check_key, check_use_case
 from surefoot.idempotency.result import Result
-
-if TYPE_CHECKING:
-    from surefoot.service import Service
+from surefoot.idempotency.store import KeyStore
 
 
 class Terms(TypedDict):
@@ -35,46 +35,13 @@ class Terms(TypedDict):
     ttl: NotRequired[Duration]
     outside_effects: NotRequired[bool]
     rerun_safe: NotRequired[bool]
-
-
-@lru_cache(maxsize=256)
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(annotation)
-
-
-_Shape = tuple[frozenset[str], TypeAdapter[Any]]
-# Weak, as a function made for one call may hold that call's message.
-_shapes: WeakKeyDictionary[Callable[..., Any], _Shape] = WeakKeyDictionary()
-
-
-def _shape_of(function: Callable[..., Any]) -> _Shape:
-    """The names of its parameters, and the type of its result."""
-    is_plain = inspect.isfunction(function)
-    if is_plain and (known := _shapes.get(function)):
-        return known
-    signature = inspect.signature(function)
-    returns = signature.return_annotation
-    if isinstance(returns, str):
-        returns = _evaluate(returns, function)
-    shape = (
-        frozenset(signature.parameters),
-        _adapter(Any if returns is signature.empty else returns),
-    )
-    if is_plain:
-        _shapes[function] = shape
-    return shape
+    commit_on_success: NotRequired[bool]
 
 
 class KeyedCall:
-    """The steps around one call. The async and the blocking entry points differ only in how
-    they reach them: `begin`, then, unless that gave a result, `invoke` and `finish`.
-    """
+    """One call of `run_once` or `run_once_sync`."""
 
-    _attempt: Attempt
-    # Whether there is anything for `close` to do.
-    is_open = False
-
-    def __init__(self, service: "Service", function: Callable[..., Any], terms: Terms) -> None:
+    def __init__(self, function: Callable[..., Any], terms: Terms, errors: Registry) -> None:
         for unknown in terms.keys() - Terms.__annotations__.keys():
             raise TypeError(f"run_once() has no argument named {unknown}.")
         if "payload" not in terms:
@@ -82,108 +49,102 @@ class KeyedCall:
         self._caller = as_caller(terms.get("principal"))
         self._use_case = check_use_case(terms.get("use_case"))
         self._key = check_key(terms.get("key", ""))
-        self._service, self._function, self._terms = service, function, terms
-        self._wants, self._returns = _shape_of(function)
+        self._function = function
+        self._terms = terms
+        self._errors = errors
+        self._wants, self._returns = shape_of(function)
 
-    async def begin(self, is_async: bool) -> Result | None:
-        runtime = await self._service.runtime()
-        terms, payload = self._terms, self._terms["payload"]
-        try:
-            ttl = parse_ttl(terms["ttl"]) if "ttl" in terms else runtime.settings.idempotency_ttl
-        except ValueError as error:
-            raise ConfigurationError(f"The ttl of {self._use_case} is wrong; {error}.") from None
-        runtime.settings.check_ttl(ttl, f"The ttl of {self._use_case}")
-        key = ScopedKey(runtime.keyring, self._caller, self._use_case, self._key)
-        content = digest_json(payload if isinstance(payload, bytes) else to_json(payload))
-        request_hash = runtime.keyring.digest("payload", content)
-        request = KeyedRequest(key, request_hash, ttl, terms.get("rerun_safe", False))
-        has_session = "session" in self._wants
-        self._runtime = runtime
-        self._unit = unit = Unit(runtime.session_lane(is_async) if has_session else runtime.lane)
-        transactional = has_session and not terms.get("outside_effects")
-        self._attempt = (Transactional if transactional else Leased)(runtime, request, unit)
-        self.is_open, self._is_async, runs = True, is_async, False
+    async def run(self, store: KeyStore, pools: Pools, keyring: Keyring, settings: Settings) -> Any:
+        is_async, terms = not is_blocking(), self._terms
+        scopes = [pools.open_scope(is_async)] if "session" in self._wants else []
+        is_leased = not scopes or terms.get("outside_effects") or scopes[0].reaches_other_engines
+        request = self._request(keyring, settings, bool(is_leased))
+        observer = CommitObserver()
+        attempt = Attempt(store, request, scopes, observer)
+        for scope in scopes:
+            scope.state.caller = request.key.scope.principal
+            scope.commits_on_success = terms.get("commit_on_success", False)
         try:
             with _explained():
-                stored = await self._attempt.begin()
-            if stored is None and has_session:
-                unit.hand_to_handler(eager=transactional)
-                try:
-                    await unit.reserve()
-                except Outage:
-                    await self._attempt.withdraw()
-                    raise
-            runs = stored is None
-            return stored
+                result = await attempt.begin()
+            if result is None:
+                with observer.observing():
+                    result = await self._work(attempt, scopes, observer)
         finally:
-            if not runs:
-                await self.close()
+            attempt.close()
+            for scope in scopes:
+                await scope.close()
+        return self._value(result)
 
-    def invoke(self) -> Any:
+    def _request(self, keyring: Keyring, settings: Settings, is_leased: bool) -> KeyedRequest:
+        terms, payload = self._terms, self._terms["payload"]
+        try:
+            ttl = parse_ttl(terms["ttl"]) if "ttl" in terms else settings.idempotency_ttl
+        except ValueError as error:
+            raise ConfigurationError(f"The ttl of {self._use_case} is wrong; {error}.") from None
+        settings.check_ttl(ttl, f"The ttl of {self._use_case}")
+        content = digest_json(payload if isinstance(payload, bytes) else to_json(payload))
+        return KeyedRequest(
+            ScopedKey(keyring, self._caller, self._use_case, self._key),
+            hashes=(keyring.digest("payload", content),),
+            ttl=ttl,
+            is_leased=is_leased,
+            rerun_safe=terms.get("rerun_safe", False),
+        )
+
+    async def _work(
+        self, attempt: Attempt, scopes: list[SessionScope], observer: CommitObserver
+    ) -> Result:
         extras: dict[str, Any] = {}
-        if "session" in self._wants:
-            extras["session"] = self._unit.session
+        if scopes:
+            extras["session"] = scopes[0].session
+            if scopes[0].reaches_other_engines:
+                observer.watch(extras["session"])
         if "derived_key" in self._wants:
-            extras["derived_key"] = self._attempt.request.key.derived()
-        if isinstance(self._attempt, Leased):
-            listen_for_commits()
-            self._attempt.witness.watch()
-        value = self._function(self._terms["payload"], **extras)
-        if self._is_async and not inspect.isawaitable(value):
-            raise TypeError("This function is not async; use `surefoot.run_once_sync(...)`.")
-        return value
-
-    async def finish(self, value: Any, error: Exception | None) -> Result:
+            extras["derived_key"] = attempt.request.key.derived()
         try:
-            return await (self._succeed(value) if error is None else self._fail(error))
-        finally:
-            await self.close()
-
-    async def _succeed(self, value: Any) -> Result:
-        try:
-            result = Result(200, self._returns.dump_json(value, by_alias=True, round_trip=True))
-            self.value(result)
-            await self._unit.settle_changes(self._service.commit_on_success)
+            result = await self._call(extras)
+            for scope in scopes:
+                if scope.commits_on_success:
+                    with _explained():
+                        await attempt.commit(result)
+                elif scope.forgot_to_commit:
+                    refuse_forgotten_commit()
         except Exception as error:
-            return await self._fail(error)
+            failure = self._errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
+            outside_effects = self._terms.get("outside_effects", False)
+            ending = Ending.of(failure.status, error, outside_effects=outside_effects)
+            with _explained():
+                stored = Result(failure.status, failure=failure.final())
+                if (winner := await attempt.finish(ending, stored)) is not None:
+                    return winner
+            raise
         with _explained():
-            return await self._attempt.finish(Ending.SUCCESS, result) or result
+            return await attempt.finish(Ending.SUCCESS, result) or result
 
-    async def _fail(self, error: Exception) -> Result:
-        """Record the failure and raise it, unless another attempt's result stands."""
-        failure = self._runtime.errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
-        on_purpose = isinstance(error, ApiError) and not isinstance(error, Outage)
-        stored = Result(failure.status, failure=failure.final())
-        ending = Ending.of(failure.status, on_purpose, self._terms.get("outside_effects", False))
-        with _explained():
-            winner = await self._attempt.finish(ending, stored)
-        if winner is None:
-            raise error
-        return winner
+    async def _call(self, extras: dict[str, Any]) -> Result:
+        enclosing = [(scope, scope.change_count) for scope in enclosing_scopes()]
+        if is_blocking():
+            value = call_app(self._function, self._terms["payload"], **extras)
+        elif inspect.isawaitable(called := self._function(self._terms["payload"], **extras)):
+            value = await called
+        else:
+            raise TypeError("This function is not async; use `surefoot.run_once_sync(...)`.")
+        if any(scope.has_changes and scope.change_count != count for scope, count in enclosing):
+            # Its success would be stored now, and those rows might never commit.
+            raise RuntimeError(
+                "The function of run_once left changes uncommitted on the request's session. "
+                "Give it a `session` parameter of its own.",
+            )
+        result = Result(200, self._returns.dump_json(value, by_alias=True, round_trip=True))
+        self._value(result)
+        return result
 
-    async def close(self) -> None:
-        if not self.is_open:
-            return
-        self.is_open = False
-        try:
-            await self._unit.close()
-        finally:
-            self._attempt.close()
-
-    def value(self, result: Result) -> Any:
+    def _value(self, result: Result) -> Any:
         """The first call's result takes the same way through JSON as a replay's."""
         if result.failure is not None:
             raise result.failure.as_error()
         return self._returns.validate_json(result.body or b"null")
-
-
-def _evaluate(annotation: str, function: Any) -> Any:
-    """This one alone: the others may name types that are imported only for type checking."""
-    while isinstance(function := inspect.unwrap(function), partial):
-        function = function.func
-    names = getattr(function, "__globals__", None) or vars(inspect.getmodule(function))
-    holder = SimpleNamespace(__annotations__={"return": annotation})
-    return get_type_hints(holder, names, include_extras=True)["return"]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Duplicates within one process: they queue here, holding no connection and no thread."""
 
+import threading
 from dataclasses import dataclass, field
 
 from surefoot.core.semaphore import FairSemaphore
@@ -7,26 +8,29 @@ from surefoot.idempotency.records import Record
 
 
 @dataclass(slots=True)
-class Line:
+class KeyQueue:
     """The requests that carry one key. Whoever has the turn asks the database for all."""
 
     turn: FairSemaphore = field(default_factory=lambda: FairSemaphore(1))
     length: int = 0
-    finished: Record | None = None
+    answered: Record | None = None
 
 
 class InFlightKeys:
     def __init__(self) -> None:
-        self._lines: dict[bytes, Line] = {}
+        self.queues: dict[bytes, KeyQueue] = {}
+        self._lock = threading.Lock()
 
-    def join(self, key_digest: bytes) -> Line:
-        if (line := self._lines.get(key_digest)) is None:
-            line = self._lines[key_digest] = Line()
-        line.length += 1
-        return line
+    def join(self, key_digest: bytes) -> KeyQueue:
+        with self._lock:
+            if (queue := self.queues.get(key_digest)) is None:
+                queue = self.queues[key_digest] = KeyQueue()
+            queue.length += 1
+            return queue
 
     def leave(self, key_digest: bytes) -> None:
-        line = self._lines[key_digest]
-        line.length -= 1
-        if not line.length:
-            del self._lines[key_digest]
+        with self._lock:
+            queue = self.queues[key_digest]
+            queue.length -= 1
+            if not queue.length:
+                del self.queues[key_digest]

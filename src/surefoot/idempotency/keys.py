@@ -9,7 +9,11 @@ from surefoot.core.keyring import Keyring
 from surefoot.idempotency.records import Scope
 
 _PRINTABLE = re.compile(r"[ -~]{1,255}")
-_QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*+)"')
+_STRING = r'(?:[^"\\]|\\["\\])*+'
+# A Structured Field string. Its parameters, as in `"abc";v=1`, are no part of the key.
+_QUOTED = re.compile(
+    rf'"({_STRING})"(?:; *[a-z*][a-z0-9_.*-]*+(?:=(?:%?"{_STRING}"|[^\s",;]++))?)*+'
+)
 
 
 def check_key(key: str) -> str:

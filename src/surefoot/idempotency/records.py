@@ -1,17 +1,20 @@
-"""The idempotency table: every statement that touches it."""
+"""The table of keys: its rows, and every statement that touches it."""
 
 from collections.abc import Sequence
 from enum import StrEnum
+from functools import cache
 from typing import Any, NamedTuple
 
-from surefoot.db.connection import TRY_LOCK, ManagedConnection
+from surefoot.db.connection import ManagedConnection
 from surefoot.db.sql import Sql
 
 REAP_BATCH = 500
 
 
 class State(StrEnum):
+    # Claimed under a lease, with nothing known to be committed.
     RUNNING = "running"
+    # Never to run again. Until it has a status, its rows are committed but its answer is not.
     DONE = "done"
     UNKNOWN = "unknown"
 
@@ -22,6 +25,10 @@ class Scope(NamedTuple):
     use_case: str
     key_digest: bytes
 
+    @property
+    def lock(self) -> int:
+        return int.from_bytes(self.key_digest[:8], signed=True)
+
 
 class Record(NamedTuple):
     """The two times are milliseconds left: from now, on the database's clock."""
@@ -30,75 +37,65 @@ class Record(NamedTuple):
     state: str
     expires_in: int
     owner: str | None = None
+    # None once its owner has ended.
     lease_left: int | None = None
     status: int | None = None
     response: bytes | None = None
     response_object: str | None = None
 
+    def committed(self) -> "Record":
+        return self._replace(state=State.DONE)
+
+    def answered(
+        self, *, status: int, response: bytes | None, response_object: str | None
+    ) -> "Record":
+        head = self.request_hash, State.DONE, self.expires_in, self.owner
+        return Record(*head, None, status, response, response_object)
+
     @property
-    def is_replayable(self) -> bool:
-        return self.state == State.DONE and self.expires_in > 0
+    def has_answer(self) -> bool:
+        return self.state == State.DONE and self.status is not None
+
+
+class Change(NamedTuple):
+    """A record to save. `replaces` names a dead owner, whose unfinished record gives way."""
+
+    scope: Scope
+    record: Record
+    replaces: str | None = None
 
 
 _COLUMNS = """request_hash, state, expires_at - {now}, owner, lease_until - {now},
     status, response, response_object"""
 _IN_SCOPE = """tenant = :tenant AND principal = :principal AND use_case = :use_case
     AND key_digest = :key_digest"""
+_ROW = """(:tenant, :principal, :use_case, :key_digest, :request_hash, :state, {now} + :expires_in,
+    :owner, {now} + :lease_left, :status, :response, :response_object, {now})"""
 
-_FIND = Sql(f"SELECT {_COLUMNS} FROM {{own}}idempotency_keys WHERE {_IN_SCOPE}")
-_FIND_ALL = Sql(f"""
-    SELECT found.* FROM unnest(
-        CAST(:tenant AS text[]), CAST(:principal AS text[]),
-        CAST(:use_case AS text[]), CAST(:key_digest AS bytea[])
-    ) AS wanted (a_tenant, a_principal, a_use_case, a_key_digest), LATERAL (
-        SELECT key_digest, {_COLUMNS} FROM {{own}}idempotency_keys
-        WHERE {_IN_SCOPE.replace(":", "a_")} LIMIT 1
-    ) AS found
-""")
 _CLAIM_NEW_KEY = Sql(
     f"SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM {{own}}idempotency_keys WHERE {_IN_SCOPE})",
     postgresql="""SELECT 1 WHERE
     surefoot.claim_new_key(:lock, :idle_limit, :tenant, :principal, :use_case, :key_digest)""",
-)
-_INSERTING = """
-    INSERT INTO {own}idempotency_keys AS k (
-        tenant, principal, use_case, key_digest, request_hash, state, owner, lease_until,
-        status, response, response_object, created_at, expires_at
-    ) VALUES (
-        :tenant, :principal, :use_case, :key_digest, :request_hash, :state, :owner,
-        {now} + :lease_left, :status, :response, :response_object, {now}, {now} + :expires_in
-    )
-"""
-_INSERT = Sql(_INSERTING)
-# The UNIQUE constraint has the last word. A row gives way only if it has expired, or if it is
-# unfinished and still belongs to `fence`: the writer itself, or a predecessor found dead.
-_SAVE = Sql(
-    _INSERTING
-    + """
-    ON CONFLICT (tenant, principal, use_case, key_digest) DO UPDATE SET
-        request_hash = excluded.request_hash, state = excluded.state, owner = excluded.owner,
-        lease_until = excluded.lease_until, status = excluded.status,
-        response = excluded.response, response_object = excluded.response_object,
-        created_at = excluded.created_at, expires_at = excluded.expires_at
-    WHERE (k.state <> 'running' AND k.expires_at <= excluded.created_at)
-        OR (k.state <> 'done' AND k.owner = :fence)
-    RETURNING 1
-"""
 )
 _USE_CASES = Sql("""
     SELECT DISTINCT use_case FROM {own}idempotency_keys
     WHERE tenant = :tenant AND principal = :principal ORDER BY use_case
 """)
 _FREE = Sql(f"""
-    DELETE FROM {{own}}idempotency_keys WHERE {_IN_SCOPE} AND owner = :owner AND state <> 'done'
+    DELETE FROM {{own}}idempotency_keys WHERE {_IN_SCOPE} AND owner = :owner
+        AND (state <> 'done' OR (status IS NULL AND :force = 1))
     RETURNING 1
 """)
 _DOUBT = Sql(f"""
-    UPDATE {{own}}idempotency_keys SET state = 'unknown' WHERE {_IN_SCOPE} AND owner = :owner
+    UPDATE {{own}}idempotency_keys SET
+        lease_until = NULL, status = NULL, response = NULL, response_object = NULL,
+        state = CASE WHEN :committed = 1 OR (state = 'done' AND status IS NULL)
+            THEN 'done' ELSE 'unknown' END
+    WHERE {_IN_SCOPE} AND owner = :owner AND (status IS NULL OR :withdraws = 1)
 """)
-# A running row gets a day's grace, as its handler may outlast a short TTL.
+# A row with a lease gets a day's grace, as its handler may outlast a short TTL.
 _EXPIRED = """FROM {own}idempotency_keys WHERE expires_at <= (SELECT {now})
-    AND (state <> 'running' OR expires_at <= {now} - 86400000)"""
+    AND (lease_until IS NULL OR expires_at <= {now} - 86400000)"""
 _REAP = Sql(
     f"""DELETE FROM {{own}}idempotency_keys
     WHERE rowid IN (SELECT rowid {_EXPIRED} LIMIT {REAP_BATCH}) RETURNING response_object""",
@@ -108,60 +105,90 @@ _REAP = Sql(
 )
 
 
-def find(connection: ManagedConnection, scope: Scope) -> Record | None:
-    rows = connection.run(_FIND, **scope._asdict())
-    return _record(rows[0]) if rows else None
+def claim(connection: ManagedConnection, scope: Scope) -> tuple[bool, Record | None]:
+    """Try to lock the scope until the transaction ends, and give the record that it has."""
+    if connection.run_locking(_CLAIM_NEW_KEY, **scope._asdict()):
+        return True, None
+    # The look-up must follow the lock: an earlier snapshot could miss the previous owner's commit.
+    return connection.try_lock(), find(connection, [scope])[0]
+
+
+def find(connection: ManagedConnection, scopes: Sequence[Scope]) -> list[Record | None]:
+    rows = connection.run(_finding(len(scopes)), **_numbered(Scope._fields, scopes))
+    found = {bytes(row[0]): _record(row[1:]) for row in rows}
+    return [found.get(scope.key_digest) for scope in scopes]
+
+
+def save(connection: ManagedConnection, changes: Sequence[Change]) -> list[bool]:
+    """False where somebody else's record stands."""
+    saved: set[bytes] = set()
+    for replaces in {change.replaces for change in changes}:
+        # In one order, so that two workers' batches cannot deadlock.
+        rows = sorted((*scope, *record) for scope, record, other in changes if other == replaces)
+        values = _numbered(Scope._fields + Record._fields, rows)
+        returned = connection.run(_saving(len(rows)), replaces=replaces, **values)
+        saved.update(bytes(row[0]) for row in returned)
+    return [change.scope.key_digest in saved for change in changes]
+
+
+def free(connection: ManagedConnection, scope: Scope, owner: str, force: bool = False) -> bool:
+    """Delete an owner's unanswered record. Only `force` deletes one whose rows are committed."""
+    return bool(connection.run(_FREE, owner=owner, force=int(force), **scope._asdict()))
+
+
+def doubt(
+    connection: ManagedConnection, scope: Scope, owner: str, committed: bool, withdraws: bool
+) -> None:
+    """Make an owner's outcome unknown. Only if it `withdraws` does that undo a stored answer."""
+    flags = {"committed": int(committed), "withdraws": int(withdraws)}
+    connection.run(_DOUBT, owner=owner, **flags, **scope._asdict())
 
 
 def use_cases(connection: ManagedConnection, tenant: str, principal: str) -> list[str]:
     return [row[0] for row in connection.run(_USE_CASES, tenant=tenant, principal=principal)]
 
 
-def find_all(connection: ManagedConnection, scopes: Sequence[Scope]) -> list[Record | None]:
-    if connection.on_sqlite:
-        return [find(connection, scope) for scope in scopes]
-    columns = dict(zip(Scope._fields, map(list, zip(*scopes, strict=True)), strict=True))
-    found = {bytes(row[0]): _record(row[1:]) for row in connection.run(_FIND_ALL, **columns)}
-    return [found.get(scope.key_digest) for scope in scopes]
-
-
-def claim(connection: ManagedConnection, scope: Scope) -> tuple[bool, Record | None]:
-    """Try to lock the scope until the transaction ends, and give the record that it has."""
-    state = connection.state
-    state.lock = lock = int.from_bytes(scope.key_digest[:8], signed=True)
-    limit = str(state.idle_limit)
-    if connection.begin_and_test(_CLAIM_NEW_KEY, lock=lock, idle_limit=limit, **scope._asdict()):
-        return True, None
-    locked = connection.on_sqlite or connection.run(TRY_LOCK, lock=lock)[0][0]
-    return locked, find(connection, scope)
-
-
-def insert_at_commit(connection: ManagedConnection, scope: Scope, record: Record) -> None:
-    """For a scope that had no row when it was claimed. A twin's row is a unique violation."""
-    connection.run_at_commit(_INSERT, **scope._asdict(), **record._asdict())
-
-
-def save(connection: ManagedConnection, scope: Scope, record: Record, fence: str | None) -> bool:
-    """False means that somebody else's record stands."""
-    return bool(connection.run(_SAVE, fence=fence, **scope._asdict(), **record._asdict()))
-
-
-def settle(connection: ManagedConnection, scope: Scope, record: Record) -> bool:
-    """`save` for the owner of a committed claim, as a transaction of its own."""
-    return connection.run_alone(_SAVE, fence=record.owner, **scope._asdict(), **record._asdict())
-
-
-def free(connection: ManagedConnection, scope: Scope, owner: str) -> bool:
-    return connection.run_alone(_FREE, owner=owner, **scope._asdict())
-
-
-def doubt(connection: ManagedConnection, scope: Scope, owner: str) -> None:
-    connection.run_alone(_DOUBT, owner=owner, **scope._asdict())
-
-
 def reap(connection: ManagedConnection) -> list[str | None]:
     """Delete a batch of expired rows, and give the object that each one named."""
     return [row[0] for row in connection.run(_REAP)]
+
+
+@cache
+def _finding(count: int) -> Sql:
+    one = f"SELECT key_digest, {_COLUMNS} FROM {{own}}idempotency_keys WHERE {_IN_SCOPE}"
+    return Sql(" UNION ALL ".join(one.replace(":", f":n{n}_") for n in range(count)))
+
+
+@cache
+def _saving(count: int) -> Sql:
+    """The UNIQUE constraint has the last word. A row gives way only if it is the writer's own and
+    has no answer yet, if it has expired, or if its owner was found dead with nothing committed.
+    """
+    return Sql(f"""
+        INSERT INTO {{own}}idempotency_keys AS k (
+            tenant, principal, use_case, key_digest, request_hash, state, expires_at,
+            owner, lease_until, status, response, response_object, created_at
+        ) VALUES {", ".join(_ROW.replace(":", f":n{n}_") for n in range(count))}
+        ON CONFLICT (tenant, principal, use_case, key_digest) DO UPDATE SET
+            request_hash = excluded.request_hash, state = excluded.state, owner = excluded.owner,
+            lease_until = excluded.lease_until, status = excluded.status,
+            response = excluded.response, response_object = excluded.response_object,
+            created_at = excluded.created_at, expires_at = excluded.expires_at
+        WHERE (k.owner = excluded.owner AND k.status IS NULL)
+            OR (k.state <> 'running' AND k.expires_at <= excluded.created_at)
+            OR (k.state <> 'done' AND k.owner = :replaces)
+        RETURNING key_digest
+    """)
+
+
+def _numbered(fields: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> dict[str, Any]:
+    values = (value for row in rows for value in row)
+    return dict(zip(_names(fields, len(rows)), values, strict=True))
+
+
+@cache
+def _names(fields: tuple[str, ...], count: int) -> list[str]:
+    return [f"n{n}_{field}" for n in range(count) for field in fields]
 
 
 def _record(row: Sequence[Any]) -> Record:

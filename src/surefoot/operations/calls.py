@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import event
 
-from surefoot.db.unit import Unit
+from surefoot.db.joined import JoinedScope
 from surefoot.operations.context import OperationContext, Stopped
 from surefoot.operations.definitions import Operation
 
@@ -18,22 +18,22 @@ _GRACE = 3.0
 
 
 class Call:
-    def __init__(self, operation: Operation, context: OperationContext, unit: Unit) -> None:
-        self._operation, self._context, self._unit = operation, context, unit
+    def __init__(self, operation: Operation, context: OperationContext, scope: JoinedScope) -> None:
+        self._operation, self._context, self._scope = operation, context, scope
         self._task: asyncio.Task[Any] | None = None
         self._thread: Future[Any] | None = None
 
     async def run(self, input: Any) -> Any:
-        context, unit = self._context, self._unit
+        context, scope = self._context, self._scope
         context.check_cancelled()
-        arguments = self._operation.arguments(input, session=unit.session, context=context)
+        arguments = self._operation.arguments(input, session=scope.session, context=context)
         running: asyncio.Future[Any]
         if self._operation.is_async:
             running = self._task = asyncio.create_task(self._await(arguments))
         else:
             # A thread cannot be interrupted, so it stops when it next uses its session.
             for moment in ("do_orm_execute", "before_flush"):
-                event.listen(unit.sync_session, moment, lambda *_: context.check_cancelled())
+                event.listen(scope.sync_session, moment, lambda *_: context.check_cancelled())
             self._thread = in_thread(self._operation.function, **arguments)
             running = asyncio.wrap_future(self._thread)
         # After a stop nobody asks how it ended, and asyncio would log that.
@@ -56,9 +56,9 @@ class Call:
 
     async def close(self) -> None:
         if self._thread is None or self._thread.done():
-            return await self._unit.close()
+            return await self._scope.close()
         # The session is still the thread's, and the event loop may be gone by the time it ends.
-        closer = threading.Thread(target=lambda: asyncio.run(self._unit.close()), daemon=True)
+        closer = threading.Thread(target=lambda: asyncio.run(self._scope.close()), daemon=True)
         return self._thread.add_done_callback(lambda _: closer.start())
 
     async def _await(self, arguments: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from surefoot.core.caller import Caller
 from surefoot.core.errors import ConfigurationError
 from surefoot.operations import signals
 from surefoot.operations import table as operations
-from surefoot.operations.definitions import Operation
+from surefoot.operations.definitions import Operation, OperationOptions
 from surefoot.operations.job import Job
 from surefoot.operations.runner import Runner, Send
 from surefoot.operations.sealing import Starter
@@ -33,7 +33,12 @@ class Catalog:
         self._send: Send | None = None
         self._serving: WeakSet[Runtime] = WeakSet()
 
-    def add(self, operation: Operation) -> Operation:
+    def register(
+        self, name: str, function: Callable[..., Any], options: OperationOptions
+    ) -> Operation:
+        for unknown in options.keys() - OperationOptions.__annotations__.keys():
+            raise TypeError(f"operation() has no argument named {unknown}.")
+        operation = Operation(self._service, name, function, options.get("batch", False))
         if operation.name in self.known:
             raise ConfigurationError(f"The operation {operation.name} is registered twice.")
         self.known[operation.name] = operation
@@ -74,8 +79,8 @@ class Catalog:
             await asyncio.sleep(1)
 
         async def reap() -> int:
-            await runtime.side_lane.transact(signals.reap)
-            return await runtime.queue_lane.transact(operations.reap)
+            await runtime.pools.side.transact(signals.reap)
+            return await runtime.pools.own.transact(operations.reap)
 
         runtime.reapers.append(reap)
         runner = Runner(runtime, self.known)

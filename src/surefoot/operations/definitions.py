@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import cached_property
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import TYPE_CHECKING, Any, TypedDict, get_type_hints
 
 from pydantic import TypeAdapter
 from sqlalchemy.ext.asyncio import AsyncSession
@@ -16,7 +16,7 @@ from ulid import ULID
 
 from surefoot.core.caller import Caller
 from surefoot.core.errors import ConfigurationError
-from surefoot.db.unit import Unit, unit_of
+from surefoot.db.scope import SessionScope, scope_of
 from surefoot.operations import table as operations
 from surefoot.operations.sealing import Seal
 from surefoot.operations.states import Accepted, OperationStatus
@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from surefoot.service import Service
 
 _SUPPLIED = ("session", "context")
+
+
+class OperationOptions(TypedDict, total=False):
+    batch: bool
 
 
 class Operation:
@@ -52,15 +56,16 @@ class Operation:
     async def start(
         self, session: AsyncSession, input: Any = None, *, caller: Caller | None = None
     ) -> Accepted:
-        """Enqueue it and commit the session, so it exists only if the session's writes do.
+        """Enqueue it in the session's transaction, so it exists only if the session's writes do.
 
+        In a request, the session is committed once the handler has succeeded; outside one, now.
         It belongs to the request's caller, unless `caller` names another.
         """
         if not isinstance(session, AsyncSession):
             raise TypeError("This session is blocking; call start_sync().")
-        unit = self._unit_of(session.sync_session)
+        scope = self._scope_of(session.sync_session)
         runtime = await self._service.runtime()
-        return await session.run_sync(self._enqueue, unit, runtime, input, caller)
+        return await session.run_sync(self._enqueue, scope, runtime, input, caller)
 
     def start_sync(
         self, session: Session, input: Any = None, *, caller: Caller | None = None
@@ -68,9 +73,9 @@ class Operation:
         """`start` for a blocking session."""
         if not isinstance(session, Session):
             raise TypeError("This session is async; call `await start()`.")
-        unit, service = self._unit_of(session), self._service
-        runtime = unit.origin.runtime if unit.origin else service.portal.call(service.runtime())
-        return self._enqueue(session, unit, runtime, input, caller)
+        scope, service = self._scope_of(session), self._service
+        runtime = scope.origin.runtime if scope.origin else service.blocking_runtime()
+        return self._enqueue(session, scope, runtime, input, caller)
 
     def arguments(self, input: Any, **supplied: Any) -> dict[str, Any]:
         wanted = {name: value for name, value in supplied.items() if name in self._parameters}
@@ -85,19 +90,28 @@ class Operation:
         return self._result.dump_python(result, mode="json", by_alias=True)
 
     def _enqueue(
-        self, session: Session, unit: Unit, runtime: "Runtime", input: Any, caller: Caller | None
+        self,
+        session: Session,
+        scope: SessionScope,
+        runtime: "Runtime",
+        input: Any,
+        caller: Caller | None,
     ) -> Accepted:
         input = self._input.validate_python(input)
         # Not counted up from the last id, as an anonymous operation has no other protection.
         id = str(ULID.from_bytes((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)))
-        starter = self._service.operations.starter_of(unit.origin, caller)
+        starter = self._service.operations.starter_of(scope.origin, caller)
         sealed = Seal(runtime.keyring, id).close_input(starter, self._encode_input(input))
+        session.flush()
         connection: Any = session.connection()
         owner, items = starter.owner(runtime.keyring), len(input) if self.is_batch else None
         operations.insert(connection, id, self.name, owner, sealed, items)
-        session.commit()
-        if unit.origin:
-            unit.origin.started += (id,)
+        connection.has_changes = True
+        if scope.origin is None:
+            session.commit()
+        else:
+            scope.commits_on_success = True
+            scope.origin.started += (id,)
         url = starter.status_url(id)
         return Accepted(operation_id=id, status_url=url, status=OperationStatus.PENDING)
 
@@ -115,12 +129,12 @@ class Operation:
             "use no SecretStr, excluded field or validator that alters a value twice."
         )
 
-    def _unit_of(self, session: Session) -> Unit:
-        if (unit := unit_of(session)) is None:
+    def _scope_of(self, session: Session) -> SessionScope:
+        if (scope := scope_of(session)) is None:
             raise ConfigurationError(
                 f"Start {self.name} with one of Surefoot's sessions, so that both commit together."
             )
-        return unit
+        return scope
 
     @cached_property
     def _input(self) -> TypeAdapter[Any]:

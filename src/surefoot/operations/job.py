@@ -13,7 +13,7 @@ from surefoot.core.errors import ApiError, Outage, WriterBusy, from_status
 from surefoot.core.logs import log_refusal, log_unhandled, logger, request_id
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.faults import error_state, explain
-from surefoot.db.unit import Unit
+from surefoot.db.joined import JoinedScope
 from surefoot.operations import signals
 from surefoot.operations import table as operations
 from surefoot.operations.calls import Call, raise_if_cancelling
@@ -31,8 +31,8 @@ _WATCH_INTERVAL = 0.2
 # Nobody is on the line, so an operation can wait longer for SQLite's writer.
 _PATIENCE = 30.0
 
-# Writes a result in the work's transaction. False means that the fence has gone to another.
-Recorder = Callable[[ManagedConnection], bool]
+# Writes a result in the work's transaction. Raises `Stopped` if the fence has gone to another.
+Recorder = Callable[[ManagedConnection], None]
 
 
 class _ItemsFailed(ApiError):
@@ -51,8 +51,8 @@ class Job:
         self._known = known
         self._seal = Seal(runtime.keyring, id)
         self._spool = Spool(self._seal)
-        self._queue = runtime.queue_lane.transact
-        self._side = runtime.side_lane.transact
+        self._queue = runtime.pools.own.transact
+        self._side = runtime.pools.side.transact
         self._worker = ""
         self._attempts = 0
         self._call: Call | None = None
@@ -134,37 +134,32 @@ class Job:
     async def _perform(self, input: Any, make_record: Callable[[Any], Recorder]) -> None:
         """Call the function, and commit its writes together with the record of its result."""
         operation = self._operation
-        lane = self.runtime.operation_lane(operation.is_async)
-        while not await lane.places.enter(_PATIENCE):
-            self._context.check_cancelled()
-        unit = Unit(lane)
-        unit.origin = self
-        # On PostgreSQL every transaction takes the lock that lets a successor find and end it.
-        # On SQLite only a write takes the writer, so that reading holds nobody up.
-        unit.hand_to_handler(eager=not self.runtime.database.on_sqlite)
-        unit.hold()
-        unit.state.lock, unit.state.patience = operations.lock_of(self._worker), _PATIENCE
-        self._call = call = Call(operation, self._context, unit)
+        scope = self._open_scope()
+        self._call = call = Call(operation, self._context, scope)
         try:
             record = make_record(operation.encode_result(await call.run(input)))
-            await unit.settle_changes(commit_them=True)
             await self._stop_if_cancelled()
-            if not await unit.commit(record):
-                raise Stopped
+            await scope.commit_with(record)
         finally:
-            lane.places.leave()
             await call.close()
+
+    def _open_scope(self) -> JoinedScope:
+        # Every transaction takes the lock that lets a successor find and end it.
+        lock = operations.lock_of(self._worker)
+        scope = self.runtime.pools.open_joined_scope(self._operation.is_async, lock)
+        scope.origin = self
+        scope.state.writer_timeout = _PATIENCE
+        return scope
 
     def _record_success(self, result: Any) -> Recorder:
         files = {name: file.finish() for name, file in self._context._files.items()}
         outcome = self._seal.close_json("outcome", {"result": result, "files": files})
 
-        def record(connection: ManagedConnection) -> bool:
+        def record(connection: ManagedConnection) -> None:
             if not operations.finish(connection, self.id, self._worker, "SUCCEEDED", outcome):
-                return False
+                raise Stopped
             for number, chunk in enumerate(self._spool):
                 operations.add_part(connection, self.id, number, chunk)
-            return True
 
         return record
 
@@ -172,30 +167,25 @@ class Job:
         index = self._context.index
         sealed = self._seal.close_json(index, {"index": index, "success": success, **content})
 
-        def record(connection: ManagedConnection) -> bool:
-            if is_ours := operations.advance(connection, self.id, self._worker):
-                operations.add_part(connection, self.id, index, sealed)
-            return is_ours
+        def record(connection: ManagedConnection) -> None:
+            if not operations.advance(connection, self.id, self._worker):
+                raise Stopped
+            operations.add_part(connection, self.id, index, sealed)
 
         return record
 
     async def _record_alone(self, record: Recorder) -> None:
-        # Not on the queue's lane, where each statement commits by itself.
-        unit = Unit(self.runtime.operation_lane(self._operation.is_async))
-        unit.state.lock, unit.state.patience = operations.lock_of(self._worker), _PATIENCE
-        unit.hold()
+        scope = self._open_scope()
         try:
-            await unit.run(ManagedConnection.begin_writing)
-            if not await unit.commit(record):
-                raise Stopped
+            await scope.commit_with(record)
         finally:
-            await unit.close()
+            await scope.close()
 
     async def _end_in(self, error: ApiError, status: OperationStatus) -> bool:
         outcome = self._seal.close_error(self.runtime.errors.resolve(error))
 
         def finish(connection: ManagedConnection) -> bool:
-            connection.state.patience = _PATIENCE
+            connection.state.writer_timeout = _PATIENCE
             return operations.finish(connection, self.id, self._worker, status.value, outcome)
 
         if ended := await self._queue(finish):

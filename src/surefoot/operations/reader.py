@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from surefoot.core.errors import ApiError, Outage
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.faults import explain
-from surefoot.db.unit import Unit
 from surefoot.operations import signals
 from surefoot.operations import table as operations
 from surefoot.operations.files import open_chunk
@@ -40,7 +39,7 @@ class OperationReader:
         status = OperationStatus(stored.status)
         facts = self._outcome(stored)
         if status is OperationStatus.RUNNING:
-            _, done, total = await self._runtime.side_lane.transact(signals.read, self._id)
+            _, done, total = await self._runtime.pools.side.transact(signals.read, self._id)
             facts = {} if done is None else {"progress": {"done": done, "total": total}}
         elif status.is_final and stored.items is not None:
             facts |= await self._batch_outcome(status, stored.items, facts.get("error"))
@@ -52,15 +51,15 @@ class OperationReader:
         if OperationStatus((await self._find()).status).is_final:
             return
         # Asked on the side first, as on SQLite the operation itself may be holding the writer.
-        await runtime.side_lane.transact(signals.ask_to_cancel, self._id)
+        await runtime.pools.side.transact(signals.ask_to_cancel, self._id)
         outcome = self._seal.close_error(runtime.errors.resolve(ApiError("OPERATION_CANCELLED")))
 
         def end(connection: ManagedConnection) -> str | None:
-            connection.state.patience = 1
+            connection.state.writer_timeout = 1
             return operations.cancel(connection, self._id, outcome)
 
         try:
-            if name := await runtime.queue_lane.transact(end):
+            if name := await runtime.pools.own.transact(end):
                 runtime.telemetry.count("operations.finished", operation=name, status="CANCELLED")
         except Exception as error:
             # The request stands, and whoever runs the operation acts on it.
@@ -104,8 +103,4 @@ class OperationReader:
         return stored
 
     async def _read(self, query: Callable[..., T], *args: Any) -> T:
-        unit = Unit(self._runtime.lane)
-        try:
-            return await unit.transact(query, self._id, *args)
-        finally:
-            await unit.close()
+        return await self._runtime.pools.own.transact(query, self._id, *args)

@@ -79,13 +79,13 @@ class Runner:
         # Looking first keeps an idle service from writing.
         while await self._due(1):
             names, wait = list(self._known), runtime.leases.duration_ms
-            ids = await runtime.queue_lane.transact(operations.offer, names, wait)
+            ids = await runtime.pools.own.transact(operations.offer, names, wait)
             if not ids:
                 return
             await asyncio.wrap_future(in_thread(send, ids=ids))
 
     async def _due(self, most: int) -> dict[str, int]:
-        transact = self._runtime.queue_lane.transact
+        transact = self._runtime.pools.own.transact
         return await transact(operations.next_due, list(self._known), most, self._most_attempts())
 
     def _most_attempts(self) -> int:
@@ -94,15 +94,15 @@ class Runner:
 
     async def _rescue(self) -> None:
         runtime = self._runtime
-        for lapsed in await runtime.queue_lane.transact(operations.lapsed):
+        for lapsed in await runtime.pools.own.transact(operations.lapsed):
             if not (
-                runtime.leases.holds(lapsed.worker)
+                lapsed.worker in runtime.leases.held
                 or await runtime.leases.is_alive(lapsed.worker, 0)
             ):
                 await self._take_from_dead(lapsed)
 
     async def _take_from_dead(self, lapsed: Lapsed) -> None:
-        runtime, transact = self._runtime, self._runtime.queue_lane.transact
+        runtime, transact = self._runtime, self._runtime.pools.own.transact
         id, name, worker, attempts = lapsed
         # First, as a frozen worker may hold the operation's own row.
         await transact(operations.evict, worker)

@@ -36,11 +36,7 @@ class Lapsed(NamedTuple):
 
 
 def _for_both(statement: str) -> Sql:
-    """On PostgreSQL, `{skip}` passes over rows that others hold, and `instr` is `strpos`."""
-    return Sql(
-        statement.replace("{skip}", ""),
-        postgresql=statement.replace("{skip}", "FOR UPDATE SKIP LOCKED").replace("instr", "strpos"),
-    )
+    return Sql(statement, postgresql=statement.replace("instr", "strpos"))
 
 
 _KNOWN = "instr(:names, ' ' || name || ' ') > 0"
@@ -66,13 +62,14 @@ _NEXT = _for_both(
 _OFFER = _for_both(f"""
     UPDATE {{own}}operations SET due_at = {{now}} + :wait
         + CASE WHEN {{now}} - created_at < 600000 THEN {{now}} - created_at ELSE 600000 END
-    WHERE id IN (SELECT id {_DUE} ORDER BY due_at LIMIT 100 {{skip}}) RETURNING id
+    WHERE id IN (SELECT id {_DUE} ORDER BY due_at LIMIT 100 {{skip_locked}}) RETURNING id
 """)
 _CLAIM = _for_both(f"""
     UPDATE {{own}}operations SET status = 'RUNNING', attempts = attempts + 1, due_at = NULL,
         worker = :worker, lease_until = {{now}} + :lease
     WHERE id = (
-        SELECT id FROM {{own}}operations WHERE id = :id AND status = 'PENDING' AND {_KNOWN} {{skip}}
+        SELECT id FROM {{own}}operations WHERE id = :id AND status = 'PENDING' AND {_KNOWN}
+        {{skip_locked}}
     ) RETURNING name, input, attempts
 """)
 _FINISH = Sql(f"""
@@ -82,8 +79,9 @@ _FINISH = Sql(f"""
 # The worker stays on record, so that its locks are still broken if it has frozen.
 _CANCEL = _for_both(f"""
     UPDATE {{own}}operations SET status = 'CANCELLED', {_ENDED}
-    WHERE id = (SELECT id FROM {{own}}operations WHERE id = :id AND expires_at IS NULL {{skip}})
-    RETURNING name
+    WHERE id = (
+        SELECT id FROM {{own}}operations WHERE id = :id AND expires_at IS NULL {{skip_locked}}
+    ) RETURNING name
 """)
 _RELEASE = Sql("""
     UPDATE {own}operations SET worker = NULL, lease_until = NULL, attempts = attempts - :refund,
@@ -95,11 +93,15 @@ _ADVANCE = Sql(f"UPDATE {{own}}operations SET attempts = 1 WHERE {_FENCE} RETURN
 _LAPSED = Sql(
     "SELECT id, name, worker, attempts FROM {own}operations WHERE lease_until <= (SELECT {now})"
 )
-_EVICT = Sql("""
+# SQLite offers no way to.
+_EVICT = Sql(
+    "SELECT 1",
+    postgresql="""
     SELECT pg_terminate_backend(pid) FROM pg_locks
     WHERE locktype = 'advisory' AND objsubid = 1 AND granted
         AND CAST(classid AS bigint) << 32 | CAST(objid AS bigint) = :lock
-""")
+""",
+)
 
 _ADD_PART = Sql("INSERT INTO {own}operation_parts VALUES (:id, :number, :content)")
 _PARTS = Sql("""
@@ -179,9 +181,8 @@ def lock_of(worker: str) -> int:
 
 
 def evict(connection: ManagedConnection, worker: str) -> None:
-    """End the worker's transaction, and its row locks with it. SQLite offers no way to."""
-    if not connection.on_sqlite:
-        connection.run(_EVICT, lock=lock_of(worker))
+    """End the worker's transaction, and its row locks with it."""
+    connection.run(_EVICT, lock=lock_of(worker))
 
 
 def add_part(connection: ManagedConnection, id: str, number: int, content: bytes) -> None:

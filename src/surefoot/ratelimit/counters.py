@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy.exc import DBAPIError
 
+from surefoot.core.clock import Clock
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Sql
 from surefoot.ratelimit.meter import Changes, CounterStore
@@ -18,11 +19,11 @@ from surefoot.ratelimit.redis_counters import RedisCounters
 T = TypeVar("T")
 
 
-def make_counters(redis_url: str | None, side_lane: EngineRunner) -> CounterStore:
+def make_counters(redis_url: str | None, side: EngineRunner, clock: Clock) -> CounterStore:
     if redis_url:
         return RedisCounters(redis_url)
-    on_sqlite = side_lane.engine.name == "sqlite"
-    return SqliteCounters(side_lane) if on_sqlite else PostgresCounters(side_lane)
+    on_sqlite = side.engine.name == "sqlite"
+    return SqliteCounters(side, clock) if on_sqlite else PostgresCounters(side)
 
 
 class SqliteCounters:
@@ -51,8 +52,9 @@ class SqliteCounters:
         WHERE name IN (SELECT name FROM surefoot_counters WHERE expires_at <= ? LIMIT 1000)
     """
 
-    def __init__(self, side_lane: EngineRunner) -> None:
-        self._lane = side_lane
+    def __init__(self, side: EngineRunner, clock: Clock) -> None:
+        self._side = side
+        self._clock = clock
         self._thread = ThreadPoolExecutor(1, "surefoot-counters")
 
     async def connect(self) -> None:
@@ -71,7 +73,7 @@ class SqliteCounters:
 
     @cached_property
     def _file(self) -> sqlite3.Connection:
-        pooled = self._lane.engine.raw_connection()
+        pooled = self._side.engine.raw_connection()
         file: Any = pooled.driver_connection
         pooled.detach()
         file.isolation_level = None
@@ -83,7 +85,7 @@ class SqliteCounters:
         return dict(json.loads(self._file.execute("SELECT counts FROM batch").fetchall()[0][0]))
 
     def _now(self) -> int:
-        return int(self._lane.clock.now() * 1000)
+        return int(self._clock.now() * 1000)
 
     def _call(self, function: Callable[[], T]) -> "asyncio.Future[T]":
         return asyncio.get_running_loop().run_in_executor(self._thread, function)
@@ -106,8 +108,8 @@ class PostgresCounters:
         ) RETURNING 1
     """)
 
-    def __init__(self, side_lane: EngineRunner) -> None:
-        self._lane = side_lane
+    def __init__(self, side: EngineRunner) -> None:
+        self._side = side
 
     async def connect(self) -> None:
         await self.add({})
@@ -116,7 +118,7 @@ class PostgresCounters:
         batch, has_reconnected = json.dumps(changes), False
         while True:
             try:
-                rows = await self._lane.transact(lambda c: c.run(self._ADD, changes=batch))
+                rows = await self._side.transact(lambda c: c.run(self._ADD, changes=batch))
                 return {row[0]: row[1] for row in rows}
             except DBAPIError as error:
                 # Neither is an outage: a connection that was closed while it sat idle, or a race
@@ -127,7 +129,7 @@ class PostgresCounters:
                     raise
 
     async def reap(self) -> int:
-        return len(await self._lane.transact(lambda connection: connection.run(self._REAP)))
+        return len(await self._side.transact(lambda connection: connection.run(self._REAP)))
 
     async def close(self) -> None:
-        """The lane is not this store's to close."""
+        """The pool is not this store's to close."""

@@ -100,7 +100,17 @@ class Limiter:
         self._clock = clock
         self._telemetry = telemetry
         self._refuse_in_outage = refuse_in_outage
+        self.has_warned_of_proxy = False
         self.account = lru_cache(maxsize=_MEMORY_SIZE)(Account)
+
+    async def start(self) -> None:
+        await self.meter.start()
+
+    async def reap(self) -> int:
+        return await self.meter.store.reap()
+
+    async def close(self) -> None:
+        await self.meter.close()
 
     async def admit(
         self, account: Account, route: str, *, unless_spent: Account | None = None

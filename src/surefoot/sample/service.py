@@ -9,6 +9,7 @@ from surefoot import Surefoot
 
 from .auth import authenticate
 
-surefoot = Surefoot(authenticate=authenticate)
+# Handlers only flush. Surefoot commits their writes together with the key's answer.
+surefoot = Surefoot(authenticate=authenticate, commit_on_success=True)
 
 Session = Annotated[AsyncSession, Depends(surefoot.session)]

@@ -27,7 +27,7 @@ async def create_worklog(
     new: NewWorklog, caller: CurrentCaller, session: Session, request: Request, response: Response
 ) -> WorklogOut:
     session.add(worklog := Worklog(owner=owner_of(caller), **new.model_dump()))
-    await session.commit()
+    await session.flush()
     response.headers["Location"] = f"{request.scope.get('root_path', '')}/v1/worklogs/{worklog.id}"
     return WorklogOut.model_validate(worklog)
 
@@ -45,7 +45,7 @@ async def replace_worklog(
     if_match.check(worklog)
     for name, value in new:
         setattr(worklog, name, value)
-    await session.commit()
+    await session.flush()
     return WorklogOut.model_validate(worklog)
 
 
@@ -60,7 +60,7 @@ async def update_worklog(
     worklog = await find(session, caller, id)
     if_match.check(worklog)
     apply_patch(worklog, patch)
-    await session.commit()
+    await session.flush()
     return WorklogOut.model_validate(worklog)
 
 
@@ -71,4 +71,4 @@ async def delete_worklog(
     worklog = await find(session, caller, id)
     if_match.check(worklog)
     await session.delete(worklog)
-    await session.commit()
+    await session.flush()

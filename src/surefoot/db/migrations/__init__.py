@@ -1,27 +1,31 @@
-"""The library's schema: one SQL file per version and database. A blank line ends a statement."""
+"""The library's schema: SQL files for each version and database. A blank line ends a statement."""
 
+from fnmatch import fnmatch
 from importlib.resources import files
 
 from surefoot.core.errors import ConfigurationError
+from surefoot.db.backend import Backend
 from surefoot.db.connection import ManagedConnection
-from surefoot.db.sql import FILLINGS, Sql
+from surefoot.db.runner import EngineRunner
+from surefoot.db.sql import Sql
 
-LATEST = 1
+LATEST = 2
 
 _HAS_VERSION = Sql(
     "SELECT 1 FROM sqlite_master WHERE name = 'surefoot_version'",
     postgresql="SELECT 1 FROM pg_tables WHERE schemaname = 'surefoot' AND tablename = 'version'",
 )
 _VERSION = Sql("SELECT max(number) FROM {own}version")
-_LOCK = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'surefoot')})"
 
 
-def statements(backend: str, after: int = 0) -> list[str]:
+def statements(backend: Backend, after: int = 0) -> list[str]:
     """What takes a database from version `after` to the latest."""
-    steps = []
+    own, steps = backend.connection_class.FILLINGS["own"], []
     for number in range(after + 1, LATEST + 1):
-        steps += _read(f"{number:04}.{backend}.sql")
-        steps.append(f"INSERT INTO {FILLINGS[backend]['own']}version VALUES ({number});")
+        for file in sorted(files(__name__).iterdir(), key=lambda file: file.name):
+            if fnmatch(file.name, f"{number:04}*.{backend.name}.sql"):
+                steps += file.read_text("utf-8").strip().split("\n\n")
+        steps.append(f"INSERT INTO {own}version VALUES ({number});")
     return steps
 
 
@@ -35,12 +39,9 @@ def stored_version(connection: ManagedConnection) -> int:
     return version
 
 
-def migrate(connection: ManagedConnection, allowed: bool) -> None:
+def migrate(runner: EngineRunner, backend: Backend, allowed: bool) -> None:
     """Safe where several workers start at once: one migrates, and the others find it done."""
-    if not connection.on_sqlite:
-        # At a stricter level the second look, below, would not see the other worker's commit.
-        connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-    version = stored_version(connection)
+    version = runner.transact_here(stored_version)
     if version == LATEST:
         return
     if not allowed:
@@ -48,20 +49,14 @@ def migrate(connection: ManagedConnection, allowed: bool) -> None:
             f"The database is at storage version {version}, not {LATEST}, and "
             "APP_AUTO_MIGRATE is off. Run `surefoot migrate`."
         )
-    connection.begin_writing()
-    if not connection.on_sqlite:
-        connection.exec_driver_sql(_LOCK)
-    for statement in statements(connection.dialect.name, stored_version(connection)):
+    runner.transact_here(_upgrade, backend)
+
+
+def _upgrade(connection: ManagedConnection, backend: Backend) -> None:
+    backend.begin_migrating(connection)
+    for statement in statements(backend, stored_version(connection)):
+        # Not as one of the library's statements, which have a time limit.
         connection.exec_driver_sql(statement)
-
-
-def prepare_side_file(connection: ManagedConnection) -> None:
-    for statement in _read("side.sqlite.sql"):
-        connection.exec_driver_sql(statement)
-
-
-def _read(name: str) -> list[str]:
-    return files(__name__).joinpath(name).read_text("utf-8").strip().split("\n\n")
 
 
 def include_name(name: str | None, type_: str, parent_names: object) -> bool:

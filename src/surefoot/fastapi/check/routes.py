@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from surefoot.core.limits import Limits
 from surefoot.core.quantities import format_duration
 from surefoot.fastapi.app import InstalledApp
-from surefoot.fastapi.openapi import facts
 from surefoot.fastapi.openapi.references import Json
-from surefoot.fastapi.routes import KEYED_METHODS, SAFE_METHODS, ApiPlan, Plan
+from surefoot.http.route import KEYED_METHODS, SAFE_METHODS, RouteInfo
 
 
 @dataclass(frozen=True)
@@ -16,7 +15,7 @@ class Route:
     """One method of one path. A mounted app that is not FastAPI has the method `*`."""
 
     site: InstalledApp
-    plan: Plan
+    plan: RouteInfo
     method: str
     document: Json
 
@@ -26,7 +25,7 @@ class Route:
     @property
     def operation(self) -> Json:
         """Empty for a route that is left out of the document."""
-        item = self.document.get("paths", {}).get(getattr(self.plan.route, "path_format", ""), {})
+        item = self.document.get("paths", {}).get(getattr(self.plan.source, "path_format", ""), {})
         return item.get(self.method.lower(), {})  # type: ignore[no-any-return]
 
     @property
@@ -35,17 +34,17 @@ class Route:
 
     @property
     def is_authenticated(self) -> bool:
-        return isinstance(self.plan, ApiPlan) and facts.is_authenticated(self.plan)
+        return self.plan.is_authenticated
 
     @property
     def ttl(self) -> float:
-        return self.plan.policy.ttl or self.site.setup.service.settings.idempotency_ttl
+        return self.plan.policy.ttl or self.site.options.service.settings.idempotency_ttl
 
 
 def find_routes(site: InstalledApp) -> Iterator[Route]:
     document = site.app.openapi()
-    for plan in site.plans:
-        is_docs_page = plan.methods and not plan.wraps_responses
+    for plan in site.table.routes:
+        is_docs_page = plan.is_docs_page
         for method in () if is_docs_page else sorted(plan.methods or ["*"]):
             yield Route(site, plan, method, document)
     for mounted in site.mounted:
@@ -63,13 +62,13 @@ def tabulate(routes: list[Route]) -> str:
 
 def _guarantee(route: Route) -> str:
     plan = route.plan
-    if route.method not in KEYED_METHODS:
+    if route.method not in KEYED_METHODS and not route.is_keyed:
         is_idempotent = route.method in SAFE_METHODS | {"PUT", "DELETE"}
         return "idempotent" if is_idempotent else "unprotected"
-    if not (route.is_keyed and route.is_authenticated and isinstance(plan, ApiPlan)):
+    if not (route.is_keyed and route.is_authenticated and plan.has_gates):
         return "unprotected"
-    if facts.is_exactly_once(plan):
-        return "exactly once"
+    if not plan.is_leased:
+        return "exactly once" if plan.commits_on_success else "once, answer follows"
     return "may rerun" if plan.policy.rerun_safe else "never twice"
 
 
@@ -82,7 +81,7 @@ def _key(route: Route) -> str:
 
 
 def _limits(route: Route) -> str:
-    settings, policy = route.site.setup.service.settings, route.plan.policy
+    settings, policy = route.site.options.service.settings, route.plan.policy
     if policy.rate_limited is False or not settings.rate_limit_enabled:
         return "none"
     limits: Limits = settings.rate_limit + policy.limits

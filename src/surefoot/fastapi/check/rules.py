@@ -10,7 +10,6 @@ from surefoot.fastapi.check.routes import Route
 from surefoot.fastapi.openapi import facts
 from surefoot.fastapi.openapi.references import Json, alternatives, resolve
 from surefoot.fastapi.openapi.schemas import is_array
-from surefoot.fastapi.routes import ApiPlan
 from surefoot.http import media
 
 SNAPSHOT = "snapshot"
@@ -34,7 +33,7 @@ class Fault(NamedTuple):
 
 def find_faults(routes: list[Route]) -> Iterator[Fault]:
     for route in routes:
-        is_public = route.site.setup.envelope and route.operation
+        is_public = route.site.options.envelope and route.operation
         rules = SAFETY_RULES | (STYLE_RULES if is_public else {})
         waived = route.plan.policy.waive
         for name, rule in rules.items():
@@ -105,7 +104,7 @@ def _paging(route: Route) -> Iterator[str]:
 
 
 def _anonymous_key(route: Route) -> Iterator[str]:
-    if route.is_keyed and not route.is_authenticated and isinstance(route.plan, ApiPlan):
+    if route.is_keyed and not route.is_authenticated and route.plan.has_gates:
         yield (
             "It is anonymous, so any Idempotency-Key gets 400. Depend on an `authenticate` "
             'dependency, or declare policy(key="ignored").'
@@ -113,7 +112,7 @@ def _anonymous_key(route: Route) -> Iterator[str]:
 
 
 def _security_scheme(route: Route) -> Iterator[str]:
-    for scheme in route.plan.unregistered_schemes() if isinstance(route.plan, ApiPlan) else ():
+    for scheme in route.plan.source.surefoot.unregistered_schemes() if route.plan.has_gates else ():
         yield (
             f"{scheme} is not registered, so its callers count as anonymous. "
             "Pass the dependency that uses it in Surefoot(authenticate=...)."
@@ -122,7 +121,7 @@ def _security_scheme(route: Route) -> Iterator[str]:
 
 def _ttl(route: Route) -> Iterator[str]:
     # A TTL above an overlap that is set has stopped the app from loading.
-    is_unset = route.site.setup.service.settings.jwt_rotation_overlap is None
+    is_unset = route.site.options.service.settings.jwt_rotation_overlap is None
     if is_unset and route.is_keyed and route.ttl > _ASSUMED_OVERLAP:
         yield (
             f"Its keys live {format_duration(route.ttl)}, above the rotation overlap "
@@ -149,7 +148,7 @@ def _lists(route: Route) -> bool:
     """Whether it reads a list: an array, or an object that holds nothing else."""
     if route.method != "GET":
         return False
-    if isinstance(route.plan, ApiPlan) and facts.paging_parameters(route.plan):
+    if route.plan.has_gates and facts.paging_parameters(route.plan):
         return True
     document = route.document
     response = resolve(document, route.operation.get("responses", {}).get("200", {}))

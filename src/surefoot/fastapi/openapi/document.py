@@ -1,9 +1,9 @@
 """Amending FastAPI's document, one operation at a time."""
 
 import re
-from typing import TYPE_CHECKING
 
 from surefoot.core.quantities import format_duration
+from surefoot.fastapi.app import InstalledApp
 from surefoot.fastapi.openapi import facts
 from surefoot.fastapi.openapi.failures import ERROR_CODES, add_failures
 from surefoot.fastapi.openapi.headers import header_parameter
@@ -18,11 +18,8 @@ from surefoot.fastapi.openapi.references import (
 from surefoot.fastapi.openapi.schemas import rename_generics
 from surefoot.fastapi.openapi.successes import amend_successes
 from surefoot.fastapi.patching import Patch
-from surefoot.fastapi.routes import ApiPlan
 from surefoot.http import media
-
-if TYPE_CHECKING:
-    from surefoot.fastapi.app import InstalledApp
+from surefoot.http.route import RouteInfo
 
 KEY_TTL = "x-ttl-seconds"
 
@@ -35,7 +32,7 @@ _FIELDS_NOTE = "An absent field is left alone, `null` clears it, and a value rep
 
 def amend(document: Json, site: "InstalledApp") -> Json:
     """In place and at most once, as apps keep the document, change it and hand it back."""
-    plans, envelope = _documented_plans(site), site.setup.envelope
+    plans, envelope = _documented_plans(site), site.options.envelope
     pending = [
         (operation, plans[method, path], method)
         for method, path, operation in operations(document)
@@ -43,7 +40,7 @@ def amend(document: Json, site: "InstalledApp") -> Json:
     ]
     if not pending:
         return document
-    service = site.setup.service
+    service = site.options.service
     errors, default_ttl = service.errors, service.settings.idempotency_ttl
     if envelope:
         rename_generics(document)
@@ -66,18 +63,18 @@ def amend(document: Json, site: "InstalledApp") -> Json:
     return document
 
 
-def _documented_plans(site: "InstalledApp") -> dict[tuple[str, str], ApiPlan]:
+def _documented_plans(site: "InstalledApp") -> dict[tuple[str, str], RouteInfo]:
     """By method and path, as in the site's own document."""
-    plans = [plan for plan in site.plans if isinstance(plan, ApiPlan)]
-    plans.sort(key=lambda plan: plan.route.include_in_schema)
-    return {(method, plan.route.path_format): plan for plan in plans for method in plan.methods}
+    plans = [plan for plan in site.table.routes if plan.has_gates]
+    plans.sort(key=lambda plan: plan.source.include_in_schema)
+    return {(method, plan.source.path_format): plan for plan in plans for method in plan.methods}
 
 
-def _add_key(document: Json, operation: Json, plan: ApiPlan, ttl: float) -> None:
+def _add_key(document: Json, operation: Json, plan: RouteInfo, ttl: float) -> None:
     key = header_parameter("Idempotency-Key", required=plan.policy.key == "required")
     key["description"] += f" A key expires after {format_duration(ttl)}."
     key[KEY_TTL] = int(ttl) if ttl == int(ttl) else ttl
-    if not facts.is_authenticated(plan):
+    if not plan.is_authenticated:
         key["description"] += " **This route is anonymous, so it refuses any key with 400.**"
     if (own := _find_header(document, operation, "Idempotency-Key")) is not None:
         operation["parameters"].remove(own)
@@ -85,7 +82,7 @@ def _add_key(document: Json, operation: Json, plan: ApiPlan, ttl: float) -> None
     operation.setdefault("parameters", []).append(key)
 
 
-def _add_conventions(document: Json, operation: Json, plan: ApiPlan, method: str) -> None:
+def _add_conventions(document: Json, operation: Json, plan: RouteInfo, method: str) -> None:
     read = {
         "If-Match": plan.evaluates_if_match,
         "If-None-Match": "304" in operation["responses"],
@@ -99,14 +96,14 @@ def _add_conventions(document: Json, operation: Json, plan: ApiPlan, method: str
             operation.setdefault("parameters", []).append(parameter)
 
     if method == "PATCH" and set(plan.takes) == {media.JSON}:
-        is_derived = facts.is_kind(plan.route.body_field.field_info.annotation, Patch)
+        is_derived = facts.is_kind(plan.source.body_field.field_info.annotation, Patch)
         notes = [operation.get("description"), _PATCH_NOTE, _FIELDS_NOTE if is_derived else None]
         operation["description"] = "\n\n".join(filter(None, notes))
 
 
-def _add_other_ways_in(document: Json, operation: Json, plan: ApiPlan) -> None:
+def _add_other_ways_in(document: Json, operation: Json, plan: RouteInfo) -> None:
     """The routes of operations have a hidden twin for each further way to authenticate."""
-    for twin in getattr(plan.route, "others", ()):
+    for twin in getattr(plan.source, "others", ()):
         for scheme in facts.security_schemes(twin.dependant):
             definition = scheme.model.model_dump(mode="json", by_alias=True, exclude_none=True)
             document["components"].setdefault("securitySchemes", {})[scheme.scheme_name] = (
@@ -125,7 +122,7 @@ def _find_header(document: Json, operation: Json, name: str) -> Json | None:
     return None
 
 
-def _give_own_id(operation: Json, plan: ApiPlan, method: str) -> None:
+def _give_own_id(operation: Json, plan: RouteInfo, method: str) -> None:
     """FastAPI gives all the methods of a route one id, ending in whichever a set yields first."""
     if "operationId" in operation:
         stem = re.sub(f"_({'|'.join(plan.methods).lower()})$", "", operation["operationId"])

@@ -6,8 +6,8 @@ from surefoot.core.errors import ApiError, ErrorCode, Registry, general_code, st
 from surefoot.fastapi.openapi import facts, schemas
 from surefoot.fastapi.openapi.headers import RATE_LIMIT_HEADERS, add_headers
 from surefoot.fastapi.openapi.references import Json, resolve, share
-from surefoot.fastapi.routes import SAFE_METHODS, ApiPlan
 from surefoot.http import media
+from surefoot.http.route import SAFE_METHODS, RouteInfo
 
 ERROR_CODES = "x-error-codes"
 
@@ -15,7 +15,7 @@ _HEADERS = {"401": ["WWW-Authenticate"], "415": ["Accept-Patch"]}
 
 
 def add_failures(
-    document: Json, operation: Json, plan: ApiPlan, method: str, errors: Registry, envelope: bool
+    document: Json, operation: Json, plan: RouteInfo, method: str, errors: Registry, envelope: bool
 ) -> None:
     responses = operation["responses"]
     raised = [*_of_protection(plan, method), *plan.policy.errors]
@@ -49,7 +49,7 @@ def add_failures(
             responses[status] = reference | ({"description": codes} if codes else {})
 
 
-def _of_protection(plan: ApiPlan, method: str) -> Iterator[str]:
+def _of_protection(plan: RouteInfo, method: str) -> Iterator[str]:
     """Refusals with or without the envelope. Limits count as on, whatever the settings say."""
     if plan.policy.rate_limited is not False:
         yield "RATE_LIMIT_EXCEEDED"
@@ -61,19 +61,18 @@ def _of_protection(plan: ApiPlan, method: str) -> Iterator[str]:
     yield from ("IDEMPOTENCY_KEY_INVALID", "IDEMPOTENCY_SCOPE_MISSING")
     if plan.policy.key == "required":
         yield "IDEMPOTENCY_KEY_REQUIRED"
-    if facts.is_authenticated(plan):
+    if plan.is_authenticated:
         yield from ("IDEMPOTENT_IN_FLIGHT", "IDEMPOTENT_RESULT_UNAVAILABLE")
         yield from ("IDEMPOTENT_REQUEST_MISMATCH", "PAYLOAD_TOO_LARGE", "INTERNAL_ERROR")
-        if facts.is_exactly_once(plan):
-            # The real COMMIT is the library's, and a deferred constraint may refuse it.
+        if plan.commits_on_success:
+            # The COMMIT is the library's, and a deferred constraint may refuse it.
             yield "CONFLICT"
-        elif not plan.policy.rerun_safe:
-            yield "IDEMPOTENT_OUTCOME_UNKNOWN"
+        yield "IDEMPOTENT_OUTCOME_UNKNOWN"
 
 
-def _of_http(operation: Json, plan: ApiPlan, method: str) -> Iterator[str]:
+def _of_http(operation: Json, plan: RouteInfo, method: str) -> Iterator[str]:
     writes, has_body = method not in SAFE_METHODS, "requestBody" in operation
-    is_guarded = bool(facts.is_authenticated(plan) or operation.get("security"))
+    is_guarded = bool(plan.is_authenticated or operation.get("security"))
     possible = {
         "VALIDATION_FAILED": has_body or operation.get("parameters"),
         "MALFORMED_REQUEST": has_body,

@@ -2,21 +2,20 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from surefoot.core.errors import ConfigurationError
+from surefoot.fastapi.app import InstalledApp
 from surefoot.fastapi.openapi.references import Json, redirect
 from surefoot.fastapi.openapi.schemas import pascal_case
-
-if TYPE_CHECKING:
-    from surefoot.fastapi.app import InstalledApp
 
 
 def take_snapshot(site: "InstalledApp") -> Json:
     """A mounted app serves a document of its own, but its routes can break clients just as well."""
     document: Json = json.loads(json.dumps(site.app.openapi()))
     for mounted in site.mounted:
-        _absorb(document, take_snapshot(mounted), mounted.prefix.removeprefix(site.prefix))
+        _absorb(
+            document, take_snapshot(mounted), mounted.table.prefix.removeprefix(site.table.prefix)
+        )
     return document
 
 

@@ -9,22 +9,22 @@ from surefoot.fastapi import compat
 from surefoot.fastapi.openapi import facts, schemas
 from surefoot.fastapi.openapi.headers import RATE_LIMIT_HEADERS, add_headers
 from surefoot.fastapi.openapi.references import Json, resolve
-from surefoot.fastapi.routes import ApiPlan
 from surefoot.http import media
 from surefoot.http.answers import WithMeta
+from surefoot.http.route import RouteInfo
 from surefoot.operations.states import Accepted
 
 _HEADERS = {"201": ["Location"], "202": ["Location", "Retry-After"]}
 
 
 def amend_successes(
-    document: Json, operation: Json, plan: ApiPlan, method: str, envelope: bool
+    document: Json, operation: Json, plan: RouteInfo, method: str, envelope: bool
 ) -> None:
     responses = operation["responses"]
     if Accepted in facts.models(plan):
-        _move_accepted(document, responses, str(plan.route.status_code or 200))
+        _move_accepted(document, responses, str(plan.source.status_code or 200))
     names = ["X-Request-Id", *(RATE_LIMIT_HEADERS if plan.policy.rate_limited is not False else ())]
-    if plan.is_keyed(method) and facts.is_authenticated(plan):
+    if plan.is_keyed(method) and plan.is_authenticated:
         names.append("Idempotent-Replayed")
     if "page" in facts.paging_parameters(plan):
         names += ["Deprecation", "Link"]
@@ -33,7 +33,12 @@ def amend_successes(
         if not envelope:
             add_headers(document, response, [*names, *(_HEADERS["202"] if status == "202" else ())])
             continue
-        is_tagged = status[0] == "2" and _envelop(document, response, plan) and status != "202"
+        is_tagged = (
+            status[0] == "2"
+            and plan.has_envelope
+            and _envelop(document, response, plan)
+            and status != "202"
+        )
         caching = ["Cache-Control", *(["ETag"] if is_tagged else [])]
         add_headers(document, response, [*names, *caching, *_HEADERS.get(status, ())])
         if is_tagged and status == "200" and method in ("GET", "HEAD"):
@@ -57,14 +62,14 @@ def _move_accepted(document: Json, responses: Json, declared: str) -> None:
                 del responses[declared]
 
 
-def _envelop(document: Json, response: Json, plan: ApiPlan) -> bool:
+def _envelop(document: Json, response: Json, plan: RouteInfo) -> bool:
     """Whether it has a JSON body, which is then put in the envelope."""
-    content, route = response.get("content", {}), plan.route
+    content, route = response.get("content", {}), plan.source
     if (body := content.get(media.JSON)) is None:
         return False
     built = get_typed_return_annotation(route.endpoint)
     if not facts.is_kind(built, Response):
-        built = compat.response_class(route)
+        built = compat.option(route, "response_class")
     if built.media_type != media.JSON and not any(body.values()):
         # FastAPI assumes JSON even where the handler says that it builds another response.
         del content[media.JSON]

@@ -1,4 +1,4 @@
-"""For an app's own tests: prove that a route survives a retry and a race, and move the clock.
+"""Proof that a route survives a retry and a race.
 
 `send(key)` makes the request with that `Idempotency-Key`, through any blocking HTTP client, and
 returns the response. `count()` says how many times the work has been done: rows, charges, mails.
@@ -8,14 +8,8 @@ import inspect
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
 from threading import Barrier
 from typing import Any, TypeVar
-
-from surefoot.core.quantities import Duration, parse_duration
-from surefoot.facade import Surefoot
-
-__all__ = ["assert_survives_race", "assert_survives_retry", "move_clock"]
 
 Response = TypeVar("Response")
 
@@ -55,17 +49,6 @@ def assert_survives_race(
     for replay in [*replays, send(key)]:
         _check_replay(first, replay)
     return first
-
-
-def move_clock(surefoot: Surefoot, by: Duration) -> AbstractContextManager[object]:
-    """Move time on for this service's keys, rate limits, cursors and operations.
-
-    In a `with` block it moves back at the end. The app's own clock stays as it is.
-    """
-    clock, undo = surefoot._service.clock, ExitStack()
-    undo.callback(setattr, clock, "skew_ms", clock.skew_ms)
-    clock.skew_ms += round(parse_duration(by) * 1000)
-    return undo
 
 
 def _check(holds: bool, complaint: str) -> None:

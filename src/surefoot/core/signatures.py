@@ -1,0 +1,47 @@
+"""What a function of the app's asks for, and the type in which its result is stored."""
+
+import inspect
+from collections.abc import Callable
+from functools import lru_cache, partial
+from types import SimpleNamespace
+from typing import Any, get_type_hints
+from weakref import WeakKeyDictionary
+
+from pydantic import TypeAdapter
+
+
+@lru_cache(maxsize=256)
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation)
+
+
+_Shape = tuple[frozenset[str], TypeAdapter[Any]]
+# Weak, as a function made for one call may hold that call's message.
+_shapes: WeakKeyDictionary[Callable[..., Any], _Shape] = WeakKeyDictionary()
+
+
+def shape_of(function: Callable[..., Any]) -> _Shape:
+    """The names of its parameters, and the type of its result."""
+    is_plain = inspect.isfunction(function)
+    if is_plain and (known := _shapes.get(function)):
+        return known
+    signature = inspect.signature(function)
+    returns = signature.return_annotation
+    if isinstance(returns, str):
+        returns = _evaluate(returns, function)
+    shape = (
+        frozenset(signature.parameters),
+        _adapter(Any if returns is signature.empty else returns),
+    )
+    if is_plain:
+        _shapes[function] = shape
+    return shape
+
+
+def _evaluate(annotation: str, function: Any) -> Any:
+    """This one alone: the others may name types that are imported only for type checking."""
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
+    names = getattr(function, "__globals__", None) or vars(inspect.getmodule(function))
+    holder = SimpleNamespace(__annotations__={"return": annotation})
+    return get_type_hints(holder, names, include_extras=True)["return"]

@@ -1,0 +1,91 @@
+"""The connection pools that one event loop uses. Each is opened when it is first needed."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+from anyio import to_thread
+
+from surefoot.core.errors import Outage
+from surefoot.core.semaphore import FairSemaphore
+from surefoot.db.database import Database
+from surefoot.db.factory import SessionFactory
+from surefoot.db.joined import JoinedScope
+from surefoot.db.runner import EngineRunner
+from surefoot.db.scope import SessionScope
+from surefoot.db.sql import Sql
+
+_READY = Sql(
+    "SELECT 1 FROM {own}secret",
+    postgresql="SELECT 1 FROM {own}secret WHERE current_setting('transaction_read_only') = 'off'",
+)
+_READY_TIMEOUT = 2.0
+
+
+class Pools:
+    def __init__(
+        self, database: Database, factories: Mapping[bool, SessionFactory], *, blocking: bool
+    ) -> None:
+        """`blocking` marks the private loop that serves callers who have none."""
+        self._database = database
+        self._factories = factories
+        # An async driver's connections belong to one event loop.
+        self._async_runners: dict[str, EngineRunner] = {}
+        # The library's own work connects as the app's engine does, where there is one.
+        self._is_async = not blocking and (
+            database.given_engine(is_async=True) is not None
+            or (database.backend.prefers_async and database.given_engine(is_async=False) is None)
+        )
+        # For the library's transactions of several statements.
+        self.main = self.for_requests(self._is_async)
+        # For its single statements, which must not queue behind handlers.
+        self.own = self._get("own", self._is_async, database.make_own)
+        # For what must change while a handler writes: counters, leases and progress.
+        if "side" not in database.shared_runners and (side := database.make_side()):
+            database.shared_runners.setdefault("side", side)
+        self.side = database.shared_runners.get("side", self.own)
+
+    def for_requests(self, is_async: bool) -> EngineRunner:
+        return self._get("requests", is_async, self._database.make_for_requests)
+
+    def for_operations(self, is_async: bool) -> EngineRunner:
+        """Operations hold connections for long, so they take none from the pool of requests."""
+        return self._get("operations", is_async, self._database.make_for_operations)
+
+    @cached_property
+    def threads(self) -> FairSemaphore:
+        """Fewer places than the event loop has threads for blocking handlers."""
+        threads = min(to_thread.current_default_thread_limiter().total_tokens, 10_000)
+        return FairSemaphore(max(1, int(threads * 0.8)))
+
+    def open_scope(self, is_async: bool) -> SessionScope:
+        return SessionScope(self.for_requests(is_async), self._factories[is_async])
+
+    def open_joined_scope(self, is_async: bool, lock: int) -> JoinedScope:
+        return JoinedScope(self.for_operations(is_async), self._factories[is_async], lock)
+
+    async def check_ready(self) -> None:
+        """It asks through the library's own pool, so a busy service is still a ready one."""
+        # Not cancelled on time-out: a driver may need the hung server's help for that.
+        probe = asyncio.ensure_future(self.own.transact(lambda connection: connection.run(_READY)))
+        probe.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+        await asyncio.wait([probe], timeout=_READY_TIMEOUT)
+        if not probe.done() or probe.exception() or not probe.result():
+            raise Outage("the database is away, or read-only")
+
+    async def keep_watching(self) -> None:
+        database = self._database
+        await database.backend.keep_watching(self.runners, self.own, database.idle_limit)
+
+    async def close(self) -> None:
+        for runner in self.runners():
+            # An engine that is the app's own is the app's to dispose of.
+            if runner.engine is not self._database.given_engine(runner.is_async):
+                await runner.dispose()
+
+    def runners(self) -> list[EngineRunner]:
+        return [*self._async_runners.values(), *self._database.shared_runners.values()]
+
+    def _get(self, name: str, is_async: bool, make: Callable[[bool], EngineRunner]) -> EngineRunner:
+        runners = self._async_runners if is_async else self._database.shared_runners
+        return runners.get(name) or runners.setdefault(name, make(is_async))

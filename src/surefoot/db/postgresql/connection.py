@@ -1,0 +1,85 @@
+"""A connection to PostgreSQL: advisory locks, and a bound on how long locks are held."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from sqlalchemy.exc import DBAPIError
+
+from surefoot.db.connection import CHANGES_ROWS, PREAMBLE, ManagedConnection
+from surefoot.db.faults import is_aborted
+from surefoot.db.sql import Rows, Sql
+
+_LOCKS_ROWS = re.compile(r"\bFOR (?:NO KEY |KEY )?(?:UPDATE|SHARE)\b|^\s*LOCK\b", re.IGNORECASE)
+# It must come before any query, so the library's own waits for the next statement.
+_SETS = re.compile(PREAMBLE + r"set\b")
+
+_TRY_LOCK = Sql("SELECT pg_try_advisory_xact_lock(:lock)")
+# Naming the table of keys locks it, lightly, which tells the watchdog whose transaction this is.
+_BOUND = Sql("""
+    SELECT pg_try_advisory_xact_lock(CAST(:lock AS bigint)),
+        CASE WHEN CAST(:limit AS text) <> '0'
+            THEN set_config('idle_in_transaction_session_timeout', :limit, true) END,
+        EXISTS (SELECT FROM {own}idempotency_keys WHERE false)
+""")
+# A row lock also gives the transaction an id, but only a write takes one of these table locks.
+_HAS_WRITTEN = Sql("""
+    SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN false ELSE EXISTS (
+        SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND locktype IN ('relation', 'object')
+            AND mode NOT IN ('AccessShareLock', 'RowShareLock')
+    ) END
+""")
+
+
+class PostgresConnection(ManagedConnection):
+    FILLINGS: ClassVar[Mapping[str, str]] = {
+        "own": "surefoot.",
+        "now": "(CAST(date_part('epoch', clock_timestamp()) * 1000 AS bigint)"
+        " + CAST(:skew AS bigint))",
+        "skip_locked": "FOR UPDATE SKIP LOCKED",
+    }
+
+    # Whether this transaction has its lock and its idle limit.
+    _is_bounded = False
+
+    def run_locking(self, sql: Sql, **parameters: Any) -> Rows:
+        self._is_bounded = True
+        state = self.state
+        return self.run(sql, lock=state.lock, idle_limit=str(state.idle_limit), **parameters)
+
+    def try_lock(self) -> bool:
+        self._is_bounded = True
+        return bool(self.run(_TRY_LOCK, lock=self.state.lock)[0][0])
+
+    def has_written(self) -> bool:
+        try:
+            return self.has_changes or bool(self.run(_HAS_WRITTEN)[0][0])
+        except DBAPIError as error:
+            if is_aborted(error):
+                return False
+            raise
+
+    def isolate(self, level: str) -> None:
+        self.execution_options(isolation_level=level)
+
+    def is_open_on_driver(self) -> bool:
+        return self._is_bounded
+
+    def ended(self) -> None:
+        self._is_bounded = False
+        super().ended()
+
+    def before_statement(self, statement: str, context: Any) -> str:
+        state = self.state
+        if not self._is_bounded and self._needs_bound(statement):
+            self._is_bounded = True
+            self.run(_BOUND, lock=state.lock, limit=str(state.idle_limit))
+        return super().before_statement(statement, context)
+
+    def _needs_bound(self, statement: str) -> bool:
+        if self.state.lock is not None:
+            return not _SETS.match(statement)
+        return bool(
+            self.state.idle_limit
+            and (CHANGES_ROWS.match(statement) or _LOCKS_ROWS.search(statement))
+        )

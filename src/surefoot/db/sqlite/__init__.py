@@ -1,0 +1,1 @@
+"""SQLite, in a file that several worker processes may share."""

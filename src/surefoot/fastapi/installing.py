@@ -1,0 +1,183 @@
+"""Putting Surefoot's two layers around an app: one outside all its middleware, and one inside."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI
+from opentelemetry import trace
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from surefoot.core.errors import ApiError, Registry
+from surefoot.core.logs import install_logging, log_refusal, log_unhandled
+from surefoot.core.telemetry import server_span
+from surefoot.db.faults import explain
+from surefoot.fastapi.app import InstalledApp, Options
+from surefoot.fastapi.failures import as_refusal, replace_default_handlers
+from surefoot.fastapi.gates import Replay
+from surefoot.fastapi.lifespan import serve_lifespan
+from surefoot.fastapi.openapi import amending
+from surefoot.fastapi.selfcheck import check_fastapi
+from surefoot.fastapi.sessions import WEBSOCKET_SCOPES
+from surefoot.http.answers import Answer, render_failure
+from surefoot.http.buffer import Stop
+from surefoot.http.exchange import EXCHANGE_KEY, Exchange
+from surefoot.http.failures import answer_failure
+from surefoot.http.headers import HeadersMiddleware
+from surefoot.http.request import REQUEST_KEY, RequestInfo
+
+# Middleware that is known to commit nothing.
+_HARMLESS = ("starlette.middleware.", "fastapi.middleware.", "uvicorn.middleware.")
+
+
+def install(options: Options, app: FastAPI, parent: InstalledApp | None = None) -> InstalledApp:
+    installed = InstalledApp(options, app, parent, partial(install, options))
+    install_logging()
+    build, kind = app.build_middleware_stack, type(app)
+    app.build_middleware_stack = partial(_build_stack, installed, build)  # type: ignore[method-assign]
+    app.middleware_stack = None
+    app.exception_handlers[Replay] = _stop
+    openapi = amending(installed, app.openapi)
+
+    def replace_openapi(_app: FastAPI, generate: Callable[[], Any]) -> None:
+        nonlocal openapi
+        openapi = amending(installed, generate)
+
+    def serve(scope: Scope, receive: Receive, send: Send) -> Any:
+        return kind.__call__(app, scope, receive, send)
+
+    with_headers = HeadersMiddleware(serve, options.envelope)
+
+    async def call(_app: FastAPI, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and REQUEST_KEY not in scope:
+            await with_headers(scope, receive, send)
+        elif scope["type"] == "lifespan":
+            await serve_lifespan(installed, serve, scope, receive, send)
+        else:
+            await serve(scope, receive, send)
+
+    # A subclass, for two reasons. Other libraries expect the middleware stack to begin with
+    # Starlette's own layer. And an app customises its document by assigning `app.openapi`.
+    members = {"__call__": call, "openapi": property(lambda _: openapi, replace_openapi)}
+    app.__class__ = type(kind.__name__, (kind,), members)
+    return installed
+
+
+class ExchangeMiddleware:
+    """The innermost middleware, which gives each request its exchange."""
+
+    def __init__(self, app: ASGIApp, installed: InstalledApp) -> None:
+        self.app = app
+        self._installed = installed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            return await self._serve_websocket(scope, receive, send)
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        installed = self._installed
+        request: RequestInfo = scope[REQUEST_KEY]
+        if (outer := scope.get(EXCHANGE_KEY)) is not None:
+            # This app is mounted in another, whose exchange now only passes messages on.
+            outer.hand_over()
+        request.arrive(scope, installed.table, has_operations=installed.parent is None)
+        try:
+            runtime = installed.ready_runtime() or await self._start()
+        except Exception as error:
+            answer = answer_failure(error, explain(error), self._errors(), "start-up")
+            await _as_response(answer, request)(scope, receive, send)
+            if explain(error) is None:
+                raise
+            return None
+        scope[EXCHANGE_KEY] = exchange = Exchange(runtime, installed.table, request, scope, send)
+        token = server_span.set(trace.get_current_span())
+        try:
+            return await exchange.run(self.app, receive)
+        finally:
+            server_span.reset(token)
+            scope[EXCHANGE_KEY] = None
+
+    async def _start(self) -> Any:
+        await check_fastapi()
+        return await self._installed.runtime()
+
+    def _errors(self) -> Registry:
+        return self._installed.options.service.errors
+
+    async def _serve_websocket(self, scope: Scope, receive: Receive, send: Send) -> None:
+        opened = scope[WEBSOCKET_SCOPES] = []
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            for each in opened:
+                await each.close()
+
+
+def _build_stack(installed: InstalledApp, build: Callable[[], ASGIApp]) -> ASGIApp:
+    """Built at start-up, so the exchange is innermost whenever middleware was added."""
+    app: Any = installed.app
+    own, own_limit = app.user_middleware, getattr(app, "max_body_size", None)
+    installed.table.has_middleware = any(map(_may_commit, own))
+    app.user_middleware = [*own, Middleware(ExchangeMiddleware, installed=installed)]
+    if installed.table.envelope:
+        replace_default_handlers(app)
+        if not app.exception_handlers.keys() & {500, Exception}:
+            app.exception_handlers[Exception] = last_resort = partial(_last_resort, installed)
+            # Starlette calls it outside CORS, where a browser could not read the answer.
+            for position, outer in enumerate(own[:-1]):
+                if isinstance(outer.cls, type) and issubclass(outer.cls, CORSMiddleware):
+                    inner = Middleware(ServerErrorMiddleware, handler=last_resort)
+                    app.user_middleware.insert(position + 1, inner)
+                    break
+        if own_limit is not None:
+            # FastAPI's own limiter would answer in plain text.
+            installed.table.max_body_size, app.max_body_size = own_limit, None
+            # The router has a copy of it, which would undercut a route's higher limit.
+            app.router.middleware_stack = app.router.app
+    try:
+        return build()
+    finally:
+        app.user_middleware = own
+        if own_limit is not None:
+            app.max_body_size = own_limit
+
+
+def _may_commit(middleware: Middleware) -> bool:
+    module = getattr(middleware.cls, "__module__", "")
+    return not module.startswith(_HARMLESS) or module == "starlette.middleware.base"
+
+
+async def _stop(_request: Request, _error: Exception) -> Response:
+    raise Stop from None
+
+
+async def _last_resort(installed: InstalledApp, incoming: Request, error: Exception) -> Response:
+    """The envelope for an exception in the app's middleware, outside any exchange."""
+    request: RequestInfo = incoming.scope[REQUEST_KEY]
+    errors = installed.options.service.errors
+    # Once the handler may have run, it is too late to refuse.
+    if request.root_path is None and (known := as_refusal(error)):
+        if request.refusal is not error:
+            log_refusal(known, errors.entry(known), "middleware")
+        request.refusal = error
+    else:
+        known = explain(error)
+        log_unhandled(error, "middleware")
+        request.announce_close(incoming.scope)
+    answer = Answer.of_failure(errors.resolve(known or ApiError("INTERNAL_ERROR")), error)
+    if request.pending.records:
+        answer.make_final()
+    return _as_response(answer, request)
+
+
+def _as_response(answer: Answer, request: RequestInfo) -> Response:
+    assert answer.failure is not None
+    render_failure(answer, answer.failure, request)
+    response = Response(answer.body, answer.status)
+    response.raw_headers += answer.headers
+    return response

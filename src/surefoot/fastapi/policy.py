@@ -1,0 +1,117 @@
+"""`policy()`: a route's options, written as a dependency so that a router can set them too."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from fastapi import Depends
+from starlette.requests import HTTPConnection
+
+from surefoot.core.errors import ApiError, ConfigurationError, ErrorCode
+from surefoot.core.limits import Limits, LimitSource
+from surefoot.core.quantities import Duration, parse_duration, parse_size
+from surefoot.core.settings import parse_ttl
+from surefoot.http.deprecation import Deprecation
+from surefoot.http.policy import Policy
+from surefoot.idempotency.keys import check_use_case
+
+T = TypeVar("T")
+
+_LEVELS = ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
+
+
+@dataclass(frozen=True, eq=False)
+class PolicyMarker:
+    """A policy among a route's dependencies."""
+
+    policy: Policy
+
+    async def __call__(self, connection: HTTPConnection) -> None:
+        # Surefoot takes a policy out of the route as it reads it, so this one went unread.
+        if connection.scope["type"] == "http":
+            raise ConfigurationError(
+                "policy() has no effect here. List it in the `dependencies` of a route, router "
+                "or app, and call surefoot.install(app)."
+            )
+
+
+def policy(
+    *,
+    key: Literal["optional", "required", "ignored"] | None = None,
+    use_case: str | None = None,
+    ttl: Duration | None = None,
+    outside_effects: bool | None = None,
+    rerun_safe: bool | None = None,
+    commit_on_success: bool | None = None,
+    isolation: str | None = None,
+    envelope: bool | None = None,
+    deprecated: Deprecation | None = None,
+    max_body_size: str | int | None = None,
+    limits: LimitSource | None = None,
+    rate_limited: bool | None = None,
+    cache: Duration | None = None,
+    if_match: Literal["optional", "required"] | None = None,
+    errors: str | ErrorCode | Iterable[str | ErrorCode] = (),
+    waive: str | Iterable[str] = (),
+) -> Any:
+    """Options for `dependencies=[...]`. The innermost wins; `limits`, `errors`, `waive` add up.
+
+    key: whether the route honours, requires or ignores `Idempotency-Key`.
+    use_case: the name that keys are scoped by, in place of the method and route.
+    ttl: how long this use case's keys are remembered.
+    outside_effects: the handler acts outside the session, so its claim is committed first.
+    rerun_safe: running it again after an unknown outcome does no harm.
+    commit_on_success: Surefoot commits the session, with the answer, if the handler succeeds.
+    isolation: the isolation level of the library's sessions, such as "SERIALIZABLE".
+    envelope: False leaves the route's responses in the shape that another standard gives them.
+    deprecated: since when, and until when, which every response then says.
+    max_body_size: the largest request body, in place of `APP_MAX_BODY_SIZE`.
+    limits: stricter limits for each route, or a function that picks them from the caller.
+    rate_limited: False exempts the route from every limit.
+    cache: how long the caller may reuse a successful response.
+    if_match: whether a write must be conditional.
+    errors: codes that the handler raises, for the OpenAPI document.
+    waive: rules of `surefoot check` that the route may break.
+    """
+    if key not in (None, "optional", "required", "ignored"):
+        raise ConfigurationError(f"policy(key={key!r}): choose optional, required or ignored.")
+    if if_match not in (None, "optional", "required"):
+        raise ConfigurationError(f"policy(if_match={if_match!r}): choose optional or required.")
+    if not isinstance(deprecated, Deprecation | None):
+        raise ConfigurationError('Write policy(deprecated=Deprecation("2027-01-31", sunset=...)).')
+    return Depends(
+        PolicyMarker(
+            Policy(
+                key=key,
+                use_case=_parsed("use_case", use_case, check_use_case),
+                ttl=_parsed("ttl", ttl, parse_ttl),
+                outside_effects=outside_effects,
+                rerun_safe=rerun_safe,
+                commit_on_success=commit_on_success,
+                isolation=_parsed("isolation", isolation, _parse_isolation),
+                envelope=envelope,
+                deprecated=deprecated,
+                max_body_size=_parsed("max_body_size", max_body_size, parse_size),
+                rate_limited=rate_limited,
+                cache=_parsed("cache", cache, parse_duration),
+                if_match=if_match,
+                limits=_parsed("limits", limits, Limits.parse) or Limits(),
+                errors=(errors,) if isinstance(errors, str | ErrorCode) else tuple(errors),
+                waive=frozenset([waive] if isinstance(waive, str) else waive),
+            )
+        )
+    )
+
+
+def _parse_isolation(level: str) -> str:
+    if (name := " ".join(str(level).replace("_", " ").upper().split())) not in _LEVELS:
+        raise ValueError(f"choose one of {', '.join(_LEVELS)}")
+    return name
+
+
+def _parsed(name: str, value: Any, parse: Callable[[Any], T]) -> T | None:
+    try:
+        return None if value is None else parse(value)
+    except (ValueError, ApiError) as error:
+        reason = error.message if isinstance(error, ApiError) else f"{error}."
+        raise ConfigurationError(f"policy({name}={value!r}): {reason}") from None

@@ -1,0 +1,57 @@
+"""The dependencies that give a handler the library's session."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from sqlalchemy import inspect
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+from starlette.requests import HTTPConnection
+
+from surefoot.core.errors import ConfigurationError
+from surefoot.db.scope import scope_of
+from surefoot.http.exchange import Exchange, exchange_of
+from surefoot.service import Service
+
+# The scopes that a WebSocket has opened, which are closed when it ends.
+WEBSOCKET_SCOPES = "surefoot.scopes"
+
+
+class SessionDependencies:
+    def __init__(self, service: Service, envelope: bool) -> None:
+        self._service = service
+        for factory in service.sessions.values() if envelope else ():
+            factory.listen("loaded_as_persistent", _note_if_versioned)
+            factory.listen("pending_to_persistent", _note_if_versioned)
+
+        async def session(connection: HTTPConnection) -> AsyncSession:
+            return await self._open(connection, is_async=True)  # type: ignore[no-any-return]
+
+        # Async too, so that any wait takes none of the handlers' threads.
+        async def sync_session(connection: HTTPConnection) -> Session:
+            return await self._open(connection, is_async=False)  # type: ignore[no-any-return]
+
+        # By whether their session is async.
+        self.by_kind: dict[bool, Callable[..., Awaitable[Any]]] = {
+            True: session,
+            False: sync_session,
+        }
+
+    async def _open(self, connection: HTTPConnection, is_async: bool) -> Any:
+        if connection.scope["type"] == "websocket":
+            scope = (await self._service.runtime()).pools.open_scope(is_async)
+            connection.scope[WEBSOCKET_SCOPES].append(scope)
+            return scope.session
+        exchange = exchange_of(connection.scope)
+        if exchange.runtime.settings is not self._service.settings:
+            raise ConfigurationError("This session belongs to another Surefoot than the app's.")
+        if exchange.request.route is None:
+            raise ConfigurationError("This route is not protected; call surefoot.install(app).")
+        return await exchange.session(is_async)
+
+
+def _note_if_versioned(session: Session, row: Any) -> None:
+    if inspect(type(row)).version_id_col is not None:
+        scope = scope_of(session)
+        if scope is not None and isinstance(scope.origin, Exchange):
+            scope.origin.renderer.note_versioned(row)

@@ -1,0 +1,57 @@
+"""Telling clients that a route is going away: RFC 9745 and RFC 8594."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from email.utils import format_datetime
+from functools import cached_property
+from urllib.parse import quote
+
+from surefoot.core.errors import ConfigurationError
+
+Moment = str | date
+
+
+@dataclass(frozen=True, init=False)
+class Deprecation:
+    """Since when a route is deprecated, when it will stop answering, and where to read more.
+
+    A date means its first instant in UTC.
+    """
+
+    since: datetime
+    sunset: datetime | None
+    link: str | None
+
+    def __init__(
+        self, since: Moment, *, sunset: Moment | None = None, link: str | None = None
+    ) -> None:
+        vars(self).update(since=_instant(since), sunset=sunset and _instant(sunset), link=link)
+        if self.sunset is not None and self.sunset < self.since:
+            raise ConfigurationError(f"The sunset, {sunset}, is before the deprecation, {since}.")
+
+    def add_to(self, headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+        others = (header for header in headers if header[0] not in (b"deprecation", b"sunset"))
+        return [*others, *self._headers]
+
+    @cached_property
+    def _headers(self) -> list[tuple[bytes, bytes]]:
+        headers = [(b"deprecation", b"@%d" % self.since.timestamp())]
+        if self.sunset is not None:
+            headers.append((b"sunset", format_datetime(self.sunset, usegmt=True).encode()))
+        if self.link is not None:
+            target = quote(self.link.strip(), safe="%/:?#[]@!$&'()*+,;=")
+            headers.append((b"link", f'<{target}>; rel="deprecation"'.encode()))
+        return headers
+
+
+def _instant(moment: Moment) -> datetime:
+    try:
+        parsed = datetime.fromisoformat(str(moment).strip())
+    except ValueError:
+        raise ConfigurationError(f"{moment!r} is no date; write it as 2027-06-30.") from None
+    return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+
+
+# For a route with FastAPI's `deprecated=True` and no date.
+SINCE_ALWAYS = Deprecation("1970-01-01")

@@ -1,0 +1,75 @@
+"""The records of leased requests whose app can still commit, or fail, after the handler.
+
+Recording a success at once would promise a write that a middleware or a `yield` dependency has yet
+to commit. Freeing the key at once would let a write repeat that one of them goes on to commit.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from traceback import walk_tb
+
+from surefoot.core.endings import Ending
+from surefoot.idempotency.attempt import Attempt, Phase
+from surefoot.idempotency.result import Result
+
+
+@dataclass
+class Pending:
+    attempt: Attempt
+    ending: Ending
+    result: Result
+    # Whether to wait for the end of the request, rather than for the start of its response.
+    waits_for_end: bool
+    is_recorded: bool
+
+
+class PendingRecords:
+    """The outermost middleware tells it what the client is sent, and how the request ends."""
+
+    def __init__(self) -> None:
+        self.records: list[Pending] = []
+        self.sent_status: int | None = None
+        self.has_ended = False
+
+    async def response_starts(self, status: int) -> None:
+        for pending in self.records:
+            if status >= 400 and status != pending.result.status:
+                await _fail(pending)
+            elif not pending.waits_for_end:
+                await _record(pending, pending.ending)
+
+    async def request_ends(self, error: Exception | None) -> None:
+        for pending in self.records:
+            # A background task says nothing of work whose commit was seen.
+            if error is None or (pending.attempt.saw_commit and _is_from_background(error)):
+                await _record(pending, pending.ending)
+            else:
+                await _fail(pending)
+
+    def close(self) -> None:
+        self.has_ended = True
+        for pending in self.records:
+            pending.attempt.close()
+
+
+async def _record(pending: Pending, ending: Ending) -> None:
+    if not pending.is_recorded:
+        pending.is_recorded = True
+        # The answer is on its way, so it is too late to send another attempt's.
+        with suppress(Exception):
+            await pending.attempt.finish(ending, pending.result)
+        pending.attempt.close()
+
+
+async def _fail(pending: Pending) -> None:
+    if not pending.is_recorded:
+        await _record(pending, Ending.FAULT)
+    elif pending.ending is Ending.SUCCESS and pending.attempt.phase is Phase.ANSWERED:
+        pending.ending = Ending.FAULT
+        with suppress(Exception):
+            await pending.attempt.withdraw()
+
+
+def _is_from_background(error: Exception) -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
+    return "starlette.background" in modules

@@ -1,0 +1,89 @@
+"""The library's sessions in one request: an async one and a blocking one at most."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from surefoot.core.errors import Outage
+from surefoot.core.logs import logger
+from surefoot.core.semaphore import Permit
+from surefoot.db.pools import Pools
+from surefoot.db.scope import FORGOTTEN_COMMIT, SessionScope, refuse_forgotten_commit
+from surefoot.http.request import RequestInfo
+
+
+class RequestSessions:
+    def __init__(self, pools: Pools, request: RequestInfo) -> None:
+        self._pools = pools
+        self._request = request
+        # By whether they are async.
+        self.scopes: dict[bool, SessionScope] = {}
+        # Those that the handler uses, rather than only authentication or a guard.
+        self.of_handler: list[SessionScope] = []
+        self._thread: Permit | None = None
+
+    def open(self, is_async: bool, origin: Any) -> SessionScope:
+        """It takes no connection."""
+        if (scope := self.scopes.get(is_async)) is None:
+            route = self._request.route
+            assert route is not None
+            scope = self.scopes[is_async] = self._pools.open_scope(is_async)
+            scope.origin = origin
+            scope.commits_on_success = route.commits_on_success
+            scope.state.isolation = route.policy.isolation
+            scope.state.caller = self._caller()
+        return scope
+
+    async def reserve_thread(self, scope: SessionScope) -> None:
+        """For a blocking session. Else those who wait for a connection could take every thread
+        from those who hold one, and nobody would move.
+        """
+        if self._thread is None and not scope.state.connections:
+            timeout = scope.runner.acquire_timeout
+            self._thread = await self._pools.threads.acquire(self._caller(), timeout)
+            if self._thread is None:
+                raise Outage("no thread came free for a blocking session", nothing_happened=True)
+
+    async def hand_to_handler(self, scopes: list[SessionScope]) -> None:
+        self.of_handler = scopes
+        for scope in self.scopes.values():
+            scope.state.caller = self._caller()
+            if scope in scopes:
+                scope.start_work()
+            else:
+                await scope.stand_aside()
+
+    def check_committed(self, is_strict: bool) -> None:
+        """After a write's success: rows that were changed must not vanish silently."""
+        for scope in self.of_handler:
+            if not scope.commits_on_success and scope.forgot_to_commit:
+                if is_strict:
+                    refuse_forgotten_commit()
+                logger.warning(FORGOTTEN_COMMIT)
+
+    async def release(self, has_failed: bool) -> None:
+        """Give the connections back, so that a slow client holds none."""
+        for scope in self.scopes.values():
+            # A dependency or a background task may yet commit what the handler has left.
+            if has_failed or not scope.has_changes:
+                await scope.release()
+        self._release_thread()
+
+    async def close(self) -> None:
+        self._release_thread()
+        scopes = list(self.scopes.values())
+        try:
+            await scopes[0].close()
+        finally:
+            for scope in scopes[1:]:
+                await scope.close()
+
+    def _release_thread(self) -> None:
+        if self._thread is not None:
+            self._thread.release()
+
+    def _caller(self) -> Hashable:
+        """Whose share of the pool it uses. Before authentication, the credential stands in."""
+        request = self._request
+        if (caller := request.caller) is not None:
+            return caller.tenant, request.realm, caller.kind, caller.id
+        return request.credential_header()

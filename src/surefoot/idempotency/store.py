@@ -1,0 +1,80 @@
+"""The keys of one service, as one event loop reaches them outside any handler's transaction."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from sqlalchemy.exc import DBAPIError
+
+from surefoot.core.batching import Batcher
+from surefoot.core.blocking import is_blocking
+from surefoot.core.telemetry import Telemetry
+from surefoot.db.faults import lost_a_race
+from surefoot.db.leases import Leases
+from surefoot.db.runner import EngineRunner
+from surefoot.idempotency import records
+from surefoot.idempotency.codec import ResultCodec
+from surefoot.idempotency.inflight import InFlightKeys
+from surefoot.idempotency.records import Change, Record, Scope
+
+_PEEK_TIMEOUT = 1.0
+
+
+class KeyStore:
+    """Look-ups that arrive together share a round trip, and so do records. Nothing is cached."""
+
+    def __init__(
+        self,
+        runner: EngineRunner,
+        leases: Leases,
+        codec: ResultCodec,
+        telemetry: Telemetry,
+        wait: float,
+    ) -> None:
+        self.runner = runner
+        self.leases = leases
+        self.codec = codec
+        self.telemetry = telemetry
+        # How long a duplicate waits for the request that is running.
+        self.wait = wait
+        self.in_flight = InFlightKeys()
+        self.last_was_replay = False
+        self.find = Batcher[Scope, Record | None](partial(self._send, records.find)).submit
+        self.save = Batcher[Change, bool](partial(self._send, records.save)).submit
+
+    async def peek(self, scope: Scope) -> Record | None:
+        """Look before claiming, so that a replay needs no transaction. None proves nothing.
+
+        Where the claim must queue for the one writer that always pays. Elsewhere the claim finds
+        the record too, so it pays only while retries are coming in.
+        """
+        if self.last_was_replay or self.runner.writer is not None:
+            with suppress(Exception):
+                if is_blocking() or not self.runner.is_async:
+                    return await self.find(scope)
+                async with asyncio.timeout(_PEEK_TIMEOUT):
+                    return await self.find(scope)
+        return None
+
+    async def is_running(self, record: Record) -> bool:
+        """Whether a key's work is under way, rather than over or cut short."""
+        if record.lease_left is None or record.state == records.State.UNKNOWN:
+            return False
+        return await self.leases.is_alive(record.owner or "", record.lease_left)
+
+    async def reap(self) -> int:
+        names = await self.runner.transact(records.reap)
+        if self.codec.objects is not None:
+            await self.codec.objects.delete([name for name in names if name])
+        return len(names)
+
+    async def _send(self, statement: Callable[..., Any], batch: list[Any]) -> Any:
+        try:
+            return await self.runner.transact(statement, batch)
+        except DBAPIError as error:
+            # Neither is an outage: a connection that was closed while it sat idle, or a lost race.
+            if not (error.connection_invalidated or lost_a_race(error)):
+                raise
+        return await self.runner.transact(statement, batch)

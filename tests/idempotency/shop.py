@@ -9,7 +9,7 @@ from typing import Annotated
 import httpx
 from fastapi import Depends, FastAPI, HTTPException
 from fastapi.security import HTTPBearer
-from sqlalchemy import ForeignKey, QueuePool, inspect, select, text
+from sqlalchemy import ForeignKey, QueuePool, insert, inspect, select, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from sqlalchemy.util import await_only
 from sqlalchemy.util.concurrency import in_greenlet
@@ -54,6 +54,18 @@ def create(session, title="a", **columns):
     session.add(order := Order(title=title, **columns))
     session.commit()
     return {"id": order.id}
+
+
+def write(session, title, **columns):
+    session.execute(insert(Order).values(title=title, **columns))
+
+
+def fail(error):
+    raise error
+
+
+def pause(seconds):
+    await_only(asyncio.sleep(seconds)) if in_greenlet() else time.sleep(seconds)
 
 
 def code(response):
@@ -196,13 +208,14 @@ def empty(engine):
         connection.execute(text("DELETE FROM orders"))
         if engine.name != "sqlite" and inspect(engine).has_schema("surefoot"):
             connection.execute(text("DELETE FROM surefoot.idempotency_keys"))
+            connection.execute(text("DELETE FROM surefoot.aliases"))
 
 
 @asynccontextmanager
-async def opened(database, is_async, **options):
+async def opened(database, is_async, keep_rows=False, **options):
     """A shop on empty tables. Leaving it proves that nothing has leaked."""
     shop = Shop(database, is_async, **options)
-    empty(shop.surefoot.engine)
+    Base.metadata.create_all(shop.surefoot.engine) if keep_rows else empty(shop.surefoot.engine)
     try:
         yield shop
         # The runner of operations takes a connection now and then; a leak stays.

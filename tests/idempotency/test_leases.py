@@ -10,16 +10,12 @@ from sqlalchemy.orm import Session
 
 from surefoot import ApiError, policy
 from tests.idempotency.conftest import anywhere, without_pooler
-from tests.idempotency.shop import Gate, Order, code, create, replayed, until
+from tests.idempotency.shop import Gate, Order, code, create, fail, replayed, until
 from tests.support.parts import runtime_of
 
 pytestmark = pytest.mark.anyio
 
 UNKNOWN = (409, "IDEMPOTENT_OUTCOME_UNKNOWN")
-
-
-def fail(error):
-    raise error
 
 
 async def test_a_success_is_stored_and_a_refusal_frees_the_key(shop):

@@ -14,7 +14,6 @@ from sqlalchemy import (
     create_engine,
     event,
     func,
-    insert,
     make_url,
     select,
     text,
@@ -26,18 +25,10 @@ from sqlmodel.ext.asyncio.session import AsyncSession as SqlModelAsyncSession
 
 from surefoot import ApiError, ConfigurationError, Surefoot, policy
 from tests.idempotency.conftest import anywhere, on_postgresql, without_pooler
-from tests.idempotency.shop import Gate, Order, code, create, replayed, until
+from tests.idempotency.shop import Gate, Order, code, create, fail, replayed, until, write
 from tests.support.parts import runtime_of
 
 pytestmark = pytest.mark.anyio
-
-
-def write(session, title, **columns):
-    session.execute(insert(Order).values(title=title, **columns))
-
-
-def fail(error):
-    raise error
 
 
 def leaves_work_uncommitted(session):

@@ -9,7 +9,6 @@ from sqlalchemy import Connection, Engine, event
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from surefoot.db.connection import ManagedConnection
 from surefoot.db.factory import sync_side
 
 
@@ -37,8 +36,8 @@ class CommitObserver:
     def _note_session(self, session: Session) -> None:
         self.saw_commit |= not session.in_nested_transaction()
 
-    def _note(self, connection: Connection) -> None:
-        self.saw_commit |= not isinstance(connection, ManagedConnection) or connection.has_changes
+    def _note(self, _connection: Connection) -> None:
+        self.saw_commit = True
 
 
 _observers: ContextVar[tuple[CommitObserver, ...]] = ContextVar("surefoot_commits", default=())
@@ -49,6 +48,12 @@ def report_commits(engine: Engine) -> None:
         event.listen(engine, "commit", _report)
 
 
-def _report(connection: Connection) -> None:
+def report_commit() -> None:
     for observer in _observers.get():
-        observer._note(connection)
+        observer.saw_commit = True
+
+
+def _report(connection: Connection) -> None:
+    """The event comes before COMMIT. The library's connections wait, and report a real one."""
+    if not getattr(connection, "REPORTS_COMMITS", False):
+        report_commit()

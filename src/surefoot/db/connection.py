@@ -15,6 +15,7 @@ from sqlalchemy.exc import DBAPIError
 
 from surefoot.core.clock import Clock
 from surefoot.core.semaphore import Permit
+from surefoot.db.commits import report_commit
 from surefoot.db.faults import is_read_only
 from surefoot.db.sql import Rows, Sql
 from surefoot.db.state import Progress, TransactionState
@@ -38,6 +39,7 @@ class ManagedConnection(Connection):
     """Each database has a subclass, which knows how to lock and how to tell a write."""
 
     FILLINGS: ClassVar[Mapping[str, str]]
+    REPORTS_COMMITS = True
 
     def __init__(
         self, engine: Engine, state: TransactionState, clock: Clock, watchdog: Watchdog
@@ -191,6 +193,7 @@ class _Transaction(RootTransaction):
 
     def commit(self) -> None:
         connection, state = self.connection, self.connection.state
+        state.progress = Progress.DECIDED
         try:
             connection.watched(super().commit)
         except BaseException:
@@ -198,9 +201,10 @@ class _Transaction(RootTransaction):
             if not connection.closed:
                 connection.roll_back_on_driver()
             raise
-        state.progress = Progress.DECIDED
         state.commits += 1
-        state.has_committed_rows |= connection.has_changes
+        if connection.has_changes:
+            state.has_committed_rows = True
+            report_commit()
         connection.ended()
         if state.after_commit is not None:
             state.after_commit()

@@ -75,6 +75,9 @@ class Wiring:
         for node in self._in_authentication:
             found += [Credential("header", name) for name in compat.header_names(node)]
             found += [Credential("cookie", n) for n in compat.parameter_names(node.cookie_params)]
+            if not self.schemes and (node.request_param_name or node.http_connection_param_name):
+                # It reads the request itself, and a session cookie is what such code looks for.
+                found.append(Credential("cookie", ""))
         return tuple(dict.fromkeys(found))
 
     def query_names(self, *, of_authentication: bool) -> frozenset[str]:

@@ -79,14 +79,18 @@ class SqliteConnection(ManagedConnection):
             if self.turn is None and (self.state.isolation or _locks_rows(context.compiled)):
                 self.begin_writing()
         elif begins := _BEGINS.match(statement):
-            if self._driver.in_transaction:
-                # An app's "begin" hook, after the claim has begun the transaction.
-                return "SELECT 1"
             if begins[1]:
                 self._take_turn()
         elif not _NEEDS_NO_TRANSACTION.match(statement) and not self._autocommits():
             self.begin_writing()
-        return statement
+        return self._unless_begun(statement)
+
+    def exec_driver_sql(self, statement: str, *args: Any, **kwargs: Any) -> Any:
+        return super().exec_driver_sql(self._unless_begun(statement), *args, **kwargs)
+
+    def _unless_begun(self, statement: str) -> str:
+        """An app's "begin" hook may send BEGIN when the library has begun the transaction."""
+        return "SELECT 1" if _BEGINS.match(statement) and self._driver.in_transaction else statement
 
     @property
     def _driver(self) -> Any:

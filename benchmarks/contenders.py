@@ -34,8 +34,12 @@ PEERS_SQLITE = Contender("peers-sqlite", "peers", "sqlite", {"BENCH_KEY_STORE": 
 
 # Surefoot's keys are always in the database; "only" says that its counters are there too.
 SUREFOOT = Contender("surefoot", "protected", env={"BENCH_COUNTER_STORE": "redis"})
+# Where the name has "commits", the handler only flushes, and Surefoot commits.
+SUREFOOT_COMMITS = SUREFOOT.variant("commits", BENCH_COMMIT="surefoot")
+SUREFOOT_USUAL = Contender("surefoot-protection-only", "protected", env={"BENCH_USUAL": "1"})
 SUREFOOT_POSTGRES_ONLY = Contender("surefoot-postgres-only", "protected")
 SUREFOOT_SQLITE = Contender("surefoot-sqlite", "protected", "sqlite", SUREFOOT.env)
+SUREFOOT_SQLITE_COMMITS = SUREFOOT_SQLITE.variant("commits", BENCH_COMMIT="surefoot")
 SUREFOOT_SQLITE_ONLY = Contender("surefoot-sqlite-only", "protected", "sqlite")
 
 LEDGER = Contender("surefoot-postgres", "ledger", env=SUREFOOT.env)

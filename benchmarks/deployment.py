@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sqlalchemy import Engine, NullPool, create_engine, func, insert, select
 
-from benchmarks.apps.shop import USERS, Base, Order
+from benchmarks.apps.shop import USERS, Account, Base, Order
 from benchmarks.contenders import Contender
 from tests.support.server import Server
 from tests.support.services import Postgres, Redis
@@ -70,6 +70,8 @@ def deploy(contender: Contender, backends: Backends) -> Iterator[Deployment]:
             if contender.database == "sqlite":
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL")
             Base.metadata.create_all(connection)
+            accounts = [{"id": user.id, "name": token} for token, user in USERS.items()]
+            connection.execute(insert(Account), accounts)
         if contender.env.get("BENCH_KEY_STORE") == "postgresql":
             from idemkit.backends.postgres import init_pg
 

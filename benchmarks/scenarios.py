@@ -14,15 +14,27 @@ from benchmarks.contenders import (
     PEERS_REDIS,
     PEERS_SQLITE,
     SUREFOOT,
+    SUREFOOT_COMMITS,
     SUREFOOT_POSTGRES_ONLY,
     SUREFOOT_SQLITE,
+    SUREFOOT_SQLITE_COMMITS,
     SUREFOOT_SQLITE_ONLY,
+    SUREFOOT_USUAL,
     Contender,
 )
 from benchmarks.deployment import Deployment
 from benchmarks.load import BodyLoad, FullTableLoad, Load, Soak
 from benchmarks.options import Figures, Options
-from benchmarks.workloads import GET, LEASED_WRITE, PAGE, REFUSED, REPLAY, SYNC_WRITE, WRITE
+from benchmarks.workloads import (
+    GET,
+    LEASED_WRITE,
+    PAGE,
+    REFUSED,
+    REPLAY,
+    SYNC_WRITE,
+    USUAL_WRITE,
+    WRITE,
+)
 
 Measure = Callable[[Deployment, Options], Figures]
 
@@ -49,10 +61,26 @@ class Scenario:
 
 
 BOTH_PEERS = (PEERS_POSTGRES, PEERS_REDIS)
+EITHER_COMMITS = (SUREFOOT_COMMITS, SUREFOOT)
 BODY_SIZES = {"200b": 200, "100kib": 100 * 2**10, "9mib": 9 * 2**20}
 
 SCENARIOS = {
-    "write": Scenario("Keyed write, PostgreSQL", Load(WRITE), (BARE, *BOTH_PEERS)),
+    "write": Scenario("Keyed write, PostgreSQL", Load(WRITE), (BARE, *BOTH_PEERS), EITHER_COMMITS),
+    "sync": Scenario(
+        "Keyed write, `def` handler", Load(SYNC_WRITE), (BARE, PEERS_POSTGRES), EITHER_COMMITS
+    ),
+    "single": Scenario(
+        "Keyed write, one at a time",
+        Load(replace(WRITE, connections=1)),
+        (BARE, PEERS_POSTGRES),
+        EITHER_COMMITS,
+    ),
+    "usual": Scenario(
+        "Keyed write: `def` handler, JWT and the user's row, protection only, default counters",
+        Load(USUAL_WRITE),
+        (BARE, PEERS_POSTGRES),
+        (SUREFOOT_USUAL,),
+    ),
     "replay": Scenario("Replay", Load(REPLAY), BOTH_PEERS),
     "get": Scenario(
         "Authenticated GET",
@@ -64,7 +92,7 @@ SCENARIOS = {
         "Keyed write, SQLite",
         Load(WRITE),
         (BARE_SQLITE, PEERS_SQLITE),
-        (SUREFOOT_SQLITE, SUREFOOT_SQLITE_ONLY),
+        (SUREFOOT_SQLITE_COMMITS, SUREFOOT_SQLITE, SUREFOOT_SQLITE_ONLY),
     ),
     "page": Scenario("100-item page", Load(PAGE), (BARE, PEERS_POSTGRES)),
     **{
@@ -77,7 +105,6 @@ SCENARIOS = {
         )
         for label, rows in {"10k": 10_000, "1m": 1_000_000}.items()
     },
-    "sync": Scenario("Keyed write, `def` handler", Load(SYNC_WRITE)),
     "counters": Scenario(
         "Keyed write, counters in the database",
         Load(WRITE),
@@ -101,6 +128,10 @@ SCENARIOS = {
         for kind in workloads.BODY_KINDS
         for label, size in BODY_SIZES.items()
     },
+    "body-stream-90mib": Scenario(
+        "Keyed upload of 90 MiB that the handler streams",
+        BodyLoad(workloads.write_with_body("stream", 90 * 2**20)),
+    ),
     "connections-get": Scenario("GET, 512 connections", Load(replace(GET, connections=512))),
     "connections-write": Scenario(
         "Keyed write, 512 connections", Load(replace(WRITE, connections=512))

@@ -47,6 +47,7 @@ def _multipart(size: int) -> bytes:
 WRITE = Workload("POST", "/v1/orders", 201, keys="fresh", body=_order)
 REPLAY = replace(WRITE, keys="stored")
 SYNC_WRITE = replace(WRITE, path="/v1/syncOrders")
+USUAL_WRITE = replace(WRITE, path="/v1/usualOrders")
 LEASED_WRITE = replace(WRITE, path="/v1/payments")
 GET = Workload("GET", "/v1/profile")
 REFUSED = Workload("GET", "/v1/limitedProfile", 429)
@@ -56,6 +57,7 @@ BODY_KINDS = {
     "json": ("/v1/documents", "application/json", _json_records),
     "text": ("/v1/documents", "application/json", _json_text),
     "multipart": ("/v1/uploads", f"multipart/form-data; boundary={BOUNDARY}", _multipart),
+    "stream": ("/v1/streams", "application/octet-stream", bytes),
 }
 
 

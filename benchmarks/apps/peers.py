@@ -34,6 +34,7 @@ from benchmarks.apps.shop import (
 
 def _user_id(headers: Any) -> str:
     # Middleware runs before the route's authentication, so it has to find the user for itself.
+    # It is spared verifying the JWT again, which a real service would have to do.
     user = USERS.get(headers.get("authorization", "").removeprefix("Bearer "))
     return str(user.id) if user else "anonymous"
 

@@ -25,9 +25,11 @@ def create_surefoot() -> Surefoot:
     return Surefoot(
         database=os.environ["BENCH_DATABASE_URL"],
         database_pool_size=POOL_SIZE,
-        authenticate=current_user,
         identify=lambda user: Caller(str(user.id)),
         rate_limit=UNREACHABLE_LIMIT,
+        envelope="BENCH_USUAL" not in os.environ,
+        commit_on_success=os.environ.get("BENCH_COMMIT") == "surefoot",
+        max_body_size="100MiB",
         **counters,
     )
 
@@ -50,5 +52,5 @@ def create_app() -> FastAPI:
     ) -> Page[OrderOut]:
         return await paging.fetch(session, orders_of(user))
 
-    surefoot.install(app)
+    surefoot.install(app, authenticate=[current_user, app.state.account_of])
     return app

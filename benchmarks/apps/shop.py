@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI, HTTPException, UploadFile, params
+import jwt
+from fastapi import Depends, FastAPI, HTTPException, Request, UploadFile, params
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import Select, select
@@ -27,6 +28,13 @@ class Order(Base):
     owner: Mapped[int] = mapped_column(index=True)
     title: Mapped[str]
     quantity: Mapped[int]
+
+
+class Account(Base):
+    __tablename__ = "accounts"
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    name: Mapped[str]
 
 
 class NewOrder(BaseModel):
@@ -56,6 +64,15 @@ class User:
 USERS = {f"token-{number}": User(number) for number in range(100)}
 
 
+_SIGNING_KEY = "for benchmarks only, and long enough for HS256"
+# wrk sends the short tokens. Each stands for its user's JWT, which is then verified in full.
+_JWTS = {token: jwt.encode({"sub": str(user.id)}, _SIGNING_KEY) for token, user in USERS.items()}
+
+
+def verified_id(token: str) -> int:
+    return int(jwt.decode(_JWTS[token], _SIGNING_KEY, ["HS256"])["sub"])
+
+
 async def current_user(
     credentials: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())],
 ) -> User:
@@ -83,9 +100,12 @@ def create_shop(
     Database = Annotated[AsyncSession, Depends(session)]
     SyncDatabase = Annotated[Session, Depends(sync_session)]
 
+    # Only Surefoot can commit for a handler.
+    leaves_commit = os.environ.get("BENCH_COMMIT") == "surefoot"
+
     async def save(session: AsyncSession, user: User, title: str, quantity: int) -> OrderOut:
         session.add(order := Order(owner=user.id, title=title, quantity=quantity))
-        await session.commit()
+        await (session.flush() if leaves_commit else session.commit())
         return OrderOut.model_validate(order)
 
     async def get_profile(user: CurrentUser) -> User:
@@ -96,7 +116,7 @@ def create_shop(
 
     def create_order_sync(new: NewOrder, user: CurrentUser, session: SyncDatabase) -> OrderOut:
         session.add(order := Order(owner=user.id, title=new.title, quantity=new.quantity))
-        session.commit()
+        session.flush() if leaves_commit else session.commit()
         return OrderOut.model_validate(order)
 
     async def create_document(new: Document, user: CurrentUser, session: Database) -> OrderOut:
@@ -104,6 +124,26 @@ def create_shop(
 
     async def create_upload(file: UploadFile, user: CurrentUser, session: Database) -> OrderOut:
         return await save(session, user, "upload", file.size or 0)
+
+    async def create_stream(request: Request, user: CurrentUser, session: Database) -> OrderOut:
+        size = sum([len(chunk) async for chunk in request.stream()])
+        return await save(session, user, "stream", size)
+
+    def account_of(
+        credentials: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())],
+        session: SyncDatabase,
+    ) -> Account:
+        account = session.get(Account, verified_id(credentials.credentials))
+        if account is None:
+            raise HTTPException(401, headers={"WWW-Authenticate": "Bearer"})
+        return account
+
+    def create_order_as_usual(
+        new: NewOrder, account: Annotated[Account, Depends(account_of)], session: SyncDatabase
+    ) -> OrderOut:
+        return create_order_sync(new, User(account.id), session)
+
+    app.state.account_of = account_of
 
     # First, so that a measured request is matched against all of them.
     for number in range(int(os.environ.get("BENCH_EXTRA_ROUTES", "0"))):
@@ -116,4 +156,6 @@ def create_shop(
     app.post("/v1/payments", status_code=201, dependencies=outside_effects)(create_order)
     app.post("/v1/documents", status_code=201)(create_document)
     app.post("/v1/uploads", status_code=201)(create_upload)
+    app.post("/v1/streams", status_code=201)(create_stream)
+    app.post("/v1/usualOrders", status_code=201)(create_order_as_usual)
     return app

@@ -30,7 +30,7 @@ async def current_user() -> Caller:
     return Caller("ana")
 
 
-surefoot = Surefoot(authenticate=current_user)
+surefoot = Surefoot(authenticate=current_user, commit_on_success=True)
 app = FastAPI(dependencies=[Depends(current_user)])
 surefoot.install(app)
 
@@ -49,7 +49,6 @@ async def enter_async(
     await session.execute(ENTER, {"name": name})
     while is_stalled(request):
         await asyncio.sleep(0.02)
-    await session.commit()
     return {"number": number}
 
 
@@ -61,7 +60,6 @@ def enter_sync(
     session.execute(ENTER, {"name": name})
     while is_stalled(request):
         time.sleep(0.02)
-    session.commit()
     return {"number": number}
 
 

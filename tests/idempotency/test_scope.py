@@ -99,7 +99,7 @@ async def test_a_rename_among_several_stops_start_up_and_names_the_fix(deploy, u
     before = await order_id(await deploy([way("admin"), way("customer")]), "customer")
     surefoot = Surefoot(url, authenticate=[way("admin"), way("customer2")])
     surefoot.install(app := FastAPI())
-    with pytest.raises(ConfigurationError, match="{'customer': customer2}"):
+    with pytest.raises(ConfigurationError, match=r"\{.customer.: customer2\}"):
         await runtime_of(app)
     await surefoot.aclose()
     renamed = await deploy({"customer": way("customer2"), "admin": way("admin")})

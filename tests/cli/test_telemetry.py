@@ -9,10 +9,14 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import SpanKind
 
+from tests.http.shop import needs_fastapis
 from tests.support.services import free_port, wait_until
 
 KEY, USER = "private-key", "private-user"
+
+pytestmark = needs_fastapis("telemetry")
 
 
 class Collector:
@@ -31,8 +35,11 @@ class Collector:
             for point in metric.data.data_points
         }
 
+    def spans(self):
+        return self._spans.get_finished_spans()
+
     def span_marks(self):
-        spans = self._spans.get_finished_spans()
+        spans = self.spans()
         assert spans
         assert "private-" not in "".join(span.to_json() for span in spans)
         return [name for span in spans for name in span.attributes if name.startswith("surefoot.")]
@@ -65,6 +72,17 @@ def test_replays_and_mismatches_are_counted_by_use_case(observed, collector):
     label = ("use_case", "POST /v1/orders")
     assert collector.counts() == {(replays, label): 2, (mismatches, label): 1}
     assert collector.span_marks() == [replays, replays, mismatches]
+
+
+def test_a_replay_is_an_ordinary_request_marked_on_the_servers_span(observed, collector):
+    shop = observed()
+    for _ in range(2):
+        shop.post("/v1/orders", KEY, USER)
+    spans = collector.spans()
+    _first, replay = (span for span in spans if span.kind is SpanKind.SERVER)
+    assert [span for span in spans if "surefoot.idempotency.replays" in span.attributes] == [replay]
+    assert [span.name for span in spans if span.events or not span.status.is_ok] == []
+    assert [span.name for span in spans if "error.type" in span.attributes] == []
 
 
 def test_in_flight_conflicts_and_unknown_outcomes_are_counted(observed, collector):

@@ -2,17 +2,18 @@
 
 import asyncio
 import logging
+from importlib.util import find_spec
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Request, Response, WebSocket
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import StreamingResponse
-from fastapi.sse import EventSourceResponse
 
 from surefoot import ApiError, IfMatch, OperationContext, Surefoot, policy
 from tests.http.shop import AUTHENTICATED, Base, Note, Text, authenticate
 
+HAS_SSE = find_spec("fastapi.sse") is not None
 ORIGIN = "https://shop.example"
 
 
@@ -86,15 +87,19 @@ def create_app():
     async def publish(note: Text):
         events.put_nowait(note.text)
 
-    @app.get("/v1/events", response_class=EventSourceResponse)
     async def subscribe():
         yield "hello"
         yield await events.get()
 
-    @app.get("/v1/lines")
-    async def lines():
-        yield "hello"
-        yield await events.get()
+    @app.get("/v1/chunks")
+    async def chunks():
+        return StreamingResponse(f'"{text}"\n' async for text in subscribe())
+
+    if HAS_SSE:
+        from fastapi.sse import EventSourceResponse
+
+        app.get("/v1/events", response_class=EventSourceResponse)(subscribe)
+        app.get("/v1/lines")(subscribe)
 
     @app.websocket("/v1/echo")
     async def echo(socket: WebSocket):

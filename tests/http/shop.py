@@ -1,8 +1,10 @@
 """Tables, models and checks that the HTTP tests share."""
 
+from inspect import signature
 from typing import Annotated
 
-from fastapi import Depends
+import pytest
+from fastapi import Depends, FastAPI
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, ConfigDict
 from sqlalchemy import ForeignKey, select
@@ -13,6 +15,11 @@ from surefoot import Caller
 ANA = {"Authorization": "Bearer ana"}
 JSON = {"Content-Type": "application/json"}
 PROBLEM = "application/problem+json"
+
+
+def needs_fastapis(option):
+    is_missing = option not in signature(FastAPI).parameters
+    return pytest.mark.skipif(is_missing, reason=f"this FastAPI has no {option}=")
 
 
 async def authenticate(token: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())]):

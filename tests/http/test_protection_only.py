@@ -4,7 +4,7 @@ import pytest
 from fastapi import Depends, FastAPI, HTTPException, Response
 
 from surefoot import ConfigurationError, IfMatch, policy
-from tests.http.shop import ANA, AUTHENTICATED, JSON, PROBLEM, Note, Text, texts
+from tests.http.shop import ANA, AUTHENTICATED, JSON, PROBLEM, Note, Text, needs_fastapis, texts
 
 
 def existing_app():
@@ -86,6 +86,23 @@ def test_a_retry_with_respaced_json_replays(make_surefoot, serve):
     assert ran == ["a"]
 
 
+def test_a_policys_body_limit_holds(make_surefoot, serve):
+    make_surefoot(envelope=False).install(app := FastAPI())
+    ran = []
+
+    @app.post("/notes", dependencies=[policy(max_body_size=12)])
+    def create(note: Text):
+        ran.append(note.text)
+
+    client = serve(app, headers=JSON)
+    assert client.post("/notes", content=b'{"text":"a"}').is_success
+    for content in (b'{"text":"ab"}', iter([b'{"text":"ab"}'])):
+        refused = client.post("/notes", content=content)
+        assert (refused.status_code, refused.json()["code"]) == (413, "PAYLOAD_TOO_LARGE")
+    assert ran == ["a"]
+
+
+@needs_fastapis("max_body_size")
 def test_fastapis_own_body_limits_work_as_before(make_surefoot, serve):
     make_surefoot(envelope=False).install(app := FastAPI(max_body_size=20))
 

@@ -14,7 +14,7 @@ import pytest
 from websockets.sync.client import connect
 
 from surefoot.core.errors import Registry
-from tests.http.served import ORIGIN
+from tests.http.served import HAS_SSE, ORIGIN
 from tests.http.shop import ANA, JSON, refusal
 from tests.support.server import Server
 
@@ -210,14 +210,22 @@ def test_an_unhandled_exception_is_logged_with_its_request_id(http, server):
 
 
 @both_servers
-@pytest.mark.parametrize("path", ["/v1/events", "/v1/lines"])
+@pytest.mark.parametrize("path", ["/v1/chunks", "/v1/events", "/v1/lines"])
 def test_a_stream_is_never_buffered(http, path):
+    if path != "/v1/chunks" and not HAS_SSE:
+        pytest.skip("in this FastAPI a handler cannot be a generator")
     with http.stream("GET", path, headers={"Accept-Encoding": "identity"}) as response:
         lines = (line for line in response.iter_lines() if line)
         assert next(lines).endswith('"hello"')
         http.post("/v1/events", json={"text": "sent only now"})
         assert next(lines).endswith('"sent only now"')
         assert "x-request-id" in response.headers
+
+
+@both_servers
+def test_head_of_an_endless_stream_leaves_the_connection_free(http):
+    assert http.head("/v1/chunks").status_code == 200
+    assert http.get("/nowhere", timeout=10).status_code == 404
 
 
 @both_servers

@@ -6,7 +6,7 @@ from fastapi import APIRouter, FastAPI, Form, Request, Response, UploadFile
 from fastapi.responses import PlainTextResponse
 
 from surefoot import ApiError, ApiVersion, ConfigurationError, policy
-from tests.http.shop import ANA, AUTHENTICATED, JSON, Text, refusal
+from tests.http.shop import ANA, AUTHENTICATED, JSON, Text, needs_fastapis, refusal
 
 VARY = "Accept, Accept-Encoding, Authorization"
 
@@ -61,8 +61,8 @@ def test_the_body_limit_is_exact_and_a_route_may_change_it(
         ran.append(note)
 
     app.post("/plain")(create)
-    app.post("/more", max_body_size=200)(create)
-    app.post("/less", max_body_size=50)(create)
+    app.post("/more", dependencies=[policy(max_body_size=200)])(create)
+    app.post("/less", dependencies=[policy(max_body_size=50)])(create)
     client = serve(app)
 
     def post(size):
@@ -336,16 +336,19 @@ def test_a_json_syntax_error_says_where_it_is(client, ran):
     assert response.json()["error"]["message"] == "The body is not valid JSON at line 2, column 11."
 
 
-def test_an_app_or_a_router_may_set_the_body_limit(surefoot, serve):
+@needs_fastapis("max_body_size")
+def test_an_app_a_router_or_a_route_may_set_the_body_limit(surefoot, serve):
     surefoot.install(app := FastAPI(max_body_size=20))
     router = APIRouter(max_body_size=40)
 
     @router.post("/router")
+    @app.post("/route", max_body_size=40)
     @app.post("/app")
     def create(note: Text): ...
 
     app.include_router(router)
     client, note = serve(app), {"text": "a" * 20}
     assert refusal(client.post("/app", json=note)) == (413, "PAYLOAD_TOO_LARGE")
-    assert client.post("/router", json=note).status_code == 200
-    assert refusal(client.post("/router", json={"text": "a" * 40})) == (413, "PAYLOAD_TOO_LARGE")
+    for path in ("/router", "/route"):
+        assert client.post(path, json=note).status_code == 200
+        assert refusal(client.post(path, json={"text": "a" * 40})) == (413, "PAYLOAD_TOO_LARGE")

@@ -8,11 +8,6 @@ def pool_overflow(pool: Any) -> int:
     return int(getattr(pool, "_max_overflow", -1))
 
 
-def serving_route(context: Any) -> Any:
-    """The object behind a FastAPI `RouteContext`. Each inclusion of a router has its own."""
-    return getattr(context, "_effective_route", context)
-
-
 def routes_version(router: Any) -> int:
     """A number that FastAPI raises when it discards what it built from a router's routes."""
     return int(getattr(router, "_routes_version", 0))
@@ -21,8 +16,3 @@ def routes_version(router: Any) -> int:
 def shared_limit(limit: Any) -> dict[str, Any]:
     """The arguments by which a new `Depends` shares another's `max_concurrency`."""
     return {"max_concurrency": limit.max_concurrency, "_concurrency": limit}
-
-
-def mounted_app(mount: Any) -> Any:
-    """The app that a Starlette `Mount` was given, without the mount's own middleware."""
-    return getattr(mount, "_base_app", mount.app)

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter
+from fastapi.applications import FastAPI
 from fastapi.routing import APIRoute
 from starlette.routing import Host, Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from surefoot.core.compat import mounted_app
 from surefoot.core.errors import ConfigurationError
 from surefoot.fastapi import compat
 from surefoot.fastapi.authentication import Authentication
-from surefoot.fastapi.mounts import app_behind, holds_fastapi
+from surefoot.fastapi.mounts import apps_behind, holds_fastapi
 from surefoot.fastapi.routes import GatedRoute, ProtectedRoute, protection_of
 from surefoot.fastapi.sessions import SessionDependencies
 from surefoot.fastapi.wiring import Wiring
@@ -92,6 +92,8 @@ class InstalledApp:
         self.mounted, self._started = [], None
         self.routes = list(self._protect(self.app.routes, self.table.prefix, routers))
         self.table.routes = [route.declared for route in self.routes]
+        if self.table.envelope:
+            compat.answer_head([route.source for route in self.table.routes if route.has_gates])
         self._find_token_routes()
         self.table.check(self.options.service.settings, self.options.service.errors)
         for route in self.routes:
@@ -138,19 +140,23 @@ class InstalledApp:
             yield known
             return
         outer = [each.app for each in self._lineage()]
-        inner, prefix = app_behind(mount, outer), prefix + getattr(mount, "path", "")
-        first = len(self.mounted)
-        if isinstance(inner, FastAPI):
+        apps, prefix = apps_behind(mount, outer), prefix + getattr(mount, "path", "")
+        ours, first = [app for app in apps if holds_fastapi(app, outer)], len(self.mounted)
+        if not ours:
+            is_static = bool(apps) and all(isinstance(app, StaticFiles) for app in apps)
+            policy = Policy(rate_limited=not is_static)
+            yield ProtectedRoute(RouteInfo(mount, template, frozenset(), policy))
+        for inner in ours:
+            if not isinstance(inner, FastAPI):
+                yield from self._protect(inner.routes, prefix, [], is_own=False)
+                continue
             if (installed := installed_on(inner)) is None:
                 installed = self._install(inner, self)
                 installed.table.prefix = prefix
             self.mounted.append(installed)
-        elif inner is not None and holds_fastapi(inner, outer):
-            yield from self._protect(inner.routes, prefix, [], is_own=False)
-        else:
-            policy = Policy(rate_limited=not isinstance(mounted_app(mount), StaticFiles))
-            yield ProtectedRoute(RouteInfo(mount, template, frozenset(), policy))
         for installed in self.mounted[first:]:
+            # Whatever stands between the two apps may commit after a handler.
+            installed.table.has_middleware |= mount.app is not installed.app
             installed.table.is_under_host |= isinstance(mount, Host) or self.table.is_under_host
             installed.refresh()
 

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from pydantic import BaseModel
+from starlette.types import Receive, Scope, Send
 
-from surefoot.core.compat import routes_version, serving_route, shared_limit
+from surefoot.core.compat import routes_version, shared_limit
 from surefoot.core.errors import ConfigurationError
 
 try:
-    from fastapi import APIRouter, Request, __version__, params, routing
+    from fastapi import APIRouter, Request, __version__, params
     from fastapi.dependencies.models import Dependant
     from fastapi.dependencies.utils import (
         get_dependant,
@@ -38,16 +39,55 @@ def unsupported(reason: str) -> ConfigurationError:
     )
 
 
-# Routers. Older releases copy an included router's routes; newer ones keep the router itself.
-KEEPS_ROUTERS = hasattr(routing, "iter_route_contexts")
+# Routers
+
+_RELEASE = tuple(map(int, __version__.split(".")[:2]))
+# Older releases copy an included router's routes; newer ones keep the router itself.
+KEEPS_ROUTERS = _RELEASE >= (0, 137)
+ANSWERS_HEAD = _RELEASE >= (0, 170)
 
 
 def served_routes(routes: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
     """Each route as it was declared, and the object whose `app` serves it."""
-    if not KEEPS_ROUTERS:
-        return ((route, route) for route in routes)
-    contexts = routing.iter_route_contexts(routes)
-    return ((context.original_route, serving_route(context)) for context in contexts)
+    for route in routes:
+        if not hasattr(route, "original_router"):
+            yield route, route
+            continue
+        # Each inclusion of a router has its own context for each route.
+        for context in route.effective_route_contexts():
+            declared = context.original_route
+            if context.starlette_route is None and not hasattr(context, "app"):
+                context.app = partial(type(declared).handle, declared)
+                declared.handle = partial(_handle_through_app, declared)
+            yield declared, context.starlette_route or context
+
+
+async def _handle_through_app(route: Any, scope: Scope, receive: Receive, send: Send) -> None:
+    """The first releases that kept routers gave an included route no `app` to stand before."""
+    context = scope.get("fastapi", {}).get("effective_route_context")
+    is_ours = hasattr(context, "app") and context.original_route is route
+    if is_ours and scope["method"] in context.methods:
+        await context.app(scope, receive, send)
+    else:
+        await type(route).handle(route, scope, receive, send)
+
+
+class _AlsoHead(set[str]):
+    """A route's methods. The router finds HEAD among them; the OpenAPI document lists no more."""
+
+    def __contains__(self, method: object) -> bool:
+        return method == "HEAD" or super().__contains__(method)
+
+
+def answer_head(routes: list[Any]) -> None:
+    """Have each GET route take HEAD too, unless the app has a HEAD route for that path."""
+    if ANSWERS_HEAD:
+        return
+    own = [route.path_format for route in routes if "HEAD" in set(route.methods)]
+    for route in routes:
+        if "GET" in route.methods:
+            kind = set if route.path_format in own else _AlsoHead
+            route.methods = kind(route.methods)
 
 
 def routers_under(router: APIRouter) -> Iterator[APIRouter]:

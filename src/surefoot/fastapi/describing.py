@@ -46,7 +46,7 @@ def describe_route(
         has_envelope=_first(policy.envelope, not gives_tokens),
         takes=_takes(route),
         gives=_gives(route),
-        needs_content_type=bool(compat.option(route, "strict_content_type")),
+        needs_content_type=bool(compat.option(route, "strict_content_type", True)),
         has_own_decoding=type(declared).get_route_handler is not APIRoute.get_route_handler,
         max_body_size=policy.max_body_size or compat.option(route, "max_body_size"),
         deprecation=policy.deprecated or (SINCE_ALWAYS if route.deprecated else None),

@@ -122,7 +122,7 @@ def _build_stack(installed: InstalledApp, build: Callable[[], ASGIApp]) -> ASGIA
     """Built at start-up, so the exchange is innermost whenever middleware was added."""
     app: Any = installed.app
     own, own_limit = app.user_middleware, getattr(app, "max_body_size", None)
-    installed.table.has_middleware = any(map(_may_commit, own))
+    installed.table.has_middleware |= any(map(_may_commit, own))
     app.user_middleware = [*own, Middleware(ExchangeMiddleware, installed=installed)]
     if installed.table.envelope:
         replace_default_handlers(app)

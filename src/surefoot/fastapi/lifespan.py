@@ -26,7 +26,7 @@ async def serve_lifespan(
 
     async def send_when_done(message: Message) -> None:
         if message["type"] == "lifespan.startup.complete":
-            # The app's start-up may have added routes, and another library's rebuilt them.
+            # No sooner: the app's start-up may add routes, and another library's change them.
             await _start_all(installed)
         else:
             await service.aclose()
@@ -37,7 +37,6 @@ async def serve_lifespan(
 
     try:
         await check_fastapi()
-        installed.refresh()
         # Ready before the app's own start-up, which may use it.
         await service.runtime()
     except Exception as error:

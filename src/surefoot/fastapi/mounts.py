@@ -1,49 +1,71 @@
-"""Finding the FastAPI apps and the routers that are mounted in an app, however they are wrapped."""
+"""Finding the apps and the routers that are mounted in an app, however they are wrapped."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from fastapi import FastAPI
+# Tracers put a subclass in the place of `fastapi.FastAPI`.
+from fastapi.applications import FastAPI
 from starlette.applications import Starlette
 from starlette.routing import Host, Mount, Router
-
-from surefoot.core.compat import mounted_app
+from starlette.staticfiles import StaticFiles
 
 _DEEPEST_WRAPPING = 12
+_APPS = (Starlette, Router, StaticFiles)
 
 
-def app_behind(mount: Mount | Host, outer: list[FastAPI]) -> Starlette | Router | None:
-    """The app or router that a mount serves. `outer` are the apps that the mount is in."""
-    layer, seen = [mounted_app(mount)], {id(app) for app in outer}
+def apps_behind(mount: Mount | Host, outer: list[Any]) -> list[Any]:
+    """The apps that a mount may serve, as a dispatcher has several. `outer` are those it is in."""
+    layer: list[Any] = [mount.app]
+    found = []
+    seen = {id(each) for app in outer for each in (app, getattr(app, "router", app))}
     for _ in range(_DEEPEST_WRAPPING):
-        layer = [each for each in layer if callable(each) and id(each) not in seen]
-        seen.update(map(id, layer))
-        if found := next((each for each in layer if isinstance(each, Starlette | Router)), None):
-            return found
-        layer = [inner for wrapper in layer for inner in _held_by(wrapper)]
-    return None
+        fresh = {id(each): each for each in layer if callable(each) and id(each) not in seen}
+        seen.update(fresh)
+        found += [each for each in fresh.values() if isinstance(each, _APPS)]
+        wrappers = [each for each in fresh.values() if not isinstance(each, (*_APPS, type))]
+        layer = [app for each in wrappers for held in _held_by(each) for app in _unpacked(held)]
+    return found
 
 
-def holds_fastapi(app: Starlette | Router, outer: list[FastAPI]) -> bool:
-    """Whether a FastAPI app, or a route of FastAPI's, is anywhere in it."""
-    for route in app.routes:
-        inner = app_behind(route, outer) if isinstance(route, Mount | Host) else None
-        if hasattr(route, "dependant") or isinstance(inner, FastAPI):
+def holds_fastapi(app: Any, outer: list[Any]) -> bool:
+    """Whether it is a FastAPI app, or has one or a route of FastAPI's anywhere in it."""
+    if isinstance(app, FastAPI):
+        return True
+    outer = [*outer, app]
+    for route in getattr(app, "routes", ()):
+        inner = apps_behind(route, outer) if isinstance(route, Mount | Host) else []
+        if hasattr(route, "dependant") or hasattr(route, "original_router"):
             return True
-        if inner is not None and holds_fastapi(inner, outer):
+        if any(holds_fastapi(each, outer) for each in inner):
             return True
     return False
 
 
 def _held_by(wrapper: Any) -> Iterator[Any]:
-    """Middleware keeps the next app in an attribute, a closure or a partial's arguments."""
+    """Wherever middleware may keep the next app."""
     if isinstance(wrapper, partial):
         yield from (wrapper.func, *wrapper.args, *wrapper.keywords.values())
-    elif not isinstance(wrapper, type):
-        yield getattr(wrapper, "app", None)
-        yield from getattr(wrapper, "__dict__", {}).values()
-        for cell in getattr(wrapper, "__closure__", None) or ():
+    elif inspect.ismethod(wrapper):
+        yield from (wrapper.__self__, wrapper.__func__)
+    elif inspect.isfunction(wrapper):
+        yield from wrapper.__defaults__ or ()
+        for cell in wrapper.__closure__ or ():
             with suppress(ValueError):
                 yield cell.cell_contents
+        # Of its module's names only apps: the functions there lead all over the program.
+        for name in wrapper.__code__.co_names:
+            named = _unpacked(wrapper.__globals__.get(name))
+            yield from (each for each in named if not inspect.isroutine(each))
+    else:
+        yield from getattr(wrapper, "__dict__", {}).values()
+        slots = getattr(wrapper, "__slots__", ())
+        yield from (getattr(wrapper, name, None) for name in ("app", *slots))
+
+
+def _unpacked(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI
+from fastapi import APIRouter, Depends
+from fastapi.applications import FastAPI
 from starlette.types import Receive, Scope, Send
 
 from surefoot.fastapi import compat

@@ -21,6 +21,7 @@ class ResponseBuffer:
         self._send = send
         self._respond = respond
         self._start: Message | None = None
+        self._is_head = False
         self.is_open = False
         self.is_stopped = False
 
@@ -28,7 +29,7 @@ class ResponseBuffer:
         if self.is_open:
             if self.is_stopped:
                 raise Stop
-            return await self._send(message)
+            return await self._pass_on(message)
         start = self._start
         if message["type"] == "http.response.start":
             self._start = start = message
@@ -47,11 +48,20 @@ class ResponseBuffer:
                 await self._respond(answer)
         if self.is_stopped:
             raise Stop
-        return None if whole or message is start else await self._send(message)
+        return None if whole or message is start else await self._pass_on(message)
+
+    async def _pass_on(self, message: Message) -> None:
+        await self._send(message)
+        if self._is_head and message.get("more_body") and message.get("body"):
+            # Nobody reads this stream, and it may never end.
+            await self._send({"type": "http.response.body"})
+            self.is_stopped = True
+            raise Stop
 
     async def deliver(self, answer: Answer, method: str) -> None:
         """Send the answer. Of a stream only the start is sent; the app sends the rest."""
         status, headers, body = answer.status, answer.headers, answer.body
+        self._is_head = method == "HEAD"
         # A HEAD handler of the app's own states the length of a body that it does not build.
         if body is not None and status not in (204, 304) and (body or method != "HEAD"):
             headers = [*answer.without(b"content-length"), (b"content-length", b"%d" % len(body))]

@@ -32,9 +32,21 @@ def open_body(
     if declared is None and not chunked and request.method == "GET":
         return None
     size = int(declared) if declared and declared.isdigit() and len(declared) < 20 else None
-    if request.envelope and size is not None and size > limit:
+    is_limited = request.envelope or route.policy.max_body_size is not None
+    if is_limited and size is not None and size > limit:
         raise too_large(limit)
-    return Body(receive, limit if request.envelope else None, is_expected=bool(size or chunked))
+    if request.envelope and route.takes == media.FORM_TYPES:
+        _lower_media_type(scope)
+    return Body(receive, limit if is_limited else None, is_expected=bool(size or chunked))
+
+
+def _lower_media_type(scope: Scope) -> None:
+    """Older form parsers know their media types in lower case only."""
+    scope["headers"] = headers = list(scope["headers"])
+    for position, (name, value) in enumerate(headers):
+        if name == b"content-type":
+            media_type, separator, parameters = value.partition(b";")
+            headers[position] = name, media_type.lower() + separator + parameters
 
 
 async def check_body(request: RequestInfo, route: RouteInfo, body: Body) -> None:

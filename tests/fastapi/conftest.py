@@ -1,0 +1,3 @@
+from tests.http.conftest import app, make_surefoot, serve, surefoot
+
+__all__ = ["app", "make_surefoot", "serve", "surefoot"]

@@ -1,15 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BENCH_BIN := .venv-bench/bin
+TOOLS_BIN := .venv-tools/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+UV := $(TOOLS_BIN)/uv --quiet --system-certs
+CORE_TESTS := tests/fastapi tests/http tests/idempotency tests/pagination tests/ratelimit \
+	tests/openapi/test_document.py tests/operations/test_lifecycle.py tests/adoption
 
-.PHONY: run test lint bench torture
+.PHONY: run test test-oldest test-neighbours lint bench torture
 
 run: .venv/.installed
 	$(BIN)/surefoot demo $(ARGS)
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev $(BIN)/openapi-python-client
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/python -m pytest -n 2 $(or $(ARGS),$(CORE_TESTS) -k 'not pgbouncer')
+
+test-neighbours: .venv-neighbours/.installed
+	.venv-neighbours/bin/python -m pytest -n 2 $(or $(ARGS),tests/neighbours)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -25,7 +35,7 @@ torture: .venv/.installed-dev
 	$(BIN)/python -m tests.torture $(ARGS)
 
 # The target is pip, not python: a venv that failed half-way has the one but not the other.
-$(BIN)/pip $(BENCH_BIN)/pip:
+$(BIN)/pip $(BENCH_BIN)/pip $(TOOLS_BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Surefoot needs Python 3.11 or later: set PYTHON to one.")'
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
@@ -36,6 +46,28 @@ $(BIN)/pip $(BENCH_BIN)/pip:
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/python $(PIP_INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.installed
+
+$(TOOLS_BIN)/uv: | $(TOOLS_BIN)/pip
+	$(TOOLS_BIN)/python $(PIP_INSTALL) uv
+
+# Installed apart, as it would hold httpx back.
+$(BIN)/openapi-python-client: | $(BIN)/pip $(TOOLS_BIN)/pip
+	$(TOOLS_BIN)/python $(PIP_INSTALL) openapi-python-client
+	ln -sf ../../$(TOOLS_BIN)/openapi-python-client $@
+
+# The floors are resolved first and alone, so that no test tool can raise one.
+.venv-oldest/.installed: pyproject.toml | $(TOOLS_BIN)/uv
+	$(UV) venv --clear --python $(TOOLS_BIN)/python $(@D)
+	$(UV) pip compile --python $(@D) --resolution lowest-direct --extra all pyproject.toml --output-file $(@D)/floors.txt
+	$(UV) pip install --python $(@D) --requirement $(@D)/floors.txt --editable '.[test]'
+	@touch $@
+
+# The neighbours come first and are then held, so that a downgrade for Surefoot's sake is an error.
+.venv-neighbours/.installed: pyproject.toml tests/neighbours/requirements.txt | $(TOOLS_BIN)/uv
+	$(UV) venv --clear --python $(TOOLS_BIN)/python $(@D)
+	$(UV) pip compile --python $(@D) tests/neighbours/requirements.txt --output-file $(@D)/theirs.txt
+	$(UV) pip install --python $(@D) --requirement $(@D)/theirs.txt --editable '.[all,test]'
+	@touch $@
 
 # The peers get a venv of their own, so that they cannot constrain what the tests run against.
 .venv-bench/.installed: pyproject.toml benchmarks/requirements.txt | $(BENCH_BIN)/pip

@@ -10,8 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -279,6 +279,15 @@ class Postgres(Service, ExistingPostgres):
         # Backends lead their own process groups, so a SIGKILL to ours would leave them running.
         self._stop_with(signal.SIGQUIT, timeout=20)
 
+    def set_read_only(self, url: str, is_read_only: bool) -> None:
+        """As in a failover: a connection made to `url` meanwhile stays read-only for good."""
+        database, setting = urlsplit(url).path[1:], "default_transaction_read_only"
+        change = f"SET {setting} = on" if is_read_only else f"RESET {setting}"
+        with psycopg.connect(self.url, autocommit=True, options=f"-c {setting}=off") as connection:
+            connection.execute(f"ALTER DATABASE {database} {change}")
+            connection.execute(f"ALTER SYSTEM {change}")
+            connection.execute("SELECT pg_reload_conf()")
+
     def close(self) -> None:
         self.crash()
         super().close()
@@ -345,8 +354,10 @@ class PgBouncer(Service):
 class Redis(Service):
     """Redis or Valkey without persistence. With `tls`, `url` names the certificate to trust."""
 
-    def __init__(self, *, password: str | None = None, tls: bool = False) -> None:
-        super().__init__()
+    def __init__(
+        self, *, password: str | None = None, tls: bool = False, port: int | None = None
+    ) -> None:
+        super().__init__(port)
         name = "valkey-server" if shutil.which("valkey-server") else "redis-server"
         self._program = find_program(name, "redis-server")
         self._openssl = find_program("openssl", "openssl") if tls else None
@@ -369,6 +380,29 @@ class Redis(Service):
 
         with redis.Redis.from_url(self.url, socket_timeout=10) as client:
             client.flushall()
+
+    @contextmanager
+    def failed_over(self) -> Iterator[Callable[[], int]]:
+        """A new primary has the address, and open connections lead to what is now its replica.
+
+        Gives a function that counts the replica's READONLY answers.
+        """
+        import redis
+
+        with redis.Redis.from_url(self.url, socket_timeout=10) as client:
+            client.config_resetstat()
+            client.config_set("port", free_port())
+            try:
+                with Redis(port=self.port):
+                    client.replicaof(HOST, self.port)
+                    yield (
+                        lambda: (
+                            client.info("errorstats").get("errorstat_READONLY", {}).get("count", 0)
+                        )
+                    )
+            finally:
+                client.replicaof("NO", "ONE")
+                client.config_set("port", self.port)
 
     def _command(self) -> Sequence[object]:
         options: dict[str, object] = {"bind": HOST, "port": self.port, "save": ""}

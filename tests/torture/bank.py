@@ -1,7 +1,8 @@
 """The app under torture. Nothing in its tables would stop a duplicate: that is the library's job.
 
 `BANK_HANDLERS` is `async`, `sync`, or `apart`: a deliberately broken variant, whose write commits
-before the key's record and on another connection.
+before the key's record and on another connection. An upgrade runs this module on the old release
+as well, with `BANK_VERSION` set to `old`.
 """
 
 import asyncio
@@ -17,16 +18,24 @@ from sqlalchemy import text
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from surefoot import Accepted, ApiError, Caller, Surefoot, policy
+from surefoot import Accepted, ApiError, Caller, DerivedKey, Surefoot, policy
+from tests.torture import provider
 from tests.torture.transfers import Kind
 
 HANDLERS = os.environ["BANK_HANDLERS"]
+VERSION = os.environ.get("BANK_VERSION", "new")
+PROVIDER = int(os.environ["BANK_PROVIDER"])
+IS_UPGRADING = "BANK_UPGRADING" in os.environ
 
 _MOVE = text("""
     UPDATE accounts SET balance = balance + CASE id WHEN :payee THEN 1 ELSE -1 END * :amount
     WHERE id IN (:payer, :payee)
 """)
 _ENTER = text("INSERT INTO transfers VALUES (:reference, :receipt, :payer, :payee, :amount)")
+_ENTERED_BY_RELEASE = text(
+    "SELECT receipt FROM transfers WHERE reference = :reference AND receipt LIKE 'old-%'"
+)
+_SUREFOOT_COMMITS = (Kind.PLAIN, Kind.LARGE)
 
 
 class Order(BaseModel):
@@ -35,7 +44,7 @@ class Order(BaseModel):
     payer: int
     payee: int
     amount: int
-    # Seconds for which an operation dwells before its write, and again after it.
+    # Seconds for which an operation dwells before and after its write, or a handler after its.
     pause: float
 
 
@@ -55,7 +64,7 @@ surefoot.install(app)
 
 def move(session: Session, order: Order) -> Receipt:
     # Random, so that a second run cannot pass for a replay of the first.
-    receipt = secrets.token_hex(8)
+    receipt = f"{VERSION}-{secrets.token_hex(8)}"
     values = {**order.model_dump(), "receipt": receipt}
     session.execute(_MOVE, values)
     session.execute(_ENTER, values)
@@ -63,10 +72,17 @@ def move(session: Session, order: Order) -> Receipt:
 
 
 def pay(session: Session, order: Order) -> Receipt:
+    # The old release does not record a leased handler's commit, so whoever reruns must look.
+    may_be_entered = IS_UPGRADING and order.kind is Kind.RERUN_SAFE
+    if may_be_entered and (earlier := session.scalar(_ENTERED_BY_RELEASE, order.model_dump())):
+        return Receipt(receipt=earlier, statement="")
     receipt = move(session, order)
     if order.kind is Kind.DECLINED:
         raise ApiError("CONFLICT")
-    session.commit()
+    if order.kind not in _SUREFOOT_COMMITS or HANDLERS == "apart" or VERSION == "old":
+        session.commit()
+    if order.pause:
+        logging.warning("Committed %s.", order.reference)
     if order.kind is Kind.FAILS_AFTER_COMMIT:
         raise ApiError("FORBIDDEN", details={"receipt": receipt.receipt})
     return receipt
@@ -88,7 +104,13 @@ if HANDLERS == "sync":
         return receipt
 
     def transfer(order: Order, session: BankSession) -> Receipt:
-        return pay(session, order)
+        receipt = pay(session, order)
+        time.sleep(order.pause)
+        return receipt
+
+    def charge_and_transfer(order: Order, session: BankSession, key: DerivedKey) -> Receipt:
+        provider.call(PROVIDER, "charge", key, order.reference)
+        return transfer(order, session)
 
     def start_settling(order: Order, session: BankSession) -> Accepted:
         return settle.start_sync(session, order)
@@ -108,13 +130,25 @@ else:
         if HANDLERS == "apart":
             async with surefoot.open_session() as other:
                 return await other.run_sync(pay, order)
-        return await session.run_sync(pay, order)
+        receipt = await session.run_sync(pay, order)
+        await asyncio.sleep(order.pause)
+        return receipt
+
+    async def charge_and_transfer(order: Order, session: BankSession, key: DerivedKey) -> Receipt:
+        await asyncio.to_thread(provider.call, PROVIDER, "charge", key, order.reference)
+        return await transfer(order, session)
 
     async def start_settling(order: Order, session: BankSession) -> Accepted:
         return await settle.start(session, order)
 
 
-app.post("/v1/transfers", status_code=201)(transfer)
+# The old release has no such option: it commits with the answer whatever the handler does.
+_EXACTLY_ONCE = policy() if VERSION == "old" else policy(commit_on_success=True)
+_RERUN_SAFE = policy(outside_effects=True, rerun_safe=True, key="required")
+
+app.post("/v1/transfers", status_code=201, dependencies=[_EXACTLY_ONCE])(transfer)
+app.post("/v1/payments", status_code=201)(transfer)
+app.post("/v1/charges", status_code=201, dependencies=[_RERUN_SAFE])(charge_and_transfer)
 app.post("/v1/payouts", status_code=201, dependencies=[policy(outside_effects=True)])(transfer)
 app.post("/v1/settlements", status_code=202)(start_settling)
 logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")

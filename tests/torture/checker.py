@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from tests.faults.support import execute
+from tests.torture.provider import Entry, read_ledger
 from tests.torture.transfers import ACCOUNTS, OPENING_BALANCE, Answer, Kind, Transfer
 
 
@@ -17,25 +18,28 @@ class Violation(StrEnum):
     BALANCE = "balance wrong"
     STUCK = "key or operation stuck"
     BAD_ANSWER = "500 or other wrong answer"
+    NO_RECOVERY = "no recovery from a fault"
     DAMAGE = "process died or file damaged"
 
 
 class Books(NamedTuple):
-    """The database, once all is quiet."""
+    """The database and the provider's ledger, once all is quiet."""
 
     # Reference, receipt, payer, payee and amount.
     rows: list[tuple]
     balances: dict[int, int]
     # The status of every operation, acknowledged or not.
     operations: list[str]
+    ledger: list[Entry]
 
     @classmethod
-    def read(cls, url: str) -> "Books":
+    def read(cls, url: str, provider_port: int) -> "Books":
         own = "surefoot_" if url.startswith("sqlite") else "surefoot."
         return cls(
             execute(url, "SELECT * FROM transfers"),
             dict(execute(url, "SELECT id, balance FROM accounts")),
             [status for (status,) in execute(url, f"SELECT status FROM {own}operations")],
+            read_ledger(provider_port),
         )
 
 
@@ -43,6 +47,7 @@ Finding = tuple[Violation, str]
 
 UNKNOWN = "IDEMPOTENT_OUTCOME_UNKNOWN"
 _EXPECTED = {Kind.DECLINED: 409, Kind.FAILS_AFTER_COMMIT: 403, Kind.OPERATION: 202}
+_HANDLER_COMMITS = (Kind.HANDLER_COMMITS, Kind.FAILS_AFTER_COMMIT, Kind.LEASED, Kind.RERUN_SAFE)
 
 
 def check(transfers: list[Transfer], books: Books) -> Iterator[Finding]:
@@ -55,8 +60,15 @@ def check(transfers: list[Transfer], books: Books) -> Iterator[Finding]:
     for account, balance in balances.items():
         if books.balances.get(account) != balance:
             yield Violation.BALANCE, f"account {account} has {books.balances.get(account)}"
+    ledger = Counter(books.ledger)
+    for entry, count in ledger.items():
+        if count > 1:
+            yield Violation.DUPLICATE, f"{entry.reference}: {count} times {entry.action}"
     for transfer in transfers:
-        for violation, detail in _check_one(transfer, receipts.pop(transfer.reference, [])):
+        findings = list(_check_one(transfer, receipts.pop(transfer.reference, [])))
+        if transfer.kind is Kind.RERUN_SAFE and not ledger["charge", transfer.reference]:
+            findings.append((Violation.LOST, "it was never charged"))
+        for violation, detail in findings:
             yield violation, f"{transfer.reference} ({transfer.kind}): {detail}"
     for reference in receipts:
         yield Violation.UNASKED, f"nobody sent {reference}"
@@ -73,14 +85,30 @@ def _check_one(transfer: Transfer, kept: list[str]) -> Iterator[Finding]:
         yield Violation.DUPLICATE, f"{len(kept)} rows"
     if transfer.is_stuck or not transfer.answers:
         yield Violation.STUCK, "no final answer"
-    # Under a lease, "unknown" is an honest answer, whether the write was kept or not.
-    told = [a for a in transfer.answers if not (transfer.kind is Kind.LEASED and a.code == UNKNOWN)]
+    if not kept and any(map(_says_committed, transfer.answers)):
+        yield Violation.LOST, "it is said to be committed, and has no row"
+    told = [answer for answer in transfer.answers if not _is_fair_doubt(transfer, answer)]
     if wrong := [answer for answer in told if not _is_expected(transfer, answer)]:
         yield Violation.BAD_ANSWER, f"{wrong[0].status} {wrong[0].body[:300]!r}"
     elif len({answer.content for answer in told}) > 1:
         yield Violation.DIFFERING, repr([answer.body[:100] for answer in told])
     elif told:
         yield from _check_effect(transfer, told[0], kept)
+
+
+def _says_committed(answer: Answer) -> bool:
+    """Whether it says that the rows are committed, but that the answer is not stored."""
+    if answer.is_from_release:
+        return answer.code == "IDEMPOTENT_RESULT_UNAVAILABLE"
+    return answer.code == UNKNOWN and answer.details.get("committed") is True
+
+
+def _is_fair_doubt(transfer: Transfer, answer: Answer) -> bool:
+    """Whether the route's promise allows this answer in place of the handler's own."""
+    # Under a lease, these are honest whether the write was kept or not.
+    if transfer.kind is Kind.LEASED and answer.code in (UNKNOWN, "DEPENDENCY_UNAVAILABLE"):
+        return True
+    return transfer.kind in _HANDLER_COMMITS and _says_committed(answer)
 
 
 def _is_expected(transfer: Transfer, answer: Answer) -> bool:

@@ -48,15 +48,19 @@ class Clients:
         while not has_enough():
             transfer = self.new()
             if self._workload.random() < _SENT_TO_BOTH:
-                await asyncio.gather(*(self.finish(transfer, port) for port in self.ports))
+                await self.finish_everywhere(transfer)
             else:
                 await self.finish(transfer)
             self.finished += 1
 
-    async def finish(self, transfer: Transfer, port: int | None = None) -> Answer | None:
-        if answer := await self._insist(transfer, transfer.request(), port):
+    async def finish(self, transfer: Transfer, port=None, *, stay=False) -> Answer | None:
+        """The first attempt goes to `port`, and with `stay` the others do too."""
+        if answer := await self._insist(transfer, transfer.request(), port, stay):
             transfer.answers.append(answer)
         return answer
+
+    async def finish_everywhere(self, transfer: Transfer) -> None:
+        await asyncio.gather(*(self.finish(transfer, port) for port in self.ports))
 
     async def follow(self, transfer: Transfer, deadline: float) -> None:
         """Poll the transfer's operation until it ends."""
@@ -82,7 +86,7 @@ class Clients:
             for _, writer in connections:
                 writer.close()
 
-    async def _insist(self, transfer: Transfer, request: bytes, port=None) -> Answer | None:
+    async def _insist(self, transfer: Transfer, request: bytes, port=None, stay=False):
         deadline = time.monotonic() + STUCK
         # Impatient at first, so that retries overlap the attempts that they repeat.
         patience, pause = self._chance.uniform(0.3, 1.5), 0.01
@@ -105,7 +109,7 @@ class Clients:
             # Sooner than Retry-After asks: a polite client would miss the races.
             await asyncio.sleep(self._chance.uniform(0, pause))
             pause = min(pause * 2, 0.3)
-            port = self._chance.choice(self.ports)
+            port = port if stay else self._chance.choice(self.ports)
         transfer.is_stuck = True
         self.given_up += 1
         return None
@@ -132,7 +136,10 @@ class Clients:
             writer.close()
         wait = _RETRY_AFTER.search(head)
         is_replay = b"idempotent-replayed: true" in head
-        return Answer(int(head[9:12]), body, is_replay, int(wait[1]) if wait else 0)
+        is_from_release = b"x-version: old" in head
+        return Answer(
+            int(head[9:12]), body, is_replay, int(wait[1] if wait else 0), is_from_release
+        )
 
 
 def _reason_to_retry(answer: Answer) -> str | None:

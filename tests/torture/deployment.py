@@ -1,4 +1,4 @@
-"""One set-up: two servers and two operation workers, on one database, Redis and object store."""
+"""One set-up: two servers and two operation workers, and the services that they share."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +19,7 @@ DATABASES = ("sqlite", "postgresql", "pgbouncer")
 BOUND = 1.0
 
 _APP = "tests.torture.bank:app"
+_PROVIDER = "tests.torture.provider"
 _TABLES = (
     "CREATE TABLE accounts (id integer PRIMARY KEY, balance bigint NOT NULL)",
     "CREATE TABLE transfers (reference text, receipt text, payer int, payee int, amount int)",
@@ -89,7 +90,8 @@ class CommitCutter(Link):
 
 class Deployment:
     def __init__(self, setup: Setup, backends: Backends, stack: ExitStack) -> None:
-        self.backends, self.on_sqlite = backends, setup.database == "sqlite"
+        self.setup, self.backends = setup, backends
+        self.on_sqlite = setup.database == "sqlite"
         if self.on_sqlite:
             self.disk = stack.enter_context(Disk())
             self.url = f"sqlite:///{self.disk.database}"
@@ -105,11 +107,14 @@ class Deployment:
         execute(self.url, *_TABLES)
         # This S3 forgets its objects when it stops, so it is the way to it that is stopped.
         self.store = stack.enter_context(Relay(backends.s3.endpoint))
+        self.provider = Server(command=[sys.executable, "-m", _PROVIDER, "{port}"])
+        stack.enter_context(self.provider)
         env = {
             **backends.s3.env,
             "AWS_ENDPOINT_URL": self.store.url,
             "AWS_ENDPOINT_URL_S3": self.store.url,
             "BANK_HANDLERS": setup.handlers,
+            "BANK_PROVIDER": str(self.provider.port),
             "APP_DATABASE_URL": self.url,
             "APP_DATABASE_IDLE_TIMEOUT": f"{BOUND:g}s",
             "APP_IDEMPOTENCY_LEASE": f"{BOUND:g}s",

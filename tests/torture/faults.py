@@ -11,6 +11,7 @@ import httpx
 
 from tests.faults.support import execute
 from tests.support.services import wait_until
+from tests.torture.checker import Finding, Violation
 from tests.torture.clients import Clients
 from tests.torture.deployment import BOUND, Deployment
 from tests.torture.transfers import Kind
@@ -48,6 +49,7 @@ class Faults:
     def __init__(self, deployment: Deployment, clients: Clients, chance: random.Random) -> None:
         self._deployment, self._clients, self._chance = deployment, clients, chance
         self._backends = deployment.backends
+        self.findings: list[Finding] = []
 
     async def signal_server(self, signal: str) -> bool:
         """Evidence: it had requests in hand, and clients then suffered as this signal implies."""
@@ -56,6 +58,19 @@ class Faults:
         if not await _seen(lambda: self._clients.in_flight[server.port]):
             return False
         return await self._signal(server, signal, self._suffered(setback, server.port))
+
+    async def kill_after_commit(self) -> bool:
+        """Evidence: handlers had committed and not yet answered, and a retry was then refused."""
+        clients, server = self._clients, self._chance.choice(self._deployment.servers)
+        kinds = (Kind.HANDLER_COMMITS, Kind.LEASED, Kind.RERUN_SAFE)
+        transfers = [clients.new(kind, pause=2 * BOUND) for kind in kinds]
+        committed = [_logged(f"Committed {each.reference}", [server]) for each in transfers]
+        sending = asyncio.gather(*(clients.finish(each, server.port) for each in transfers))
+        if await _seen(lambda: all(times() for times in committed), within=2 * BOUND):
+            await self._signal(server, "KILL", lambda: True)
+        await sending
+        await asyncio.gather(*map(clients.finish_everywhere, transfers))
+        return any(answer.status == 409 for each in transfers for answer in each.answers)
 
     async def signal_worker(self, signal: str) -> bool:
         """Evidence: the operation that it was running had to be begun again."""
@@ -88,9 +103,27 @@ class Faults:
         ended = await asyncio.to_thread(execute, self._deployment.url, _TERMINATE)
         return bool(ended) and await _seen(refused, within=2)
 
+    async def make_read_only(self) -> bool:
+        """Evidence: PostgreSQL refused a write, and a client got 503. Each server must recover."""
+        clients, postgres = self._clients, self._backends.postgresql
+        logged, refused = _logged("in a read-only transaction", [postgres]), self._suffered()
+        await asyncio.to_thread(postgres.set_read_only, self._deployment.url, True)
+        try:
+            has_bitten = await _seen(lambda: refused() and logged())
+            await asyncio.sleep(self._chance.uniform(0, BOUND))
+        finally:
+            await asyncio.to_thread(postgres.set_read_only, self._deployment.url, False)
+        if self._deployment.setup.database == "pgbouncer":
+            # No client can make PgBouncer discard a connection: a failover's script does that.
+            await asyncio.to_thread(execute, self._deployment.url, _TERMINATE)
+        for port in clients.ports:
+            await clients.finish(clients.new(Kind.PLAIN), port, stay=True)
+        return has_bitten
+
     async def cut_after_commit(self) -> bool:
         """Evidence: PostgreSQL confirmed a transfer's COMMIT, and the server never heard of it."""
-        wire, transfer = self._deployment.wire, self._clients.new(Kind.PLAIN)
+        wire = self._deployment.wire
+        transfer = self._clients.new(self._chance.choice([Kind.PLAIN, Kind.HANDLER_COMMITS]))
         earlier, wire.target_text = wire.commits_cut, transfer.reference.encode()
         await self._clients.finish(transfer, self._deployment.servers[0].port)
         wire.target_text = None
@@ -123,6 +156,17 @@ class Faults:
             return await _seen(noticed, within=2)
         finally:
             await asyncio.to_thread(redis.thaw if freeze else redis.start)
+
+    async def fail_over_redis(self) -> bool:
+        """Evidence: the old primary answered READONLY. Counting must resume while it is up."""
+        redis = self._backends.redis
+        if not await asyncio.to_thread(self._are_counting):
+            return False
+        with redis.failed_over() as refusals:
+            has_bitten = await _seen(refusals, within=2)
+            if not await asyncio.to_thread(self._are_counting):
+                self.findings.append((Violation.NO_RECOVERY, "uncounted after a Redis failover"))
+        return has_bitten
 
     async def interrupt_object_store(self, *, freeze: bool) -> bool:
         """Evidence: a server failed to store a new large response, or to replay an old one."""
@@ -198,6 +242,7 @@ _ANYWHERE = {
         for whom, send in (("server", Faults.signal_server), ("worker", Faults.signal_worker))
         for signal in ("KILL", "TERM", "STOP")
     },
+    "server-killed-after-commit": Faults.kill_after_commit,
     "hang-up-in-request": Faults.hang_up_in_request,
     "hang-up-in-response": Faults.hang_up_in_response,
     "redis-stopped": partial(Faults.interrupt_redis, freeze=False),
@@ -207,6 +252,7 @@ _ANYWHERE = {
 }
 _ON_POSTGRESQL = {
     "postgresql-crash": Faults.crash_postgresql,
+    "postgresql-read-only": Faults.make_read_only,
     "connections-terminated": Faults.terminate_connections,
     "cut-after-commit": Faults.cut_after_commit,
 }

@@ -9,14 +9,15 @@ from tests.torture.__main__ import main
 from tests.torture.checker import Books, Violation, check
 from tests.torture.deployment import SETUPS, Backends
 from tests.torture.faults import FAULTS
+from tests.torture.provider import Entry
 from tests.torture.transfers import ACCOUNTS, OPENING_BALANCE, Answer, Kind, Transfer
 from tests.torture.trial import run_trial
 
 # To keep it short, the kinds of fault are shared out among the set-ups.
 SHARES = {
     "async-sqlite": ["server-sigkill", "disk-full", "hang-up-in-request"],
-    "sync-sqlite": ["worker-sigkill", "disk-full", "object-store-stopped"],
-    "async-postgresql": ["server-sigterm", "postgresql-crash", "cut-after-commit"],
+    "sync-sqlite": ["worker-sigkill", "server-killed-after-commit", "object-store-stopped"],
+    "async-postgresql": ["server-sigterm", "postgresql-crash", "postgresql-read-only"],
     "sync-postgresql": ["worker-sigstop", "connections-terminated", "redis-stopped"],
     "async-pgbouncer": ["worker-sigterm", "hang-up-in-response", "redis-frozen"],
     "sync-pgbouncer": ["server-sigstop", "cut-after-commit", "object-store-frozen"],
@@ -51,11 +52,15 @@ def paid(receipt):
     return Answer(201, json.dumps({"data": {"receipt": receipt}}).encode())
 
 
-def refused(status, code):
-    return Answer(status, json.dumps({"error": {"code": code}}).encode())
+def refused(status, code, **details):
+    return Answer(status, json.dumps({"error": {"code": code, "details": details}}).encode())
 
 
 UNKNOWN = refused(409, "IDEMPOTENT_OUTCOME_UNKNOWN")
+COMMITTED = refused(409, "IDEMPOTENT_OUTCOME_UNKNOWN", committed=True)
+NO_RESULT = refused(409, "IDEMPOTENT_RESULT_UNAVAILABLE")
+NO_RESULT_FROM_RELEASE = NO_RESULT._replace(is_from_release=True)
+UNAVAILABLE = refused(503, "DEPENDENCY_UNAVAILABLE")
 
 
 @pytest.mark.parametrize(
@@ -71,6 +76,22 @@ UNKNOWN = refused(409, "IDEMPOTENT_OUTCOME_UNKNOWN")
         (Kind.PLAIN, [refused(500, "INTERNAL_ERROR")], "", None, [Violation.BAD_ANSWER]),
         (Kind.PLAIN, [UNKNOWN], "a", None, [Violation.BAD_ANSWER]),
         (Kind.PLAIN, [paid("a")], "a", "balance", [Violation.BALANCE]),
+        (Kind.PLAIN, [COMMITTED], "a", None, [Violation.BAD_ANSWER]),
+        (Kind.PLAIN, [NO_RESULT_FROM_RELEASE], "a", None, [Violation.BAD_ANSWER]),
+        (Kind.HANDLER_COMMITS, [COMMITTED, paid("a")], "a", None, []),
+        (Kind.HANDLER_COMMITS, [COMMITTED], "", None, [Violation.LOST]),
+        (Kind.HANDLER_COMMITS, [COMMITTED], "ab", None, [Violation.DUPLICATE]),
+        (Kind.HANDLER_COMMITS, [UNKNOWN], "a", None, [Violation.BAD_ANSWER]),
+        (Kind.HANDLER_COMMITS, [UNAVAILABLE], "a", None, [Violation.BAD_ANSWER]),
+        (Kind.HANDLER_COMMITS, [NO_RESULT], "a", None, [Violation.BAD_ANSWER]),
+        (Kind.HANDLER_COMMITS, [NO_RESULT_FROM_RELEASE], "a", None, []),
+        (Kind.HANDLER_COMMITS, [NO_RESULT_FROM_RELEASE], "", None, [Violation.LOST]),
+        (Kind.RERUN_SAFE, [COMMITTED], "a", None, []),
+        (Kind.RERUN_SAFE, [UNKNOWN], "a", None, [Violation.BAD_ANSWER]),
+        (Kind.RERUN_SAFE, [paid("a")], "a", "charged twice", [Violation.DUPLICATE]),
+        (Kind.RERUN_SAFE, [paid("a")], "a", "not charged", [Violation.LOST]),
+        (Kind.LEASED, [UNAVAILABLE, UNKNOWN], "", None, []),
+        (Kind.LEASED, [COMMITTED], "", None, [Violation.LOST]),
         (Kind.DECLINED, [refused(409, "CONFLICT")], "a", None, [Violation.UNASKED]),
         (Kind.LEASED, [UNKNOWN], "a", None, []),
         (Kind.LEASED, [UNKNOWN], "ab", None, [Violation.DUPLICATE]),
@@ -86,5 +107,7 @@ def test_the_checker_names_each_violation(kind, answers, receipts, spoil, violat
     balances[transfer.payer] -= transfer.amount * len(receipts)
     balances[transfer.payee] += transfer.amount * len(receipts) + (spoil == "balance")
     rows = [(transfer.reference, receipt, *movement) for receipt in receipts]
-    books = Books(rows, balances, ["RUNNING"] if spoil == "running" else [])
+    charges = {"charged twice": 2, "not charged": 0}.get(spoil, kind is Kind.RERUN_SAFE)
+    ledger = [Entry("charge", transfer.reference)] * charges
+    books = Books(rows, balances, ["RUNNING"] if spoil == "running" else [], ledger)
     assert [violation for violation, _ in check([transfer], books)] == violations

@@ -12,27 +12,40 @@ CUSTOMERS = 20
 
 
 class Kind(StrEnum):
+    # Surefoot commits, so the promise is "exactly once".
     PLAIN = "plain"
     # Its response is above 8 KiB, so it goes to the object store.
     LARGE = "large"
     # The handler writes, then refuses without committing.
     DECLINED = "declined"
+    # The promise is "once, and the answer follows".
+    HANDLER_COMMITS = "handler commits"
     FAILS_AFTER_COMMIT = "fails after commit"
     # The route declares outside effects, so the promise is "never twice".
     LEASED = "leased"
+    # The same, but it charges under the derived key before it commits, and may be run again.
+    RERUN_SAFE = "rerun safe"
     # A worker makes the transfer later.
     OPERATION = "operation"
 
 
 _PERCENT = {
-    Kind.PLAIN: 91,
+    Kind.PLAIN: 50,
     Kind.LARGE: 1,
     Kind.DECLINED: 2,
+    Kind.HANDLER_COMMITS: 40,
     Kind.FAILS_AFTER_COMMIT: 2,
     Kind.LEASED: 3,
+    Kind.RERUN_SAFE: 1,
     Kind.OPERATION: 1,
 }
-_PATHS = {Kind.LEASED: "/v1/payouts", Kind.OPERATION: "/v1/settlements"}
+_PATHS = {
+    Kind.HANDLER_COMMITS: "/v1/payments",
+    Kind.FAILS_AFTER_COMMIT: "/v1/payments",
+    Kind.LEASED: "/v1/payouts",
+    Kind.RERUN_SAFE: "/v1/charges",
+    Kind.OPERATION: "/v1/settlements",
+}
 
 
 class Answer(NamedTuple):
@@ -40,6 +53,8 @@ class Answer(NamedTuple):
     body: bytes
     is_replay: bool = False
     retry_after: int = 0
+    # In an upgrade: whether a server that still runs the old release gave it.
+    is_from_release: bool = False
 
     @property
     def code(self) -> str | None:
@@ -49,6 +64,10 @@ class Answer(NamedTuple):
         return json.loads(self.body).get("error", {}).get("code")
 
     @property
+    def details(self) -> dict:
+        return (json.loads(self.body)["error"].get("details") or {}) if self.code else {}
+
+    @property
     def content(self):
         """All that must not differ between two answers: a failure's request id may."""
         body = json.loads(self.body) if self.code else None
@@ -56,8 +75,7 @@ class Answer(NamedTuple):
 
     @property
     def receipt(self) -> str | None:
-        body = json.loads(self.body)
-        return (body.get("data") or body["error"].get("details") or {}).get("receipt")
+        return (json.loads(self.body).get("data") or self.details).get("receipt")
 
 
 @dataclass(slots=True, eq=False)

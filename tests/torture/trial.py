@@ -70,16 +70,22 @@ def run_trial(
         clients = Clients([server.port for server in deployment.servers], f"{seed} {setup}")
         injector = Faults(deployment, clients, chance)
         uvloop.run(_drive(clients, injector, schedule, writes, chance, outcome))
-        outcome.findings += _inspect(deployment)
-        books = Books.read(deployment.url)
+        outcome.findings += [*injector.findings, *_inspect(deployment)]
+        books = Books.read(deployment.url, deployment.provider.port)
     outcome.findings += check(clients.transfers, books)
     answers = [transfer.answers for transfer in clients.transfers]
+    unknown = Counter(
+        transfer.kind is Kind.LEASED
+        for transfer in clients.transfers
+        if any(answer.code == UNKNOWN for answer in transfer.answers)
+    )
     outcome.figures = {
         "keyed writes": len(answers),
         "  rows in the database": len(books.rows),
         "  retried": sum(transfer.was_retried for transfer in clients.transfers),
         "  replayed": sum(any(answer.is_replay for answer in told) for told in answers),
-        "  leased, outcome unknown": sum(any(a.code == UNKNOWN for a in told) for told in answers),
+        "  committed, answer lost": unknown[False],
+        "  leased, outcome unknown": unknown[True],
         "  operations succeeded": books.operations.count("SUCCEEDED"),
         "  operations failed": books.operations.count("FAILED"),
     }
@@ -133,7 +139,7 @@ async def _audit(clients: Clients, chance: random.Random) -> None:
                 return
             if (
                 transfer.was_retried
-                or transfer.kind is not Kind.PLAIN
+                or transfer.kind not in (Kind.PLAIN, Kind.HANDLER_COMMITS)
                 or chance.random() < _AUDITED
             ):
                 await clients.finish(transfer)

@@ -150,6 +150,18 @@ async def test_every_way_to_commit_carries_the_record(shop, commit):
     assert shop.titles() == ["a"]
 
 
+@direct
+async def test_a_failure_after_a_commit_through_another_of_surefoots_sessions_is_stored(shop):
+    def work(_):
+        with shop.surefoot.open_sync_session() as other:
+            create(other)
+        raise ApiError("DEPENDENCY_UNAVAILABLE")
+
+    shop.route(work)
+    assert [replayed(await shop.post()) for _ in range(2)] == [False, True]
+    assert shop.titles() == ["a"]
+
+
 @without_pooler
 async def test_a_commit_that_wrote_nothing_carries_no_record(shop):
     def work(session):

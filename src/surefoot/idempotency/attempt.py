@@ -99,9 +99,7 @@ class Attempt:
     @property
     def saw_commit(self) -> bool:
         """Whether the work is known to have committed anything, here or on an engine of its own."""
-        if self.phase in (Phase.COMMITTED, Phase.ANSWERED):
-            return True
-        return self.request.is_leased and self._observer.saw_commit
+        return self.phase in (Phase.COMMITTED, Phase.ANSWERED) or self._observer.saw_commit
 
     def is_final(self, ending: Ending) -> bool:
         """Whether a retry will be told of this ending, or that it is unknown, rather than run."""

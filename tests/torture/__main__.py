@@ -13,16 +13,19 @@ from itertools import chain
 from pathlib import Path
 
 from tests.torture.checker import Violation
-from tests.torture.deployment import BROKEN, SETUPS
+from tests.torture.deployment import BROKEN, SETUPS, UPGRADES
 from tests.torture.faults import FAULTS
 from tests.torture.trial import Outcome, run_trials
+from tests.torture.upgrade import why_release_cannot_run
 
-_BY_NAME = {str(setup): setup for setup in (*SETUPS, BROKEN)}
+_BY_NAME = {str(setup): setup for setup in (*SETUPS, *UPGRADES, BROKEN)}
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = _parse(arguments)
     setups = [_BY_NAME[name] for name in options.setup] or SETUPS
+    if set(setups) & set(UPGRADES) and (reason := why_release_cannot_run()):
+        sys.exit(f"An upgrade cannot be tried: {reason}.")
     print(f"seed {options.seed}", flush=True)
     started, jobs = time.monotonic(), min(options.jobs, len(setups))
     run = partial(
@@ -54,8 +57,8 @@ def table(outcomes: list[Outcome]) -> str:
     columns = [_column(outcome, kinds) for outcome in outcomes]
     head = ["", *(str(outcome.setup) for outcome in outcomes), "all"]
     rows = [head]
-    for name in columns[0]:
-        figures = [column[name] for column in columns]
+    for name in max(columns, key=len):
+        figures = [column.get(name, 0) for column in columns]
         rows.append([name, *(f"{figure:,}" for figure in (*figures, sum(figures)))])
     widths = [max(3, *map(len, cells)) for cells in zip(*rows, strict=True)]
     rows.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
@@ -95,7 +98,12 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--seed", type=int, default=secrets.randbelow(10**6), help="default: a random one")
     add("--writes", type=_positive, default=100_000, help="the least, in all (%(default)s)")
     add("--faults", type=int, default=300, help="in all (%(default)s)")
-    add("--setup", **several, choices=_BY_NAME, help=f"default: all but {BROKEN}, which must fail")
+    add(
+        "--setup",
+        **several,
+        choices=_BY_NAME,
+        help=f"{BROKEN} must fail; upgrades run only if named",
+    )
     add("--kind", **several, choices=FAULTS, help="only these faults")
     add("--jobs", type=_positive, default=2, help="set-ups at a time (%(default)s)")
     add("--logs", type=Path, help="a folder to keep the servers' and workers' logs in")

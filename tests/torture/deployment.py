@@ -4,6 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
+from random import Random
 from typing import NamedTuple
 
 from tests.faults.relay import Link, Relay, is_commit
@@ -18,7 +19,7 @@ DATABASES = ("sqlite", "postgresql", "pgbouncer")
 # lapse within an outage, and now and then under a process that is only slow.
 BOUND = 1.0
 
-_APP = "tests.torture.bank:app"
+APP = "tests.torture.bank:app"
 _PROVIDER = "tests.torture.provider"
 _TABLES = (
     "CREATE TABLE accounts (id integer PRIMARY KEY, balance bigint NOT NULL)",
@@ -36,6 +37,8 @@ class Setup(NamedTuple):
 
 
 SETUPS = [Setup(handlers, database) for database in DATABASES for handlers in ("async", "sync")]
+# On PostgreSQL, from the old release to this code.
+UPGRADES = [Setup(handlers, "upgrade") for handlers in ("async", "sync")]
 BROKEN = Setup("apart", "postgresql")
 
 
@@ -61,7 +64,7 @@ class Backends(ExitStack):
 
 class Worker(Server):
     def __init__(self, env):
-        super().__init__(command=[sys.executable, "-m", "surefoot", "worker", _APP], env=env)
+        super().__init__(command=[sys.executable, "-m", "surefoot", "worker", APP], env=env)
 
     def _ready(self) -> bool:
         return "Running operations" in self._log_since_start()
@@ -89,21 +92,23 @@ class CommitCutter(Link):
 
 
 class Deployment:
-    def __init__(self, setup: Setup, backends: Backends, stack: ExitStack) -> None:
+    server_count = 2
+
+    def __init__(self, setup: Setup, backends: Backends, stack: ExitStack, more_env=None) -> None:
         self.setup, self.backends = setup, backends
         self.on_sqlite = setup.database == "sqlite"
         if self.on_sqlite:
             self.disk = stack.enter_context(Disk())
             self.url = f"sqlite:///{self.disk.database}"
-            urls = [self.url] * 2
+            urls = [self.url] * self.server_count
         else:
-            cluster = getattr(backends, setup.database)
+            cluster = backends.pgbouncer if setup.database == "pgbouncer" else backends.postgresql
             self.url = cluster.create_database()
             stack.callback(cluster.drop_database, self.url)
             self.wire = stack.enter_context(Relay(self.url, CommitCutter))
             self.wire.target_text, self.wire.commits_cut = None, 0
             # The relay costs time, so only the first server is behind it.
-            urls = [self.wire.url, self.url]
+            urls = [self.wire.url] + [self.url] * (self.server_count - 1)
         execute(self.url, *_TABLES)
         # This S3 forgets its objects when it stops, so it is the way to it that is stopped.
         self.store = stack.enter_context(Relay(backends.s3.endpoint))
@@ -122,8 +127,9 @@ class Deployment:
             "APP_OPERATIONS_RUNNER": "false",
             "APP_RATE_LIMIT": "1000000/minute",
             "APP_RATE_LIMIT_STORE": backends.redis.url,
+            **(more_env or {}),
         }
-        self.servers = [Server(_APP, env={**env, "APP_DATABASE_URL": url}) for url in urls]
+        self.servers = [Server(APP, env={**env, "APP_DATABASE_URL": url}) for url in urls]
         self.workers = [Worker(env), Worker(env)]
         self.processes = [*self.servers, *self.workers]
         for process in self.processes:
@@ -132,3 +138,7 @@ class Deployment:
         # Together, so that they also race to create the library's tables.
         with ThreadPoolExecutor(len(self.processes)) as threads:
             list(threads.map(Server.start, self.processes))
+
+    def pick_server(self, chance: Random) -> Server:
+        """The next one for a fault to strike."""
+        return chance.choice(self.servers)

@@ -53,7 +53,7 @@ class Faults:
 
     async def signal_server(self, signal: str) -> bool:
         """Evidence: it had requests in hand, and clients then suffered as this signal implies."""
-        server = self._chance.choice(self._deployment.servers)
+        server = self._deployment.pick_server(self._chance)
         setback = {"KILL": "broken", "TERM": "refused", "STOP": "timed out"}[signal]
         if not await _seen(lambda: self._clients.in_flight[server.port]):
             return False
@@ -61,7 +61,7 @@ class Faults:
 
     async def kill_after_commit(self) -> bool:
         """Evidence: handlers had committed and not yet answered, and a retry was then refused."""
-        clients, server = self._clients, self._chance.choice(self._deployment.servers)
+        clients, server = self._clients, self._deployment.pick_server(self._chance)
         kinds = (Kind.HANDLER_COMMITS, Kind.LEASED, Kind.RERUN_SAFE)
         transfers = [clients.new(kind, pause=2 * BOUND) for kind in kinds]
         committed = [_logged(f"Committed {each.reference}", [server]) for each in transfers]
@@ -261,4 +261,6 @@ FAULTS = _ANYWHERE | _ON_POSTGRESQL | _ON_SQLITE
 
 
 def kinds_for(database: str) -> list[str]:
+    if database == "upgrade":
+        return [kind for kind in FAULTS if "kill" in kind or kind.endswith(("sigterm", "commit"))]
     return [*_ANYWHERE, *(_ON_SQLITE if database == "sqlite" else _ON_POSTGRESQL)]

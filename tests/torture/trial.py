@@ -16,9 +16,10 @@ import uvloop
 from tests.faults.support import execute
 from tests.torture.checker import UNKNOWN, Books, Finding, Violation, check
 from tests.torture.clients import STUCK, Clients
-from tests.torture.deployment import Backends, Deployment, Setup
+from tests.torture.deployment import UPGRADES, Backends, Deployment, Setup
 from tests.torture.faults import FAULTS, Faults, kinds_for
-from tests.torture.transfers import Kind
+from tests.torture.transfers import Kind, Transfer
+from tests.torture.upgrade import Upgrade
 
 CLIENTS = 12
 # A fault can miss, say if the request in hand was just being answered. It is then tried again.
@@ -64,7 +65,7 @@ def run_trial(
     moments = sorted(chance.randrange(writes) for _ in range(faults))
     schedule = list(zip(moments, islice(_rounds(kinds, chance), faults), strict=False))
     with ExitStack() as stack:
-        deployment = Deployment(setup, backends, stack)
+        deployment = (Upgrade if setup in UPGRADES else Deployment)(setup, backends, stack)
         if logs is not None:
             stack.callback(_save_logs, deployment, logs / str(setup))
         clients = Clients([server.port for server in deployment.servers], f"{seed} {setup}")
@@ -89,7 +90,28 @@ def run_trial(
         "  operations succeeded": books.operations.count("SUCCEEDED"),
         "  operations failed": books.operations.count("FAILED"),
     }
+    if setup in UPGRADES:
+        outcome.figures |= _crossings(clients.transfers, books)
     return outcome
+
+
+def _crossings(transfers: list[Transfer], books: Books) -> dict[str, int]:
+    """How much work went from one version to the other, which shows that both served."""
+    ran_on_release = {reference: receipt.startswith("old") for reference, receipt, *_ in books.rows}
+    replays, operations = Counter(), 0
+    for transfer in transfers:
+        if (is_old := ran_on_release.get(transfer.reference)) is None:
+            continue
+        crossed = [answer for answer in transfer.answers if answer.is_from_release != is_old]
+        if transfer.kind is Kind.OPERATION:
+            operations += any(not answer.is_replay for answer in crossed)
+        else:
+            replays[is_old] += any(answer.is_replay for answer in crossed)
+    return {
+        "  run by the release, replayed by this code": replays[True],
+        "  run by this code, replayed by the release": replays[False],
+        "  operations started and run by different versions": operations,
+    }
 
 
 def _rounds(kinds: list[str], chance: random.Random) -> Iterator[str]:

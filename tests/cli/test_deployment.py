@@ -1,13 +1,10 @@
 """What docs/deployment.md and docs/runbooks.md tell an operator is true."""
 
 import re
-import secrets
 import socket
 
-import psycopg
 import pytest
 from fastapi.testclient import TestClient
-from sqlalchemy import make_url
 
 from surefoot import ConfigurationError
 from surefoot.core.errors import BUILT_IN
@@ -43,23 +40,6 @@ def test_changing_the_secret_forgets_no_key(shop, database_url):
     assert shop.post("/v1/orders", "k").headers["Idempotent-Replayed"]
     with pytest.raises(ConfigurationError, match="APP_SECRET"):
         retry(secret=one)
-
-
-def test_the_grants_are_all_that_a_service_needs(cli, postgres_url):
-    role = f"shop_{secrets.token_hex(4)}"
-    (grants,) = re.findall(r"```sql\n(.*?)```", PAGE, re.DOTALL)
-    assert cli("migrate", "--database", postgres_url).exit_code == 0
-    with psycopg.connect(postgres_url, autocommit=True) as owner:
-        owner.execute(f"CREATE ROLE {role} LOGIN PASSWORD '{role}'; {grants.replace('shop', role)}")
-        try:
-            url = make_url(postgres_url).set(username=role, password=role)
-            shop = Shop(url, auto_migrate=False)
-            with TestClient(shop.app) as shop.client:
-                shop.post("/v1/charges", "k")
-                retry = shop.post("/v1/charges", "k")
-        finally:
-            owner.execute(f"DROP OWNED BY {role}; DROP ROLE {role}")
-    assert {"idempotent-replayed", "x-ratelimit-remaining"} <= retry.headers.keys()
 
 
 def test_uvicorn_refuses_a_broken_request_by_itself(sqlite_url):

@@ -39,6 +39,9 @@ class Backend(Protocol):
     def check(self, connection: ManagedConnection) -> None:
         """Refuse a connection on which sessions could not keep the library's promises."""
 
+    def adapt_migration(self, statement: str) -> str:
+        """The statement to run in place of one from a migration's file, which never changes."""
+
     def begin_migrating(self, connection: ManagedConnection) -> None:
         """Begin a transaction that no other worker's migration overlaps."""
 

@@ -1,5 +1,7 @@
 """What a database's exception means to a client."""
 
+from traceback import walk_tb
+
 from sqlalchemy import exc
 from sqlalchemy.orm.exc import StaleDataError
 
@@ -8,14 +10,23 @@ from surefoot.core.errors import ApiError, Outage
 _CONFLICTS = (
     *("23505", "23503", "23001", "23P01"),
     *("SQLITE_CONSTRAINT_UNIQUE", "SQLITE_CONSTRAINT_PRIMARYKEY", "SQLITE_CONSTRAINT_FOREIGNKEY"),
+    "SQLITE_CONSTRAINT_ROWID",
 )
-# Connections, deadlocks and serialization, resources, lock time-outs, shutdowns and time-outs.
+# Connections, deadlocks and serialization, resources, time-outs, shutdowns, disks, and read-only.
 _UNAVAILABLE = (
-    *("08", "40", "53", "55P03", "57", "25P03", "25006"),
+    *("08", "40", "53", "55P03", "57", "58030", "25P03", "25P04", "25006"),
     *("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN"),
+    *("SQLITE_READONLY", "SQLITE_NOMEM", "SQLITE_PROTOCOL"),
 )
-# A NUL in text, a number out of range, text too long for its column.
-_UNSTORABLE = ("22000", "22001", "22003", "22008", "22021", "22P05")
+# A NUL in text, a number out of range, text too long for its column or for an index.
+_UNSTORABLE = ("22000", "22001", "22003", "22008", "22021", "22P05", "54000", "SQLITE_TOOBIG")
+# States that stand for two things, which only the message tells apart.
+_MEANT = {
+    # ON DELETE RESTRICT, as opposed to an app's own trigger.
+    ("SQLITE_CONSTRAINT_TRIGGER", "FOREIGN KEY constraint failed"): "SQLITE_CONSTRAINT_FOREIGNKEY",
+    # The server takes no writes until it is vacuumed.
+    ("54000", "database is not accepting commands"): "53000",
+}
 
 
 def error_state(error: BaseException) -> str:
@@ -34,6 +45,10 @@ def is_aborted(error: BaseException) -> bool:
     return error_state(error) == "25P02"
 
 
+def is_forbidden(error: BaseException) -> bool:
+    return error_state(error) == "42501"
+
+
 def lost_a_race(error: BaseException) -> bool:
     """Whether another transaction came first, at an isolation level above READ COMMITTED."""
     return error_state(error) == "40001"
@@ -49,14 +64,22 @@ def explain(error: BaseException) -> ApiError | None:
         return ApiError("CONFLICT", "Another request changed the resource first; read it again.")
     if isinstance(error, exc.PendingRollbackError) and error.__context__:
         return explain(error.__context__)
-    state = error_state(error)
+    state = _meant_state(error)
     if state.startswith(_CONFLICTS):
         return ApiError("CONFLICT", "A value is taken already, or refers to something missing.")
     if _is_unstorable(error, state):
-        return ApiError("VALIDATION_FAILED", "A value is out of range or holds a NUL character.")
+        return ApiError("VALIDATION_FAILED", "A value is too large, out of range or holds a NUL.")
     if state.startswith(_UNAVAILABLE) or _is_unreachable(error, state):
         return Outage(f"the database failed with {type(error).__name__} {state}".rstrip())
     return None
+
+
+def _meant_state(error: BaseException) -> str:
+    state = error_state(error)
+    for (shared, words), meant in _MEANT.items():
+        if state == shared and words in str(getattr(error, "orig", error)):
+            return meant
+    return state
 
 
 def _is_unstorable(error: BaseException, state: str) -> bool:
@@ -66,21 +89,25 @@ def _is_unstorable(error: BaseException, state: str) -> bool:
 
 
 def _is_unreachable(error: BaseException, state: str) -> bool:
+    # Whatever the server's reason to refuse a connection. psycopg gives no state for those.
+    if ("asyncpg.connection", "connect") in _calls(error):
+        return True
     # A server's last words, arriving out of turn, are an internal error to either driver.
     if isinstance(error, exc.DBAPIError):
         return error.connection_invalidated or (
             isinstance(error, exc.OperationalError | exc.InternalError) and not state
         )
     if isinstance(error, OSError) or type(error).__name__ == "InternalClientError":
-        return _raised_in_driver(error)
+        # asyncpg lets a broken connection through as a bare OSError, as any other client might.
+        return any(module.startswith("asyncpg.") for module, _ in _calls(error))
     return isinstance(error, exc.TimeoutError)
 
 
-def _raised_in_driver(error: BaseException) -> bool:
-    # asyncpg lets a refused connection through as a bare OSError, as any other client might.
-    traceback = error.__traceback__
-    while traceback is not None:
-        if traceback.tb_frame.f_globals.get("__name__", "").startswith("asyncpg."):
-            return True
-        traceback = traceback.tb_next
-    return False
+def _calls(error: BaseException) -> set[tuple[str, str]]:
+    """The modules and functions that it passed through, before SQLAlchemy wrapped it too."""
+    wrapped = error.orig if isinstance(error, exc.DBAPIError) else None
+    return {
+        (frame.f_globals.get("__name__", ""), frame.f_code.co_name)
+        for each in filter(None, (error, wrapped, wrapped and wrapped.__cause__))
+        for frame, _ in walk_tb(each.__traceback__)
+    }

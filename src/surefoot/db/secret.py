@@ -7,46 +7,70 @@ from cryptography.exceptions import InvalidTag
 
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.keyring import seal, unseal
+from surefoot.core.quantities import bare
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.sql import Sql
 
+# Workers that start together must see each other's commits, whatever the engine's level.
+_BEGIN = Sql("SELECT 1", postgresql="SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
 _READ = Sql("SELECT root, sealed FROM {own}secret")
 _CREATE = Sql("INSERT INTO {own}secret VALUES (1, :root, :sealed) ON CONFLICT DO NOTHING")
-_RESEAL = Sql("UPDATE {own}secret SET root = :root, sealed = :sealed")
+_RESEAL = Sql(
+    "UPDATE {own}secret SET root = :root, sealed = :sealed WHERE root = :stored RETURNING 1"
+)
+
 _SALT_SIZE = 16
+# A salt, then a nonce, the root and a tag. Whatever comes before them names scrypt's cost.
+_SEALED_SIZE = _SALT_SIZE + 12 + 32 + 16
+# N and p. The present cost is the one among OWASP's minimums that needs 16 MiB.
+_PRESENT = b"2"
+_COSTS = {b"": (2**13, 1), _PRESENT: (2**14, 5)}
 
 
 def load_root(connection: ManagedConnection, secret: str | None, previous: str | None) -> bytes:
+    """A root that an earlier secret or a lower cost sealed is sealed again."""
+    connection.run(_BEGIN)
     if not connection.run(_READ):
         connection.run(_CREATE, root=_wrap(os.urandom(32), secret), sealed=secret is not None)
-    ((stored, sealed),) = connection.run(_READ)
-    if root := _unwrap(bytes(stored), sealed, secret):
-        return root
-    if previous is not None:
-        earlier = None if previous.strip().lower() == "generated" else previous.strip()
-        if root := _unwrap(bytes(stored), sealed, earlier):
-            connection.run(_RESEAL, root=_wrap(root, secret), sealed=secret is not None)
+    while True:
+        ((stored, sealed),) = connection.run(_READ)
+        stored = bytes(stored)
+        root = _unwrap(stored, sealed, secret)
+        if root and (not sealed or stored[:-_SEALED_SIZE] == _PRESENT):
             return root
-    raise ConfigurationError(
-        "APP_SECRET is not the one that this database was set up with. To change it, start once "
-        f"with APP_SECRET_PREVIOUS set to {'the old one' if sealed else '`generated`'}."
-    )
+        if root is None and previous is not None:
+            earlier = None if bare(previous).lower() == "generated" else previous.strip()
+            root = _unwrap(stored, sealed, earlier)
+        if root is None:
+            wanted = "the old one" if sealed else "`generated`"
+            raise ConfigurationError(
+                "APP_SECRET is not the one that this database was set up with. To change it, start "
+                f"once with APP_SECRET_PREVIOUS set to {wanted}."
+            )
+        # Another worker may have changed the secret meanwhile, which must not be undone.
+        wrapped = _wrap(root, secret)
+        if connection.run(_RESEAL, root=wrapped, sealed=secret is not None, stored=stored):
+            return root
 
 
 def _wrap(root: bytes, secret: str | None) -> bytes:
+    if secret is None:
+        return root
     salt = os.urandom(_SALT_SIZE)
-    return root if secret is None else salt + seal(_stretch(secret, salt), root)
+    return _PRESENT + salt + seal(_stretch(secret, salt, _PRESENT), root)
 
 
 def _unwrap(stored: bytes, sealed: bool, secret: str | None) -> bytes | None:
     if secret is None or not sealed:
         return stored if secret is None and not sealed else None
+    cost, rest = stored[:-_SEALED_SIZE], stored[-_SEALED_SIZE:]
     try:
-        return unseal(_stretch(secret, stored[:_SALT_SIZE]), stored[_SALT_SIZE:])
+        return unseal(_stretch(secret, rest[:_SALT_SIZE], cost), rest[_SALT_SIZE:])
     except InvalidTag:
         return None
 
 
-def _stretch(secret: str, salt: bytes) -> bytes:
+def _stretch(secret: str, salt: bytes, cost: bytes) -> bytes:
     # People choose this secret, so each guess against a dump is made to cost something.
-    return hashlib.scrypt(os.fsencode(secret), salt=salt, n=2**13, r=8, p=1, dklen=32)
+    n, p = _COSTS[cost]
+    return hashlib.scrypt(os.fsencode(secret), salt=salt, n=n, r=8, p=p, dklen=32)

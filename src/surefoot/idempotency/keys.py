@@ -12,7 +12,7 @@ _PRINTABLE = re.compile(r"[ -~]{1,255}")
 _STRING = r'(?:[^"\\]|\\["\\])*+'
 # A Structured Field string. Its parameters, as in `"abc";v=1`, are no part of the key.
 _QUOTED = re.compile(
-    rf'"({_STRING})"(?:; *[a-z*][a-z0-9_.*-]*+(?:=(?:%?"{_STRING}"|[^\s",;]++))?)*+'
+    rf'"({_STRING})"(?:; *[a-z*][a-z0-9_.*-]*+(?:=(?:"{_STRING}"|%"[^"]*+"|[^\s",;]++))?)*+'
 )
 
 

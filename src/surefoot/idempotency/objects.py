@@ -29,11 +29,13 @@ class ObjectStore:
     def __init__(self, url: str, clock: Clock, telemetry: Telemetry) -> None:
         self._clock, self._telemetry = clock, telemetry
         self._resting_until = 0.0
+        self._folder: Path | None = None
         stores = import_extra("obstore.store", "s3")
         try:
             if url.startswith("file://"):
                 # Not parsed as a URL, where `file://var/objects` would name a host.
                 folder = Path(unquote(url.removeprefix("file://"))).expanduser().absolute()
+                self._folder = folder
                 self._store = stores.LocalStore(folder, mkdir=True, automatic_cleanup=True)
             else:
                 retries = {"max_retries": 1, "retry_timeout": timedelta(seconds=2)}
@@ -67,8 +69,11 @@ class ObjectStore:
         try:
             async with asyncio.timeout(_READ_TIMEOUT):
                 return bytes(await (await self._store.get_async(name)).bytes_async())
-        except FileNotFoundError:
-            return None
+        except FileNotFoundError as error:
+            # A missing bucket or folder, or a proxy's 404, says nothing of the object.
+            if self._folder.is_dir() if self._folder else "NoSuchKey" in str(error):
+                return None
+            raise Outage("the object store's bucket or folder is missing") from error
         except Exception as error:
             raise Outage(f"the object store failed with {type(error).__name__}") from error
 

@@ -3,9 +3,12 @@
 from fnmatch import fnmatch
 from importlib.resources import files
 
+from sqlalchemy.exc import DBAPIError
+
 from surefoot.core.errors import ConfigurationError
 from surefoot.db.backend import Backend
 from surefoot.db.connection import ManagedConnection
+from surefoot.db.faults import is_forbidden
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Sql
 
@@ -20,11 +23,12 @@ _VERSION = Sql("SELECT max(number) FROM {own}version")
 
 def statements(backend: Backend, after: int = 0) -> list[str]:
     """What takes a database from version `after` to the latest."""
-    own, steps = backend.connection_class.FILLINGS["own"], []
+    own = backend.connection_class.FILLINGS["own"]
+    steps: list[str] = []
     for number in range(after + 1, LATEST + 1):
         for file in sorted(files(__name__).iterdir(), key=lambda file: file.name):
             if fnmatch(file.name, f"{number:04}*.{backend.name}.sql"):
-                steps += file.read_text("utf-8").strip().split("\n\n")
+                steps += map(backend.adapt_migration, file.read_text("utf-8").strip().split("\n\n"))
         steps.append(f"INSERT INTO {own}version VALUES ({number});")
     return steps
 
@@ -49,7 +53,15 @@ def migrate(runner: EngineRunner, backend: Backend, allowed: bool) -> None:
             f"The database is at storage version {version}, not {LATEST}, and "
             "APP_AUTO_MIGRATE is off. Run `surefoot migrate`."
         )
-    runner.transact_here(_upgrade, backend)
+    try:
+        runner.transact_here(_upgrade, backend)
+    except DBAPIError as error:
+        if not is_forbidden(error):
+            raise
+        raise ConfigurationError(
+            f"The database is at storage version {version}, not {LATEST}, and this role may not "
+            "change that. Give it a schema named surefoot, or run `surefoot migrate` as the owner."
+        ) from error
 
 
 def _upgrade(connection: ManagedConnection, backend: Backend) -> None:

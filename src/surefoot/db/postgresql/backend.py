@@ -16,6 +16,7 @@ from surefoot.db.engines import with_own_pool
 from surefoot.db.faults import is_read_only
 from surefoot.db.postgresql import connecting
 from surefoot.db.postgresql.connection import PostgresConnection
+from surefoot.db.postgresql.urls import normalise
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Sql
 
@@ -32,6 +33,26 @@ _END_ABANDONED = Sql("""
             SELECT pid FROM pg_locks WHERE relation = CAST('surefoot.idempotency_keys' AS regclass)
         )
 """)
+# PostgreSQL asks for CREATE on the database even where IF NOT EXISTS has nothing to do.
+_CREATE_SCHEMA = "CREATE SCHEMA IF NOT EXISTS surefoot;"
+_CREATE_SCHEMA_IF_MISSING = """DO $$ BEGIN
+    IF to_regnamespace('surefoot') IS NULL THEN CREATE SCHEMA surefoot; END IF;
+END $$;"""
+_MISSING_GRANTS = Sql("""
+    SELECT DISTINCT 'GRANT ' || what || ' SCHEMA surefoot TO ' || quote_ident(current_user) || ';'
+    FROM (
+        SELECT 'USAGE ON', oid, has_schema_privilege(oid, 'USAGE') FROM pg_namespace
+        UNION ALL
+        SELECT 'EXECUTE ON ALL FUNCTIONS IN', pronamespace, has_function_privilege(oid, 'EXECUTE')
+        FROM pg_proc WHERE pronamespace = to_regnamespace('surefoot')
+        UNION ALL
+        SELECT 'SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN', relnamespace,
+            has_table_privilege(oid, 'SELECT')
+        FROM pg_class WHERE relkind = 'r' AND relnamespace = to_regnamespace('surefoot')
+    ) AS needs (what, namespace, is_granted)
+    WHERE namespace = to_regnamespace('surefoot') AND NOT is_granted
+    ORDER BY 1
+""")
 
 
 class Postgres:
@@ -41,7 +62,7 @@ class Postgres:
     prefers_async = True
 
     def __init__(self, url: URL) -> None:
-        self.url = connecting.normalise(url)
+        self.url = normalise(url)
 
     def exists(self) -> bool:
         return True
@@ -71,6 +92,14 @@ class Postgres:
                 "The engine is in AUTOCOMMIT, so a write and its key could not commit together. "
                 "Give Surefoot an engine with transactions."
             )
+        if missing := [grant for (grant,) in connection.run(_MISSING_GRANTS)]:
+            raise ConfigurationError(
+                f"The database role may not use Surefoot's schema. Its owner must run: "
+                f"{' '.join(missing)}"
+            )
+
+    def adapt_migration(self, statement: str) -> str:
+        return _CREATE_SCHEMA_IF_MISSING if statement == _CREATE_SCHEMA else statement
 
     def begin_migrating(self, connection: ManagedConnection) -> None:
         # At a stricter level, what follows the lock would not see the other worker's commit.

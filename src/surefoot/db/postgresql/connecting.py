@@ -4,47 +4,78 @@ import os
 import socket
 import threading
 from typing import Any
+from urllib.parse import urlencode
 
 from sqlalchemy import URL, Dialect, Engine, event
 from sqlalchemy.util import await_only
 
 from surefoot.core.errors import import_extra
 from surefoot.db import engines
+from surefoot.db.postgresql.urls import bad_url
 from surefoot.db.state import ACQUIRE_TIMEOUT
 
+# The options that asyncpg reads as libpq does.
 _ASYNCPG_OPTIONS = {
-    *("host", "port", "user", "password", "dbname", "passfile", "application_name"),
+    *("host", "passfile", "application_name"),
     *("sslmode", "sslcert", "sslkey", "sslrootcert", "sslcrl", "sslpassword"),
 }
-_SSL_MODES = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
-
-
-def normalise(url: URL) -> URL:
-    # asyncpg's URLs say `ssl`. `pgbouncer` is a hint that the connection is asked for instead.
-    query = {"sslmode" if k == "ssl" else k: v for k, v in url.query.items() if k != "pgbouncer"}
-    if isinstance(mode := query.get("sslmode"), str):
-        query["sslmode"] = _SSL_MODES.get(mode.lower(), mode.lower())
-    return url.set(query=query)
+# The options of asyncpg's own, which blocking sessions follow as well.
+_TIMEOUT, _CACHE_SIZES = "timeout", ("prepared_statement_cache_size", "statement_cache_size")
 
 
 def make_engine(url: URL, *, is_async: bool, pool_size: int, **options: Any) -> Engine:
-    arguments: dict[str, Any]
-    if is_async and "+psycopg" not in url.drivername and url.query.keys() <= _ASYNCPG_OPTIONS:
-        import_extra("asyncpg", "postgres")
-        # As a DSN, asyncpg reads libpq's options itself. SQLAlchemy caches statements for it.
-        dsn = url.set(drivername="postgresql").render_as_string(hide_password=False)
-        arguments = {"dsn": dsn, "timeout": ACQUIRE_TIMEOUT, "statement_cache_size": 0}
+    timeout = int(str(url.query.get(_TIMEOUT, int(ACQUIRE_TIMEOUT))))
+    cache_size = next((int(str(url.query[n])) for n in _CACHE_SIZES if n in url.query), None)
+    url = url.difference_update_query([_TIMEOUT, *_CACHE_SIZES])
+    if is_async and _suits_asyncpg(url):
+        arguments = _asyncpg_arguments(url, timeout, cache_size)
         url, connect = URL.create("postgresql+asyncpg"), _connect_asyncpg
     else:
-        import_extra("psycopg", "postgres")
-        timeout = url.query.get("connect_timeout", int(ACQUIRE_TIMEOUT))
-        arguments = {"connect_timeout": timeout}
+        arguments = _psycopg_arguments(url, timeout, cache_size)
         url, connect = url.set(drivername="postgresql+psycopg"), _connect_psycopg
     engine = engines.create(
         url, is_async=is_async, pool_size=pool_size, connect_args=arguments, **options
     )
     event.listen(engine, "do_connect", connect)
     return engine
+
+
+def _suits_asyncpg(url: URL) -> bool:
+    """Any other URL goes to psycopg, and so to libpq itself. Several hosts come with `port`."""
+    return (
+        "+psycopg" not in url.drivername
+        and url.query.keys() <= _ASYNCPG_OPTIONS
+        and url.query.get("sslrootcert", os.environ.get("PGSSLROOTCERT")) != "system"
+        and str(url.query.get("host", "/")).startswith("/")
+    )
+
+
+def _asyncpg_arguments(url: URL, timeout: int, cache_size: int | None) -> dict[str, Any]:
+    import_extra("asyncpg", "postgres")
+    return {
+        # It takes the options of TLS in a DSN only.
+        "dsn": f"postgresql://?{urlencode(url.query)}",
+        "host": url.query.get("host", url.host),
+        "port": url.port,
+        "user": url.username or None,
+        "password": url.password or None,
+        "database": url.database or None,
+        "timeout": timeout or None,
+        # SQLAlchemy caches statements for it.
+        "statement_cache_size": 0,
+        **({} if cache_size is None else {"prepared_statement_cache_size": cache_size}),
+    }
+
+
+def _psycopg_arguments(url: URL, timeout: int, cache_size: int | None) -> dict[str, Any]:
+    libpq = import_extra("psycopg", "postgres").pq
+    known = {option.keyword.decode() for option in libpq.Conninfo.get_defaults()}
+    if unknown := sorted(url.query.keys() - known):
+        raise bad_url(f"PostgreSQL has no connection option named {', '.join(unknown)}")
+    return {
+        "connect_timeout": url.query.get("connect_timeout", timeout),
+        **({"prepare_threshold": None} if cache_size == 0 else {}),
+    }
 
 
 def hang_up(driver: Any) -> None:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from sqlalchemy import URL, Engine, event
 from sqlalchemy.pool import PoolResetState
+from sqlalchemy.util import asbool
 
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.semaphore import FairSemaphore
@@ -28,12 +30,20 @@ class Sqlite:
     prefers_async = False
 
     def __init__(self, url: URL) -> None:
-        _check(url)
-        self.url = url
+        try:
+            is_uri = asbool(url.query.get("uri")) and str(url.database).startswith("file:")
+            float(str(url.query.get("timeout", 0)))
+        except ValueError:
+            raise _bad_url("takes uri=true or false, and a timeout in seconds") from None
+        written = url.database or ""
+        self._file = Path(unquote(urlsplit(written).path) if is_uri else written)
+        _check(url, self._file)
+        # Outside a URI the driver would pass over `mode`, which the check has now honoured.
+        self.url = url if is_uri else url.difference_update_query(["mode", "uri"])
         self.writer: FairSemaphore | None = FairSemaphore(1)
 
     def exists(self) -> bool:
-        return "uri" in self.url.query or Path(self.url.database or "").exists()
+        return self._file.exists()
 
     def make_engine(self, *, is_async: bool, pool_size: int) -> Engine:
         return self._make(self.url, is_async, pool_size)
@@ -48,13 +58,16 @@ class Sqlite:
         return self._make(self.url, False, _OWN_POOL_SIZE)
 
     def make_side_engine(self) -> Engine | None:
-        url = self.url.set(database=f"{self.url.database}-surefoot")
+        url = URL.create("sqlite", database=f"{self._file}-surefoot")
         engine = self._make(url, False, _OWN_POOL_SIZE)
         event.listen(engine, "checkout", _prepare_side_file)
         return engine
 
     def check(self, connection: ManagedConnection) -> None:
         """Writes begin a transaction of their own, whatever the driver is set to do."""
+
+    def adapt_migration(self, statement: str) -> str:
+        return statement
 
     def begin_migrating(self, connection: ManagedConnection) -> None:
         assert isinstance(connection, SqliteConnection)
@@ -73,17 +86,28 @@ class Sqlite:
         return engine
 
 
-def _check(url: URL) -> None:
-    if not url.database or ":memory:" in url.database or url.query.get("mode") == "memory":
-        raise ConfigurationError(
-            "APP_DATABASE_URL must name a file, as in sqlite:///app.db; "
-            "a database in memory would forget every key."
+def _check(url: URL, file: Path) -> None:
+    mode = url.query.get("mode", "rwc")
+    if url.host or url.username or not file.name or ":memory:" in file.name or mode == "memory":
+        raise _bad_url(
+            "must name a file, as in sqlite:///app.db; a database in memory would forget every key"
         )
-    folder = Path(url.database).parent
-    if not (url.database.startswith("file:") or folder.is_dir()):
-        raise ConfigurationError(f"APP_DATABASE_URL names a file in {folder}, which is no folder.")
+    if (driver := url.drivername.partition("+")[2]) not in ("", "pysqlite", "aiosqlite"):
+        raise _bad_url(
+            f"names the driver {driver}; Surefoot opens SQLite with sqlite3 or aiosqlite"
+        )
+    if mode not in ("rw", "rwc") or url.query.keys() & {"immutable", "nolock"}:
+        raise _bad_url("must let Surefoot lock and write: mode=rw or rwc, no immutable or nolock")
+    if not file.parent.is_dir():
+        raise _bad_url(f"names a file in {file.parent}, which is no folder")
+    if mode == "rw" and not file.is_file():
+        raise _bad_url(f"says mode=rw, and there is no database at {file}")
     if sqlite3.sqlite_version_info < (3, 35):
         raise ConfigurationError(f"SQLite is {sqlite3.sqlite_version}; 3.35 or later is needed.")
+
+
+def _bad_url(reason: str) -> ConfigurationError:
+    return ConfigurationError(f"APP_DATABASE_URL {reason}.")
 
 
 def _end_failed_commit(connection: Any, _record: Any, reset: PoolResetState) -> None:

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Body, Depends, FastAPI, Query, Security
 from fastapi.security import APIKeyHeader
 from pydantic import BaseModel, Field, create_model
 
-from surefoot import Batch, Collection, Page, patch_model, policy
+from surefoot import Batch, Collection, CursorPage, Deprecation, Page, patch_model, policy
 from surefoot.cli import main
 from surefoot.fastapi.check.rules import RULE_NAMES
 from tests.openapi.support import SIGNED_IN, Order, authenticate, make_app, valid_document
@@ -43,6 +43,13 @@ def takes_merge_patch(order: Annotated[Order, Body(media_type="application/merge
 def takes_json_patch(op: Annotated[list[dict], Body(media_type="application/json-patch+json")]): ...
 def gives_array() -> list[Order]: ...
 def gives_wrapped_array() -> create_model("Orders", items=list[Order]): ...
+def takes_whole_model(order: Order): ...
+def takes_dict(changes: dict): ...
+def gives_no_meta(limit: Annotated[int, Query(le=50)] = 10) -> list[Order]: ...
+def gives_own_page(page: int = 0) -> create_model("Orders", items=list[Order], total=int): ...
+def has_no_cap(page: int = 0, size: int = 10) -> Page[Order]: ...
+def has_no_cap_if_sent(per_page: int | None = None) -> Page[Order]: ...
+def drops_the_page(page: Annotated[Any, Depends(Collection(Order).by_page)]) -> list[Order]: ...
 
 
 def app_with(route, handler=nothing, dependencies=(SIGNED_IN,), **options):
@@ -56,7 +63,7 @@ OTHER_SCHEME = Depends(APIKeyHeader(name="X-Key"))
 FAULTY = [
     ("version", "GET /orders/{id}", nothing, [], "/v1"),
     ("version", "GET /api/v1/orders/{id}", nothing, [], "/v1"),
-    ("version", "GET /v1beta/orders/{id}", nothing, [], "/v1"),
+    ("version", "GET /v1x/orders/{id}", nothing, [], "/v1"),
     ("naming", "GET /v1/line-items/{id}", nothing, [], "camelCase"),
     ("naming", "GET /v1/Orders/{id}", nothing, [], "'Orders'"),
     ("naming", "POST /v1/orders/{id}:mark_paid", nothing, [SIGNED_IN], "'mark_paid'"),
@@ -67,9 +74,16 @@ FAULTY = [
     ("patch-format", "PATCH /v1/orders/{id}", takes_merge_patch, [SIGNED_IN], "patch_model"),
     ("patch-format", "PATCH /v1/orders/{id}", takes_json_patch, [SIGNED_IN], "patch_model"),
     ("patch-format", "PATCH /v1/orders/{id}", takes_array, [SIGNED_IN], "patch_model"),
+    ("patch-format", "PATCH /v1/orders/{id}", takes_whole_model, [SIGNED_IN], "patch_model"),
+    ("patch-format", "PATCH /v1/orders/{id}", takes_dict, [SIGNED_IN], "patch_model"),
     ("bare-batch", "POST /v1/orders:batchCreate", takes_array, [SIGNED_IN], "Batch[Item]"),
     ("paging", "GET /v1/orders", gives_array, [], "by_page"),
     ("paging", "GET /v1/orders", gives_wrapped_array, [], "by_page"),
+    ("paging", "GET /v1/orders", gives_no_meta, [], "meta has no page"),
+    ("paging", "GET /v1/orders", gives_own_page, [], "meta has no page"),
+    ("paging", "GET /v1/orders", drops_the_page, [], "meta has no page"),
+    ("paging", "GET /v1/orders", has_no_cap, [], "'size' has no maximum"),
+    ("paging", "GET /v1/orders", has_no_cap_if_sent, [], "'per_page' has no maximum"),
     ("anonymous-key", "POST /v1/orders", nothing, [], 'key="ignored"'),
     ("security-scheme", "GET /v1/orders/{id}", nothing, [OTHER_SCHEME], "APIKeyHeader"),
     ("ttl", "POST /v1/orders", nothing, [SIGNED_IN, policy(ttl="25h")], "25h"),
@@ -97,7 +111,13 @@ def test_an_app_that_keeps_the_conventions_passes(run):
     @router.get("/orders")
     def by_page(page: Annotated[Any, Depends(orders.by_page)]) -> Page[Order]: ...
     @router.get("/events")
-    def own_paging(limit: int = 10) -> list[Order]: ...
+    def own_paging(limit: Annotated[int | None, Query(le=50)] = None) -> Page[Order]: ...
+    @router.get("/orders:listByCursor")
+    def by_cursor(page: Annotated[Any, Depends(orders.by_cursor)]) -> CursorPage[Order]: ...
+    @router.get("/fit")
+    def no_list(size: int) -> create_model("Fit", shoes=list[str], note=str): ...
+    @router.patch("/baskets/{id}")
+    def change_or_touch(patch: patch_model(Order) | None = None): ...
     @router.post("/orders:batchCreate")
     def batch(batch: Batch[Order]) -> list[Order]: ...
     @router.patch("/orders/{id}")
@@ -108,6 +128,8 @@ def test_an_app_that_keeps_the_conventions_passes(run):
     for path in ("status", "me/orders/{id}", "people/{id}", "skus/{id}", "ordersByDay/{day}"):
         router.get(f"/{path}")(nothing)
     app.include_router(router, prefix="/v1")
+    for version in "v1beta", "v2alpha1":
+        app.get(f"/{version}/orders/{{id}}")(nothing)
     app.get("/health_check", include_in_schema=False)(nothing)
     app.post("/v2/hooks", dependencies=[policy(key="ignored")])(nothing)
     result = run("check", app)
@@ -299,6 +321,32 @@ def test_renaming_a_path_parameter_or_a_model_that_contains_itself_breaks_nothin
 
     changes = drift(run, app_with("GET /v1/trees/{id}", old), app_with("GET /v1/trees/{tree}", new))
     assert {change.partition(":")[0] for change in changes} == {"other"}
+
+
+def retiring(sunset):
+    app = app_with("GET /v2/orders/{id}")
+    if sunset:
+        deprecated = policy(deprecated=Deprecation("2020-01-01", sunset=sunset))
+        app.post("/v1/orders", dependencies=[SIGNED_IN, deprecated])(takes_whole_model)
+    return app
+
+
+def test_a_route_may_go_once_its_sunset_has_passed(run):
+    assert drift(run, retiring("2021-01-01"), retiring(None)) == []
+    [told] = drift(run, retiring("2999-01-01"), retiring(None))
+    assert told.startswith("breaking: the route was removed before its sunset, 2999-01-01")
+
+
+def test_a_route_that_went_hides_no_other_change(run):
+    (retitled := retiring(None)).title = "Another"
+    assert drift(run, retiring("2021-01-01"), retitled)[0].startswith("other: descriptions")
+    assert "breaking: the route was removed." in drift(run, retiring("2021-01-01"), orders())
+
+
+@pytest.mark.parametrize(("sunset", "kind"), [("2998-01-01", "breaking"), ("3000-01-01", "other")])
+def test_bringing_a_sunset_forward_is_breaking(run, sunset, kind):
+    [told] = drift(run, retiring("2999-01-01"), retiring(sunset))
+    assert told.startswith(f"{kind}: its sunset went from 2999-01-01")
 
 
 def test_drift_can_be_waived_for_one_route(run):

@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from copy import deepcopy
+from datetime import UTC, datetime
 from typing import Any
 
 from surefoot.fastapi.check.schemas import Change, Kind, SchemaComparison, arrivals
+from surefoot.fastapi.openapi.deprecations import sunset_of
 from surefoot.fastapi.openapi.document import KEY_TTL
 from surefoot.fastapi.openapi.failures import ERROR_CODES
 from surefoot.fastapi.openapi.references import Json, operations, resolve
@@ -13,15 +16,20 @@ _WHOLE = "the document"
 
 
 def compare(old: Json, new: Json) -> Iterator[tuple[str, Change]]:
-    """Each change, with its route. Documents that differ at all give at least one."""
+    """Each change, with its route. Documents that differ at all give at least one.
+
+    Only a route whose sunset has passed may go unremarked.
+    """
+    comparison = _Comparison(old, new)
+    old = _without_retired(old, new)
     if old == new:
         return
-    comparison = _Comparison(old, new)
     before, after = _by_route(old), _by_route(new)
     changes = []
-    for route, (where, _) in (before | after).items():
+    for route, (where, operation) in (before | after).items():
         if route not in after:
-            changes.append((where, Change(Kind.BREAKING, "the route was removed")))
+            early = f" before its sunset, {sunset}" if (sunset := sunset_of(operation)) else ""
+            changes.append((where, Change(Kind.BREAKING, f"the route was removed{early}")))
         elif route not in before:
             changes.append((where, Change(Kind.ADDITION, "the route is new")))
         else:
@@ -41,6 +49,7 @@ class _Comparison:
     def of_operation(self, old: Json, new: Json) -> Iterator[Change]:
         if old.get("operationId") != new.get("operationId"):
             yield Change(Kind.OTHER, "the operationId changed, which renames a generated method")
+        yield from _of_deprecation(old, new)
         yield from _of_security(old.get("security") or [{}], new.get("security") or [{}])
         yield from self._of_parameters(_parameters(self._old, old), _parameters(self._new, new))
 
@@ -87,6 +96,38 @@ class _Comparison:
 
     def _resolved(self, old: Json, new: Json) -> tuple[Json, Json]:
         return resolve(self._old, old), resolve(self._new, new)
+
+
+def _without_retired(old: Json, new: Json) -> Json:
+    """Less the routes that went after their sunset, and the components that went with them."""
+    kept, now = _by_route(new), datetime.now(UTC)
+    retired = [
+        where.split(" ", 1)
+        for route, (where, operation) in _by_route(old).items()
+        if route not in kept and (sunset_of(operation) or now) < now
+    ]
+    if not retired:
+        return old
+    old = deepcopy(old)
+    for method, path in retired:
+        del old["paths"][path][method.lower()]
+    old["paths"] = {path: item for path, item in old["paths"].items() if item}
+    components = old.pop("components", {})
+    if "components" in new:
+        old["components"] = {
+            section: {n: each for n, each in components.get(section, {}).items() if n in shelf}
+            for section, shelf in new["components"].items()
+        }
+    return old
+
+
+def _of_deprecation(old: Json, new: Json) -> Iterator[Change]:
+    if new.get("deprecated") and not old.get("deprecated"):
+        yield Change(Kind.OTHER, "the route is now deprecated")
+    if (sunset := sunset_of(new)) != (promised := sunset_of(old)):
+        is_sooner = sunset is not None and sunset < (promised or datetime.now(UTC))
+        what = f"its sunset went from {promised or 'none'} to {sunset or 'none'}"
+        yield Change(Kind.BREAKING if is_sooner else Kind.OTHER, what)
 
 
 def _by_route(document: Json) -> dict[str, tuple[str, Json]]:

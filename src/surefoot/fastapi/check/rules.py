@@ -15,9 +15,11 @@ from surefoot.http import media
 SNAPSHOT = "snapshot"
 
 _ASSUMED_OVERLAP = 24 * 3600
-_VERSION = re.compile(r"/v[0-9]+(?=[/:]|$)")
+_VERSION = re.compile(r"/v[0-9]+(?:(?:alpha|beta)[0-9]*)?(?=[/:]|$)")
 _NAME = re.compile(r"[a-z][a-zA-Z0-9]*")
-_PAGING_PARAMETERS = {"page", "cursor", "limit", "offset", "pagesize", "perpage"}
+_SIZE_PARAMETERS = {"size", "limit", "pagesize", "perpage"}
+_PAGING_PARAMETERS = {"page", "cursor", "offset", *_SIZE_PARAMETERS}
+_CAPS = {"maximum", "exclusiveMaximum", "enum", "const"}
 _SINGULAR_IN_S = re.compile(r"ss$|sis$|^(status|alias|bus|bonus|campus|canvas|census|corpus|lens)$")
 _PLURAL_WITHOUT_S = re.compile(
     r"(people|children|women|^men|data|media|criteria|feet|teeth|mice|staff|personnel|info"
@@ -88,6 +90,12 @@ def _patch_format(route: Route) -> Iterator[str]:
                 "Take application/json, with a model from patch_model()."
             )
             return
+    is_update = route.method == "PATCH" and not route.plan.has_verb
+    if is_update and _bodies(route) and not facts.takes_patch_model(route.plan):
+        yield (
+            "The body may confuse an absent field with null or a default. "
+            "Take a model from patch_model()."
+        )
 
 
 def _bare_batch(route: Route) -> Iterator[str]:
@@ -97,10 +105,21 @@ def _bare_batch(route: Route) -> Iterator[str]:
 
 
 def _paging(route: Route) -> Iterator[str]:
-    parameters = [resolve(route.document, each) for each in route.operation.get("parameters", ())]
-    names = {p["name"].replace("_", "").lower() for p in parameters if p["in"] == "query"}
-    if _lists(route) and not names & _PAGING_PARAMETERS:
-        yield "The list has no paging. Depend on a Collection's by_page or by_cursor."
+    if not _lists(route):
+        return
+    fix, parameters = "Depend on a Collection's by_page or by_cursor", _paging_parameters(route)
+    if not parameters.keys() - {"size"}:
+        yield f"The list has no paging. {fix}."
+        return
+    for name in sorted(parameters.keys() & _SIZE_PARAMETERS):
+        sizes = alternatives(route.document, parameters[name].get("schema", {}))
+        if any(size.get("type") != "null" and _CAPS.isdisjoint(size) for size in sizes):
+            yield f"{parameters[name]['name']!r} has no maximum. {fix}, or add le=100."
+    for members in _envelopes(route):
+        meta = resolve(route.document, members.get("meta", {})).get("properties", {})
+        if members.get("data") and not meta.keys() & {"page", "cursor"}:
+            yield f"Its meta has no page or cursor. {fix}, and return a Page or a CursorPage."
+            return
 
 
 def _anonymous_key(route: Route) -> Iterator[str]:
@@ -145,19 +164,34 @@ def _bodies(route: Route) -> list[tuple[str, Json]]:
 
 
 def _lists(route: Route) -> bool:
-    """Whether it reads a list: an array, or an object that holds nothing else."""
+    """Whether it reads a list: an array, or an object that holds nothing else or is paged."""
     if route.method != "GET":
         return False
     if route.plan.has_gates and facts.paging_parameters(route.plan):
         return True
     document = route.document
-    response = resolve(document, route.operation.get("responses", {}).get("200", {}))
-    envelope = resolve(document, response.get("content", {}).get(media.JSON, {}).get("schema", {}))
-    for data in alternatives(document, envelope.get("properties", {}).get("data", {})):
-        members = list(data.get("properties", {}).values())
-        if is_array(document, members[0] if len(members) == 1 else data):
-            return True
+    # On its own, `size` may as well be a shoe's.
+    is_paged = _paging_parameters(route).keys() - {"size"} and route.plan.template[-1] != "}"
+    for envelope in _envelopes(route):
+        for data in alternatives(document, envelope.get("data", {})):
+            members = list(data.get("properties", {}).values())
+            candidates = [data, *(members if is_paged or len(members) == 1 else ())]
+            if any(is_array(document, each) for each in candidates):
+                return True
     return False
+
+
+def _envelopes(route: Route) -> list[Json]:
+    """The members of each body that a 200 may have."""
+    response = resolve(route.document, route.operation.get("responses", {}).get("200", {}))
+    schema = response.get("content", {}).get(media.JSON, {}).get("schema", {})
+    return [each.get("properties", {}) for each in alternatives(route.document, schema)]
+
+
+def _paging_parameters(route: Route) -> dict[str, Json]:
+    parameters = [resolve(route.document, each) for each in route.operation.get("parameters", ())]
+    named = {p["name"].replace("_", "").lower(): p for p in parameters if p["in"] == "query"}
+    return {name: named[name] for name in named.keys() & _PAGING_PARAMETERS}
 
 
 Rule = Callable[[Route], Iterator[str]]

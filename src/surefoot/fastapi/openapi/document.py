@@ -5,6 +5,7 @@ import re
 from surefoot.core.quantities import format_duration
 from surefoot.fastapi.app import InstalledApp
 from surefoot.fastapi.openapi import facts
+from surefoot.fastapi.openapi.deprecations import add_deprecation
 from surefoot.fastapi.openapi.failures import ERROR_CODES, add_failures
 from surefoot.fastapi.openapi.headers import header_parameter
 from surefoot.fastapi.openapi.references import (
@@ -17,7 +18,6 @@ from surefoot.fastapi.openapi.references import (
 )
 from surefoot.fastapi.openapi.schemas import rename_generics
 from surefoot.fastapi.openapi.successes import amend_successes
-from surefoot.fastapi.patching import Patch
 from surefoot.http import media
 from surefoot.http.route import RouteInfo
 
@@ -55,6 +55,8 @@ def amend(document: Json, site: "InstalledApp") -> Json:
             _add_key(document, operation, plan, plan.policy.ttl or default_ttl)
         if envelope:
             _add_conventions(document, operation, plan, method)
+        if plan.deprecation and (envelope or plan.policy.deprecated):
+            add_deprecation(document, operation, plan.deprecation)
         _add_other_ways_in(document, operation, plan)
         if len(plan.methods) > 1:
             _give_own_id(operation, plan, method)
@@ -96,7 +98,7 @@ def _add_conventions(document: Json, operation: Json, plan: RouteInfo, method: s
             operation.setdefault("parameters", []).append(parameter)
 
     if method == "PATCH" and set(plan.takes) == {media.JSON}:
-        is_derived = facts.is_kind(plan.source.body_field.field_info.annotation, Patch)
+        is_derived = facts.takes_patch_model(plan)
         notes = [operation.get("description"), _PATCH_NOTE, _FIELDS_NOTE if is_derived else None]
         operation["description"] = "\n\n".join(filter(None, notes))
 

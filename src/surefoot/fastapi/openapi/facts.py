@@ -1,12 +1,13 @@
 """What a route declares. A test's `dependency_overrides` change none of it."""
 
 from collections.abc import Iterator
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from surefoot.fastapi import compat
 from surefoot.fastapi.compat import Dependant
 from surefoot.fastapi.parameters import read_api_version
+from surefoot.fastapi.patching import Patch
 from surefoot.http.route import RouteInfo
 
 
@@ -26,8 +27,15 @@ def paging_parameters(plan: RouteInfo) -> set[str]:
 
 def models(plan: RouteInfo) -> tuple[Any, ...]:
     """The response model, or the members of that union."""
-    model = plan.source.response_model
-    return get_args(model) if get_origin(model) in (Union, UnionType) else (model,)
+    return _members(plan.source.response_model)
+
+
+def takes_patch_model(plan: RouteInfo) -> bool:
+    body = plan.source.body_field
+    return body is not None and all(
+        member is NoneType or is_kind(member, Patch)
+        for member in _members(body.field_info.annotation)
+    )
 
 
 def security_schemes(node: Dependant) -> Iterator[Any]:
@@ -38,3 +46,7 @@ def security_schemes(node: Dependant) -> Iterator[Any]:
 
 def is_kind(candidate: Any, kind: type) -> bool:
     return isinstance(candidate, type) and issubclass(candidate, kind)
+
+
+def _members(model: Any) -> tuple[Any, ...]:
+    return get_args(model) if get_origin(model) in (Union, UnionType) else (model,)

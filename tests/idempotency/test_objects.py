@@ -1,6 +1,5 @@
 """A stored response is given up for lost only when the store says that this object is gone."""
 
-import boto3
 import pytest
 
 from tests.idempotency.shop import code, create, replayed
@@ -24,6 +23,8 @@ def s3():
 async def test_a_missing_bucket_is_an_outage_and_a_missing_object_is_final(
     open_shop, s3, monkeypatch
 ):
+    import boto3
+
     for name, value in s3.env.items():
         monkeypatch.setenv(name, value)
     shop = await open_shop(object_store=s3.url)

@@ -70,6 +70,11 @@ def test_an_argument_wins_over_the_environment(monkeypatch):
         ("APP_AUTO_MIGRATE", "perhaps", "is perhaps"),
         ("APP_MAX_BODY_SIZE", "ten", "write a size"),
         ("APP_MAX_BODY_SIZE", "0", "at least 1 byte"),
+        ("APP_MAX_BODY_SIZE", "500.000", "whole number of bytes"),
+        ("APP_IDEMPOTENCY_WAIT", "1.500ms", "whole number of milliseconds"),
+        ("APP_OBJECT_STORE", "file://objects # on the big disk", "has a comment"),
+        ("APP_DATABASE_URL", "sqlite:///app.db  # for now", "has a comment"),
+        ("APP_DATABASE_URL", "sqlite:///app.db\rAPP_SECRET=hunter2", "line break"),
         ("APP_JWT_ROTATION_OVERLAP", "23h", "APP_IDEMPOTENCY_TTL is 24h, above"),
         ("APP_SECRET", "hunter2", "at least 16"),
         ("APP_OBJECT_STORE", "ftp://u:hunter2@127.0.0.1", "s3://"),
@@ -81,8 +86,9 @@ def test_an_argument_wins_over_the_environment(monkeypatch):
         ("APP_DATABASE_URL", "sqlite://app.db", "sqlite:///app.db"),
     ],
 )
-def test_a_bad_setting_stops_start_up_in_one_line(monkeypatch, sqlite_url, name, value, reason):
-    monkeypatch.setenv("APP_DATABASE_URL", sqlite_url)
+def test_a_bad_setting_stops_start_up_in_one_line(monkeypatch, tmp_path, name, value, reason):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("APP_DATABASE_URL", "sqlite:///app.db")
     monkeypatch.setenv(name, value)
     with pytest.raises(ConfigurationError) as refusal:
         start()

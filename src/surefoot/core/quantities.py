@@ -8,12 +8,18 @@ Duration = str | timedelta
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
 _BYTES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
-_QUANTITY = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) *([a-z]*)")
+_QUANTITY = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,6})?)\s*([a-z]*)")
+_STRAY = re.compile(r"\s#|[\x00-\x1f]")
 
 
 def bare(value: object) -> str:
     """Less what an env file leaves around a value: spaces, quotes and a byte-order mark."""
     return str(value).strip("\ufeff \t\r\n\"'")
+
+
+def has_stray_text(value: str) -> bool:
+    """Whether an env file has left a comment or another line in it, as some readers do."""
+    return _STRAY.search(value) is not None
 
 
 def parse_duration(value: Duration) -> float:
@@ -23,6 +29,8 @@ def parse_duration(value: Duration) -> float:
     match = _QUANTITY.fullmatch(bare(value).lower())
     if match is None or match[2] not in _SECONDS:
         raise ValueError("write a duration such as 200ms, 30s, 90m, 24h or 3d")
+    if match[2] == "ms":
+        _refuse_fraction(match[1], "milliseconds")
     return float(match[1]) * _SECONDS[match[2]]
 
 
@@ -38,7 +46,15 @@ def parse_size(value: str | int) -> int:
     match = _QUANTITY.fullmatch(bare(value).lower())
     if match is None or match[2] not in _BYTES:
         raise ValueError("write a size such as 512KiB or 10MiB")
+    if _BYTES[match[2]] == 1:
+        _refuse_fraction(match[1], "bytes")
     # Elsewhere 0 often means no limit; here it would refuse every body.
     if (size := int(float(match[1]) * _BYTES[match[2]])) < 1:
         raise ValueError("it must be at least 1 byte")
     return size
+
+
+def _refuse_fraction(number: str, unit: str) -> None:
+    # Whoever writes 1.500 of the smallest unit means fifteen hundred.
+    if "." in number:
+        raise ValueError(f"write a whole number of {unit}, without a dot")

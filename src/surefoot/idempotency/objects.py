@@ -17,6 +17,7 @@ from urllib.parse import unquote
 from surefoot.core.clock import Clock
 from surefoot.core.errors import ConfigurationError, Outage, import_extra
 from surefoot.core.logs import logger
+from surefoot.core.quantities import has_stray_text
 from surefoot.core.telemetry import Telemetry
 
 _FOLDER = "surefoot-responses"
@@ -30,6 +31,8 @@ class ObjectStore:
         self._clock, self._telemetry = clock, telemetry
         self._resting_until = 0.0
         self._folder: Path | None = None
+        if has_stray_text(url):
+            raise ConfigurationError("APP_OBJECT_STORE has a comment or a line break in it.")
         stores = import_extra("obstore.store", "s3")
         try:
             if url.startswith("file://"):

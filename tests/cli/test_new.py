@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import sys
@@ -33,7 +34,7 @@ def contents(directory):
 
 def test_it_passes_its_tests_and_check_at_once(project, database_url):
     env = {**os.environ, "TEST_DATABASE_URL": database_url}
-    assert "7 passed" in run(PYTHON, "-m", "pytest", cwd=project, env=env).stdout
+    assert "8 passed" in run(PYTHON, "-m", "pytest", cwd=project, env=env).stdout
     assert list(project.glob("*.db*")) == []
 
 
@@ -45,8 +46,34 @@ def test_it_serves_the_readmes_request(project, tmp_path):
         lines = lines.replace(".venv/bin/python", PYTHON).replace(":8000", f":{server.port}")
         first, second = (run("sh", "-c", lines, cwd=project).stdout for _ in range(2))
         assert "server" not in httpx.get(f"{server.url}/v1/status").headers
+        ready = httpx.get(f"{server.url}/v1/ready")
+    assert ready.status_code == 200 and "x-ratelimit-limit" not in ready.headers
     assert first.startswith("HTTP/1.1 201")
     assert "idempotent-replayed: true" in second
+
+
+def test_it_bears_its_own_name_and_only_its_example_resource_is_a_worklog(project):
+    assert json.loads((project / "openapi.json").read_text())["info"]["title"] == "Time-Sheets"
+    assert "TIME_SHEETS_JWT_SECRET=" in (project / ".env").read_text()
+    own = ["__init__.py", "__main__.py", "auth.py", "service.py", "migrations/env.py"]
+    paths = [".env", "README.md", "pyproject.toml", "alembic.ini", "tests/conftest.py"]
+    for path in [*paths, *(f"time_sheets/{name}" for name in own)]:
+        assert "worklog" not in (project / path).read_text().replace("/v1/worklogs", "").lower()
+    assert not any("WORKLOGS_" in path.read_text() for path in project.rglob("*.py"))
+
+
+def test_its_start_up_raises_the_collectors_threshold_and_surefoot_commits(project, tmp_path):
+    script = """if True:
+        import gc
+        from fastapi.testclient import TestClient
+        from time_sheets.app import app
+        with TestClient(app):
+            print(gc.get_threshold()[0])
+    """
+    env = {**os.environ, "APP_DATABASE_URL": f"sqlite:///{tmp_path}/app.db"}
+    assert run(PYTHON, "-c", script, cwd=project, env=env).stdout == "20000\n"
+    table = run(SUREFOOT, "check", "time_sheets.app:app", cwd=project, env=env).stdout
+    assert re.search(r"POST /v1/worklogs +authenticated +exactly once", table)
 
 
 def test_git_would_commit_no_secret(project, tmp_path):

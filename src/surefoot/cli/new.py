@@ -54,16 +54,28 @@ def _render(name: str, package: str) -> dict[str, bytes]:
     from surefoot.cli.vendoring import PACKAGE, build_wheel, files_under
 
     wheel_name, wheel = build_wheel()
+    jwt_variable = f"{package.upper()}_JWT_SECRET"
+    # The sample's names for itself. Its resources keep theirs, as examples.
+    renamed = {
+        "surefoot.sample": package,
+        "WORKLOGS_JWT_SECRET": jwt_variable,
+        'title="Worklogs"': f'title="{name}"',
+        '"worklogs_version"': '"alembic_version"',
+        'b"worklogs"': f'b"{package[:8]}"',
+    }
     values = {
         "name": name,
         "package": package,
+        "jwt_variable": jwt_variable,
         "wheel": wheel_name,
         "app_secret": secrets.token_urlsafe(32),
         "jwt_secret": secrets.token_urlsafe(32),
     }
     files = {f"vendor/{wheel_name}": wheel}
     for path, content in files_under(PACKAGE / "sample").items():
-        files[f"{package}/{path}"] = content.replace(b"surefoot.sample", package.encode())
+        for old, new in renamed.items():
+            content = content.replace(old.encode(), new.encode())
+        files[f"{package}/{path}"] = content
     for path, content in files_under(PACKAGE / "cli" / "template").items():
         target = path.removesuffix(".tmpl").replace("dot-", ".").replace("package/", f"{package}/")
         files[target] = Template(content.decode()).substitute(values).encode()

@@ -1,0 +1,24 @@
+"""Whether this worker should be sent requests."""
+
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from surefoot import policy
+
+from .service import surefoot
+
+router = APIRouter(tags=["status"])
+
+
+class Readiness(BaseModel):
+    status: Literal["READY"]
+
+
+# A load balancer would take a 429 for an outage.
+@router.get("/v1/ready", dependencies=[policy(rate_limited=False)])
+async def get_readiness() -> Readiness:
+    """For a load balancer: 503 while the database is away or read-only."""
+    await surefoot.check_ready()
+    return Readiness(status="READY")

@@ -24,9 +24,11 @@ from surefoot.core.errors import ConfigurationError, ErrorCode
 from surefoot.core.limits import Written
 from surefoot.db.runner import EngineRunner
 from surefoot.db.scope import SessionScope
+from surefoot.idempotency import aliases
 from surefoot.idempotency.functions import KeyedCall, Terms
 from surefoot.operations.definitions import Operation, OperationOptions
-from surefoot.ratelimit.direct import RateLimitStatus, hit
+from surefoot.ratelimit.direct import DirectLimit, RateLimitStatus
+from surefoot.ratelimit.usage import Selection, Usage, read_usage
 from surefoot.runtime import Runtime
 from surefoot.service import Service
 
@@ -186,13 +188,56 @@ class Surefoot:
         call = KeyedCall(function, terms, runtime.errors)
         return await call.run(runtime.keys, runtime.pools, runtime.keyring, runtime.settings)
 
-    async def hit(self, principal: Caller | str, name: str, limits: Written) -> RateLimitStatus:
-        """Count one use of `name` against `limits`, exactly across processes."""
-        return await hit(await self._service.runtime(), principal, name, limits)
+    async def hit(
+        self, principal: Caller | str, name: str, limits: Written, *, cost: int = 1
+    ) -> RateLimitStatus:
+        """Count `cost` uses of `name` against `limits`, all or none, exactly across processes."""
+        return await (await self._direct_limit(principal, name, limits)).hit(cost)
 
-    def hit_sync(self, principal: Caller | str, name: str, limits: Written) -> RateLimitStatus:
+    def hit_sync(
+        self, principal: Caller | str, name: str, limits: Written, *, cost: int = 1
+    ) -> RateLimitStatus:
         """`hit` for blocking code."""
-        return self._service.portal.call(self.hit(principal, name, limits))
+        return self._service.portal.call(self.hit(principal, name, limits, cost=cost))
+
+    @asynccontextmanager
+    async def limit_failures(
+        self, principal: Caller | str, name: str, limits: Written
+    ) -> AsyncIterator[None]:
+        """Count the block against `limits` if it raises, and raise a 429 once they are used up."""
+        async with (await self._direct_limit(principal, name, limits)).attempt():
+            yield
+
+    async def _direct_limit(
+        self, principal: Caller | str, name: str, limits: Written
+    ) -> DirectLimit:
+        runtime = await self._service.runtime()
+        limiter, keyring, settings = runtime.limiter, runtime.keyring, runtime.settings
+        return DirectLimit(limiter, keyring, settings, principal, name, limits)
+
+    async def usage(
+        self, principal: Caller | str | None = None, **selection: Unpack[Selection]
+    ) -> list[Usage]:
+        """What a caller, or an `address` on a `route`, has used of each limit."""
+        return await usage_of(self._service, principal, reset=False, **selection)
+
+    def usage_sync(
+        self, principal: Caller | str | None = None, **selection: Unpack[Selection]
+    ) -> list[Usage]:
+        """`usage` for blocking code."""
+        return self._service.portal.call(self.usage(principal, **selection))
+
+    async def reset_usage(
+        self, principal: Caller | str | None = None, **selection: Unpack[Selection]
+    ) -> list[Usage]:
+        """Set those counts to zero, and give what they were."""
+        return await usage_of(self._service, principal, reset=True, **selection)
+
+    def reset_usage_sync(
+        self, principal: Caller | str | None = None, **selection: Unpack[Selection]
+    ) -> list[Usage]:
+        """`reset_usage` for blocking code."""
+        return self._service.portal.call(self.reset_usage(principal, **selection))
 
     async def check_ready(self) -> None:
         """Raise DEPENDENCY_UNAVAILABLE, a 503, unless the database can take a write's key now."""
@@ -205,3 +250,13 @@ class Surefoot:
     def close(self) -> None:
         """Close what the blocking methods opened."""
         self._service.close()
+
+
+async def usage_of(
+    service: Service, principal: Caller | str | None, *, reset: bool, **selection: Unpack[Selection]
+) -> list[Usage]:
+    runtime = await service.runtime()
+    if realm := selection.get("realm"):
+        stored_as = await runtime.pools.own.transact(aliases.known_realms)
+        selection["realm"] = stored_as.get(realm, realm)
+    return await read_usage(runtime.limiter, runtime.keyring, principal, reset=reset, **selection)

@@ -1,16 +1,16 @@
 import asyncio
 import logging
+import sqlite3
 import time
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from types import SimpleNamespace
 
 import httpx
 import psycopg
 import pytest
+from fastapi import Depends, Response
 from redis import Redis
-from sqlalchemy import text
 
-from surefoot.ratelimit import meter
 from tests.ratelimit.shop import DAY, make_app
 from tests.support.parts import service_of
 
@@ -24,11 +24,13 @@ class Shop:
         self.app, self.calls, self.surefoot = app, app.state.calls, app.state.surefoot
         self.clock = service_of(self.app).clock
 
-    async def get(self, path="/me", token=None, *, method="GET", peer=PUBLIC, headers=(), **more):
+    async def get(
+        self, path="/me", token=None, *, method="GET", peer=PUBLIC, port=50000, headers=(), **more
+    ):
         headers = httpx.Headers(headers)
         if token:
             headers["authorization"] = f"Bearer {token}"
-        transport = httpx.ASGITransport(self.app, raise_app_exceptions=False, client=(peer, 50000))
+        transport = httpx.ASGITransport(self.app, raise_app_exceptions=False, client=(peer, port))
         request = httpx.Request(method, f"http://shop{path}", headers=headers, **more)
         response = await transport.handle_async_request(request)
         await response.aread()
@@ -53,15 +55,26 @@ class Shop:
         self.clock.skew_ms += round(float(seconds) * 1000)
 
     def counter_names(self):
-        service = service_of(self.app)
-        if url := service.settings.rate_limit_store:
+        settings = service_of(self.app).settings
+        if url := settings.rate_limit_store:
             with Redis.from_url(url, decode_responses=True) as client:
                 return client.keys()
-        database = service.database
-        side = database.shared_runners.get("side")
-        table = "surefoot_counters" if side else "surefoot.counters"
-        with (side or database.sync_runner).engine.connect() as connection:
-            return connection.scalars(text(f"SELECT name FROM {table}")).all()
+        if settings.database_url.startswith("sqlite"):
+            path = settings.database_url.removeprefix("sqlite:///")
+            with closing(sqlite3.connect(f"{path}-surefoot")) as side:
+                return [name for (name,) in side.execute("SELECT name FROM surefoot_counters")]
+        with psycopg.connect(settings.database_url) as connection:
+            return [name for (name,) in connection.execute("SELECT name FROM surefoot.counters")]
+
+    def add(self, path, *policies, handler=None, signed_in=True):
+        """Another route, whose plain handler answers with the `status` that the query asks for."""
+
+        async def plain(status: int = 200):
+            self.calls[path] += 1
+            return Response(status_code=status)
+
+        dependencies = [Depends(self.app.state.user)] * signed_in + [*policies]
+        self.app.add_api_route(path, handler or plain, dependencies=dependencies)
 
 
 @asynccontextmanager
@@ -89,7 +102,7 @@ def midnight(monkeypatch):
 @pytest.fixture
 def patient(monkeypatch):
     """A loaded test machine can stall a healthy store for longer than a request would wait."""
-    monkeypatch.setattr(meter, "_TICKS", 1000)
+    monkeypatch.setenv("APP_RATE_LIMIT_TIMEOUT", "20s")
 
 
 @pytest.fixture
@@ -121,7 +134,8 @@ def store(request, sqlite_url, shared_databases):
         shared_databases[request.param] = server.create_database()
     with psycopg.connect(shared_databases[request.param]) as connection:
         if connection.execute("SELECT to_regclass('surefoot.counters')").fetchone()[0]:
-            connection.execute("TRUNCATE surefoot.counters, surefoot.idempotency_keys")
+            tables = ("counters", "durable_counters", "idempotency_keys")
+            connection.execute("TRUNCATE " + ", ".join(f"surefoot.{name}" for name in tables))
     return {"database": shared_databases[request.param]}
 
 
@@ -134,6 +148,12 @@ def algorithm(request):
 async def shop(start, store, algorithm, patient):
     """Three requests an hour, on every store with every algorithm."""
     return await start(**store, rate_limit_algorithm=algorithm)
+
+
+@pytest.fixture
+async def roomy(start, store, patient):
+    """On every store, with a limit of the service's own that is out of the way."""
+    return await start(**store, rate_limit="1000/hour")
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The app under test. A token reads `id[,tenant=…][,kind=…][,org=…]`; `wrong…` is refused."""
 
+import asyncio
 import logging
 import os
 import time
@@ -32,7 +33,7 @@ def make_app(database=None, key_scheme=QUERY_KEY, **settings):
 
     surefoot = Surefoot(database, authenticate=[user, maybe_user], **settings)
     app = FastAPI()
-    app.state.calls, app.state.surefoot = calls, surefoot
+    app.state.calls, app.state.surefoot, app.state.user = calls, surefoot, user
     surefoot.install(app)
 
     async def handler():
@@ -84,8 +85,32 @@ def serve():
         while time.perf_counter() < until:
             pass
 
+    @app.get("/export", dependencies=[Depends(app.state.user), policy(concurrency=2)])
+    async def export(seconds: float = 0):
+        logging.info("exporting")
+        await asyncio.sleep(seconds)
+
     @app.get("/authentications", dependencies=[policy(rate_limited=False)])
     async def authentications():
         return app.state.calls["authentication"]
 
     return app
+
+
+def serve_traced():
+    """With an OpenTelemetry SDK, for which FastAPI wraps `receive`."""
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider
+
+    trace.set_tracer_provider(TracerProvider())
+    return serve()
+
+
+def serve_wrapped():
+    """Inside ASGI middleware that hides the server's `receive`."""
+    app = serve()
+
+    async def wrapped(scope, receive, send):
+        await app(scope, lambda: receive(), send)
+
+    return wrapped

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from surefoot import Caller
+from tests.ratelimit.conftest import PUBLIC
 from tests.ratelimit.shop import QUERY_KEY
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]
@@ -160,3 +161,23 @@ async def test_a_public_client_cannot_lift_the_block_with_a_forwarded_header(sta
     shop = await start()
     await shop.statuses(3, "/me", "wrong", headers={"x-forwarded-for": "10.0.0.1"})
     assert await shop.statuses(1, "/me", "ana", headers={"x-forwarded-for": "10.0.0.2"}) == [429]
+
+
+@pytest.mark.parametrize("trusted", ["", "10.0.0.0/8"])
+@pytest.mark.parametrize("port", [0, 50000])
+async def test_an_address_that_the_server_took_from_the_header_buys_no_new_count(
+    start, trusted, port
+):
+    shop, statuses = await start(trusted_proxies=trusted), []
+    for claim in (f"198.51.100.{n}" for n in range(4)):
+        headers = {"x-forwarded-for": f"{claim}{f':{port}' if port else ''}, 203.0.113.9"}
+        statuses += await shop.statuses(1, "/status", peer=claim, port=port, headers=headers)
+    assert statuses == [200, 200, 200, 429]
+
+
+async def test_a_direct_client_that_names_itself_in_the_header_is_not_taken_for_a_proxy(start):
+    shop = await start(trusted_proxies="127.0.0.1")
+    for n in range(3):
+        await shop.get("/me", "wrong", headers={"x-forwarded-for": f"{PUBLIC}:50000, 1.2.3.{n}"})
+    headers = {"x-forwarded-for": f"{PUBLIC}:50000, 1.2.3.4"}
+    assert await shop.statuses(1, "/me", "ana", headers=headers) == [429]

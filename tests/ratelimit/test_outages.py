@@ -193,8 +193,8 @@ async def test_a_saturated_event_loop_gets_the_time_to_reconnect(start, postgres
 
 
 @asynccontextmanager
-async def slow_to_connect(port):
-    """A relay to `port` that holds each new connection for longer than a request would wait."""
+async def relay(choose_port, delay=0):
+    """Passes each new connection on to the port that is chosen then, after a delay."""
     relays = []
 
     async def copy(reader, writer):
@@ -202,14 +202,14 @@ async def slow_to_connect(port):
             while data := await reader.read(65536):
                 writer.write(data)
 
-    async def relay(reader, writer):
+    async def pass_on(reader, writer):
         relays.append(asyncio.current_task())
         with suppress(asyncio.CancelledError, ConnectionError), closing(writer):
-            await asyncio.sleep(0.5)
-            far_reader, far_writer = await asyncio.open_connection(HOST, port)
+            await asyncio.sleep(delay)
+            far_reader, far_writer = await asyncio.open_connection(HOST, choose_port())
             await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
 
-    server = await asyncio.start_server(relay, HOST, 0)
+    server = await asyncio.start_server(pass_on, HOST, 0)
     try:
         yield server.sockets[0].getsockname()[1]
     finally:
@@ -227,7 +227,7 @@ async def test_the_first_requests_are_counted_where_connecting_is_slow(
         "postgresql": ("database", "postgres_url"),
     }[kind]
     url = httpx.URL(request.getfixturevalue(fixture))
-    async with slow_to_connect(url.port) as port:
+    async with relay(lambda: url.port, delay=0.5) as port:
         shop = await start(**{setting: str(url.copy_with(port=port))})
         burst = await asyncio.gather(*(shop.get("/me", "ana") for _ in range(10)))
     assert sum(answer.status_code == 200 for answer in burst) == 3
@@ -235,7 +235,7 @@ async def test_the_first_requests_are_counted_where_connecting_is_slow(
 
 
 async def test_counting_resumes_where_connecting_is_slow(start, own_redis):
-    async with slow_to_connect(own_redis.port) as port:
+    async with relay(lambda: own_redis.port, delay=0.5) as port:
         shop = await start(rate_limit_store=f"redis://{HOST}:{port}")
         await asyncio.to_thread(own_redis.restart)
         await assert_counted_again(shop)

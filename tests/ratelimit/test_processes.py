@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from tests.support.server import Server
+from tests.support.services import wait_until
 
 pytestmark = pytest.mark.anyio
 
@@ -18,12 +19,12 @@ pytestmark = pytest.mark.anyio
 def serve(sqlite_url):
     with ExitStack() as stack:
 
-        def serve(count, database=sqlite_url, runner="uvicorn", **settings):
+        def serve(count, database=sqlite_url, runner="uvicorn", app="serve", args=(), **settings):
             settings = {"database_url": database, "rate_limit": "10/hour", **settings}
             env = {f"APP_{name.upper()}": value for name, value in settings.items()}
             env["DAY_BEGAN"] = str(time.time())
-            app = "tests.ratelimit.shop:serve"
-            servers = [Server(app, factory=True, env=env, runner=runner) for _ in range(count)]
+            app, options = f"tests.ratelimit.shop:{app}", {"runner": runner, "args": args}
+            servers = [Server(app, factory=True, env=env, **options) for _ in range(count)]
             with ThreadPoolExecutor() as threads:
                 return list(threads.map(stack.enter_context, servers))
 
@@ -91,3 +92,46 @@ async def test_only_the_setting_decides_whose_forwarded_header_counts(
         remaining.append(int(answer.headers["x-ratelimit-remaining"]))
     assert remaining == expected
     assert server.log.count("APP_TRUSTED_PROXIES") == (0 if trusted else 1)
+
+
+@pytest.mark.parametrize("app", ["serve_traced", "serve_wrapped"])
+async def test_a_server_that_believes_the_forwarded_header_changes_no_count(serve, client, app):
+    (server,) = serve(1, app=app, args=["--forwarded-allow-ips", "*"], trusted_proxies="127.0.0.1")
+
+    async def remaining(claim):
+        answer = await client.get(f"{server.url}/status", headers={"x-forwarded-for": claim})
+        return int(answer.headers["x-ratelimit-remaining"])
+
+    for port, client_number in ((":1", 9), ("", 10)):
+        forged = [f"198.51.100.{n}{port}, 203.0.113.{client_number}" for n in range(3)]
+        assert [await remaining(claim) for claim in forged] == [9, 8, 7]
+    honest = ["203.0.113.1", "203.0.113.2", "203.0.113.3:4711", "[2001:db8::1]:4711"]
+    assert [await remaining(claim) for claim in honest * 2] == [9] * 4 + [8] * 4
+
+
+async def test_concurrency_holds_across_processes_and_outlasts_the_death_of_one(
+    serve, client, store
+):
+    lease = 1.5
+    settings = {"rate_limit": "10000/hour", "rate_limit_timeout": "20s"}
+    doomed, survivor = serve(2, **store, **settings, idempotency_lease=f"{lease}s")
+
+    def export(server, seconds=0, token="ana"):
+        return client.get(f"{server.url}/export?seconds={seconds}", headers=bearer(token))
+
+    running = [asyncio.create_task(export(server, 60)) for server in (doomed, survivor)]
+    for server in (doomed, survivor):
+        await asyncio.to_thread(wait_until, lambda s=server: "exporting" in s.log, 30, "no export")
+    # The places of the living are renewed.
+    await asyncio.sleep(lease + 0.1)
+    for server in (doomed, survivor):
+        refused = await export(server)
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+    assert (await export(survivor, token="bob")).status_code == 200
+
+    doomed.kill()
+    await asyncio.sleep(lease)
+    pair = await asyncio.gather(export(survivor, 0.5), export(survivor, 0.5))
+    assert sorted(answer.status_code for answer in pair) == [200, 429]
+    survivor.kill()
+    await asyncio.gather(*running, return_exceptions=True)

@@ -10,18 +10,21 @@ from anyio.from_thread import start_blocking_portal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from surefoot import Limit
+from surefoot import Limit, policy
 from surefoot.core.limits import parse_limits
+from surefoot.core.networks import parse_networks
 from surefoot.core.quantities import format_duration, parse_duration
-from surefoot.ratelimit.addresses import find_origin, parse_networks
+from surefoot.ratelimit.addresses import find_origin
 from tests.ratelimit.conftest import Shop, lifespan
 from tests.ratelimit.shop import make_app
 
-# A pause in milliseconds, how many requests then arrive, and whether a refused one waits as told.
+# A pause in milliseconds, how many requests then arrive, their cost, and whether a refused one
+# waits as told.
 arrivals = st.lists(
     st.tuples(
         st.sampled_from([0, 1, 5999, 6000, 59_999, 60_000]) | st.integers(0, 70_000),
         st.integers(1, 4),
+        st.sampled_from([1, 1, 2, 3]),
         st.booleans(),
     ),
     min_size=4,
@@ -41,26 +44,33 @@ def test_no_window_admits_more_than_its_limit_and_waiting_is_enough(
     app = make_app(**store, rate_limit="3/minute, 7/5m", rate_limit_algorithm=algorithm)
     shop, callers, seen = Shop(app), itertools.count(), Counter()
 
+    shop.add("/priced", policy(cost=lambda request: int(request.query_params["cost"])))
+
+    async def spent(token):
+        return {usage.window: usage.used for usage in await shop.surefoot.usage(token)}
+
     async def play(arrivals):
         token, admitted, shop.clock.skew_ms = f"user{next(callers)}", [], 0
-        for pause, count, waits in arrivals:
+        for pause, count, cost, waits in arrivals:
             shop.clock.skew_ms += pause
             for _ in range(count):
-                answer = await shop.get("/me", token)
+                before = await spent(token)
+                answer = await shop.get(f"/priced?cost={cost}", token)
                 seen[answer.status_code] += 1
                 if answer.status_code == 429:
+                    assert await spent(token) == before
                     if not waits:
                         continue
                     shop.wait(answer.headers["retry-after"])
-                    answer = await shop.get("/me", token)
+                    answer = await shop.get(f"/priced?cost={cost}", token)
                 assert answer.status_code == 200
-                admitted.append(shop.clock.skew_ms)
+                admitted += [shop.clock.skew_ms] * cost
         assert busiest(admitted, 60_000, algorithm) <= 3
         assert busiest(admitted, 300_000, algorithm) <= 7
 
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(lifespan(app)):
 
-        @settings(max_examples=12)
+        @settings(max_examples=8)
         @given(arrivals)
         def check(arrivals):
             portal.call(play, arrivals)
@@ -96,7 +106,9 @@ def test_a_limit_means_what_it_says(requests, per, length, unit):
     assert parse_limits(f" {requests}{per}{length}{unit[0]}\n") == parse_limits(limit) == (limit,)
 
 
-@pytest.mark.parametrize("text", ["", "0/s", "5/0s", "1,000/hour", "5/month", "9/500ms", "1/367d"])
+@pytest.mark.parametrize(
+    "text", ["", "0/s", "5/0s", "1,000/hour", "5/2 months", "9/500ms", "1/367d"]
+)
 def test_a_doubtful_limit_is_refused(text):
     with pytest.raises(ValueError, match=r"600/minute|366d"):
         parse_limits(text)

@@ -4,6 +4,7 @@ import pytest
 from redis import Redis as Client
 
 from surefoot import ConfigurationError
+from tests.ratelimit.test_outages import relay
 from tests.support.services import HOST, Redis, free_port, wait_until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]
@@ -34,11 +35,46 @@ async def test_a_password_is_used_and_a_wrong_one_stops_start_up(start, tls):
         assert "hunter2" not in str(caught.value)
 
 
-async def test_a_certificate_that_is_not_trusted_gets_no_counts(start, warnings):
-    with Redis(tls=True) as server:
-        shop = await start(rate_limit_store=server.url.partition("?")[0])
-        assert "x-ratelimit-limit" not in (await shop.get("/status")).headers
-        assert ["store is down" in warning for warning in warnings()] == [True]
+async def test_a_certificate_that_is_not_trusted_stops_start_up(start):
+    with Redis(tls=True) as server, pytest.raises(ConfigurationError, match="ssl_ca_certs"):
+        await start(rate_limit_store=server.url.partition("?")[0])
+
+
+@pytest.mark.parametrize(
+    "rules", ["~* +@all -eval", "~* +@all -incrby", "~* +@all -get", "~x +@all"]
+)
+async def test_a_user_who_may_not_count_stops_start_up(start, rules):
+    with Redis() as server, Client.from_url(server.url) as client:
+        needed = "~surefoot:* +eval +get +incrby +pexpire"
+        for name, allowed in {"short": rules, "enough": needed}.items():
+            client.execute_command("ACL", "SETUSER", name, "on", ">word", *allowed.split())
+        with pytest.raises(ConfigurationError, match="allow it EVAL"):
+            await start(rate_limit_store=server.url.replace("//", "//short:word@"))
+        shop = await start(rate_limit_store=server.url.replace("//", "//enough:word@"))
+        assert await shop.statuses(4, "/status") == [200, 200, 200, 429]
+
+
+async def test_a_url_of_the_wrong_kind_stops_start_up(start, redis_url):
+    with Cluster() as cluster:
+        for database in "01":
+            with pytest.raises(ConfigurationError, match=r"write redis\+cluster://"):
+                await start(rate_limit_store=cluster.url[:-1] + database)
+    with pytest.raises(ConfigurationError, match="no cluster"):
+        await start(rate_limit_store=redis_url.replace("redis", "redis+cluster"))
+    with pytest.raises(ConfigurationError, match="database number"):
+        await start(rate_limit_store=f"{redis_url[:-1]}99")
+
+
+async def test_counting_follows_a_failover_that_leaves_the_old_primary_read_only(start, warnings):
+    with Redis() as old, Redis() as new, Client.from_url(old.url) as client:
+        ports = [old.port]
+        async with relay(lambda: ports[-1]) as port:
+            shop = await start(rate_limit_store=f"redis://{HOST}:{port}")
+            assert await shop.remaining("/me", "ana") == 2
+            client.replicaof(HOST, new.port)
+            ports.append(new.port)
+            assert await shop.statuses(4, "/me", "bob") == [200, 200, 200, 429]
+    assert not any("store is down" in warning for warning in warnings())
 
 
 async def test_a_valkey_url_works_in_any_letter_case(start, redis_url):

@@ -135,7 +135,7 @@ async def test_the_setting_turns_every_limit_off(start, monkeypatch):
     shop = await start()
     assert await shop.statuses(5, "/report", "ana") == [200] * 5
     assert all([await shop.surefoot.hit("ana", "sms", "1/day") for _ in range(2)])
-    assert shop.counter_names() == []
+    assert await shop.surefoot.usage("ana") == []
 
 
 async def test_a_clock_that_is_set_back_does_not_prolong_a_refusal(start):

@@ -8,10 +8,9 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from surefoot.core.errors import ConfigurationError
-from surefoot.core.limits import Limits
+from surefoot.core.limits import Algorithm, Limits, parse_algorithm
+from surefoot.core.networks import Network, parse_networks
 from surefoot.core.quantities import Duration, bare, format_duration, parse_duration, parse_size
-from surefoot.ratelimit.addresses import Network, parse_networks
-from surefoot.ratelimit.algorithms import Algorithm, parse_algorithm
 
 MAX_TTL = 72 * 3600
 _CHECKED_PREFIXES = ("APP_IDEMPOTENCY_", "APP_RATE_LIMIT_")
@@ -79,7 +78,10 @@ class Settings(BaseSettings):
 
     database_url: str | None = _setting(None, "The app's PostgreSQL or SQLite database. Required.")
     database_pool_size: int = Field(
-        default=15, ge=1, description="Connections per process, where Surefoot makes the engine."
+        default=8,
+        ge=1,
+        description="Connections per process for async sessions, and as many for blocking ones, "
+        "where Surefoot makes the engine.",
     )
     database_idle_timeout: _Period = _setting(
         "60s", "How long PostgreSQL lets a writing transaction sit idle before it ends it."
@@ -116,14 +118,18 @@ class Settings(BaseSettings):
         default=4, ge=1, description="Operations that one process runs at once."
     )
     rate_limit_enabled: _Flag = _setting("true", "Count requests.")
+    rate_limit_observe: _Flag = _setting("false", "Report callers over a limit, but refuse none.")
     rate_limit: Annotated[Limits, PlainValidator(Limits.parse)] = _setting(
         "600/minute", "Each caller's limit; separate several with commas."
     )
-    rate_limit_algorithm: Annotated[Algorithm, PlainValidator(parse_algorithm)] = _setting(
+    rate_limit_algorithm: Annotated[str | Algorithm, PlainValidator(parse_algorithm)] = _setting(
         "fixed-window", "`fixed-window` or `sliding-window`."
     )
     rate_limit_store: Annotated[str | None, PlainValidator(_url(*_REDIS_SCHEMES))] = _setting(
         "database", "Where counters live: `database`, or a Redis or Valkey URL."
+    )
+    rate_limit_timeout: _Period = _setting(
+        "200ms", "How long a request waits for the counter store before that counts as down."
     )
     rate_limit_on_outage: Annotated[Literal["allow", "refuse"], BeforeValidator(_word)] = _setting(
         "allow", "While the counter store is down: `allow` requests, or `refuse` them with 503."

@@ -10,7 +10,9 @@ from sqlalchemy.exc import ArgumentError
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from surefoot.core.clock import Clock
+from surefoot.core.counters import CounterStore
 from surefoot.core.errors import ConfigurationError
+from surefoot.core.logs import logger
 from surefoot.core.quantities import bare
 from surefoot.core.semaphore import FairSemaphore
 from surefoot.core.settings import Settings
@@ -18,11 +20,17 @@ from surefoot.db import engines
 from surefoot.db.backend import Backend
 from surefoot.db.commits import report_commits
 from surefoot.db.postgresql.backend import Postgres
+from surefoot.db.postgresql.counters import PostgresCounters
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sqlite.backend import Sqlite
+from surefoot.db.sqlite.counters import SqliteCounters
 from surefoot.db.watchdog import Watchdog
 
 _BACKENDS: dict[str, Callable[[URL], Backend]] = {"postgresql": Postgres, "sqlite": Sqlite}
+_COUNTERS: dict[str, Callable[[EngineRunner, Callable[[], EngineRunner], Clock], CounterStore]] = {
+    "postgresql": lambda side, counting, _: PostgresCounters(counting(), side),
+    "sqlite": lambda side, _, clock: SqliteCounters(side, clock),
+}
 _OWN_POOL_SIZE = 3
 
 
@@ -82,9 +90,10 @@ class Database:
 
     def make_for_operations(self, is_async: bool) -> EngineRunner:
         """An operation may idle, or run a long statement. Its lease is what bounds its locks."""
+        size = self._settings.operations_concurrency
         if (given := self.given_engine(is_async)) is not None:
-            return self._runner(engines.with_own_pool(given))
-        size = self._settings.database_pool_size
+            capacity = min(size, engines.capacity_of(given))
+            return self._runner(engines.with_own_pool(given), capacity=capacity)
         return self._runner(self.backend.make_engine(is_async=is_async, pool_size=size))
 
     def make_own(self, is_async: bool, pool_size: int = _OWN_POOL_SIZE) -> EngineRunner:
@@ -98,6 +107,27 @@ class Database:
     def make_side(self) -> EngineRunner | None:
         engine = self.backend.make_side_engine()
         return self._runner(engine, writer=FairSemaphore(1)) if engine else None
+
+    def make_counters(
+        self, side: EngineRunner, counting: Callable[[], EngineRunner]
+    ) -> CounterStore:
+        return _COUNTERS[self.backend.name](side, counting, self._clock)
+
+    def log_budget(self) -> None:
+        """Say how many connections a worker may open, which its server must have room for."""
+        settings = self._settings
+        given = [self.given_engine(is_async) for is_async in (True, False)]
+        sessions = [engines.capacity_of(e) if e else settings.database_pool_size for e in given]
+        counting = int(settings.rate_limit_enabled and not settings.rate_limit_store)
+        parts = [*sessions, settings.operations_concurrency, _OWN_POOL_SIZE, counting]
+        # A database with one writer is a file, which has no such limit.
+        if self.backend.writer is None:
+            logger.info(
+                "This worker may open %d database connections: %d for async sessions, %d for "
+                "blocking ones, %d for operations, %d for keys and leases, and %d for counting.",
+                sum(parts),
+                *parts,
+            )
 
     def _runner(self, engine: Engine, *, covers_app: bool = False, **options: Any) -> EngineRunner:
         watchdog = Watchdog(self._settings.database_timeout, covers_app=covers_app)

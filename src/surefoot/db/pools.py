@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 from anyio import to_thread
 
+from surefoot.core.counters import CounterStore
 from surefoot.core.errors import Outage
 from surefoot.core.semaphore import FairSemaphore
 from surefoot.db.database import Database
@@ -40,10 +41,12 @@ class Pools:
         self.main = self.for_requests(self._is_async)
         # For its single statements, which must not queue behind handlers.
         self.own = self._get("own", self._is_async, database.make_own)
-        # For what must change while a handler writes: counters, leases and progress.
+        # For what must change while a handler writes: leases and progress.
         if "side" not in database.shared_runners and (side := database.make_side()):
             database.shared_runners.setdefault("side", side)
         self.side = database.shared_runners.get("side", self.own)
+        if not blocking:
+            database.log_budget()
 
     def for_requests(self, is_async: bool) -> EngineRunner:
         return self._get("requests", is_async, self._database.make_for_requests)
@@ -51,6 +54,12 @@ class Pools:
     def for_operations(self, is_async: bool) -> EngineRunner:
         """Operations hold connections for long, so they take none from the pool of requests."""
         return self._get("operations", is_async, self._database.make_for_operations)
+
+    def make_counters(self) -> CounterStore:
+        """They have a connection of their own, which stays open however full the server gets."""
+        make = partial(self._database.make_own, pool_size=1)
+        counting = partial(self._get, "counting", self._is_async, make)
+        return self._database.make_counters(self.side, counting)
 
     @cached_property
     def threads(self) -> FairSemaphore:

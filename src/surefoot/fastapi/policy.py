@@ -1,14 +1,16 @@
 """`policy()`: a route's options, written as a dependency so that a router can set them too."""
 
-from collections.abc import Callable, Iterable
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from fastapi import Depends
-from starlette.requests import HTTPConnection
+from starlette.requests import HTTPConnection, Request
+from starlette.types import Scope
 
 from surefoot.core.errors import ApiError, ConfigurationError, ErrorCode
-from surefoot.core.limits import Limits, LimitSource
+from surefoot.core.limits import Limits, LimitSource, Rule, parse_cost, parse_shared_name
 from surefoot.core.quantities import Duration, parse_duration, parse_size
 from surefoot.core.settings import parse_ttl
 from surefoot.http.deprecation import Deprecation
@@ -16,6 +18,7 @@ from surefoot.http.policy import Policy
 from surefoot.idempotency.keys import check_use_case
 
 T = TypeVar("T")
+Cost = int | Callable[[Request], int | Awaitable[int]]
 
 _LEVELS = ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
 
@@ -48,13 +51,18 @@ def policy(
     deprecated: Deprecation | None = None,
     max_body_size: str | int | None = None,
     limits: LimitSource | None = None,
+    concurrency: int | None = None,
+    shared: str | None = None,
+    failures_only: bool = False,
+    observe: bool = False,
+    cost: Cost | None = None,
     rate_limited: bool | None = None,
     cache: Duration | None = None,
     if_match: Literal["optional", "required"] | None = None,
     errors: str | ErrorCode | Iterable[str | ErrorCode] = (),
     waive: str | Iterable[str] = (),
 ) -> Any:
-    """Options for `dependencies=[...]`. The innermost wins; `limits`, `errors`, `waive` add up.
+    """Options for `dependencies=[...]`. The innermost wins; limits, `errors`, `waive` add up.
 
     key: whether the route honours, requires or ignores `Idempotency-Key`.
     use_case: the name that keys are scoped by, in place of the method and route.
@@ -67,6 +75,11 @@ def policy(
     deprecated: since when, and until when, which every response then says.
     max_body_size: the largest request body, in place of `APP_MAX_BODY_SIZE`.
     limits: stricter limits for each route, or a function that picks them from the caller.
+    concurrency: how many such requests each caller may have running.
+    shared: a name under which routes share the counts of these `limits` and this `concurrency`.
+    failures_only: these `limits` count only the requests that are answered with a 4xx.
+    observe: these `limits` and this `concurrency` are counted and reported, but refuse nothing.
+    cost: how much a request spends of every limit, or a function of the `Request` that says so.
     rate_limited: False exempts the route from every limit.
     cache: how long the caller may reuse a successful response.
     if_match: whether a write must be conditional.
@@ -79,6 +92,21 @@ def policy(
         raise ConfigurationError(f"policy(if_match={if_match!r}): choose optional or required.")
     if not isinstance(deprecated, Deprecation | None):
         raise ConfigurationError('Write policy(deprecated=Deprecation("2027-01-31", sunset=...)).')
+    rule = Rule(
+        _parsed("limits", limits, Limits.parse) or Limits(),
+        concurrency=_parsed("concurrency", concurrency, parse_cost),
+        shared=_parsed("shared", shared, parse_shared_name) or "",
+        failures_only=failures_only,
+        observes=observe,
+    )
+    if failures_only and limits is None:
+        raise ConfigurationError("policy(failures_only=True) needs limits= in the same call.")
+    has_rule = limits is not None or concurrency is not None
+    if (shared or observe) and not has_rule:
+        option = "shared" if shared else "observe"
+        raise ConfigurationError(
+            f"policy({option}=) needs limits= or concurrency= in the same call."
+        )
     return Depends(
         PolicyMarker(
             Policy(
@@ -95,12 +123,21 @@ def policy(
                 rate_limited=rate_limited,
                 cache=_parsed("cache", cache, parse_duration),
                 if_match=if_match,
-                limits=_parsed("limits", limits, Limits.parse) or Limits(),
+                cost=_of_scope(cost) if callable(cost) else _parsed("cost", cost, parse_cost),
+                limits=(rule,) if has_rule else (),
                 errors=(errors,) if isinstance(errors, str | ErrorCode) else tuple(errors),
                 waive=frozenset([waive] if isinstance(waive, str) else waive),
             )
         )
     )
+
+
+def _of_scope(cost: Callable[[Request], Any]) -> Callable[[Scope], Awaitable[int]]:
+    async def cost_of(scope: Scope) -> int:
+        given = cost(Request(scope))
+        return await given if inspect.isawaitable(given) else given  # type: ignore[no-any-return]
+
+    return cost_of
 
 
 def _parse_isolation(level: str) -> str:

@@ -1,26 +1,28 @@
 """Rate limits for HTTP: which account a request is counted in, and the headers that say so."""
 
 import math
-import time
 from functools import lru_cache
 
 from surefoot.core.caller import Caller
+from surefoot.core.errors import ApiError
 from surefoot.core.keyring import Keyring
-from surefoot.core.limits import Limits
+from surefoot.core.limits import MOST_COST, Limits, format_reset
 from surefoot.core.logs import logger
 from surefoot.core.settings import Settings
 from surefoot.http.answers import Answer
 from surefoot.http.request import RequestInfo
 from surefoot.http.route import RouteInfo
-from surefoot.ratelimit.addresses import Origin, find_origin
-from surefoot.ratelimit.limiter import (
+from surefoot.ratelimit.accounts import (
     Account,
     Allowance,
-    Limiter,
     Quota,
+    Subject,
+    address_subject,
     caller_subject,
-    make_quotas,
 )
+from surefoot.ratelimit.addresses import Origin, PeerSource, find_origin
+from surefoot.ratelimit.admission import Admission, Checks, is_failure, make_checks
+from surefoot.ratelimit.limiter import Limiter
 
 UNKNOWN_PATHS = "(unknown path)"
 
@@ -38,6 +40,7 @@ class RequestLimiter:
         self.is_due = settings.rate_limit_enabled
         self.template = UNKNOWN_PATHS
         self._failures: Account | None = None
+        self._admission: Admission | None = None
 
     def enter(self, route: RouteInfo) -> None:
         self.template = route.template
@@ -47,29 +50,38 @@ class RequestLimiter:
         """Before authentication: an address that has failed too often gets no further try."""
         if not self.is_due or (origin := self._origin()).shared:
             return
-        if failures := self._account(self._by_address("failures", origin), None):
-            self._failures = failures
+        checks = self._checks(None)[0]
+        if quotas := checks.quotas + checks.failure_quotas:
+            subject = address_subject(self._keyring, "failures", origin.address, self.template)
+            self._failures = failures = self._limiter.account(subject, quotas, 1, checks.observes)
             if refusal := await self._limiter.peek(failures, self.template):
+                self.is_due = failures.observes
                 self._conclude(failures, refusal)
 
-    async def count(self) -> None:
+    async def count(self, *, at_gate: bool = True) -> None:
         if not self.is_due:
             return
-        self.is_due, caller = False, self._request.caller
+        request, limiter = self._request, self._limiter
+        self.is_due, caller, route = False, request.caller, request.route
         if caller is None:
             # Authentication that answers a wrong credential with None has failed all the same.
-            if self._failures and self._request.offers_credentials(or_any_usual=True):
+            if self._failures and request.offers_credentials(or_any_usual=True):
                 await self._count_failure()
-            self._failures = None
-            subject = self._by_address("address", self._origin())
+            self._failures, origin = None, self._origin()
+            request.address = "" if origin.shared else origin.address
+            subject = address_subject(self._keyring, "address", origin.address, self.template)
         else:
-            subject = caller_subject(self._keyring, caller, self._request.realm)
-        if account := self._account(subject, caller):
+            subject = caller_subject(self._keyring, caller, request.realm)
+        all_checks = self._checks(caller)
+        if route is not None and (route.policy.limits or route.policy.cost):
+            await self._admit(subject, all_checks, route, at_gate)
+        elif quotas := all_checks[0].quotas:
+            # Most routes have only the service's limits, and nothing to hold or owe.
+            account = limiter.account(subject, quotas, 1, all_checks[0].observes)
             # Failures are read again: a right guess must not win a race with the wrong ones.
-            allowance = await self._limiter.admit(
-                account, self.template, unless_spent=self._failures
-            )
-            self._conclude(account, allowance)
+            guesses = None if account.observes else self._failures
+            if allowance := await limiter.admit(account, self.template, unless_spent=guesses):
+                self._conclude(account, allowance)
 
     async def count_refused(self, answer: Answer) -> None:
         """For a request that never reached its gate."""
@@ -84,38 +96,71 @@ class RequestLimiter:
         if status in (401, 403, 404) or (status == 400 and code != "MALFORMED_REQUEST"):
             await self._count_failure()
         self._failures = None
-        await self.count()
+        await self.count(at_gate=False)
 
     async def answered(self, answer: Answer) -> None:
         """Called with the final answer, just before it is sent."""
+        if (admission := self._admission) is not None:
+            await admission.end(is_failure(answer.status))
+            # A stream is still running.
+            if answer.body is not None:
+                await admission.release()
 
     def close(self) -> None:
         """Called when the request is over, however it ended."""
+        if self._admission is not None:
+            self._admission.abandon()
+
+    async def _admit(
+        self, subject: Subject, all_checks: tuple[Checks, ...], route: RouteInfo, at_gate: bool
+    ) -> None:
+        """A request that never reached its gate does no work: it takes no place, and costs 1."""
+        if not at_gate:
+            all_checks = tuple(checks._replace(caps=()) for checks in all_checks)
+        cost = await self._cost(route) if at_gate else 1
+        self._admission = admission = Admission(self._limiter, subject, self.template, cost or 1)
+        try:
+            await admission.enter(all_checks, self._failures)
+        finally:
+            if verdicts := admission.verdicts:
+                nearest = min(
+                    (each for _, each in verdicts), key=lambda a: (a.allowed, a.remaining)
+                )
+                self._add_headers(nearest, b", ".join(_policy(a) for a, _ in reversed(verdicts)))
+        if cost is None:
+            raise ApiError("VALIDATION_FAILED", "The cost of this request cannot be told from it.")
+
+    async def _cost(self, route: RouteInfo) -> int | None:
+        """A function sees the request before it is validated. None if that is too much for it."""
+        if not callable(cost := route.policy.cost):
+            return cost or 1
+        try:
+            return min(max(math.ceil(await cost(self._request.routed_scope)), 1), MOST_COST)
+        except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+            logger.info("The cost function of %s raised %s.", route, type(error).__name__)
+            return None
 
     async def _count_failure(self) -> None:
         # Apart from the address's count, so that filling that one does not buy free guesses.
         if self._failures:
             await self._limiter.admit(self._failures, self.template)
 
-    def _account(self, subject: str, caller: Caller | None) -> Account | None:
+    def _checks(self, caller: Caller | None) -> tuple[Checks, ...]:
         route, default = self._request.route, self._settings.rate_limit
-        is_fixed = not (default.chosen or (route and route.policy.limits.chosen))
-        quotas = _fixed_quotas(default, route) if is_fixed else _quotas(default, route, caller)
-        return self._limiter.account(subject, quotas) if quotas else None
-
-    def _by_address(self, purpose: str, origin: Origin) -> str:
-        return self._keyring.pseudonym(purpose, origin.address, self.template)
+        observes = self._settings.rate_limit_observe
+        return _fixed_checks(default, route, observes) or _checks(default, route, observes, caller)
 
     def _origin(self) -> Origin:
         request = self._request
-        peer, headers = request.peer(), request.headers
+        (peer, source), headers = request.peer(), request.headers
         if not (
             b"x-forwarded-for" in headers or b"forwarded" in headers or b"x-real-ip" in headers
         ):
             return _direct_origin(peer)
         trusted = self._settings.trusted_proxies
-        origin = find_origin(peer, request.header(b"x-forwarded-for"), trusted, is_forwarded=True)
-        if origin.shared and not self._limiter.has_warned_of_proxy:
+        origin = find_origin(peer, request.header(b"x-forwarded-for"), trusted, True, source)
+        is_unlisted = origin.shared or (source is PeerSource.UNKNOWN and not trusted)
+        if is_unlisted and not self._limiter.has_warned_of_proxy:
             self._limiter.has_warned_of_proxy = True
             logger.warning(
                 "Requests are forwarded by a private address, so all anonymous callers share one "
@@ -123,30 +168,34 @@ class RequestLimiter:
             )
         return origin
 
-    def _conclude(self, account: Account, allowance: Allowance | None) -> None:
-        self.is_due = False
-        if allowance is None:
-            return
+    def _conclude(self, account: Account, allowance: Allowance) -> None:
+        if not account.observes:
+            self._add_headers(allowance, _policy(account))
+        if not allowance.allowed:
+            self._limiter.enforce(account, allowance, self.template)
+
+    def _add_headers(self, allowance: Allowance, policy: bytes) -> None:
         self._request.reply_headers += (
             (b"x-ratelimit-limit", b"%d" % allowance.quota.limit.requests),
             (b"x-ratelimit-remaining", b"%d" % allowance.remaining),
             (b"x-ratelimit-reset", _timestamp(math.ceil(allowance.reset))),
-            (b"ratelimit-policy", _describe(account.quotas)),
+            (b"ratelimit-policy", policy),
         )
-        if not allowance.allowed:
-            raise self._limiter.refusal(allowance, self.template)
 
 
-def _quotas(
-    default: Limits, route: RouteInfo | None, caller: Caller | None = None
-) -> tuple[Quota, ...]:
-    quotas = make_quotas("default", default.of(caller))
-    if route is not None:
-        quotas += make_quotas("route", route.policy.limits.of(caller), str(route))
-    return quotas
+def _checks(
+    default: Limits, route: RouteInfo | None, observes: bool, caller: Caller | None
+) -> tuple[Checks, ...]:
+    rules = route.policy.limits if route else ()
+    return make_checks(default.of(caller), rules, str(route) if rules else "", caller, observes)
 
 
-_fixed_quotas = lru_cache(maxsize=4096)(_quotas)
+@lru_cache(maxsize=4096)
+def _fixed_checks(default: Limits, route: RouteInfo | None, observes: bool) -> tuple[Checks, ...]:
+    """Empty where the limits depend on the caller."""
+    if default.chosen or (route and any(rule.limits.chosen for rule in route.policy.limits)):
+        return ()
+    return _checks(default, route, observes, None)
 
 
 @lru_cache(maxsize=4096)
@@ -156,10 +205,16 @@ def _direct_origin(peer: str) -> Origin:
 
 @lru_cache(maxsize=256)
 def _timestamp(seconds: int) -> bytes:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds)).encode()
+    return format_reset(seconds).encode()
+
+
+def _policy(account: Account) -> bytes:
+    return _describe(account.quotas, account.counters.windows)
 
 
 @lru_cache(maxsize=1024)
-def _describe(quotas: tuple[Quota, ...]) -> bytes:
-    policies = (f'"{name}";q={limit.requests};w={limit.window}' for name, limit, _ in quotas)
+def _describe(quotas: tuple[Quota, ...], windows: tuple[int, ...]) -> bytes:
+    policies = (
+        f'"{q.name}";q={q.limit.requests};w={w}' for q, w in zip(quotas, windows, strict=True)
+    )
     return ", ".join(policies).encode()

@@ -1,9 +1,11 @@
 """The options of a route. A router or an app can set them for all of its routes."""
 
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, fields, replace
 
 from surefoot.core.errors import ErrorCode
-from surefoot.core.limits import Limits
+from surefoot.core.limits import Rule
+from surefoot.http.asgi import Scope
 from surefoot.http.deprecation import Deprecation
 
 _KEY_OPTIONS = ("use_case", "ttl", "outside_effects", "rerun_safe")
@@ -26,7 +28,8 @@ class Policy:
     rate_limited: bool | None = None
     cache: float | None = None
     if_match: str | None = None
-    limits: Limits = field(default_factory=Limits)
+    cost: int | Callable[[Scope], Awaitable[int]] | None = None
+    limits: tuple[Rule, ...] = ()
     errors: tuple[str | ErrorCode, ...] = ()
     waive: frozenset[str] = frozenset()
 

@@ -12,6 +12,7 @@ from surefoot.http.asgi import Receive, Scope
 from surefoot.http.pending import PendingRecords
 from surefoot.http.route import Credential, RouteInfo
 from surefoot.http.table import RouteTable
+from surefoot.ratelimit.addresses import PeerSource
 
 REQUEST_KEY = "surefoot"
 
@@ -34,10 +35,14 @@ class RequestInfo:
         self.root_path: str | None = None
         # Whether it has passed middleware that might commit after the handler.
         self.has_middleware = False
+        # The scope to which the router adds the path's parameters.
+        self.routed_scope = scope
         self.route: RouteInfo | None = None
         self.caller: Caller | None = None
         # Which of the service's ways to authenticate the caller used.
         self.realm = ""
+        # What an anonymous request was counted by.
+        self.address = ""
         self.commits = CommitObserver()
         self.pending = PendingRecords()
         # What the app's middleware raised to turn the request away, once that is answered.
@@ -46,6 +51,7 @@ class RequestInfo:
     def arrive(self, scope: Scope, table: RouteTable, has_operations: bool) -> None:
         """Note that it has come through an app's middleware, which may have rewritten it."""
         self.envelope = table.envelope
+        self.routed_scope = scope
         self.has_middleware |= table.has_middleware
         if has_operations or self.root_path is None:
             self.root_path = scope.get("root_path", "")
@@ -84,7 +90,7 @@ class RequestInfo:
     def credential_header(self) -> bytes:
         headers = self.headers
         usual = headers.get(b"authorization") or headers.get(b"x-api-key") or headers.get(b"cookie")
-        return usual or headers.get(b"x-forwarded-for") or self.peer().encode()
+        return usual or headers.get(b"x-forwarded-for") or self.peer()[0].encode()
 
     @property
     def doing(self) -> str:
@@ -100,18 +106,24 @@ class RequestInfo:
         cookies = self.headers.get(b"cookie", b"").split(b";")
         return any(cookie.partition(b"=")[0].strip() == name.encode() for cookie in cookies)
 
-    def peer(self) -> str:
+    def peer(self) -> tuple[str, PeerSource]:
         """The other end of the socket, or "" where that is not an address."""
-        client = self._scope["client"]
-        if b"x-forwarded-for" in self.headers:
-            # uvicorn may have replaced the client with what that header claims. Its socket still
-            # knows; where that is out of reach, port 0 marks a replaced client.
-            transport: Any = getattr(getattr(self._receive, "__self__", None), "transport", None)
-            if hasattr(transport, "get_extra_info"):
-                client = transport.get_extra_info("peername")
-            elif client and not client[1]:
-                client = None
-        return client[0] if isinstance(client, tuple | list) else ""
+        client: Any = self._scope["client"]
+        if (forwarded_for := self.header(b"x-forwarded-for")) is None:
+            return _host_of(client), PeerSource.SOCKET
+        # The server may have replaced the client with what that header claims. uvicorn's socket
+        # still knows, unless something around the app has wrapped `receive`.
+        transport: Any = getattr(getattr(self._receive, "__self__", None), "transport", None)
+        if hasattr(transport, "get_extra_info"):
+            return _host_of(transport.get_extra_info("peername")), PeerSource.SOCKET
+        if (host := _host_of(client)) and not int(client[1] or 0):
+            return host, PeerSource.HEADER
+        is_named = host and (f"{host}:" in forwarded_for or f"{host}]:" in forwarded_for)
+        return host, PeerSource.UNKNOWN if is_named else PeerSource.SOCKET
+
+
+def _host_of(client: Any) -> str:
+    return client[0] if isinstance(client, tuple | list) else ""
 
 
 def _new_id() -> bytes:

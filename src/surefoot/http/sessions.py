@@ -9,6 +9,7 @@ from surefoot.core.semaphore import Permit
 from surefoot.db.pools import Pools
 from surefoot.db.scope import FORGOTTEN_COMMIT, SessionScope, refuse_forgotten_commit
 from surefoot.http.request import RequestInfo
+from surefoot.http.route import SAFE_METHODS
 
 
 class RequestSessions:
@@ -26,11 +27,14 @@ class RequestSessions:
         if (scope := self.scopes.get(is_async)) is None:
             route = self._request.route
             assert route is not None
-            scope = self.scopes[is_async] = self._pools.open_scope(is_async)
+            scope, caller = self._pools.open_scope(is_async), self._caller()
+            if not self.scopes:
+                self._refuse_if_overloaded(scope, caller)
+            self.scopes[is_async] = scope
             scope.origin = origin
             scope.commits_on_success = route.commits_on_success
             scope.state.isolation = route.policy.isolation
-            scope.state.caller = self._caller()
+            scope.state.caller = caller
         return scope
 
     async def reserve_thread(self, scope: SessionScope) -> None:
@@ -77,6 +81,18 @@ class RequestSessions:
             for scope in scopes[1:]:
                 await scope.close()
 
+    def _refuse_if_overloaded(self, scope: SessionScope, caller: Hashable) -> None:
+        """Here, where nothing has been done yet. A request that is let in may queue as it needs."""
+        runner = scope.runner
+        writer = None if self._request.method in SAFE_METHODS else runner.writer
+        for queue in (runner.places, writer, None if runner.is_async else self._pools.threads):
+            if (
+                queue is not None
+                and queue.waiting
+                and queue.turns_away(caller, runner.acquire_timeout)
+            ):
+                raise Outage("too many requests wait for the database", nothing_happened=True)
+
     def _release_thread(self) -> None:
         if self._thread is not None:
             self._thread.release()
@@ -86,4 +102,4 @@ class RequestSessions:
         request = self._request
         if (caller := request.caller) is not None:
             return caller.tenant, request.realm, caller.kind, caller.id
-        return request.credential_header()
+        return request.address or request.credential_header()

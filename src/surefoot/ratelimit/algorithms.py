@@ -1,24 +1,11 @@
 """Algorithms: pure functions over numbered counters, so each works on every store."""
 
+import calendar
+import time
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
 
+from surefoot.core.limits import Algorithm as Algorithm
 from surefoot.core.limits import Limit
-
-
-@runtime_checkable
-class Algorithm(Protocol):
-    def slots(self, limit: Limit, now: float) -> Sequence[int]:
-        """Number the counters to read. The request is added to the first.
-
-        A counter lives for at least two windows.
-        """
-
-    def judge(self, limit: Limit, now: float, counts: Sequence[int]) -> tuple[int, float]:
-        """Decide from those counters' values, which include the request itself.
-
-        Give the requests remaining, negative to refuse, and the Unix time at which there are more.
-        """
 
 
 class FixedWindow:
@@ -57,14 +44,24 @@ class SlidingWindow:
         return int(now * self.SLICES // limit.window)
 
 
-def parse_algorithm(value: str | Algorithm) -> Algorithm:
-    if isinstance(value, type):
-        raise ValueError("pass an instance of the algorithm, not its class")
-    if isinstance(value, Algorithm):
-        return value
-    match str(value).strip().lower().replace("_", "-"):
-        case "fixed-window":
-            return FixedWindow()
-        case "sliding-window":
-            return SlidingWindow()
-    raise ValueError("choose fixed-window or sliding-window")
+class CalendarMonth:
+    """Judges every monthly quota, whichever algorithm the other limits have."""
+
+    def slots(self, limit: Limit, now: float) -> Sequence[int]:
+        today = time.gmtime(now)
+        return (today.tm_year * 12 + today.tm_mon - 1,)
+
+    def judge(self, limit: Limit, now: float, counts: Sequence[int]) -> tuple[int, float]:
+        return limit.requests - counts[0], self.start_of(self.slots(limit, now)[0] + 1)
+
+    def start_of(self, slot: int) -> int:
+        return calendar.timegm((slot // 12, slot % 12 + 1, 1, 0, 0, 0))
+
+
+CALENDAR_MONTH = CalendarMonth()
+
+
+def make_algorithm(setting: str | Algorithm) -> Algorithm:
+    if isinstance(setting, str):
+        return SlidingWindow() if setting == "sliding-window" else FixedWindow()
+    return setting

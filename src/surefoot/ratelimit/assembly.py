@@ -5,17 +5,23 @@ from surefoot.core.settings import Settings
 from surefoot.core.telemetry import Telemetry
 from surefoot.db.leases import Leases
 from surefoot.db.pools import Pools
-from surefoot.ratelimit.counters import make_counters
+from surefoot.ratelimit.algorithms import make_algorithm
 from surefoot.ratelimit.limiter import Limiter
 from surefoot.ratelimit.meter import Meter
+from surefoot.ratelimit.places import Places
+from surefoot.ratelimit.redis_counters import RedisCounters
 
 
 def make_limiter(
     settings: Settings, pools: Pools, leases: Leases, clock: Clock, telemetry: Telemetry
 ) -> Limiter:
+    url = settings.rate_limit_store
+    store = RedisCounters(url) if url else pools.make_counters()
+    meter = Meter(store, telemetry, settings.rate_limit_timeout)
     return Limiter(
-        Meter(make_counters(settings.rate_limit_store, pools.side, clock), telemetry),
-        settings.rate_limit_algorithm,
+        meter,
+        Places(meter, clock, leases.duration_ms),
+        make_algorithm(settings.rate_limit_algorithm),
         clock,
         telemetry,
         refuse_in_outage=settings.rate_limit_on_outage == "refuse",

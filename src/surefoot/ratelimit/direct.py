@@ -1,14 +1,17 @@
 """The limiter for plain Python."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from surefoot.core.caller import Caller
-from surefoot.core.limits import Written, parse_limits
-from surefoot.ratelimit.limiter import caller_subject, make_quotas
-
-if TYPE_CHECKING:
-    from surefoot.runtime import Runtime
+from surefoot.core.keyring import Keyring
+from surefoot.core.limits import Written, parse_cost, parse_limits
+from surefoot.core.settings import Settings
+from surefoot.db.faults import explain
+from surefoot.ratelimit.accounts import FAILURES, Quota, caller_subject, direct_span, make_quotas
+from surefoot.ratelimit.admission import Admission, Checks, is_failure
+from surefoot.ratelimit.limiter import Limiter
 
 
 @dataclass(frozen=True)
@@ -23,17 +26,58 @@ class RateLimitStatus:
         return self.allowed
 
 
-async def hit(
-    runtime: "Runtime", principal: Caller | str, name: str, limits: Written
-) -> RateLimitStatus:
-    caller = principal if isinstance(principal, Caller) else Caller(principal)
-    # The name may come from a user, so it reaches the store only as a digest.
-    quotas = make_quotas("direct", parse_limits(limits), runtime.keyring.pseudonym("span", name))
-    allowance = None
-    if quotas and runtime.settings.rate_limit_enabled:
-        account = runtime.limiter.account(caller_subject(runtime.keyring, caller), quotas)
-        allowance = await runtime.limiter.admit(account, repr(name))
-    if allowance is None:
-        return RateLimitStatus(True)
-    wait = 0 if allowance.allowed else max(allowance.reset - runtime.clock.now(), 0)
-    return RateLimitStatus(allowance.allowed, allowance.remaining, wait)
+class DirectLimit:
+    """One caller's use of one name."""
+
+    def __init__(
+        self,
+        limiter: Limiter,
+        keyring: Keyring,
+        settings: Settings,
+        principal: Caller | str,
+        name: str,
+        limits: Written,
+    ) -> None:
+        caller = principal if isinstance(principal, Caller) else Caller(principal)
+        parsed = parse_limits(limits)
+        self._limiter = limiter
+        self._subject = caller_subject(keyring, caller)
+        self._name = repr(name)
+        self._span = direct_span(keyring, name)
+        self._limits = parsed if settings.rate_limit_enabled else ()
+        self._observes = settings.rate_limit_observe
+
+    async def hit(self, cost: int) -> RateLimitStatus:
+        limiter, cost = self._limiter, parse_cost(cost)
+        if not self._limits:
+            return RateLimitStatus(True)
+        account = limiter.account(self._subject, self._quotas(""), cost, self._observes)
+        limiter.check_cost(account)
+        if (allowance := await limiter.admit(account, self._name)) is None:
+            return RateLimitStatus(True)
+        if allowance.allowed or self._observes:
+            return RateLimitStatus(True, allowance.remaining)
+        wait = max(allowance.reset - limiter.clock.now(), 0)
+        return RateLimitStatus(False, allowance.remaining, wait)
+
+    @asynccontextmanager
+    async def attempt(self) -> AsyncIterator[None]:
+        admission = Admission(self._limiter, self._subject, self._name, cost=1)
+        await admission.enter([Checks(self._observes, failure_quotas=self._quotas(FAILURES))])
+        try:
+            yield
+        except Exception as error:
+            await admission.end(is_failure(_status_of(error)))
+            raise
+        finally:
+            admission.abandon()
+
+    def _quotas(self, mark: str) -> tuple[Quota, ...]:
+        return make_quotas("direct", self._limits, self._span + mark)
+
+
+def _status_of(error: Exception) -> int:
+    """An exception that says nothing of itself may be the app's way to refuse."""
+    known = explain(error)
+    status = known.entry.status if known and known.entry else getattr(error, "status_code", None)
+    return status if isinstance(status, int) else 400

@@ -4,41 +4,30 @@ import asyncio
 import contextvars
 import math
 import time
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
-from surefoot.core.errors import ConfigurationError
+from surefoot.core.counters import CounterStore
+from surefoot.core.errors import ConfigurationError, Outage
 from surefoot.core.logs import logger
 from surefoot.core.telemetry import Telemetry
 
 # A counter's name, the amount to add (0 reads it), and how long it must live, in milliseconds.
 Change = tuple[str, int, int]
-Changes = Mapping[str, tuple[int, int]]
-_Request = tuple[Sequence[Change], "asyncio.Future[list[int] | None]"]
+Counts = asyncio.Future[list[int] | None]
+_Request = tuple[Sequence[Change], Counts]
 
-# The 200 ms of patience are spent in ticks, so that a busy event loop is not taken for an outage.
-_TICK, _TICKS = 0.025, 8
+# The time-out is spent in ticks, so that a busy event loop is not taken for an outage.
+_TICK = 0.025
 # Requests stop waiting long before this, but a slow connection must get the time to open.
 _LONGEST_TRIP = 5.0
+_LONGEST_LOOK_UP = 30.0
 _RETRY_AFTER = 0.25
 _WORTH_A_TRIP, _MOST_TURNS, _LONGEST_LINGER = 8, 4, 0.005
 
 
-class CounterStore(Protocol):
-    async def connect(self) -> None:
-        """Get ready for `add`. A `ConfigurationError` says that waiting will not help."""
-
-    async def add(self, changes: Changes) -> Mapping[str, int]:
-        """Atomically add to each counter, given `(amount, lifetime)`, and return the counts."""
-
-    async def reap(self) -> int:
-        """Delete a batch of old counters and say how many."""
-
-    async def close(self) -> None: ...
-
-
 class Meter:
-    def __init__(self, store: CounterStore, telemetry: Telemetry) -> None:
+    def __init__(self, store: CounterStore, telemetry: Telemetry, timeout: float) -> None:
         self.store = store
         self._telemetry = telemetry
         self._loop = asyncio.get_running_loop()
@@ -46,12 +35,14 @@ class Meter:
         self._sent: list[_Request] = []
         self._sender: asyncio.Task[None] | None = None
         self._watchdog: asyncio.TimerHandle | None = None
+        self._most_ticks = max(round(timeout / _TICK), 1)
+        self._longest_trip = max(timeout, _LONGEST_TRIP)
         self._ticks = 0
         self._trip_time = self._resting_until = 0.0
         self._is_down = False
 
     async def start(self) -> None:
-        """Connect now, so that the first requests do not spend their patience on it."""
+        """Connect now, so that the first requests do not spend their time-out on it."""
         try:
             async with asyncio.timeout(_LONGEST_TRIP):
                 await self.store.connect()
@@ -60,10 +51,10 @@ class Meter:
         except Exception as error:
             self._go_down(type(error).__name__, _RETRY_AFTER)
 
-    def add(self, changes: Sequence[Change]) -> "asyncio.Future[list[int] | None]":
+    def add(self, changes: Sequence[Change]) -> Counts:
         """Give each counter's value just after its change, or None while the store is down."""
-        counts: asyncio.Future[list[int] | None] = self._loop.create_future()
-        if self._is_down and time.monotonic() < self._resting_until:
+        counts: Counts = self._loop.create_future()
+        if not changes or (self._is_down and time.monotonic() < self._resting_until):
             counts.set_result(None)
             return counts
         self._waiting.append((changes, counts))
@@ -74,6 +65,16 @@ class Meter:
             if self._watchdog is None:
                 self._watch()
         return counts
+
+    async def add_patiently(self, changes: Sequence[Change]) -> list[int]:
+        """For an operator, who would rather wait or hear of an outage than get no counts."""
+        async with _reporting_outage():
+            counts = await self.store.add({name: (amount, life) for name, amount, life in changes})
+        return [counts[name] for name, _, _ in changes]
+
+    async def names(self, prefix: str) -> Sequence[str]:
+        async with _reporting_outage():
+            return await self.store.names(prefix)
 
     async def close(self) -> None:
         self._abandon_trip()
@@ -139,11 +140,11 @@ class Meter:
         # A late tick shows that this process was busy, and says nothing about the store.
         self._ticks += elapsed < 2 * _TICK
         self._trip_time += min(elapsed, 2 * _TICK)
-        if self._trip_time > _LONGEST_TRIP:
+        if self._trip_time > self._longest_trip:
             self._abandon_trip()
             self._go_down("no answer", 0)
             return
-        if self._sent and self._ticks >= _TICKS:
+        if self._sent and self._ticks >= self._most_ticks:
             self._go_down("no answer in time", math.inf)
         self._watch()
 
@@ -165,3 +166,12 @@ class Meter:
             if not counts.done():
                 counts.set_result(None)
         self._sent, self._waiting = [], []
+
+
+@asynccontextmanager
+async def _reporting_outage() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_LONGEST_LOOK_UP):
+            yield
+    except Exception as error:
+        raise Outage(f"the rate-limit store failed with {type(error).__name__}") from error

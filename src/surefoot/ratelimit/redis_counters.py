@@ -1,37 +1,58 @@
 """Counters in Redis or Valkey."""
 
 import asyncio
-from collections.abc import Mapping
-from contextlib import suppress
-from itertools import chain, starmap
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from pydantic_core import to_json
 
+from surefoot.core.counters import Changes
 from surefoot.core.errors import ConfigurationError, import_extra
-from surefoot.ratelimit.meter import Changes
+
+_PREFIX = "surefoot:"
+# One command for a whole batch: the client spends more time on a command than Redis does.
+_ADD = b"""
+    local counts = {}
+    for n, change in ipairs(cjson.decode(ARGV[1])) do
+        if change[1] == 0 then
+            counts[n] = tonumber(redis.call('GET', KEYS[n]) or 0)
+        else
+            counts[n] = redis.call('INCRBY', KEYS[n], change[1])
+            if counts[n] == change[1] then
+                redis.call('PEXPIRE', KEYS[n], change[2])
+            end
+        end
+    end
+    return counts
+"""
+# It uses each command of the script, on keys that a cluster keeps in different slots.
+_PROBE = {"{a}:probe": (1, 1), "{b}:probe": (0, 1)}
 
 _BAD_URL = "APP_RATE_LIMIT_STORE is not a valid Redis URL."
+# Faults that waiting will not mend, and the words by which the server or the client tells them.
+_LASTING_FAULTS = {
+    "Redis refused the user or password in APP_RATE_LIMIT_STORE.": ("authenticationerror",),
+    "The certificate of the Redis in APP_RATE_LIMIT_STORE is not trusted; "
+    "name its authority with ?ssl_ca_certs=FILE.": ("certificate verify failed",),
+    "APP_RATE_LIMIT_STORE names a Redis that is no cluster; leave +cluster out.": (
+        "cluster mode is not enabled",
+        "cluster support disabled",
+    ),
+    "APP_RATE_LIMIT_STORE names a Redis cluster; write redis+cluster:// or rediss+cluster://.": (
+        *("crossslot", "same slot", "movederror", "not allowed in cluster mode"),
+    ),
+    "The Redis user in APP_RATE_LIMIT_STORE may not count; allow it EVAL, GET, INCRBY and PEXPIRE "
+    f"on the keys {_PREFIX}*.": ("nopermission", "no permissions", "can't run", "unknown command"),
+    "APP_RATE_LIMIT_STORE names a database number that Redis does not have.": ("db index",),
+    # An option that the client does not know is found only as it connects.
+    _BAD_URL: ("typeerror",),
+}
 
 
 class RedisCounters:
     """A name's `{tag}` keeps a caller's counters on one node of a cluster."""
-
-    # One command for a whole batch: the client spends more time on a command than Redis does.
-    _ADD = b"""
-        local counts = {}
-        for n, change in ipairs(cjson.decode(ARGV[1])) do
-            if change[1] == 0 then
-                counts[n] = tonumber(redis.call('GET', KEYS[n]) or 0)
-            else
-                counts[n] = redis.call('INCRBY', KEYS[n], change[1])
-                if counts[n] == change[1] then
-                    redis.call('PEXPIRE', KEYS[n], change[2])
-                end
-            end
-        end
-        return counts
-    """
 
     def __init__(self, url: str) -> None:
         redis = import_extra("redis.asyncio", "redis")
@@ -40,75 +61,64 @@ class RedisCounters:
         client = redis.RedisCluster if cluster else redis.Redis
         # The meter keeps the time and tries again; a retry down here could count a hit twice.
         once = redis.retry.Retry(import_extra("redis.backoff", "redis").NoBackoff(), 0)
-        # With `driver_info`, each new connection would read the client's version from disk.
-        options = {"retry": once, "socket_timeout": None, "driver_info": None}
+        options = {"retry": once, "socket_timeout": None}
+        if "driver_info" in inspect.signature(client).parameters:
+            # Else each new connection would read the client's version from disk.
+            options["driver_info"] = None
+        if scheme == "rediss":
+            # The default only from redis-py 6.
+            options["ssl_check_hostname"] = "ssl_cert_reqs=none" not in rest.lower()
         try:
             self._redis: Any = client.from_url(f"{scheme}:{rest}", **options)
         except (ValueError, TypeError, redis.cluster.RedisClusterException):
             raise ConfigurationError(_BAD_URL) from None
-        self._refused: type[Exception] = redis.AuthenticationError
+        self._read_only: type[Exception] = redis.ReadOnlyError
         self._is_cluster = bool(cluster)
-        self._pack = import_extra("hiredis", "redis").pack_command
-        self._idle: Any = None
 
     async def connect(self) -> None:
         try:
-            if self._is_cluster:
-                await self._redis.ping(target_nodes="primaries")
-            else:
-                await self._send(("PING",))
-        except TypeError:
-            # An option that the client does not know is found only as it connects.
-            raise ConfigurationError(_BAD_URL) from None
+            await self._redis.initialize()
+            await self.add(_PROBE)
         except Exception as error:
-            if isinstance(error, self._refused) or isinstance(error.__cause__, self._refused):
-                raise ConfigurationError(
-                    "Redis refused the user or password in APP_RATE_LIMIT_STORE."
-                ) from None
+            told = " ".join(f"{type(each).__name__} {each}" for each in _causes(error)).lower()
+            for advice, signs in _LASTING_FAULTS.items():
+                if any(sign in told for sign in signs):
+                    await self.close()
+                    raise ConfigurationError(advice) from None
             raise
 
     async def add(self, changes: Changes) -> Mapping[str, int]:
-        if not self._is_cluster:
-            return dict(zip(changes, await self._send(self._command(changes)), strict=True))
-        by_tag: dict[str, dict[str, tuple[int, int]]] = {}
-        for name, change in changes.items():
-            by_tag.setdefault(name.partition("}")[0], {})[name] = change
-        commands = map(self._command, by_tag.values())
-        counts = await asyncio.gather(*starmap(self._redis.execute_command, commands))
-        return dict(zip(chain(*by_tag.values()), chain(*counts), strict=True))
-
-    def _command(self, changes: Changes) -> tuple[Any, ...]:
-        keys = [f"surefoot:{name}" for name in changes]
-        return "EVAL", self._ADD, len(keys), *keys, to_json(list(changes.values()))
-
-    async def _send(self, command: tuple[Any, ...]) -> Any:
-        """Past the client's pool and bookkeeping, which cost as much as the trip itself."""
-        connection, self._idle = self._idle, None
-        if connection is None or await self._was_closed(connection):
-            connection = self._redis.connection_pool.make_connection()
-        # A connection that fails or is cancelled in either call closes itself.
-        await connection.send_packed_command(self._pack(command), check_health=False)
+        if self._is_cluster:
+            by_tag: dict[str, dict[str, tuple[int, int]]] = {}
+            for name, change in changes.items():
+                by_tag.setdefault(name.partition("}")[0], {})[name] = change
+            counts = await asyncio.gather(*map(self._run_script, by_tag.values()))
+            return dict(zip(chain(*by_tag.values()), chain(*counts), strict=True))
         try:
-            return await connection.read_response()
-        finally:
-            if self._idle is None and connection.is_connected:
-                self._idle = connection
-            else:
-                await connection.disconnect(nowait=True)
+            counts = await self._run_script(changes)
+        except self._read_only:
+            # After a failover the connection stays with the old primary. A new one finds the new.
+            await self._redis.connection_pool.disconnect()
+            counts = await self._run_script(changes)
+        return dict(zip(changes, counts, strict=True))
 
-    async def _was_closed(self, connection: Any) -> bool:
-        """Redis closes idle connections, and that is no outage."""
-        with suppress(Exception):
-            if not await connection.can_read():
-                return False
-        await connection.disconnect(nowait=True)
-        return True
+    async def names(self, prefix: str) -> Sequence[str]:
+        keys = self._redis.scan_iter(match=f"{_PREFIX}{prefix}*", count=1000)
+        return list({key.decode().removeprefix(_PREFIX) async for key in keys})
 
     async def reap(self) -> int:
         """Redis expires its keys itself."""
         return 0
 
     async def close(self) -> None:
-        if self._idle is not None:
-            await self._idle.disconnect(nowait=True)
         await self._redis.aclose()
+
+    def _run_script(self, changes: Changes) -> Any:
+        keys = [_PREFIX + name for name in changes]
+        return self._redis.eval(_ADD, len(keys), *keys, to_json(list(changes.values())))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from surefoot.core.limits import Limits
+from surefoot.core.limits import Limits, Rule
 from surefoot.core.quantities import format_duration
 from surefoot.fastapi.app import InstalledApp
 from surefoot.fastapi.openapi.references import Json
@@ -84,6 +84,25 @@ def _limits(route: Route) -> str:
     settings, policy = route.site.options.service.settings, route.plan.policy
     if policy.rate_limited is False or not settings.rate_limit_enabled:
         return "none"
-    limits: Limits = settings.rate_limit + policy.limits
-    written = [f"{limit.requests}/{format_duration(limit.window)}" for limit in limits.fixed]
-    return ", ".join(written + ["by caller"] * bool(limits.chosen))
+    written = _written(settings.rate_limit) + [_rule(rule) for rule in policy.limits]
+    if policy.cost not in (None, 1):
+        written.append("cost by request" if callable(policy.cost) else f"cost {policy.cost}")
+    return ", ".join(filter(None, written)) + " (all observed)" * settings.rate_limit_observe
+
+
+def _rule(rule: Rule) -> str:
+    written = _written(rule.limits) + [f"{rule.concurrency} at once"] * bool(rule.concurrency)
+    remarks = [
+        *([f"shared as {rule.shared}"] if rule.shared else ()),
+        *(["failures only"] if rule.failures_only else ()),
+        *(["observed"] if rule.observes else ()),
+    ]
+    return f"{' + '.join(written)} ({', '.join(remarks)})" if remarks else ", ".join(written)
+
+
+def _written(limits: Limits) -> list[str]:
+    written = [
+        str(limit) if limit.is_monthly else f"{limit.requests}/{format_duration(limit.window)}"
+        for limit in limits.fixed
+    ]
+    return written + ["by caller"] * bool(limits.chosen)

@@ -53,6 +53,10 @@ def _of_protection(plan: RouteInfo, method: str) -> Iterator[str]:
     """Refusals with or without the envelope. Limits count as on, whatever the settings say."""
     if plan.policy.rate_limited is not False:
         yield "RATE_LIMIT_EXCEEDED"
+        if any(rule.limits.may_be_monthly and not rule.observes for rule in plan.policy.limits):
+            yield "QUOTA_EXCEEDED"
+        if plan.policy.cost not in (None, 1):
+            yield "VALIDATION_FAILED"
     yield "DEPENDENCY_UNAVAILABLE"
     if facts.paging_parameters(plan):
         yield "VALIDATION_FAILED"

@@ -1,0 +1,98 @@
+"""Rate-limit counters in PostgreSQL.
+
+They are counted in an unlogged table, which a crash empties. Those that must survive one are also
+copied to a logged table, from which a missing row starts again.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy.exc import DBAPIError
+
+from surefoot.core.counters import Changes, durable_among
+from surefoot.db.faults import lost_a_race
+from surefoot.db.runner import EngineRunner
+from surefoot.db.sql import Rows, Sql
+
+# In one order, so that two workers' batches cannot deadlock. Reads take the row's lock too:
+# a snapshot could miss a racing request.
+_ADD = Sql("""
+    INSERT INTO {own}counters AS c (name, hits, expires_at)
+    SELECT key, CAST(value ->> 0 AS bigint), {now} + CAST(value ->> 1 AS bigint)
+    FROM json_each(CAST(CAST(:changes AS text) AS json)) ORDER BY key
+    ON CONFLICT (name) DO UPDATE SET hits = c.hits + excluded.hits
+    RETURNING name, hits
+""")
+# No request waits for the disk: by default the server flushes such a commit within 0.6 s.
+_ADD_AND_COPY = Sql("""
+    WITH batch AS (SELECT CAST(CAST(:changes AS text) AS jsonb) AS changes), counted AS (
+        INSERT INTO {own}counters AS c (name, hits, expires_at)
+        SELECT key, CAST(value ->> 0 AS bigint) + coalesce(
+            (SELECT hits FROM {own}durable_counters WHERE name = key COLLATE "C"), 0
+        ), {now} + CAST(value ->> 1 AS bigint)
+        FROM batch, jsonb_each(changes) ORDER BY key
+        ON CONFLICT (name) DO UPDATE
+        SET hits = c.hits + (SELECT CAST(changes -> c.name ->> 0 AS bigint) FROM batch)
+        RETURNING name, hits, expires_at
+    ), copied AS (
+        INSERT INTO {own}durable_counters
+        SELECT * FROM counted WHERE name = ANY (CAST(:changed AS text[]))
+        ON CONFLICT (name) DO UPDATE SET hits = excluded.hits
+    )
+    SELECT name, hits, set_config('synchronous_commit', 'off', true) FROM counted
+""")
+_NAMES = Sql("""
+    SELECT DISTINCT name FROM (
+        SELECT name FROM {own}counters UNION ALL SELECT name FROM {own}durable_counters
+    ) AS every WHERE name >= CAST(:prefix AS text) AND name < CAST(:prefix AS text) || '~'
+""")
+_REAPS = [
+    Sql(f"""
+        DELETE FROM {{own}}{table} WHERE name IN (
+            SELECT name FROM {{own}}{table} WHERE expires_at <= (SELECT {{now}})
+            LIMIT 1000 FOR UPDATE SKIP LOCKED
+        ) RETURNING 1
+    """)
+    for table in ("durable_counters", "counters")
+]
+
+
+class PostgresCounters:
+    def __init__(self, counting: EngineRunner, own: EngineRunner) -> None:
+        """Only `add` uses `counting`, so nothing else can keep it waiting."""
+        self._counting = counting
+        self._own = own
+
+    async def connect(self) -> None:
+        await self.add({})
+
+    async def add(self, changes: Changes) -> Mapping[str, int]:
+        durable = durable_among(changes)
+        sql = _ADD_AND_COPY if durable else _ADD
+        changed = [name for name in durable if changes[name][0]]
+        rows = await _run(self._counting, sql, changes=json.dumps(changes), changed=changed)
+        return {row[0]: row[1] for row in rows}
+
+    async def names(self, prefix: str) -> Sequence[str]:
+        return [row[0] for row in await _run(self._own, _NAMES, prefix=prefix)]
+
+    async def reap(self) -> int:
+        return sum([len(await _run(self._own, sql)) for sql in _REAPS])
+
+    async def close(self) -> None:
+        """The pools are not this store's to close."""
+
+
+async def _run(runner: EngineRunner, sql: Sql, **parameters: object) -> Rows:
+    has_reconnected = False
+    while True:
+        try:
+            rows: Rows = await runner.transact(lambda connection: connection.run(sql, **parameters))
+            return rows
+        except DBAPIError as error:
+            # Neither is an outage: a connection that was closed while it sat idle, or a race
+            # lost where the database's default isolation is above READ COMMITTED.
+            if error.connection_invalidated and not has_reconnected:
+                has_reconnected = True
+            elif not lost_a_race(error):
+                raise

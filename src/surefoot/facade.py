@@ -26,7 +26,8 @@ from surefoot.db.runner import EngineRunner
 from surefoot.db.scope import SessionScope
 from surefoot.idempotency import aliases
 from surefoot.idempotency.functions import KeyedCall, Terms
-from surefoot.operations.definitions import Operation, OperationOptions
+from surefoot.operations.definitions import OperationOptions
+from surefoot.operations.starting import Operation
 from surefoot.ratelimit.direct import DirectLimit, RateLimitStatus
 from surefoot.ratelimit.usage import Selection, Usage, read_usage
 from surefoot.runtime import Runtime

@@ -4,8 +4,9 @@ import asyncio
 import contextvars
 import random
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from surefoot.core.clock import Clock
@@ -19,6 +20,10 @@ from surefoot.db.pools import Pools
 from surefoot.idempotency.codec import ResultCodec
 from surefoot.idempotency.objects import ObjectStore
 from surefoot.idempotency.store import KeyStore
+from surefoot.idempotency.unknown import keep_reporting
+from surefoot.operations.definitions import Definition
+from surefoot.operations.runner import Runner
+from surefoot.operations.store import OperationStore
 from surefoot.ratelimit.assembly import make_limiter
 
 _LONGEST_REAP_INTERVAL = 60.0
@@ -27,6 +32,7 @@ _LONGEST_CLEAN_UP = 10.0
 
 class Runtime:
     keyring: Keyring
+    operations: Runner
 
     def __init__(
         self, pools: Pools, settings: Settings, clock: Clock, errors: Registry, telemetry: Telemetry
@@ -54,18 +60,25 @@ class Runtime:
         self._work: set[asyncio.Task[None]] = set()
         self._starting = asyncio.Lock()
 
-    async def start(self, prepare: Callable[[Pools], Awaitable[Keyring]]) -> None:
+    async def start(
+        self, prepare: Callable[[Pools], Awaitable[Keyring]], known: Mapping[str, Definition]
+    ) -> None:
         async with self._starting:
             if not self.is_ready:
                 self.keyring = await prepare(self.pools)
+                self.operations = self._make_runner(known)
                 if self.settings.rate_limit_enabled:
                     await self.limiter.start()
                 self.spawn(self.leases.keep_renewing())
                 self.spawn(self._keep_reaping())
+                self.spawn(keep_reporting(self.pools.own, self.leases, self.telemetry))
                 self.spawn(self.pools.keep_watching())
+                self.reapers.append(self.operations.store.reap)
                 self.is_ready = True
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None], *, is_work: bool = False) -> None:
+    def spawn(
+        self, coroutine: Coroutine[Any, Any, None], *, is_work: bool = False
+    ) -> asyncio.Task[None]:
         """Run something until the runtime closes, outside any request's context.
 
         Work stops before upkeep, as it needs its leases renewed to the last.
@@ -74,6 +87,7 @@ class Runtime:
         task = asyncio.create_task(coroutine, context=contextvars.Context())
         tasks.add(task)
         task.add_done_callback(tasks.discard)
+        return task
 
     async def stop_working(self) -> None:
         await _cancel(self._work)
@@ -86,6 +100,13 @@ class Runtime:
             async with asyncio.timeout(3):
                 await self.limiter.close()
                 await self.pools.close()
+
+    def _make_runner(self, known: Mapping[str, Definition]) -> Runner:
+        store = OperationStore(
+            self.pools, self.leases, self.keyring, self.errors, self.telemetry, self.clock
+        )
+        slots = self.settings.operations_concurrency
+        return Runner(store, known, slots, partial(self.spawn, is_work=True))
 
     async def _keep_reaping(self) -> None:
         interval = min(_LONGEST_REAP_INTERVAL, max(self.settings.idempotency_ttl, 1))

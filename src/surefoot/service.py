@@ -21,6 +21,7 @@ from surefoot.db.factory import SessionFactory
 from surefoot.db.pools import Pools
 from surefoot.db.secret import load_root
 from surefoot.operations.catalog import Catalog
+from surefoot.operations.runner import Runner
 from surefoot.runtime import Runtime
 
 
@@ -49,7 +50,9 @@ class Service:
         self.commit_on_success = commit_on_success
         self.clock = Clock()
         self.portal = Portal()
-        self.operations = Catalog(self)
+        self.operations = Catalog(
+            self.portal, self._runner, lambda: self.blocking_runtime().operations
+        )
         self._runtimes: dict[asyncio.AbstractEventLoop, tuple[Runtime, asyncio.Task[None]]] = {}
 
     @cached_property
@@ -80,7 +83,7 @@ class Service:
             self._runtimes[loop] = (runtime, keeper)
         runtime = self._runtimes[loop][0]
         if not runtime.is_ready:
-            await runtime.start(self._prepare)
+            await runtime.start(self._prepare, self.operations.known)
         return runtime
 
     def blocking_runtime(self) -> Runtime:
@@ -91,6 +94,9 @@ class Service:
     def current_runtime(self) -> Runtime | None:
         running = self._runtimes.get(asyncio.get_running_loop())
         return running[0] if running else None
+
+    def runtimes(self) -> list[Runtime]:
+        return [runtime for runtime, _ in list(self._runtimes.values()) if runtime.is_ready]
 
     async def stop_serving(self) -> None:
         """Hand back what this event loop works on, while the app's own resources are still open."""
@@ -108,6 +114,9 @@ class Service:
         if self.portal.loop is not None:
             self.portal.call(self.aclose())
             self.portal.stop()
+
+    async def _runner(self) -> Runner:
+        return (await self.runtime()).operations
 
     async def _prepare(self, pools: Pools) -> Keyring:
         """Bring the database up to date, once for all event loops."""

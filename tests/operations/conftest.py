@@ -4,6 +4,8 @@ from contextlib import ExitStack
 import pytest
 from fastapi.testclient import TestClient
 
+from surefoot.testing import move_clock
+from tests.operations.checkout import Checkout
 from tests.operations.shop import Base, Shop
 from tests.support.server import Server
 from tests.support.services import wait_until
@@ -62,8 +64,8 @@ def kind(request):
 
 @pytest.fixture
 def open_shop(tmp_path, stack):
-    def open_shop(database, serve=True, **options):
-        shop = Shop(tmp_path, database, **options)
+    def open_shop(database, serve=True, make=Shop, **options):
+        shop = make(tmp_path, database, **options)
         Base.metadata.create_all(shop.surefoot.engine)
         stack.callback(shop.surefoot.engine.dispose)
         stack.callback(shop.surefoot.close)
@@ -78,6 +80,27 @@ def open_shop(tmp_path, stack):
 @pytest.fixture
 def shop(database_url, open_shop):
     return open_shop(database_url)
+
+
+@pytest.fixture
+def checkout(database_url, open_shop):
+    return open_shop(database_url, make=Checkout)
+
+
+def hurry(shop, url, by="20s"):
+    """The outcome, with the clock moved on through each pause."""
+
+    def has_ended():
+        if (status := shop.client.look(url)["status"]) == "PENDING":
+            move_clock(shop.surefoot, by)
+        return status not in ("PENDING", "RUNNING")
+
+    eventually(has_ended)
+    return shop.client.look(url)
+
+
+def ending(outcome):
+    return outcome["status"], outcome.get("error", {}).get("code")
 
 
 @pytest.fixture

@@ -46,6 +46,7 @@ class Task(BaseModel):
     # A function that is deaf never looks whether it should stop.
     deaf: bool = False
     then: str | None = None
+    reads_key: bool = False
 
 
 class Done(BaseModel):
@@ -115,7 +116,7 @@ class Shop:
         if not context.index:
             context.progress(1, 2)
         draft = self.directory / str(uuid.uuid4())
-        draft.write_text(f"{os.getpid()} {context.derived_key}")
+        draft.write_text(f"{os.getpid()} {context.derived_key if task.reads_key else '-'}")
         draft.rename(self.directory / f"call-{task.text}-{draft.name}")
 
     def _is_shut(self, task):

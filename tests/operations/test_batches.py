@@ -11,7 +11,8 @@ def codes(outcome):
 
 
 def test_a_batch_has_one_result_for_each_item(shop, kind):
-    outcome = shop.client.outcome(shop.client.start(f"{kind}-batch", [{"text": t} for t in "ab"]))
+    items = [{"text": text, "reads_key": True} for text in "ab"]
+    outcome = shop.client.outcome(shop.client.start(f"{kind}-batch", items))
     assert outcome["status"] == "SUCCEEDED"
     assert "error" not in outcome
     assert outcome["result"]["results"] == [

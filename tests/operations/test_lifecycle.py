@@ -220,7 +220,7 @@ def test_it_may_idle_and_wait_for_a_statement_longer_than_a_request(postgres_url
 
 def test_a_lost_connection_is_tried_again(postgres_url, open_shop, kind):
     shop = open_shop(postgres_url)
-    url = shop.client.start(kind, gate="go")
+    url = shop.client.start(kind, gate="go", reads_key=True)
     eventually(shop.calls)
     with shop.surefoot.engine.connect() as connection:
         connection.exec_driver_sql(

@@ -20,7 +20,7 @@ def test_the_work_of_a_killed_worker_is_finished_by_another_once(any_url, open_s
     batch = front.client.start("sync-batch", items)
     worker = make_worker(any_url)
     eventually(lambda: front.calls("b"))
-    single = front.client.start("async", gate="go")
+    single = front.client.start("async", gate="go", reads_key=True)
     eventually(front.calls)
     worker.kill()
     assert front.notes() == ["a"]

@@ -11,7 +11,7 @@ import click
 
 from surefoot.cli.mistakes import in_one_line
 
-_COMMANDS = ("demo", "new", "check", "openapi", "migrate", "keys", "worker")
+_COMMANDS = ("demo", "new", "check", "openapi", "migrate", "keys", "operations", "limits", "worker")
 
 
 class _Commands(click.Group):

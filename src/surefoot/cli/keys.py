@@ -1,7 +1,6 @@
 """`surefoot keys`: what an operator does to idempotency keys."""
 
 from collections.abc import Callable
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,6 +10,7 @@ from surefoot.core.caller import Caller
 
 if TYPE_CHECKING:
     from surefoot.cli.lookup import Entry
+    from surefoot.idempotency.unknown import UnknownKey
     from surefoot.runtime import Runtime
     from surefoot.service import Service
 
@@ -25,13 +25,13 @@ _NOT_RELEASED = {
 
 @click.group("keys", epilog="Example: surefoot keys show order-17 --caller 42")
 def command() -> None:
-    """Look up, release and reap idempotency keys."""
+    """List, look up, release and reap idempotency keys."""
 
 
 def _names_a_key(function: Callable[..., None]) -> Callable[..., None]:
     parameters = [
-        click.argument("key"),
-        click.option("--caller", required=True, metavar="ID", help="The Caller's id."),
+        click.argument("key", required=False),
+        click.option("--caller", metavar="ID", help="The Caller's id."),
         click.option("--tenant", help="The Caller's tenant, if it has one."),
         click.option("--kind", default="user", show_default=True, help="The Caller's kind."),
         click.option("--use-case", metavar="NAME", help="Only this one: 'POST /v1/orders'."),
@@ -47,79 +47,101 @@ def _names_a_key(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
+@command.command("list", epilog="Example: surefoot keys list --unknown")
+@click.option("--unknown", is_flag=True, help="Those whose outcome is unknown. Required.")
+@pass_service
+def list_(service: "Service", unknown: bool) -> None:
+    """Print the keys that wait for an operator: id, time, use case and state."""
+    from surefoot.cli.lookup import open_runtime, show_time
+
+    if not unknown:
+        raise click.UsageError("Only keys whose outcome is unknown are listed; pass --unknown.")
+    keys = _unknown(service, open_runtime(service))
+    for key in keys:
+        state = "committed" if key.is_committed else "unknown"
+        click.echo(f"{key.id}  {show_time(key.created_at)}  {key.scope.use_case}  {state}")
+    if not keys:
+        click.echo("There is none.", err=True)
+
+
 @command.command(epilog="Example: surefoot keys show order-17 --caller 42 --tenant acme")
 @_names_a_key
 @pass_service
 def show(service: "Service", **named: Any) -> None:
     """Print the state of a caller's KEY: done, running, unknown, committed or expired."""
-    for entry in _find(service, _start(service), **named):
+    from surefoot.cli.lookup import open_runtime, show_time
+
+    for entry in _find(service, open_runtime(service), **named):
         record = entry.record
         status = f" (status {record.status})" if entry.state == "done" else ""
-        expiry = datetime.fromtimestamp(service.clock.now() + record.expires_in / 1000, UTC)
+        expiry = show_time(service.clock.now() * 1000 + record.expires_in)
         click.echo(
             f"{entry.key.scope.use_case}: {entry.state}{status}, "
-            f"expiry {expiry:%Y-%m-%dT%H:%M:%SZ}, derived key {entry.key.derived()}"
+            f"expiry {expiry}, derived key {entry.key.derived()}"
         )
 
 
 @command.command(epilog="Example: surefoot keys release order-17 --caller 42")
 @_names_a_key
+@click.option("--id", help="In place of KEY and --caller: the id that `keys list` prints.")
 @click.option("--force", is_flag=True, help="Release it although its rows are committed.")
 @pass_service
-def release(service: "Service", force: bool, **named: Any) -> None:
+def release(service: "Service", id: str | None, force: bool, **named: Any) -> None:
     """Let a KEY whose outcome is unknown run again.
 
     Make sure first that the earlier request left no effect, as the next one repeats the work.
     """
+    from surefoot.cli.lookup import open_runtime
     from surefoot.idempotency import records
 
-    runtime = _start(service)
-    entry, *others = _find(service, runtime, **named)
-    if others:
-        names = ", ".join(repr(each.key.scope.use_case) for each in [entry, *others])
-        raise click.ClickException(f"The key has several use cases; pick with --use-case: {names}.")
-    if entry.state != "unknown" and not (force and entry.state == "committed"):
-        raise click.ClickException(f"The key was not released: {_NOT_RELEASED[entry.state]}.")
+    runtime, owner = open_runtime(service), None
+    if id is None:
+        entry, *others = _find(service, runtime, **named)
+        if others:
+            names = ", ".join(repr(each.key.scope.use_case) for each in [entry, *others])
+            raise click.ClickException(
+                f"The key has several use cases; pick with --use-case: {names}."
+            )
+        scope, owner, state = entry.key.scope, entry.record.owner, entry.state
+    elif named["key"] is not None:
+        raise click.UsageError("Give KEY or --id, not both.")
+    elif key := {key.id: key for key in _unknown(service, runtime)}.get(id.strip().lower()):
+        scope, owner, state = key.scope, key.owner, "committed" if key.is_committed else "unknown"
+    else:
+        raise click.ClickException("No key whose outcome is unknown has this id.")
+    if state != "unknown" and not (force and state == "committed"):
+        raise click.ClickException(f"The key was not released: {_NOT_RELEASED[state]}.")
     # Only that owner's unfinished record goes, so a result or a rerun that came since is safe.
-    if not runtime.pools.own.transact_here(
-        records.free, entry.key.scope, entry.record.owner, force
-    ):
+    if not runtime.pools.own.transact_here(records.free, scope, owner, force):
         raise click.ClickException("The key was not released: it changed just now; look again.")
-    click.echo(f"{entry.key.scope.use_case}: released. The next request with this key runs.")
+    click.echo(f"{scope.use_case}: released. The next request with this key runs.")
 
 
 @command.command(epilog="Example: surefoot keys reap --app main:app")
 @pass_service
 def reap(service: "Service") -> None:
     """Delete expired keys and their stored responses. A running service does this by itself."""
-    runtime, total = _start(service), 0
+    from surefoot.cli.lookup import open_runtime
+
+    runtime, total = open_runtime(service), 0
     while deleted := service.portal.call(runtime.keys.reap()):
         total += deleted
         click.echo(f"{total:,} so far", err=True)
     click.echo(f"Expired keys deleted: {total:,}.")
 
 
-def _start(service: "Service") -> "Runtime":
-    """Unlike a server's start, it makes no database and no table: a typo must not look empty."""
-    from surefoot.db import migrations
+def _unknown(service: "Service", runtime: "Runtime") -> list["UnknownKey"]:
+    from surefoot.idempotency.unknown import find_unknown
 
-    database = service.database
-    if not database.backend.exists():
-        raise click.ClickException(f"There is no database at {database.backend.url.database}.")
-    if database.sync_runner.transact_here(migrations.stored_version) != migrations.LATEST:
-        raise click.ClickException(
-            "Surefoot's tables are missing or out of date; check the URL, or run "
-            "`surefoot migrate`."
-        )
-    return service.portal.call(service.runtime())
+    return service.portal.call(find_unknown(runtime.pools.own, runtime.leases))
 
 
 def _find(
     service: "Service",
     runtime: "Runtime",
     *,
-    key: str,
-    caller: str,
+    key: str | None,
+    caller: str | None,
     tenant: str | None,
     kind: str,
     use_case: str | None,
@@ -128,8 +150,12 @@ def _find(
     from surefoot.cli.lookup import look_up
     from surefoot.idempotency.keys import parse_key
 
+    if key is None:
+        raise click.UsageError("Missing argument 'KEY'.")
     if not caller:
-        raise click.UsageError("--caller is empty.")
+        raise click.UsageError(
+            "Missing option '--caller'." if caller is None else "--caller is empty."
+        )
     found = look_up(runtime, Caller(caller, tenant, kind), realm, parse_key([key]), use_case)
     if entries := service.portal.call(found):
         return entries

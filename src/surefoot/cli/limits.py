@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from surefoot.cli.keys import _start
 from surefoot.cli.options import pass_service
 from surefoot.core.caller import Caller
 from surefoot.core.limits import format_reset
@@ -70,9 +69,10 @@ def _read(
     org: str | None,
     **selected: Any,
 ) -> list[Any]:
+    from surefoot.cli.lookup import open_runtime
     from surefoot.facade import usage_of
 
-    _start(service)
+    open_runtime(service)
     try:
         principal = None if caller is None else Caller(caller, tenant, kind, org)
         usages = service.portal.call(usage_of(service, principal, **selected))

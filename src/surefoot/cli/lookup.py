@@ -1,18 +1,40 @@
-"""Finding a key's records from what an operator knows: the caller and the key."""
+"""Opening the service for an operator, and finding a key from its caller and its text."""
 
+from datetime import UTC, datetime
 from typing import NamedTuple
 
+import click
+
 from surefoot.core.caller import Caller
+from surefoot.db import migrations
 from surefoot.idempotency import aliases, records
 from surefoot.idempotency.keys import ScopedKey
 from surefoot.idempotency.records import Record, State
 from surefoot.runtime import Runtime
+from surefoot.service import Service
 
 
 class Entry(NamedTuple):
     key: ScopedKey
     record: Record
     state: str
+
+
+def open_runtime(service: Service) -> Runtime:
+    """Unlike a server's start, it makes no database and no table: a typo must not look empty."""
+    database = service.database
+    if not database.backend.exists():
+        raise click.ClickException(f"There is no database at {database.backend.url.database}.")
+    if database.sync_runner.transact_here(migrations.stored_version) != migrations.LATEST:
+        raise click.ClickException(
+            "Surefoot's tables are missing or out of date; check the URL, or run "
+            "`surefoot migrate`."
+        )
+    return service.portal.call(service.runtime())
+
+
+def show_time(milliseconds: float) -> str:
+    return f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 async def look_up(

@@ -40,7 +40,7 @@ async def _work(service: "Service", lifespan: AbstractAsyncContextManager[Any]) 
                 raise click.ClickException(
                     "No operation is registered; name a module that imports them all."
                 )
-            service.operations.serve(runtime, is_worker=True)
+            service.operations.serve(runtime.operations)
             click.echo(f"Running operations: {', '.join(sorted(service.operations.known))}")
             await stopping.wait()
             await service.stop_serving()

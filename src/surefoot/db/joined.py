@@ -14,11 +14,13 @@ from surefoot.db.scope import SessionScope
 
 
 class JoinedScope(SessionScope):
-    """The scope of an operation. Its `commit()` marks a point that `rollback()` returns to."""
+    """The scope of an operation or a step. Its `commit()` marks a point for `rollback()`."""
 
     def __init__(self, runner: EngineRunner, factory: SessionFactory, lock: int) -> None:
         super().__init__(runner, factory)
         self.state.lock = lock
+        # Its lease bounds its locks.
+        self.state.idle_limit = 0
         self.state.before_commit = _refuse_commit
         self._connection: ManagedConnection | None = None
         # What the session's transaction has joined: the outer one, or a savepoint in it.
@@ -44,7 +46,8 @@ class JoinedScope(SessionScope):
                 connection = self._connect()
                 if self._joined is None:
                     self._begin(connection)
-                connection.try_lock()
+                if not connection.is_open_on_driver():
+                    connection.try_lock()
                 record(connection)
                 self.state.before_commit, self._joined = None, None
                 connection.commit()

@@ -20,6 +20,10 @@ _IS_ALIVE = Sql("SELECT 1 FROM {own}heartbeats WHERE owner = :owner AND alive_un
 _REAP = Sql("DELETE FROM {own}heartbeats WHERE alive_until <= {now} RETURNING 1")
 
 
+def new_owner() -> str:
+    return secrets.token_hex(16)
+
+
 class Leases:
     def __init__(self, side: EngineRunner, duration: float) -> None:
         self._side = side
@@ -28,7 +32,7 @@ class Leases:
 
     def take(self) -> str:
         """Give a new owner token, which is renewed until it is dropped."""
-        owner = secrets.token_hex(16)
+        owner = new_owner()
         self.held.add(owner)
         return owner
 

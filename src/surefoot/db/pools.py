@@ -70,8 +70,10 @@ class Pools:
     def open_scope(self, is_async: bool) -> SessionScope:
         return SessionScope(self.for_requests(is_async), self._factories[is_async])
 
-    def open_joined_scope(self, is_async: bool, lock: int) -> JoinedScope:
-        return JoinedScope(self.for_operations(is_async), self._factories[is_async], lock)
+    def open_joined_scope(self, is_async: bool, lock: int, *, for_request: bool) -> JoinedScope:
+        """An operation that a request waits for uses the connection that the request gave back."""
+        runner = self.for_requests(is_async) if for_request else self.for_operations(is_async)
+        return JoinedScope(runner, self._factories[is_async], lock)
 
     async def check_ready(self) -> None:
         """It asks through the library's own pool, so a busy service is still a ready one."""

@@ -79,7 +79,9 @@ class InstalledApp:
         service, stamp = self.options.service, self._stamp
         runtime = await service.runtime()
         await self._resolve_names(runtime)
-        service.operations.serve(runtime)
+        self.table.has_authentication = bool(self.options.authentication.ways)
+        if runtime.settings.operations_runner:
+            service.operations.serve(runtime.operations)
         if stamp == self._stamp:
             self._started = runtime
         return runtime

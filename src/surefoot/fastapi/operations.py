@@ -2,20 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
-from urllib.parse import quote
 
 from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 
-from surefoot.core.caller import Caller
-from surefoot.core.errors import ApiError
 from surefoot.fastapi.any_authenticator import AnyAuthenticatorRoute
 from surefoot.fastapi.app import InstalledApp
 from surefoot.fastapi.policy import policy
-from surefoot.http.exchange import Exchange, exchange_of
+from surefoot.http.exchange import exchange_of
 from surefoot.operations.reader import OperationReader
-from surefoot.operations.sealing import Starter
 from surefoot.operations.states import PATH, RETRY_AFTER, OperationReport
 from surefoot.pagination.ids import Ulid
 
@@ -44,21 +40,9 @@ _DOWNLOADS: dict[str, Any] = {
 }
 
 
-def starter_of(exchange: Exchange, has_authentication: bool, caller: Caller | None) -> Starter:
-    """Only a service with no authentication at all has anonymous operations."""
-    request = exchange.request
-    if (caller or request.caller) is None and has_authentication:
-        raise ApiError("UNAUTHENTICATED", "An operation needs an authenticated caller.")
-    # The routes of operations are on the installed app, whichever mounted one starts them.
-    root_path = quote((request.root_path or "").rstrip("/"))
-    return Starter(request.caller, request.realm, root_path).on_behalf_of(caller)
-
-
 def _reader(request: Request, id: str) -> OperationReader:
-    exchange = exchange_of(request.scope)
-    route = exchange.request.route
-    asker = starter_of(exchange, bool(route and route.is_authenticated), None)
-    return OperationReader(exchange.runtime, asker, id)
+    operations = exchange_of(request.scope).operations
+    return OperationReader(operations.runner.store, operations.starter_for(None), id)
 
 
 async def get_operation(id: Ulid, request: Request, response: Response) -> OperationReport:
@@ -89,10 +73,6 @@ async def download_operation_file(id: Ulid, name: str, request: Request) -> Resp
 
 def install_operations(installed: InstalledApp) -> None:
     catalog = installed.options.service.operations
-    options = installed.options
-    catalog.starter_of_request = lambda exchange, caller: starter_of(
-        exchange, bool(options.authentication.ways), caller
-    )
     if catalog.known:
         _add_routes(installed)
     else:

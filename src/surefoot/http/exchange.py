@@ -8,7 +8,7 @@ Each request passes these stages once, in this order:
               guards                   (the app's)
     claim     claim the key, or find its answer
               validate, handler        (the framework's and the app's)
-    respond   render, commit, record, send
+    respond   render, commit, record, wait for an operation, send
 
 The framework's layer calls `enter` before the route, and `admit` and `claim` from its gates.
 """
@@ -24,12 +24,13 @@ from sqlalchemy import event
 from surefoot.core.caller import Caller
 from surefoot.core.endings import Ending
 from surefoot.core.errors import ApiError, ConfigurationError
+from surefoot.core.items import set_item_aside
 from surefoot.core.logs import log_unhandled
 from surefoot.db.factory import sync_side
 from surefoot.db.faults import explain
 from surefoot.db.scope import request_scopes
 from surefoot.http import keyed, preconditions, transport
-from surefoot.http.accepted import announce
+from surefoot.http.accepted import RequestOperations
 from surefoot.http.answers import Answer, render_failure
 from surefoot.http.asgi import App, Receive, Scope, Send
 from surefoot.http.body import Body
@@ -43,6 +44,7 @@ from surefoot.http.request import RequestInfo
 from surefoot.http.route import SAFE_METHODS, RouteInfo
 from surefoot.http.sessions import RequestSessions
 from surefoot.http.table import RouteTable
+from surefoot.http.waiting import wait_for_answer
 from surefoot.idempotency.attempt import Attempt
 from surefoot.runtime import Runtime
 
@@ -72,13 +74,12 @@ class Exchange:
         self.body: Body | None = None
         self.attempt: Attempt | None = None
         self.conditions: preconditions.Conditions | None = None
-        # The ids of the operations that the handler started.
-        self.started: tuple[str, ...] = ()
+        self.operations = RequestOperations(runtime.operations, request, table.has_authentication)
         self._stage = Stage.GATES
         self._replay: Answer | None = None
 
     async def run(self, app: App, receive: Receive) -> None:
-        token = request_scopes.set(self.sessions.scopes)
+        token, items_token = request_scopes.set(self.sessions.scopes), set_item_aside.set(None)
         try:
             if self.table.envelope:
                 transport.check_url(self.scope)
@@ -88,6 +89,7 @@ class Exchange:
                 raise
         finally:
             request_scopes.reset(token)
+            set_item_aside.reset(items_token)
             await self._close()
 
     async def enter(self, route: RouteInfo, scope: Scope, receive: Receive) -> Receive:
@@ -131,6 +133,8 @@ class Exchange:
                 self._replay = Answer.replay(stored)
                 return False
         self._stage = Stage.HANDLER
+        if writes:
+            self.operations.allow_async_batch(route.response_model)
         if writes and self.table.envelope:
             self.conditions = preconditions.conditions_of_write(request, route)
         for scope in self.sessions.of_handler if self.conditions else ():
@@ -152,6 +156,8 @@ class Exchange:
         try:
             if self.attempt is not None or self.sessions.scopes:
                 answer = await self._record(answer)
+            if answer.status == 202:
+                answer = await self._wait(answer)
             if answer.status == 200 and request.method in ("GET", "HEAD") and request.envelope:
                 answer = preconditions.answer_read(request, answer)
         except Exception as error:
@@ -204,14 +210,15 @@ class Exchange:
         if self.limiter.is_due:
             await self.limiter.count_refused(answer)
         if answer.status < 400:
+            self.operations.refuse_if_items_are_lost()
             if self.conditions is not None:
                 self.conditions.refuse_if_unchecked()
             for scope in self.sessions.of_handler:
                 if scope.commits_on_success:
                     # So that the tag has the version that will be committed.
                     await scope.flush()
-            if self.started:
-                announce(self.started, answer)
+            if self.operations.started and self.request.route is not None:
+                self.operations.announce(answer, self.request.route.response_model)
         return self.renderer.render(answer, self.scope) if self.request.envelope else answer
 
     async def _commit(self, answer: Answer) -> None:
@@ -268,6 +275,12 @@ class Exchange:
         if not commits_later:
             attempt.close()
         return answer
+
+    async def _wait(self, accepted: Answer) -> Answer:
+        answer = await wait_for_answer(accepted, self.request, self.runtime.operations)
+        if answer is None:
+            return accepted
+        return self.renderer.render(answer, self.scope) if self.request.envelope else answer
 
     # When something goes wrong
 

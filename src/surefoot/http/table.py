@@ -21,6 +21,8 @@ class RouteTable:
     is_under_host: bool = False
     # Whether the app has middleware that might commit after a handler.
     has_middleware: bool = False
+    # Whether the service has any way to authenticate.
+    has_authentication: bool = False
     # The app's own `max_body_size`, which Surefoot enforces in FastAPI's place.
     max_body_size: int | None = None
     routes: list[RouteInfo] = field(default_factory=list)

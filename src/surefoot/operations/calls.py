@@ -1,7 +1,7 @@
-"""One call of an operation's function, in a transaction that only the library commits."""
+"""One call of an operation's function or of a step, and what its exception means."""
 
 import asyncio
-import contextvars
+import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,63 +9,81 @@ from typing import Any
 
 from sqlalchemy import event
 
+from surefoot.core.errors import ApiError, Failure, Registry, from_status
+from surefoot.core.logs import log_refusal, log_unhandled
+from surefoot.db.faults import explain
 from surefoot.db.joined import JoinedScope
-from surefoot.operations.context import OperationContext, Stopped
-from surefoot.operations.definitions import Operation
-
-# How long a function has to stop at shutdown before it is left behind.
-_GRACE = 3.0
+from surefoot.operations.stops import Control, Paused, Stopped
+from surefoot.operations.threads import Submit
 
 
 class Call:
-    def __init__(self, operation: Operation, context: OperationContext, scope: JoinedScope) -> None:
-        self._operation, self._context, self._scope = operation, context, scope
+    """`scope` has the function's session, if it takes one, and is closed with the call."""
+
+    def __init__(self, scope: JoinedScope | None, control: Control, submit: Submit) -> None:
+        self.scope = scope
+        self._control = control
+        self._submit = submit
         self._task: asyncio.Task[Any] | None = None
         self._thread: Future[Any] | None = None
+        self._is_stopped = False
 
-    async def run(self, input: Any) -> Any:
-        context, scope = self._context, self._scope
-        context.check_cancelled()
-        arguments = self._operation.arguments(input, session=scope.session, context=context)
-        running: asyncio.Future[Any]
-        if self._operation.is_async:
-            running = self._task = asyncio.create_task(self._await(arguments))
-        else:
-            # A thread cannot be interrupted, so it stops when it next uses its session.
-            for moment in ("do_orm_execute", "before_flush"):
-                event.listen(scope.sync_session, moment, lambda *_: context.check_cancelled())
-            self._thread = in_thread(self._operation.function, **arguments)
-            running = asyncio.wrap_future(self._thread)
+    @property
+    def is_over(self) -> bool:
+        running = self._task or self._thread
+        return running is not None and running.done()
+
+    async def run(self, function: Callable[[], Any], timeout: float | None = None) -> Any:
+        running = self._begin(function)
         # After a stop nobody asks how it ended, and asyncio would log that.
         running.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
         try:
-            await asyncio.wait([running])
+            await asyncio.wait([running], timeout=timeout)
         except asyncio.CancelledError:
+            self._control.stop(Paused(0))
             self.stop()
-            await asyncio.wait([running], timeout=_GRACE)
+            await asyncio.wait([running], timeout=self._control.grace_left())
             raise
-        context.check_cancelled()
+        if not running.done():
+            self.stop()
+            await asyncio.wait([running], timeout=1 if self._task else 0)
+            raise TimeoutError(f"It took longer than {timeout:g}s.")
         if running.cancelled():
             raise RuntimeError("The function was cancelled from within.")
-        return running.result()
+        if inspect.iscoroutine(result := running.result()):
+            # A plain function that wraps an async one.
+            return await self.run(_awaiting(result), timeout)
+        return result
 
     def stop(self) -> None:
-        self._context._must_stop = True
+        self._is_stopped = True
         if self._task is not None:
             self._task.cancel()
 
     async def close(self) -> None:
+        if (scope := self.scope) is None:
+            return
         if self._thread is None or self._thread.done():
-            return await self._scope.close()
-        # The session is still the thread's, and the event loop may be gone by the time it ends.
-        closer = threading.Thread(target=lambda: asyncio.run(self._scope.close()), daemon=True)
-        return self._thread.add_done_callback(lambda _: closer.start())
+            await scope.close()
+        else:
+            # The session is still the thread's, and the event loop may be gone when it ends.
+            closer = threading.Thread(target=lambda: asyncio.run(scope.close()), daemon=True)
+            self._thread.add_done_callback(lambda _: closer.start())
 
-    async def _await(self, arguments: dict[str, Any]) -> Any:
-        try:
-            return await self._operation.function(**arguments)
-        except SystemExit as error:
-            raise RuntimeError("The function tried to exit.") from error
+    def _begin(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
+        if inspect.iscoroutinefunction(function):
+            self._task = asyncio.create_task(_without_exit(function))
+            return self._task
+        # A thread cannot be interrupted, so it stops when it next uses its session.
+        if self.scope is not None:
+            for moment in ("do_orm_execute", "before_flush"):
+                event.listen(self.scope.sync_session, moment, self._raise_if_stopped)
+        self._thread = self._submit(function)
+        return asyncio.wrap_future(self._thread)
+
+    def _raise_if_stopped(self, *_: Any) -> None:
+        if self._is_stopped:
+            raise Stopped
 
 
 def raise_if_cancelling() -> None:
@@ -74,20 +92,37 @@ def raise_if_cancelling() -> None:
         raise asyncio.CancelledError
 
 
-def in_thread(function: Callable[..., Any], /, **arguments: Any) -> Future[Any]:
-    """A daemon, unlike an executor's thread, lets the process exit while it runs."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
+def as_raised_on_purpose(error: Any) -> ApiError | None:
+    """Helpers that handlers share raise `HTTPException`, known by name as a worker loads none."""
+    if isinstance(error, ApiError):
+        return error
+    if any(kind.__module__ == "starlette.exceptions" for kind in type(error).__mro__) and (
+        getattr(error, "status_code", 0) >= 400
+    ):
+        return from_status(error.status_code, error.detail, error.headers)
+    return None
 
-    def run() -> None:
-        try:
-            future.set_result(function(**arguments))
-        except BaseException as error:
-            if not isinstance(error, Exception | Stopped) or isinstance(error, StopIteration):
-                cause, error = error, RuntimeError(f"The function raised {type(error).__name__}.")
-                error.__cause__ = cause
-            future.set_exception(error)
 
-    in_context = contextvars.copy_context().run
-    threading.Thread(target=in_context, args=[run], name="surefoot-operation", daemon=True).start()
-    return future
+def report(error: BaseException, errors: Registry, doing: str) -> Failure:
+    """Log a function's exception, and give what the client is told of it."""
+    known = as_raised_on_purpose(error) or explain(error)
+    # Only a batch's own ending has this code. From a function, it is a fault.
+    if known is None or known.code == "BATCH_PARTIAL_FAILURE":
+        log_unhandled(error, doing)
+        return errors.resolve(ApiError("INTERNAL_ERROR"))
+    log_refusal(known, errors.entry(known), doing)
+    return errors.resolve(known)
+
+
+async def _without_exit(function: Callable[[], Any]) -> Any:
+    try:
+        return await function()
+    except SystemExit as error:
+        raise RuntimeError("The function tried to exit.") from error
+
+
+def _awaiting(coroutine: Any) -> Callable[[], Any]:
+    async def function() -> Any:
+        return await coroutine
+
+    return function

@@ -1,31 +1,58 @@
 """What an operation's function can ask for and tell."""
 
+import asyncio
 import re
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, Unpack, overload
 
 from surefoot.core.caller import Caller
 from surefoot.core.keyring import Keyring
+from surefoot.core.quantities import Duration, parse_duration
 from surefoot.operations.files import OperationFile, Spool
 from surefoot.operations.sealing import Starter
+from surefoot.operations.steps import Steps
+from surefoot.operations.stops import Control
+from surefoot.operations.threads import WaitingThread
+from surefoot.operations.tries import Step, StepOptions, name_of
+
+T = TypeVar("T")
 
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[ -~]+", re.ASCII)
+# How long a `def` function has for its next move before the last step commits without it.
+_NEXT_MOVE = 0.01
 
 
-class Stopped(BaseException):
-    """Unwinds a function that must stop. Like a cancellation, `except Exception` lets it by."""
+@dataclass
+class Output:
+    """What the function gives besides its result. A batch has no spool."""
+
+    spool: Spool | None
+    files: dict[str, OperationFile] = field(default_factory=dict)
+    progress: tuple[int, int | None] | None = None
 
 
 class OperationContext:
-    """Given to the parameter named `context`. No method needs `await`."""
+    """Given to the parameter named `context`. Only `step` and `sleep` need `await`."""
 
-    def __init__(self, id: str, starter: Starter, keyring: Keyring, spool: Spool | None) -> None:
+    def __init__(
+        self,
+        id: str,
+        starter: Starter,
+        keyring: Keyring,
+        control: Control,
+        output: Output,
+        steps: Steps | None,
+    ) -> None:
         self.id = id
         # The item that a batch is at; 0 elsewhere.
         self.index = 0
-        self._starter, self._keyring, self._spool = starter, keyring, spool
-        self._files: dict[str, OperationFile] = {}
-        self._progress: tuple[int, int | None] | None = None
-        self._must_stop = False
+        self._starter = starter
+        self._keyring = keyring
+        self._control = control
+        self._output = output
+        self._steps = steps
 
     @property
     def caller(self) -> Caller:
@@ -36,27 +63,105 @@ class OperationContext:
 
     @property
     def derived_key(self) -> str:
-        """An idempotency key for outside calls: the same on every attempt, and one to an item."""
+        """An idempotency key for outside calls: the same on every attempt, and one to an item.
+
+        Once it is read, a cancellation no longer interrupts the function.
+        """
+        self._control.begin_acting()
         return self._keyring.uuid("operation key", self.id, str(self.index))
+
+    @overload
+    async def step(
+        self, function: Callable[..., Awaitable[T]], /, *args: Any, **options: Unpack[StepOptions]
+    ) -> T: ...
+    @overload
+    async def step(
+        self, function: Callable[..., T], /, *args: Any, **options: Unpack[StepOptions]
+    ) -> T: ...
+    async def step(
+        self, function: Callable[..., Any], /, *args: Any, **options: Unpack[StepOptions]
+    ) -> Any:
+        """Call `function(*args)` and store its result, which a resumed operation reads back.
+
+        It may also take `session` and `derived_key`. If the operation later fails or is cancelled,
+        `undo` is called with that result. A step that has failed raises its `ApiError`.
+        """
+        steps = self._require_steps()
+        try:
+            return await steps.run(self._make_step(function, args, options))
+        finally:
+            steps.loop.call_soon(steps.commit_if_idle)
+
+    def step_sync(
+        self, function: Callable[..., T], /, *args: Any, **options: Unpack[StepOptions]
+    ) -> T:
+        """`step` for a `def` operation. The function runs in the calling thread."""
+        steps, thread = self._require_steps(is_blocking=True), WaitingThread()
+        work = steps.run(self._make_step(function, args, options), thread.submit)
+        result: T = _wait_for(work, steps, thread)
+        return result
+
+    async def sleep(self, duration: Duration, *, name: str = "sleep") -> None:
+        """Pause for at least this long, holding no worker, connection or thread."""
+        steps = self._require_steps()
+        await steps.sleep(steps.identify(name), parse_duration(duration))
+
+    def sleep_sync(self, duration: Duration, *, name: str = "sleep") -> None:
+        """`sleep` for a `def` operation."""
+        steps = self._require_steps(is_blocking=True)
+        work = steps.sleep(steps.identify(name), parse_duration(duration))
+        _wait_for(work, steps, WaitingThread())
 
     def progress(self, done: int, total: int | None = None) -> None:
         """Tell pollers how far it is. It is cheap enough to call for every row."""
         self.check_cancelled()
-        self._progress = (int(done), None if total is None else int(total))
+        self._output.progress = (int(done), None if total is None else int(total))
 
     def check_cancelled(self) -> None:
         """End the function here if it was cancelled, or if its worker is shutting down."""
-        if self._must_stop:
-            raise Stopped
+        self._control.check()
+        if self._steps is not None:
+            self._steps.check_cancelled()
 
     def file(self, name: str, media_type: str = "application/octet-stream") -> OperationFile:
         """Begin a file that the caller can download once the operation has succeeded."""
-        if self._spool is None:
+        spool, files = self._output.spool, self._output.files
+        if spool is None:
             raise TypeError("An item of a batch cannot make a file.")
-        if not _FILE_NAME.fullmatch(name) or name in self._files:
+        if not _FILE_NAME.fullmatch(name) or name in files:
             raise ValueError(f"A file needs a name of its own, such as report.csv, not {name!r}.")
         if not _MEDIA_TYPE.fullmatch(media_type):
             raise ValueError(f"{media_type!r} is not a media type, such as text/csv.")
         url = f"{self._starter.status_url(self.id)}/files/{name}"
-        self._files[name] = OperationFile(self._spool, url, media_type)
-        return self._files[name]
+        files[name] = OperationFile(spool, url, media_type)
+        return files[name]
+
+    def _require_steps(self, *, is_blocking: bool = False) -> Steps:
+        if self._steps is None:
+            raise TypeError(
+                "An operation in steps takes no `session` of its own and is no batch. Give the "
+                "session to the steps that write."
+            )
+        if is_blocking and _running_loop() is self._steps.loop:
+            raise TypeError("This operation is async; use `await context.step(...)` or `sleep`.")
+        return self._steps
+
+    def _make_step(
+        self, function: Callable[..., Any], args: tuple[Any, ...], options: StepOptions
+    ) -> Step:
+        id = self._require_steps().identify(options.get("name") or name_of(function))
+        return Step(id, function, args, options)
+
+
+def _wait_for(work: Coroutine[Any, Any, T], steps: Steps, thread: WaitingThread) -> T:
+    loop = steps.loop
+    result = thread.wait(asyncio.run_coroutine_threadsafe(work, loop))
+    loop.call_soon_threadsafe(loop.call_later, _NEXT_MOVE, steps.commit_if_idle)
+    return result
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

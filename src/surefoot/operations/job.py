@@ -1,252 +1,377 @@
-"""One attempt at one operation: claim it, do the work, and commit that behind the fence.
+"""One run of one claimed operation: do the work, and commit that behind the fence.
 
-Every runner comes through here, so a repeated or late attempt is harmless whoever makes it.
+Every runner comes through here, so a repeated or late run is harmless whoever makes it.
 """
 
 import asyncio
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from surefoot.core.errors import ApiError, Outage, WriterBusy, from_status
-from surefoot.core.logs import log_refusal, log_unhandled, logger, request_id
+from surefoot.core.errors import ApiError, Failure, Outage, WriterBusy
+from surefoot.core.logs import logger, request_id
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.faults import error_state, explain
 from surefoot.db.joined import JoinedScope
-from surefoot.operations import signals
-from surefoot.operations import table as operations
-from surefoot.operations.calls import Call, raise_if_cancelling
-from surefoot.operations.context import OperationContext, Stopped
-from surefoot.operations.definitions import Operation
+from surefoot.operations import signals, table
+from surefoot.operations.calls import Call, raise_if_cancelling, report
+from surefoot.operations.context import OperationContext, Output
+from surefoot.operations.definitions import Definition, UnreadableInput
 from surefoot.operations.files import Spool
-from surefoot.operations.sealing import Seal, Starter
+from surefoot.operations.journal import WRITER_TIMEOUT, Journal, StepRecord
+from surefoot.operations.sealing import Seal, outcome_of
 from surefoot.operations.states import OperationStatus
+from surefoot.operations.steps import Failed, Steps
+from surefoot.operations.stops import (
+    Cancelled,
+    Control,
+    NeedsOperator,
+    OutOfTime,
+    Paused,
+    Stopped,
+    TakenOver,
+)
+from surefoot.operations.store import OperationStore
+from surefoot.operations.threads import Submit, in_thread
 
-if TYPE_CHECKING:
-    from surefoot.runtime import Runtime
-
-MOST_ATTEMPTS = 4
+MOST_RUNS = 4
 _WATCH_INTERVAL = 0.2
-# Nobody is on the line, so an operation can wait longer for SQLite's writer.
-_PATIENCE = 30.0
 
-# Writes a result in the work's transaction. Raises `Stopped` if the fence has gone to another.
+# Writes a result in the work's transaction. Raises `TakenOver` if the fence has gone to another.
 Recorder = Callable[[ManagedConnection], None]
 
 
-class _ItemsFailed(ApiError):
-    """Only a batch's own ending has this code. From a function, it is a fault."""
-
-
 class Job:
-    _operation: Operation
-    _context: OperationContext
-    starter: Starter
-
-    def __init__(self, runtime: "Runtime", known: Mapping[str, Operation], id: str) -> None:
-        self.runtime, self.id = runtime, id
-        # The operations that this one starts.
-        self.started: tuple[str, ...] = ()
-        self._known = known
-        self._seal = Seal(runtime.keyring, id)
-        self._spool = Spool(self._seal)
-        self._queue = runtime.pools.own.transact
-        self._side = runtime.pools.side.transact
-        self._worker = ""
-        self._attempts = 0
+    def __init__(
+        self,
+        store: OperationStore,
+        definition: Definition,
+        claimed: table.Claimed,
+        submit: Submit = in_thread,
+    ) -> None:
+        self.store = store
+        self.claimed = claimed
+        # Set once this run has ended the operation.
+        self.outcome: dict[str, Any] | None = None
+        self._definition = definition
+        self._submit = submit
+        self._doing = f"operation {definition.name}"
+        self._fence = claimed.id, claimed.worker
+        self._seal = Seal(store.keyring, claimed.id)
+        self._output = Output(None if definition.is_batch else Spool(self._seal))
+        # What an earlier run did with its context is not known, so the worst is assumed.
+        self._control = Control(
+            is_cancellable=definition.is_cancellable,
+            may_have_acted=claimed.begun > 1 and definition.takes_context,
+        )
+        self._journal = Journal(store, claimed, self._seal, self._control)
+        self._steps: Steps | None = None
         self._call: Call | None = None
 
-    async def run(self) -> None:
-        """Does nothing unless the operation is PENDING and its name is known here."""
-        leases = self.runtime.leases
-        request_id.set(self.id)
-        self._worker = worker = leases.take()
+    async def run(self, *, is_new: bool = False) -> None:
+        """`is_new` says that nobody has had the time to cancel it."""
+        request_id.set(self.claimed.id)
+        self.store.leases.held.add(self.claimed.worker)
+        watcher = asyncio.create_task(self._watch())
         try:
-            names, lease = list(self._known), leases.duration_ms
-            if claimed := await self._queue(operations.claim, self.id, names, worker, lease):
-                self._operation, self._attempts = self._known[claimed.name], claimed.attempts
-                await self._work_and_settle(claimed.input)
+            try:
+                await self._work_and_settle(is_new)
+            finally:
+                watcher.cancel()
         except asyncio.CancelledError:
             with suppress(Exception):
-                await self._hand_back(counted=False)
+                await self._hand_back(runs=self._journal.runs - 1)
             raise
         finally:
             # If nothing could be recorded, this lets the lease lapse and another take over.
-            leases.drop(worker)
-            self._spool.close()
+            self.store.leases.drop(self.claimed.worker)
+            if self._output.spool is not None:
+                self._output.spool.close()
 
-    async def _work_and_settle(self, sealed_input: bytes) -> None:
+    def time_out(self) -> None:
+        self._control.stop(OutOfTime())
+        if self._call is not None:
+            self._call.stop()
+
+    async def _work_and_settle(self, is_new: bool) -> None:
         try:
-            await self._work(sealed_input)
+            try:
+                await self._work(is_new)
+            except Failed as ending:
+                await self._end(outcome_of(ending.failure))
+            finally:
+                if self._steps is not None:
+                    self._control.stop(Paused(0))
+                    await self._steps.close()
+        except Paused as pause:
+            await self._hand_back(pause.seconds, runs=0)
+        except NeedsOperator as need:
+            await self._set_aside(need)
         except Stopped:
-            # If the fence has gone to another, neither of these changes anything.
-            if not await self._end_in(ApiError("OPERATION_CANCELLED"), OperationStatus.CANCELLED):
-                await self._hand_back(counted=True)
+            # It was taken over, or it is in steps and can go on from where it is.
+            await self._hand_back()
         except Exception as error:
             raise_if_cancelling()
-            if self._is_worth_retrying(error):
-                logger.warning("%s will be tried again: %s", self._doing(), explain(error))
-                delay = int(random.uniform(250, 500) * 4 ** (self._attempts - 1))
-                await self._hand_back(counted=not _writer_was_busy(error), delay_ms=delay)
-            elif not await self._end_in(self._explain(error), OperationStatus.FAILED):
-                await self._hand_back(counted=True)
+            if not self._is_worth_retrying(error):
+                raise
+            logger.warning("%s will be tried again: %s", self._doing, explain(error))
+            runs = self._journal.runs
+            delay = random.uniform(0.25, 0.5) * 4 ** (min(runs, MOST_RUNS) - 1)
+            await self._hand_back(delay, runs=runs - _writer_was_busy(error))
 
-    async def _work(self, sealed_input: bytes) -> None:
-        operation = self._operation
-        self.starter, input = self._seal.open_input(sealed_input)
-        spool = None if operation.is_batch else self._spool
-        self._context = OperationContext(self.id, self.starter, self.runtime.keyring, spool)
-        watcher = asyncio.create_task(self._watch())
+    async def _work(self, is_new: bool) -> None:
+        """End it with success, or raise the reason why not."""
+        if self.claimed.begun > 1:
+            await self._journal.load()
+        if self.claimed.runs > MOST_RUNS:
+            self._give_up()
         try:
-            await self._stop_if_cancelled()
-            if operation.is_batch:
-                await self._work_through(operation.decode_input(input))
+            if not is_new:
+                await self._stop_if_cancelled()
+            input, context = self._open_input()
+            if self._definition.is_batch:
+                await self._work_through(input, context)
             else:
-                await self._perform(operation.decode_input(input), self._record_success)
-                self._count(OperationStatus.SUCCEEDED)
-        finally:
-            watcher.cancel()
+                await self._perform(input, context, self._succeed)
+        except Cancelled:
+            raise self._failed("OPERATION_CANCELLED") from None
+        except OutOfTime:
+            if self._journal.records:
+                raise
+            logger.error("%s was stopped by its worker's time limit.", self._doing)
+            raise self._failed("INTERNAL_ERROR") from None
+        except Exception as error:
+            raise_if_cancelling()
+            # A failure of the function comes out of its steps as `Failed`; this one is our own.
+            if self._journal.records or self._is_worth_retrying(error):
+                raise
+            raise Failed(report(error, self.store.errors, self._doing)) from None
 
-    async def _work_through(self, items: list[Any]) -> None:
-        """Each item commits with its result, so a successor starts at the first that has none."""
-        stored = await self._queue(operations.parts, self.id, 0, len(items))
-        succeeded = [self._seal.open_json(*part)["success"] for part in enumerate(stored)]
-        for index in range(len(stored), len(items)):
-            self._context.index = index
-            self._context.progress(index, len(items))
+    def _give_up(self) -> None:
+        if records := list(self._journal.records.values()):
+            unclear = next((record.id for record in records if record.is_unclear), None)
+            raise NeedsOperator(unclear, f"lost its worker {MOST_RUNS} times in a row")
+        logger.error("%s lost its worker %d times.", self._doing, MOST_RUNS)
+        raise self._failed("INTERNAL_ERROR")
+
+    def _open_input(self) -> tuple[Any, OperationContext]:
+        store, definition, id = self.store, self._definition, self.claimed.id
+        self.starter, encoded = self._seal.open_input(self.claimed.input)
+        try:
+            if self._journal.records and not definition.may_have_steps:
+                raise UnreadableInput
+            input = definition.decode_input(encoded)
+        except UnreadableInput:
+            logger.warning("%s [%s] waits for a worker that can read all of it.", self._doing, id)
+            raise Paused(min(1 + self.claimed.age_ms / 10_000, 60)) from None
+        parts = store, self._journal, self._control
+        if definition.may_have_steps:
+            self._steps = Steps(*parts, id=id, doing=self._doing, open_scope=self._open_scope)
+        shared = self._control, self._output, self._steps
+        return input, OperationContext(id, self.starter, store.keyring, *shared)
+
+    async def _perform(
+        self, input: Any, context: OperationContext, commit: Callable[[Any, Any], Any]
+    ) -> None:
+        """Call the function, and have `commit(result, scope)` record its result with its writes."""
+        definition, control = self._definition, self._control
+        scope = self._open_scope(definition.is_async) if definition.takes_session else None
+        self._call = call = Call(scope, control, self._submit)
+
+        async def work() -> Any:
+            control.check()
             try:
-                await self._perform(items[index], lambda data: self._record_item(True, data=data))
-                succeeded.append(True)
+                value = await call.run(definition.bind(input, scope and scope.session, context))
+            except (Exception, Stopped):
+                control.check()
+                raise
+            if not control.may_have_acted:
+                await self._stop_if_cancelled()
+            control.check()
+            return definition.encode_result(value)
+
+        try:
+            result = await (self._steps.supervise(call, work()) if self._steps else work())
+            await commit(result, scope)
+        finally:
+            await call.close()
+
+    async def _work_through(self, items: list[Any], context: OperationContext) -> None:
+        """Each item commits with its result, so a successor starts at the first that has none."""
+        stored = await self.store.run(table.parts, self.claimed.id, 0, len(items))
+        succeeded = [self._seal.open_json(*part)["success"] for part in enumerate(stored)]
+
+        async def record(scope: JoinedScope | None, success: bool, **content: Any) -> None:
+            await self._commit(self._item_recorder(context.index, success, content), scope)
+            succeeded.append(success)
+
+        for index in range(len(stored), len(items)):
+            context.index = index
+            if self._control.is_cancel_asked:
+                self._control.ask_to_cancel()
+            context.progress(index, len(items))
+            try:
+                if isinstance(items[index], Failure):
+                    raise items[index].as_error()
+                await self._perform(items[index], context, lambda r, s: record(s, True, data=r))
             except Exception as error:
                 raise_if_cancelling()
                 if self._is_worth_retrying(error):
                     raise
-                failure = self.runtime.errors.resolve(self._explain(error)).members()
-                await self._record_alone(self._record_item(False, error=failure))
-                succeeded.append(False)
-            self._attempts = 1
+                failure = report(error, self.store.errors, self._doing)
+                await record(None, False, error=failure.members())
+            self._journal.runs = 1
+            self._control.may_have_acted = False
         if not all(succeeded):
-            raise _ItemsFailed("BATCH_PARTIAL_FAILURE")
-        await self._record_alone(self._record_success(None))
-        self._count(OperationStatus.SUCCEEDED)
+            raise self._failed("BATCH_PARTIAL_FAILURE")
+        await self._succeed(None, None)
 
-    async def _perform(self, input: Any, make_record: Callable[[Any], Recorder]) -> None:
-        """Call the function, and commit its writes together with the record of its result."""
-        operation = self._operation
-        scope = self._open_scope()
-        self._call = call = Call(operation, self._context, scope)
-        try:
-            record = make_record(operation.encode_result(await call.run(input)))
-            await self._stop_if_cancelled()
-            await scope.commit_with(record)
-        finally:
-            await call.close()
-
-    def _open_scope(self) -> JoinedScope:
+    def _open_scope(self, is_async: bool) -> JoinedScope:
         # Every transaction takes the lock that lets a successor find and end it.
-        lock = operations.lock_of(self._worker)
-        scope = self.runtime.pools.open_joined_scope(self._operation.is_async, lock)
+        lock, is_awaited = table.lock_of(self.claimed.worker), bool(self.claimed.is_awaited)
+        scope = self.store.pools.open_joined_scope(is_async, lock, for_request=is_awaited)
         scope.origin = self
-        scope.state.writer_timeout = _PATIENCE
+        scope.state.writer_timeout = WRITER_TIMEOUT
+        if is_awaited and (caller := self.starter.caller):
+            scope.state.caller = caller.tenant, self.starter.realm, caller.kind, caller.id
         return scope
 
-    def _record_success(self, result: Any) -> Recorder:
-        files = {name: file.finish() for name, file in self._context._files.items()}
-        outcome = self._seal.close_json("outcome", {"result": result, "files": files})
+    # Recording
 
-        def record(connection: ManagedConnection) -> None:
-            if not operations.finish(connection, self.id, self._worker, "SUCCEEDED", outcome):
-                raise Stopped
-            for number, chunk in enumerate(self._spool):
-                operations.add_part(connection, self.id, number, chunk)
+    async def _succeed(self, result: Any, scope: JoinedScope | None) -> None:
+        files = {name: file.finish() for name, file in self._output.files.items()}
+        outcome = {"status": OperationStatus.SUCCEEDED, "result": result, "files": files}
+        await self._end(outcome, scope)
 
-        return record
+    async def _end(self, outcome: dict[str, Any], scope: JoinedScope | None = None) -> None:
+        status = outcome["status"]
+        spool = self._output.spool if outcome.get("files") else None
 
-    def _record_item(self, success: bool, **content: Any) -> Recorder:
-        index = self._context.index
+        async def commit(scope: JoinedScope | None, last_step: StepRecord | None = None) -> None:
+            # The last step's record goes with the outcome, which saves it a statement.
+            sealed = self._seal.close_json("outcome", {**outcome, "last_step": last_step})
+
+            def record(connection: ManagedConnection) -> None:
+                if not table.finish(connection, *self._fence, status.value, sealed):
+                    raise TakenOver
+                for number, chunk in enumerate(spool or ()):
+                    table.add_part(connection, self.claimed.id, number, chunk)
+
+            await self._commit(record, scope, is_one_statement=spool is None)
+
+        if not (self._steps and await self._steps.commit_open_step(commit)):
+            await commit(scope)
+        self._note_ending(outcome)
+
+    def _item_recorder(self, index: int, success: bool, content: dict[str, Any]) -> Recorder:
         sealed = self._seal.close_json(index, {"index": index, "success": success, **content})
 
         def record(connection: ManagedConnection) -> None:
-            if not operations.advance(connection, self.id, self._worker):
-                raise Stopped
-            operations.add_part(connection, self.id, index, sealed)
+            if not table.advance(connection, *self._fence):
+                raise TakenOver
+            table.add_part(connection, self.claimed.id, index, sealed)
 
         return record
 
-    async def _record_alone(self, record: Recorder) -> None:
-        scope = self._open_scope()
-        try:
+    async def _commit(
+        self, record: Recorder, scope: JoinedScope | None, *, is_one_statement: bool = False
+    ) -> None:
+        if scope is not None:
             await scope.commit_with(record)
-        finally:
-            await scope.close()
+        elif is_one_statement:
+            await self._write(record)
+        else:
+            scope = self._open_scope(self._definition.is_async)
+            try:
+                await scope.commit_with(record)
+            finally:
+                await scope.close()
 
-    async def _end_in(self, error: ApiError, status: OperationStatus) -> bool:
-        outcome = self._seal.close_error(self.runtime.errors.resolve(error))
+    async def _write(self, query: Callable[..., Any], *args: Any) -> Any:
+        def patiently(connection: ManagedConnection) -> Any:
+            connection.state.writer_timeout = WRITER_TIMEOUT
+            return query(connection, *args)
 
-        def finish(connection: ManagedConnection) -> bool:
-            connection.state.writer_timeout = _PATIENCE
-            return operations.finish(connection, self.id, self._worker, status.value, outcome)
+        return await self.store.run(patiently)
 
-        if ended := await self._queue(finish):
-            self._count(status)
-        return ended
+    async def _set_aside(self, need: NeedsOperator) -> None:
+        id, name = self.claimed.id, self._definition.name
+        message = "The operation may or may not have taken effect. It waits for an operator."
+        error = ApiError("IDEMPOTENT_OUTCOME_UNKNOWN", message, details={"operationId": id})
+        reason = f"{f'Step {need.step}' if need.step else 'It'} {need.reason}."
+        outcome = outcome_of(self.store.errors.resolve(error)) | {"need": [need.step, reason]}
+        await self.store.run(table.evict, self.claimed.worker)
+        if await self._write(
+            table.set_aside, *self._fence, self._seal.close_json("outcome", outcome)
+        ):
+            logger.error(_NEEDS_OPERATOR, name, id, reason, id)
+            self.store.telemetry.count("operations.unknown_outcomes", operation=name)
+            self._note_ending(outcome)
 
-    async def _hand_back(self, counted: bool, delay_ms: int = 0) -> None:
+    async def _hand_back(self, seconds: float = 0, runs: int | None = None) -> None:
+        store, id = self.store, self.claimed.id
+        begun = None if self._control.may_have_acted or self._journal.records else 0
         # A function that was left behind, or a broken connection, may still hold its locks.
-        await self._queue(operations.evict, self._worker)
-        await self._queue(operations.release, self.id, self._worker, counted, delay_ms)
+        await store.run(table.evict, self.claimed.worker)
+        await self._write(table.release, *self._fence, round(seconds * 1000), runs, begun)
+        # A cancellation that came just now could not wake it, as it was not asleep yet.
+        is_deaf = self._control.is_cancel_asked or not self._definition.is_cancellable
+        if seconds and not is_deaf and (await store.run_aside(signals.read, id)).cancel:
+            await self._write(table.ask_to_cancel, id)
+
+    def _note_ending(self, outcome: dict[str, Any]) -> None:
+        self.outcome, name = outcome, self._definition.name
+        status = outcome["status"].value
+        self.store.telemetry.count("operations.finished", operation=name, status=status)
+
+    def _failed(self, code: str) -> Failed:
+        return Failed(self.store.errors.resolve(ApiError(code)))
+
+    def _is_worth_retrying(self, error: Exception) -> bool:
+        """Whether the database failed, rather than the work."""
+        has_runs = self._journal.runs < MOST_RUNS or _writer_was_busy(error)
+        return has_runs and isinstance(explain(error), Outage)
+
+    # Signals
 
     async def _watch(self) -> None:
         """Pass progress out, and a request to cancel in."""
-        context, reported = self._context, None
-        while not context._must_stop:
+        reported = None
+        while not isinstance(self._control.reason, Cancelled) or self._journal.records:
             raise_if_cancelling()
             await asyncio.sleep(_WATCH_INTERVAL)
             # An outage here costs only freshness: the fence has the last word.
             with suppress(Exception):
-                if (await self._side(signals.read, self.id)).cancel and self._call is not None:
+                if await self._hears_cancel() and self._call is not None:
                     self._call.stop()
-                if (progress := context._progress) and progress != reported:
-                    await self._side(signals.report, self.id, *progress)
+                if (progress := self._output.progress) and progress != reported:
+                    await self.store.run_aside(signals.report, self.claimed.id, *progress)
                     reported = progress
+        # A function that runs on regardless is cancelled all the same, and can commit nothing.
+        await asyncio.sleep(1)
+        if not self._control.may_have_acted:
+            with suppress(Exception, TakenOver):
+                await self._end(outcome_of(self._failed("OPERATION_CANCELLED").failure))
+                await self.store.run(table.evict, self.claimed.worker)
+
+    async def _hears_cancel(self) -> bool:
+        """Whether the function is to be interrupted."""
+        id, is_known = self.claimed.id, self.claimed.cancel or self._control.is_cancel_asked
+        is_asked = is_known or (await self.store.run_aside(signals.read, id)).cancel
+        return bool(is_asked) and self._control.ask_to_cancel()
 
     async def _stop_if_cancelled(self) -> None:
-        if (await self._side(signals.read, self.id)).cancel:
-            raise Stopped
+        if await self._hears_cancel():
+            raise Cancelled
 
-    def _is_worth_retrying(self, error: Exception) -> bool:
-        """Whether the database failed, rather than the work."""
-        has_attempts = self._attempts < MOST_ATTEMPTS or _writer_was_busy(error)
-        return has_attempts and isinstance(explain(error), Outage)
 
-    def _explain(self, error: Exception) -> ApiError:
-        known = explain(error) or _from_http_exception(error)
-        if known is None or (
-            known.code == "BATCH_PARTIAL_FAILURE" and not isinstance(known, _ItemsFailed)
-        ):
-            log_unhandled(error, self._doing())
-            return ApiError("INTERNAL_ERROR")
-        log_refusal(known, self.runtime.errors.entry(known), self._doing())
-        return known
-
-    def _count(self, status: OperationStatus) -> None:
-        name = self._operation.name
-        self.runtime.telemetry.count("operations.finished", operation=name, status=status.value)
-
-    def _doing(self) -> str:
-        return f"operation {self._operation.name}"
+_NEEDS_OPERATOR = (
+    "Operation %s [%s] needs an operator. %s Run `surefoot operations show %s`, and see "
+    "docs/runbooks.md#idempotent_outcome_unknown"
+)
 
 
 def _writer_was_busy(error: Exception) -> bool:
     """Somebody else's long write on SQLite says nothing against this operation."""
     return isinstance(error, WriterBusy) or error_state(error) == "SQLITE_BUSY"
-
-
-def _from_http_exception(error: Any) -> ApiError | None:
-    """Helpers that handlers share raise these. Known by name, as a worker loads no framework."""
-    if not any(kind.__module__ == "starlette.exceptions" for kind in type(error).__mro__):
-        return None
-    if getattr(error, "status_code", 0) < 400:
-        return None
-    return from_status(error.status_code, error.detail)

@@ -1,7 +1,7 @@
 """What an operation's owner can do: look at it, cancel it, and download its files."""
 
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from surefoot.core.errors import ApiError, Outage
 from surefoot.db.connection import ManagedConnection
@@ -9,12 +9,10 @@ from surefoot.db.faults import explain
 from surefoot.operations import signals
 from surefoot.operations import table as operations
 from surefoot.operations.files import open_chunk
-from surefoot.operations.sealing import Seal, Starter
+from surefoot.operations.sealing import Seal, Starter, outcome_of
 from surefoot.operations.states import OperationReport, OperationStatus
+from surefoot.operations.store import OperationStore
 from surefoot.operations.table import Stored
-
-if TYPE_CHECKING:
-    from surefoot.runtime import Runtime
 
 T = TypeVar("T")
 
@@ -28,18 +26,19 @@ class Download(NamedTuple):
 class OperationReader:
     """To anyone but its owner, an operation does not exist."""
 
-    def __init__(self, runtime: "Runtime", asker: Starter, id: str) -> None:
-        self._runtime, self._id = runtime, id
-        self._owner = asker.owner(runtime.keyring)
+    def __init__(self, store: OperationStore, asker: Starter, id: str) -> None:
+        self._store = store
+        self._id = id
+        self._owner = asker.owner(store.keyring)
         self._url = asker.status_url(id)
-        self._seal = Seal(runtime.keyring, id)
+        self._seal = Seal(store.keyring, id)
 
     async def report(self) -> OperationReport:
         stored = await self._find()
         status = OperationStatus(stored.status)
         facts = self._outcome(stored)
         if status is OperationStatus.RUNNING:
-            _, done, total = await self._runtime.pools.side.transact(signals.read, self._id)
+            _, done, total = await self._store.run_aside(signals.read, self._id)
             facts = {} if done is None else {"progress": {"done": done, "total": total}}
         elif status.is_final and stored.items is not None:
             facts |= await self._batch_outcome(status, stored.items, facts.get("error"))
@@ -47,23 +46,27 @@ class OperationReader:
         return OperationReport.model_validate(facts)
 
     async def cancel(self) -> None:
-        runtime = self._runtime
-        if OperationStatus((await self._find()).status).is_final:
+        store, stored = self._store, await self._find()
+        if OperationStatus(stored.status).is_final:
             return
+        if not stored.cancellable:
+            raise ApiError("CONFLICT", "This operation cannot be cancelled.")
         # Asked on the side first, as on SQLite the operation itself may be holding the writer.
-        await runtime.pools.side.transact(signals.ask_to_cancel, self._id)
-        outcome = self._seal.close_error(runtime.errors.resolve(ApiError("OPERATION_CANCELLED")))
+        await store.run_aside(signals.ask_to_cancel, self._id)
+        cancelled = store.errors.resolve(ApiError("OPERATION_CANCELLED"))
+        outcome = self._seal.close_json("outcome", outcome_of(cancelled))
 
         def end(connection: ManagedConnection) -> str | None:
             connection.state.writer_timeout = 1
             return operations.cancel(connection, self._id, outcome)
 
         try:
-            if name := await runtime.pools.own.transact(end):
-                runtime.telemetry.count("operations.finished", operation=name, status="CANCELLED")
+            if name := await store.run(end):
+                store.telemetry.count("operations.finished", operation=name, status="CANCELLED")
         except Exception as error:
-            # The request stands, and whoever runs the operation acts on it.
-            if not isinstance(explain(error), Outage):
+            # The request stands, and whoever runs the operation acts on it. One that sleeps must
+            # be woken, though, so its caller is told to ask again.
+            if stored.status != OperationStatus.RUNNING or not isinstance(explain(error), Outage):
                 raise
 
     async def download(self, name: str) -> Download:
@@ -91,16 +94,17 @@ class OperationReader:
         if failed and status is OperationStatus.FAILED:
             details = {"succeeded": items - failed, "failed": failed}
             partial = ApiError("BATCH_PARTIAL_FAILURE", details=details)
-            facts["error"] = self._runtime.errors.resolve(partial).members()
+            facts["error"] = self._store.errors.resolve(partial).members()
         return facts
 
     def _outcome(self, stored: Stored) -> dict[str, Any]:
         return self._seal.open_json("outcome", stored.outcome) if stored.outcome else {}
 
     async def _find(self) -> Stored:
-        if (stored := await self._read(operations.find, self._owner)) is None:
+        stored = await self._read(operations.find)
+        if stored is None or (stored.tenant, stored.principal) != self._owner:
             raise ApiError("RESOURCE_NOT_FOUND", "There is no such operation.")
         return stored
 
     async def _read(self, query: Callable[..., T], *args: Any) -> T:
-        return await self._runtime.pools.own.transact(query, self._id, *args)
+        return await self._store.run(query, self._id, *args)

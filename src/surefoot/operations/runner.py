@@ -1,120 +1,211 @@
 """Finding work: operations that are due, and operations whose worker has died.
 
 The table is polled. A notification would not cross PgBouncer or reach another SQLite process,
-and the poll is one look at an index that holds only what waits.
+and the poll is one look at indexes that hold only what waits.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from itertools import count
+from typing import Any, NamedTuple
 
-from surefoot.core.errors import ApiError
+from sqlalchemy.exc import DBAPIError, IntegrityError
+
 from surefoot.core.logs import logger
-from surefoot.operations import table as operations
-from surefoot.operations.calls import in_thread, raise_if_cancelling
-from surefoot.operations.definitions import Operation
-from surefoot.operations.job import MOST_ATTEMPTS, Job
-from surefoot.operations.sealing import Seal
-from surefoot.operations.table import Lapsed
-
-if TYPE_CHECKING:
-    from surefoot.runtime import Runtime
+from surefoot.db.faults import error_state
+from surefoot.db.leases import new_owner
+from surefoot.operations import queue, table
+from surefoot.operations.calls import raise_if_cancelling
+from surefoot.operations.definitions import Definition
+from surefoot.operations.job import MOST_RUNS, Job
+from surefoot.operations.store import OperationStore
+from surefoot.operations.threads import Submit, in_thread
 
 _POLL_INTERVAL = 0.05
 # Operations tried this often run one at a time, so that one which kills its process does not
-# use up the attempts of its neighbours.
+# use up the runs of its neighbours.
 _SUSPECT = 2
+# Those that a request waits for take no slot. Past this many, they queue.
+_MOST_AWAITED = 500
+# A broker has no notion of turns, so only this many of one name wait there.
+_MOST_OFFERED = 32
+_MAY_NOT_TERMINATE = "42501"
 
-Send = Callable[..., None]
+Send = Callable[[str], None]
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
+
+class Running(NamedTuple):
+    job: Job
+    task: asyncio.Task[None]
 
 
 class Runner:
-    def __init__(self, runtime: "Runtime", known: Mapping[str, Operation]) -> None:
-        self._runtime, self._known = runtime, known
-        # The attempts that each had when it was picked.
-        self._running: dict[str, int] = {}
-        self._slot_freed = asyncio.Event()
+    """Runs operations in one event loop, or hands their ids to a broker."""
 
-    async def keep_running(self) -> None:
-        await _repeat(self._start_due, self._pause)
+    def __init__(
+        self, store: OperationStore, known: Mapping[str, Definition], slots: int, spawn: Spawn
+    ) -> None:
+        self.store = store
+        self.loop = asyncio.get_running_loop()
+        self.running: dict[str, Running] = {}
+        self._known = known
+        self._slots = slots
+        self._spawn = spawn
+        self._send: Send | None = None
+        self._serving: asyncio.Task[None] | None = None
+        # The runs so far of each operation that has a slot.
+        self._in_slots: dict[str, int] = {}
+        # Each name's last caller, with the name that was served longest ago first.
+        self._turns: dict[str, str] = {}
+        self._nudge = asyncio.Event()
+        self._unevictable: set[str] = set()
 
-    async def keep_offering(self, send: Send) -> None:
-        """Hand ids to a broker, instead of running them here."""
-        await _repeat(lambda: self._offer_due(send), self._pause)
+    def serve(self, get_send: Callable[[], Send | None]) -> None:
+        """Begin, once there is an operation to run. `get_send` gives the broker, if any."""
+        self._send = get_send()
+        self._serving = self._serving or self._spawn(self._serve(get_send))
 
-    async def keep_rescuing(self) -> None:
-        interval = min(self._runtime.settings.idempotency_lease / 4, 5)
-        await _repeat(self._rescue, lambda: asyncio.sleep(interval))
+    @property
+    def can_begin_at_once(self) -> bool:
+        is_serving = self._serving is not None and not self._serving.done()
+        return is_serving and self._send is None and len(self.running) < _MOST_AWAITED
+
+    def begin_new(self, claimed: table.Claimed) -> None:
+        """Run one that was claimed as it was started."""
+        self._begin(claimed, is_new=True)
+
+    def look_now(self) -> None:
+        self._nudge.set()
+
+    async def claim_for_broker(self, id: str, submit: Submit) -> Job | None:
+        name = await self.store.run(table.name_if_pending, id)
+        if name and name in self._known and (claimed := await self._claim(id, name)):
+            return Job(self.store, self._known[name], claimed, submit)
+        return None
+
+    async def rescue(self) -> None:
+        leases = self.store.leases
+        for lapsed in await self.store.run(queue.lapsed):
+            if not (lapsed.worker in leases.held or await leases.is_alive(lapsed.worker, 0)):
+                await self._take_from_dead(lapsed)
+
+    async def _serve(self, get_send: Callable[[], Send | None]) -> None:
+        while not self._known:
+            await asyncio.sleep(1)
+        self._send = get_send()
+        interval = min(self.store.leases.duration_ms / 4000, 5)
+        self._spawn(_repeat(self.rescue, lambda: asyncio.sleep(interval)))
+        self._spawn(_repeat(self._measure, lambda: asyncio.sleep(2 * interval)))
+        await _repeat(self._take_due, self._pause)
 
     async def _pause(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_POLL_INTERVAL):
-                await self._slot_freed.wait()
-        self._slot_freed.clear()
+                await self._nudge.wait()
+        self._nudge.clear()
 
-    async def _start_due(self) -> None:
-        runtime, running = self._runtime, self._running
-        slots = runtime.settings.operations_concurrency
-        if len(running) >= slots:
-            return
-        # Those that are being claimed still show as due, hence more than the free slots.
-        for id, attempts in (await self._due(slots)).items():
-            if id not in running and len(running) < slots and attempts <= self._most_attempts():
-                running[id] = attempts
-                runtime.spawn(self._run(id), is_work=True)
+    async def _take_due(self) -> None:
+        turns = self._turns
+        if len(turns) < len(self._known):
+            turns.update(dict.fromkeys(self._known.keys() - turns.keys(), ""))
+        found = await self.store.run(queue.look, dict(turns), self._most_runs())
+        if any(due.is_asleep for due in found):
+            await self.store.run(queue.wake)
+        order = list(turns)
+        found = [due for due in found if not due.is_asleep and due.name in turns]
+        for due in sorted(found, key=lambda due: (not due.is_awaited, order.index(due.name))):
+            if await (self._offer(due, self._send) if self._send else self._start(due)):
+                del turns[due.name]
+                turns[due.name] = due.caller
+                self.look_now()
 
-    async def _run(self, id: str) -> None:
+    async def _start(self, due: queue.Due) -> bool:
+        takes_slot = not (due.is_awaited and due.runs < _SUSPECT and self.can_begin_at_once)
+        if due.id in self.running or (
+            takes_slot and (len(self._in_slots) >= self._slots or due.runs > self._most_runs())
+        ):
+            return False
+        if (claimed := await self._claim(due.id, due.name)) is None:
+            return False
+        if takes_slot:
+            self._in_slots[due.id] = due.runs
+        self._begin(claimed, is_new=False)
+        return True
+
+    def _begin(self, claimed: table.Claimed, *, is_new: bool) -> None:
+        job = Job(self.store, self._known[claimed.name], claimed)
+        self.running[claimed.id] = Running(job, self._spawn(self._run(job, is_new)))
+
+    async def _claim(self, id: str, name: str) -> table.Claimed | None:
+        store, slot = self.store, None
+        if limit := self._known[name].concurrency:
+            taken = await store.run(queue.taken_slots, name)
+            if (slot := next(n for n in count() if n not in taken)) >= limit:
+                return None
+        # Of two workers that have picked one slot, its UNIQUE index refuses the second.
+        with suppress(IntegrityError):
+            return await store.run(table.claim, id, new_owner(), store.leases.duration_ms, slot)
+        return None
+
+    async def _run(self, job: Job, is_new: bool) -> None:
         try:
-            await Job(self._runtime, self._known, id).run()
+            await job.run(is_new=is_new)
         except Exception as error:
             logger.warning("An operation's state could not be stored (%s).", type(error).__name__)
-            await asyncio.sleep(1)
         finally:
-            del self._running[id]
-            self._slot_freed.set()
-
-    async def _offer_due(self, send: Send) -> None:
-        runtime = self._runtime
-        # Looking first keeps an idle service from writing.
-        while await self._due(1):
-            names, wait = list(self._known), runtime.leases.duration_ms
-            ids = await runtime.pools.own.transact(operations.offer, names, wait)
-            if not ids:
-                return
-            await asyncio.wrap_future(in_thread(send, ids=ids))
-
-    async def _due(self, most: int) -> dict[str, int]:
-        transact = self._runtime.pools.own.transact
-        return await transact(operations.next_due, list(self._known), most, self._most_attempts())
-
-    def _most_attempts(self) -> int:
-        has_suspect = any(attempts >= _SUSPECT for attempts in self._running.values())
-        return _SUSPECT - 1 if has_suspect else MOST_ATTEMPTS
-
-    async def _rescue(self) -> None:
-        runtime = self._runtime
-        for lapsed in await runtime.pools.own.transact(operations.lapsed):
-            if not (
-                lapsed.worker in runtime.leases.held
-                or await runtime.leases.is_alive(lapsed.worker, 0)
+            id = job.claimed.id
+            self.running.pop(id, None)
+            if (
+                self._in_slots.pop(id, None) is not None
+                or self._known[job.claimed.name].concurrency
             ):
-                await self._take_from_dead(lapsed)
+                self.look_now()
 
-    async def _take_from_dead(self, lapsed: Lapsed) -> None:
-        runtime, transact = self._runtime, self._runtime.pools.own.transact
-        id, name, worker, attempts = lapsed
-        # First, as a frozen worker may hold the operation's own row.
-        await transact(operations.evict, worker)
-        if attempts >= MOST_ATTEMPTS:
-            failure = runtime.errors.resolve(ApiError("INTERNAL_ERROR"))
-            outcome = Seal(runtime.keyring, id).close_error(failure)
-            if await transact(operations.finish, id, worker, "FAILED", outcome):
-                logger.error("Operation %s [%s] lost its worker %d times.", name, id, attempts)
-                runtime.telemetry.count("operations.finished", operation=name, status="FAILED")
-                return
+    async def _offer(self, due: queue.Due, send: Send) -> bool:
+        store = self.store
+        offered = await store.run(queue.count_offered, due.name)
+        if offered >= _MOST_OFFERED and not due.is_awaited:
+            return False
+        limit = self._known[due.name].concurrency
+        if limit and offered + len(await store.run(queue.taken_slots, due.name)) >= limit:
+            return False
+        if is_ours := await store.run(queue.offer, due.id, store.leases.duration_ms):
+            await asyncio.wrap_future(in_thread(lambda: send(due.id)))
+        return is_ours
+
+    def _most_runs(self) -> int:
+        has_suspect = any(runs >= _SUSPECT for runs in self._in_slots.values())
+        return _SUSPECT - 1 if has_suspect else 2 * MOST_RUNS
+
+    async def _take_from_dead(self, lapsed: queue.Lapsed) -> None:
+        id, name, worker = lapsed
+        try:
+            # First, as a frozen worker may hold the operation's own row.
+            await self.store.run(table.evict, worker)
+        except DBAPIError as error:
+            if error_state(error) != _MAY_NOT_TERMINATE:
+                raise
+            if worker not in self._unevictable:
+                self._unevictable.add(worker)
+                logger.error(_CANNOT_EVICT, name, id)
+            return
         logger.warning("Operation %s [%s] is taken from a worker that is gone.", name, id)
-        await transact(operations.release, id, worker, True)
+        await self.store.run(table.release, id, worker)
+
+    async def _measure(self) -> None:
+        measure = self.store.telemetry.measure
+        for name, backlog in (await self.store.run(queue.backlog, list(self._known))).items():
+            measure("operations.backlog", backlog.due, operation=name)
+            measure("operations.backlog_age", backlog.oldest_ms / 1000, operation=name)
+            measure("operations.unknown", backlog.unknown, operation=name)
+
+
+_CANNOT_EVICT = (
+    "Operation %s [%s] is held by a frozen worker whose connection this role may not end. Run "
+    "`GRANT pg_signal_backend` to this role, or connect all workers as one that is no superuser."
+)
 
 
 async def _repeat(

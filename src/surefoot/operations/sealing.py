@@ -7,7 +7,7 @@ from pydantic_core import from_json, to_json
 from surefoot.core.caller import Caller
 from surefoot.core.errors import Failure
 from surefoot.core.keyring import Keyring, seal, unseal
-from surefoot.operations.states import PATH
+from surefoot.operations.states import PATH, OperationStatus
 from surefoot.operations.table import Owner
 
 
@@ -31,6 +31,17 @@ class Starter(NamedTuple):
         return Owner(keyring.tenant(self.caller), keyring.principal(self.caller, self.realm))
 
 
+def outcome_of(failure: Failure) -> dict[str, Any]:
+    """`http` is the status for a request that waits, where the code has one."""
+    is_cancelled = failure.code == "OPERATION_CANCELLED"
+    has_status = not is_cancelled and failure.code != "BATCH_PARTIAL_FAILURE"
+    return {
+        "status": OperationStatus.CANCELLED if is_cancelled else OperationStatus.FAILED,
+        "error": failure.members(),
+        "http": [failure.status, failure.headers] if has_status else None,
+    }
+
+
 class Seal:
     """One operation's key. Each piece is bound to its place, so none can stand in for another."""
 
@@ -48,9 +59,6 @@ class Seal:
 
     def open_json(self, place: str | int, sealed: bytes) -> Any:
         return from_json(self.open(place, sealed))
-
-    def close_error(self, failure: Failure) -> bytes:
-        return self.close_json("outcome", {"error": failure.members()})
 
     def close_input(self, starter: Starter, input: bytes) -> bytes:
         caller = starter.caller

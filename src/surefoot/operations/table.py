@@ -1,12 +1,21 @@
-"""The operations table and its parts: every statement that touches them."""
+"""The operations table and its parts: the statements that read or change one operation.
 
-from collections.abc import Iterable
+Workers of 0.1.0 share the table during a deploy, and know nothing of steps. They claim only names
+that they know, so a name is stored after a `+`. They cancel only what has no expiry, so one that
+has not ended expires at `KEPT`. And they give up on high `attempts`, so `runs` counts instead.
+"""
+
 from typing import NamedTuple
 
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.sql import Sql
 
 RETENTION_MS = 7 * 24 * 3600 * 1000
+KEPT = 2**62
+
+NAME = "ltrim(name, '+')"
+# Only an operation that waits for an operator keeps its input after it has failed.
+IS_UNKNOWN = "status = 'FAILED' AND input IS NOT NULL"
 
 
 class Owner(NamedTuple):
@@ -14,85 +23,102 @@ class Owner(NamedTuple):
     principal: str
 
 
-class Claimed(NamedTuple):
+class New(NamedTuple):
+    id: str
     name: str
+    tenant: str
+    principal: str
     input: bytes
-    attempts: int
+    items: int | None
+    cancellable: int
+    after_ms: int
+    wait_ms: int | None
+
+
+class Claimed(NamedTuple):
+    id: str
+    name: str
+    worker: str
+    input: bytes
+    runs: int = 1
+    begun: int = 1
+    cancel: int = 0
+    is_awaited: int = 1
+    age_ms: int = 0
 
 
 class Stored(NamedTuple):
     status: str
     items: int | None
     outcome: bytes | None
+    cancellable: int
+    tenant: str
+    principal: str
 
 
-class Lapsed(NamedTuple):
-    """An operation whose first lease has run out. Its worker may have renewed it on the side."""
-
-    id: str
-    name: str
-    worker: str
-    attempts: int
-
-
-def _for_both(statement: str) -> Sql:
-    return Sql(statement, postgresql=statement.replace("instr", "strpos"))
-
-
-_KNOWN = "instr(:names, ' ' || name || ' ') > 0"
-# As a subquery the clock is read once, so PostgreSQL can use it to search an index.
-_DUE = f"FROM {{own}}operations WHERE due_at <= (SELECT {{now}}) AND {_KNOWN}"
 _FENCE = "id = :id AND worker = :worker AND status = 'RUNNING'"
-_ENDED = f"input = NULL, outcome = :outcome, due_at = NULL, expires_at = {{now}} + {RETENTION_MS}"
+_IS_OPEN = "status IN ('PENDING', 'RUNNING')"
+_STOPPED = "outcome = :outcome, due_at = NULL, wake_at = NULL"
+ENDED = f"{_STOPPED}, input = NULL, expires_at = {{now}} + {RETENTION_MS}"
+_DUE_AT = "CASE WHEN CAST(:after_ms AS bigint) = 0 THEN {now} END"
+_WAKE_AT = "CASE WHEN CAST(:after_ms AS bigint) > 0 THEN {now} + :after_ms END"
 
-_INSERT = Sql("""
-    INSERT INTO {own}operations (
-        id, name, tenant, principal, status, input, items, due_at, created_at
-    ) VALUES (:id, :name, :tenant, :principal, 'PENDING', :input, :items, {now}, {now})
-""")
-_FIND = Sql("""
-    SELECT status, items, outcome FROM {own}operations
-    WHERE id = :id AND tenant = :tenant AND principal = :principal
-        AND (expires_at IS NULL OR expires_at > {now})
-""")
-_NEXT = _for_both(
-    f"SELECT id, attempts {_DUE} AND attempts <= :attempts ORDER BY due_at LIMIT :most"
+_INSERT = f"""
+    INSERT INTO {{own}}operations (
+        id, name, tenant, principal, input, items, cancellable, awaited_until,
+        created_at, expires_at, status, %s
+    ) VALUES (
+        :id, '+' || :name, :tenant, :principal, :input, :items, :cancellable, {{now}} + :wait_ms,
+        {{now}}, {KEPT}, %s
+    )
+"""
+_INSERT_PENDING = Sql(_INSERT % ("due_at, wake_at", f"'PENDING', {_DUE_AT}, {_WAKE_AT}"))
+_INSERT_CLAIMED = Sql(
+    _INSERT % ("worker, lease_until, runs, begun", "'RUNNING', :worker, {now} + :lease, 1, 1")
 )
-# The wait doubles with each offer, so that a long queue is not flooded with repeats.
-_OFFER = _for_both(f"""
-    UPDATE {{own}}operations SET due_at = {{now}} + :wait
-        + CASE WHEN {{now}} - created_at < 600000 THEN {{now}} - created_at ELSE 600000 END
-    WHERE id IN (SELECT id {_DUE} ORDER BY due_at LIMIT 100 {{skip_locked}}) RETURNING id
+_FIND = Sql("""
+    SELECT status, items, outcome, cancellable, tenant, principal FROM {own}operations
+    WHERE id = :id AND (expires_at IS NULL OR expires_at > {now})
 """)
-_CLAIM = _for_both(f"""
-    UPDATE {{own}}operations SET status = 'RUNNING', attempts = attempts + 1, due_at = NULL,
-        worker = :worker, lease_until = {{now}} + :lease
+_NAME_OF = Sql(f"SELECT {NAME} FROM {{own}}operations WHERE id = :id AND status = 'PENDING'")
+_CLAIM = Sql(f"""
+    UPDATE {{own}}operations SET status = 'RUNNING', name = '+' || {NAME}, expires_at = {KEPT},
+        runs = runs + attempts + 1, begun = begun + attempts + 1, attempts = 0, due_at = NULL,
+        worker = :worker, lease_until = {{now}} + :lease, slot = :slot
     WHERE id = (
-        SELECT id FROM {{own}}operations WHERE id = :id AND status = 'PENDING' AND {_KNOWN}
-        {{skip_locked}}
-    ) RETURNING name, input, attempts
+        SELECT id FROM {{own}}operations WHERE id = :id AND due_at IS NOT NULL {{skip_locked}}
+    ) RETURNING id, {NAME}, worker, input, runs, begun, cancel,
+        coalesce(awaited_until, 0) > {{now}}, {{now}} - created_at
 """)
 _FINISH = Sql(f"""
-    UPDATE {{own}}operations SET status = :status, worker = NULL, lease_until = NULL, {_ENDED}
+    UPDATE {{own}}operations SET status = :status, worker = NULL, lease_until = NULL, {ENDED}
     WHERE {_FENCE} RETURNING 1
 """)
-# The worker stays on record, so that its locks are still broken if it has frozen.
-_CANCEL = _for_both(f"""
-    UPDATE {{own}}operations SET status = 'CANCELLED', {_ENDED}
-    WHERE id = (
-        SELECT id FROM {{own}}operations WHERE id = :id AND expires_at IS NULL {{skip_locked}}
-    ) RETURNING name
+_SET_ASIDE = Sql(f"""
+    UPDATE {{own}}operations SET status = 'FAILED', worker = NULL, lease_until = NULL, {_STOPPED}
+    WHERE {_FENCE} RETURNING 1
 """)
-_RELEASE = Sql("""
-    UPDATE {own}operations SET worker = NULL, lease_until = NULL, attempts = attempts - :refund,
+# A worker of 0.1.0 stays on record, so that its locks are still broken if it has frozen.
+_CANCEL = Sql(f"""
+    UPDATE {{own}}operations SET status = 'CANCELLED', {ENDED}
+    WHERE id = (
+        SELECT id FROM {{own}}operations WHERE id = :id AND {_IS_OPEN} AND begun = 0 {{skip_locked}}
+    ) RETURNING {NAME}
+""")
+_ASK_TO_CANCEL = Sql(f"""
+    UPDATE {{own}}operations SET cancel = 1, wake_at = NULL,
+        due_at = CASE WHEN wake_at IS NULL THEN due_at ELSE {{now}} END
+    WHERE id = (SELECT id FROM {{own}}operations WHERE id = :id AND {_IS_OPEN} {{skip_locked}})
+""")
+_RELEASE = Sql(f"""
+    UPDATE {{own}}operations SET worker = NULL, lease_until = NULL,
+        runs = coalesce(:runs, runs), begun = coalesce(:begun, begun),
         status = CASE WHEN status = 'RUNNING' THEN 'PENDING' ELSE status END,
-        due_at = CASE WHEN status = 'RUNNING' THEN {now} + :delay END
+        due_at = CASE WHEN status = 'RUNNING' THEN {_DUE_AT} END,
+        wake_at = CASE WHEN status = 'RUNNING' THEN {_WAKE_AT} END
     WHERE id = :id AND worker = :worker
 """)
-_ADVANCE = Sql(f"UPDATE {{own}}operations SET attempts = 1 WHERE {_FENCE} RETURNING 1")
-_LAPSED = Sql(
-    "SELECT id, name, worker, attempts FROM {own}operations WHERE lease_until <= (SELECT {now})"
-)
+_ADVANCE = Sql(f"UPDATE {{own}}operations SET runs = 1 WHERE {_FENCE} RETURNING 1")
 # SQLite offers no way to.
 _EVICT = Sql(
     "SELECT 1",
@@ -103,6 +129,17 @@ _EVICT = Sql(
 """,
 )
 
+# One statement, so that it is atomic on a connection in autocommit too.
+_ADD_ENTRY = f"""
+    INSERT INTO {{own}}operation_steps
+    SELECT id, CAST(:number AS bigint), %s FROM {{own}}operations WHERE {_FENCE} %s
+    RETURNING (SELECT cancel FROM {{own}}operations WHERE id = :id)
+"""
+_ADD_FENCED_ENTRY = Sql(
+    _ADD_ENTRY % (":content", ""), postgresql=_ADD_ENTRY % ("CAST(:content AS bytea)", "FOR UPDATE")
+)
+_ENTRIES = Sql("SELECT content FROM {own}operation_steps WHERE operation = :id ORDER BY number")
+
 _ADD_PART = Sql("INSERT INTO {own}operation_parts VALUES (:id, :number, :content)")
 _PARTS = Sql("""
     SELECT content FROM {own}operation_parts
@@ -111,68 +148,75 @@ _PARTS = Sql("""
 _EXPIRED = Sql("""
     SELECT id FROM {own}operations WHERE expires_at <= (SELECT {now}) ORDER BY expires_at LIMIT 50
 """)
-_DROP_PARTS = Sql("DELETE FROM {own}operation_parts WHERE operation = :id")
-_DROP = Sql("DELETE FROM {own}operations WHERE id = :id")
+_DROPS = (
+    Sql("DELETE FROM {own}operation_parts WHERE operation = :id"),
+    Sql("DELETE FROM {own}operation_steps WHERE operation = :id"),
+    Sql("DELETE FROM {own}operations WHERE id = :id"),
+)
 
 
-def insert(
-    connection: ManagedConnection, id: str, name: str, owner: Owner, input: bytes, items: int | None
-) -> None:
-    connection.run(_INSERT, id=id, name=name, input=input, items=items, **owner._asdict())
+def insert(connection: ManagedConnection, new: New, worker: str | None, lease_ms: int) -> None:
+    """With a `worker`, it is claimed from the start."""
+    sql = _INSERT_CLAIMED if worker else _INSERT_PENDING
+    connection.run(sql, worker=worker, lease=lease_ms, **new._asdict())
 
 
-def find(connection: ManagedConnection, id: str, owner: Owner) -> Stored | None:
-    rows = connection.run(_FIND, id=id, **owner._asdict())
+def find(connection: ManagedConnection, id: str) -> Stored | None:
+    rows = connection.run(_FIND, id=id)
     return Stored(*rows[0]) if rows else None
 
 
-def next_due(
-    connection: ManagedConnection, names: Iterable[str], most: int, attempts: int
-) -> dict[str, int]:
-    """The longest waiting of those tried at most `attempts` times, each with its count."""
-    rows = connection.run(_NEXT, names=_listed(names), most=most, attempts=attempts)
-    return {row[0]: row[1] for row in rows}
-
-
-def offer(connection: ManagedConnection, names: Iterable[str], wait_ms: int) -> list[str]:
-    """Take some that are due, for a broker. They fall due again unless a worker claims them."""
-    return [row[0] for row in connection.run(_OFFER, names=_listed(names), wait=wait_ms)]
+def name_if_pending(connection: ManagedConnection, id: str) -> str | None:
+    rows = connection.run(_NAME_OF, id=id)
+    return rows[0][0] if rows else None
 
 
 def claim(
-    connection: ManagedConnection, id: str, names: Iterable[str], worker: str, lease_ms: int
+    connection: ManagedConnection, id: str, worker: str, lease_ms: int, slot: int | None
 ) -> Claimed | None:
-    rows = connection.run(_CLAIM, id=id, names=_listed(names), worker=worker, lease=lease_ms)
+    rows = connection.run(_CLAIM, id=id, worker=worker, lease=lease_ms, slot=slot)
     return Claimed(*rows[0]) if rows else None
 
 
 def finish(
     connection: ManagedConnection, id: str, worker: str, status: str, outcome: bytes
 ) -> bool:
-    """False means that it was cancelled or taken over, so the work must not commit."""
+    """False means that it was taken over, so the work must not commit."""
     return bool(connection.run(_FINISH, id=id, worker=worker, status=status, outcome=outcome))
 
 
+def set_aside(connection: ManagedConnection, id: str, worker: str, outcome: bytes) -> bool:
+    """Fail it, but keep all that an operator needs to resume it."""
+    return bool(connection.run(_SET_ASIDE, id=id, worker=worker, outcome=outcome))
+
+
 def advance(connection: ManagedConnection, id: str, worker: str) -> bool:
-    """The fence for one item of a batch. Having got further, it has its attempts afresh."""
+    """Having got further, it has its runs afresh. False means that it was taken over."""
     return bool(connection.run(_ADVANCE, id=id, worker=worker))
 
 
 def cancel(connection: ManagedConnection, id: str, outcome: bytes) -> str | None:
-    """Give its name if this call ended it."""
-    rows = connection.run(_CANCEL, id=id, outcome=outcome)
-    return rows[0][0] if rows else None
+    """End it if it has not begun, and give its name. Otherwise leave word for its worker."""
+    if rows := connection.run(_CANCEL, id=id, outcome=outcome):
+        return str(rows[0][0])
+    ask_to_cancel(connection, id)
+    return None
+
+
+def ask_to_cancel(connection: ManagedConnection, id: str) -> None:
+    connection.run(_ASK_TO_CANCEL, id=id)
 
 
 def release(
-    connection: ManagedConnection, id: str, worker: str, counted: bool, delay_ms: int = 0
+    connection: ManagedConnection,
+    id: str,
+    worker: str,
+    after_ms: int = 0,
+    runs: int | None = None,
+    begun: int | None = None,
 ) -> None:
     """Take it from its worker. Unless it has ended, it is PENDING again."""
-    connection.run(_RELEASE, id=id, worker=worker, refund=int(not counted), delay=delay_ms)
-
-
-def lapsed(connection: ManagedConnection) -> list[Lapsed]:
-    return [Lapsed(*row) for row in connection.run(_LAPSED)]
+    connection.run(_RELEASE, id=id, worker=worker, after_ms=after_ms, runs=runs, begun=begun)
 
 
 def lock_of(worker: str) -> int:
@@ -183,6 +227,18 @@ def lock_of(worker: str) -> int:
 def evict(connection: ManagedConnection, worker: str) -> None:
     """End the worker's transaction, and its row locks with it."""
     connection.run(_EVICT, lock=lock_of(worker))
+
+
+def add_entry(
+    connection: ManagedConnection, id: str, worker: str, number: int, content: bytes
+) -> bool | None:
+    """Give whether a cancellation was asked for; None means that it was taken over."""
+    rows = connection.run(_ADD_FENCED_ENTRY, id=id, worker=worker, number=number, content=content)
+    return bool(rows[0][0]) if rows else None
+
+
+def entries(connection: ManagedConnection, id: str) -> list[bytes]:
+    return [bytes(row[0]) for row in connection.run(_ENTRIES, id=id)]
 
 
 def add_part(connection: ManagedConnection, id: str, number: int, content: bytes) -> None:
@@ -196,10 +252,6 @@ def parts(connection: ManagedConnection, id: str, first: int, stop: int) -> list
 def reap(connection: ManagedConnection) -> int:
     expired = connection.run(_EXPIRED)
     for (id,) in expired:
-        connection.run(_DROP_PARTS, id=id)
-        connection.run(_DROP, id=id)
+        for drop in _DROPS:
+            connection.run(drop, id=id)
     return len(expired)
-
-
-def _listed(names: Iterable[str]) -> str:
-    return f" {' '.join(names)} "

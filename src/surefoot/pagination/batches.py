@@ -3,12 +3,19 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar, overload
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 from pydantic_core import PydanticCustomError
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from surefoot.core.errors import ApiError, Outage, violation
+from surefoot.core.items import InvalidItem, set_item_aside
 from surefoot.db.faults import error_state, explain
 from surefoot.pagination.sessions import run_in
 
@@ -24,6 +31,28 @@ class Batch(BaseModel, Generic[Item]):
     """Between 1 and 1,000 requests."""
 
     requests: list[Item] = Field(min_length=1, max_length=MAX_BATCH)
+
+    @property
+    def is_async(self) -> bool:
+        """Whether the client asked for a 202, or the route has no other answer.
+
+        Then hand `requests` to a batch operation, in which an item that is not valid fails alone.
+        """
+        return set_item_aside.get() is not None
+
+    @field_validator("requests", mode="wrap")
+    @classmethod
+    def _validate_each_alone(cls, requests: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        if (set_aside := set_item_aside.get()) is None or not isinstance(requests, list):
+            return validate(requests)
+        items = []
+        for index, content in enumerate(requests):
+            try:
+                items += validate([content])
+            except ValidationError as error:
+                faults = [{**fault, "loc": fault["loc"][1:]} for fault in error.errors()]
+                items.append(set_aside(index, content, faults))
+        return items
 
     @field_validator("requests", mode="before")
     @classmethod
@@ -48,6 +77,9 @@ class Batch(BaseModel, Generic[Item]):
         If an item fails, none is inserted and the error names it. `make` is then called again
         to find out which, so it should only build the row. Committing is the handler's job.
         """
+        for item in self.requests:
+            if isinstance(item, InvalidItem):
+                raise item.refusal
         return run_in(session, self._insert, make)
 
     def _insert(self, session: Session, make: Callable[[Item], Row]) -> list[Row]:

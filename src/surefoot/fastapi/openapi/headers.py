@@ -10,6 +10,8 @@ REQUEST_HEADERS = {
     "If-Match": "The `ETag` that was read. If the resource has changed since, the answer is 412 "
     "and nothing is written.",
     "If-None-Match": "The `ETag` of a copy. If that is still current, the answer is 304.",
+    "Prefer": "`respond-async` asks for a 202 at once, and lets each item of a batch stand alone. "
+    "`wait=N` waits at most N seconds for an operation's result.",
     "X-Api-Version": "A hint for the handler. The path alone decides the version.",
     "X-Request-Id": "Names the request in logs, if it matches `[A-Za-z0-9._-]{1,128}`.",
     "X-Forwarded-For": "The client's address. Read only from trusted proxies.",
@@ -26,6 +28,7 @@ RESPONSE_HEADERS = {
     "Idempotent-Replayed": "`true` on the stored answer to an earlier request with this key.",
     "ETag": "A strong tag, for `If-Match` and `If-None-Match`.",
     "Location": "The URL of the new resource or operation, where the route gives one.",
+    "Preference-Applied": "`respond-async`, on a 202 that was asked for.",
     "Cache-Control": "`no-store`, unless the route allows private caching.",
     "Vary": "`Accept, Accept-Encoding, Authorization`, and whatever the app adds.",
     "Deprecation": "Sent for a `page` above 10,000: use the cursor endpoint (RFC 9745).",

@@ -7,7 +7,7 @@ from starlette.responses import FileResponse, Response, StreamingResponse
 
 from surefoot.fastapi import compat
 from surefoot.fastapi.openapi import facts, schemas
-from surefoot.fastapi.openapi.headers import RATE_LIMIT_HEADERS, add_headers
+from surefoot.fastapi.openapi.headers import RATE_LIMIT_HEADERS, add_headers, header_parameter
 from surefoot.fastapi.openapi.references import Json, resolve
 from surefoot.http import media
 from surefoot.http.answers import WithMeta
@@ -23,6 +23,7 @@ def amend_successes(
     responses = operation["responses"]
     if Accepted in facts.models(plan):
         _move_accepted(document, responses, str(plan.source.status_code or 200))
+        _describe_prefer(document, operation, has_other_answer=len(facts.models(plan)) > 1)
     names = ["X-Request-Id", *(RATE_LIMIT_HEADERS if plan.policy.rate_limited is not False else ())]
     if plan.is_keyed(method) and plan.is_authenticated:
         names.append("Idempotent-Replayed")
@@ -60,6 +61,14 @@ def _move_accepted(document: Json, responses: Json, declared: str) -> None:
             body["schema"] = others[0] if len(others) == 1 else {"anyOf": others}
             if not others:
                 del responses[declared]
+
+
+def _describe_prefer(document: Json, operation: Json, has_other_answer: bool) -> None:
+    if "202" in operation["responses"]:
+        add_headers(document, operation["responses"]["202"], ["Preference-Applied"])
+    declared = (resolve(document, each) for each in operation.get("parameters", ()))
+    if has_other_answer and all(each["name"].lower() != "prefer" for each in declared):
+        operation.setdefault("parameters", []).append(header_parameter("Prefer"))
 
 
 def _envelop(document: Json, response: Json, plan: RouteInfo) -> bool:

@@ -1,0 +1,122 @@
+"""What an operation's steps have done, as it is stored."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from sqlalchemy.exc import DBAPIError
+
+from surefoot.core.errors import Outage
+from surefoot.core.keyring import Keyring
+from surefoot.db.connection import ManagedConnection
+from surefoot.db.joined import JoinedScope
+from surefoot.operations import table
+from surefoot.operations.sealing import Seal
+from surefoot.operations.stops import Control, TakenOver
+from surefoot.operations.store import OperationStore
+
+# The record of the failure or cancellation for which the steps are being undone.
+UNDOING = "undoing"
+# Nobody is on the line, so an operation can wait longer for SQLite's writer.
+WRITER_TIMEOUT = 30.0
+
+
+class StepState(StrEnum):
+    # A try is under way, or was cut off.
+    BEGUN = "begun"
+    # It waits for its next try, or sleeps.
+    WAITING = "waiting"
+    DONE = "done"
+    FAILED = "failed"
+
+
+class StepRecord(NamedTuple):
+    """Times are seconds since the epoch. It is stored as a list, so add fields only at the end."""
+
+    # The step's name and count: `pay#1`, or `pay#1:undo`.
+    id: str
+    state: str
+    # When its first try began, and when the next may.
+    since: float
+    until: float = 0
+    tries: int = 0
+    # Whether a try may have acted outside, with no clear answer since.
+    is_unclear: bool = False
+    has_undo: bool = False
+    # As JSON text.
+    result: str | None = None
+    # The fields of a `Failure`.
+    failure: dict[str, Any] | None = None
+    last_error: str | None = None
+    # Whether an operator, rather than the step, gave the result.
+    is_accepted: bool = False
+
+
+def derived_key(keyring: Keyring, operation: str, step: str) -> str:
+    return keyring.uuid("step key", operation, step)
+
+
+def seal_entry(seal: Seal, number: int, records: Iterable[StepRecord]) -> bytes:
+    return seal.close_json(f"steps {number}", list(records))
+
+
+def open_entries(seal: Seal, entries: Iterable[bytes]) -> dict[str, StepRecord]:
+    """Each step's latest record, in the order in which the steps began."""
+    return {
+        fields[0]: StepRecord(*fields[: len(StepRecord._fields)])
+        for number, entry in enumerate(entries)
+        for fields in seal.open_json(f"steps {number}", entry)
+    }
+
+
+class Journal:
+    """One run's view of it.
+
+    An entry's number is taken again until a commit is known to have succeeded. So after a commit
+    that failed only in appearance, the next write fails too, rather than contradict it.
+    """
+
+    def __init__(
+        self, store: OperationStore, claimed: table.Claimed, seal: Seal, control: Control
+    ) -> None:
+        self.records: dict[str, StepRecord] = {}
+        # The operation's runs in a row that have got no further, this one included.
+        self.runs = claimed.runs
+        self._store = store
+        self._fence = claimed.id, claimed.worker
+        self._seal = seal
+        self._control = control
+        self._length = 0
+
+    async def load(self) -> None:
+        entries = await self._store.run(table.entries, self._fence[0])
+        self.records = open_entries(self._seal, entries)
+        self._length = len(entries)
+
+    async def save(self, *records: StepRecord, scope: JoinedScope | None = None) -> None:
+        """Commit the records, together with the writes of the session in `scope`."""
+        entry = seal_entry(self._seal, self._length, records)
+        advances = self.runs > 1 and any(record.state == StepState.DONE for record in records)
+
+        def write(connection: ManagedConnection) -> None:
+            connection.state.writer_timeout = WRITER_TIMEOUT
+            if (is_asked := table.add_entry(connection, *self._fence, self._length, entry)) is None:
+                raise TakenOver
+            if is_asked:
+                self._control.ask_to_cancel()
+            if advances:
+                table.advance(connection, *self._fence)
+
+        await (scope.commit_with(write) if scope else self._insist(write))
+        self._length += 1
+        self.records.update((record.id, record) for record in records)
+        self.runs = 1 if advances else self.runs
+
+    async def _insist(self, write: Callable[[ManagedConnection], None]) -> None:
+        """A pooled connection that has died must not cost the answer of a step."""
+        with suppress(DBAPIError, Outage, OSError):
+            return await self._store.run(write)
+        await asyncio.sleep(0.1)
+        return await self._store.run(write)

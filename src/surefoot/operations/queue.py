@@ -1,0 +1,129 @@
+"""The statements that search the operations table for work. None walks a backlog or a sleeper."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import NamedTuple
+
+from surefoot.db.connection import ManagedConnection
+from surefoot.db.sql import Sql
+from surefoot.operations.table import IS_UNKNOWN, NAME
+
+
+class Due(NamedTuple):
+    id: str
+    name: str
+    caller: str
+    runs: int
+    is_awaited: int
+    # Its pause is over, but it has yet to join the queue.
+    is_asleep: int
+
+
+class Lapsed(NamedTuple):
+    """An operation whose first lease has run out. Its worker may have renewed it on the side."""
+
+    id: str
+    name: str
+    worker: str
+
+
+class Backlog(NamedTuple):
+    due: int = 0
+    oldest_ms: int = 0
+    unknown: int = 0
+
+
+# As a subquery the clock is read once, so PostgreSQL can use it to search an index.
+_NOW = "(SELECT {now})"
+_CALLER = "(tenant || principal)"
+_OVERSLEPT = f"SELECT id FROM {{own}}operations WHERE wake_at <= {_NOW} ORDER BY wake_at"
+
+_WAKE = Sql(f"""
+    UPDATE {{own}}operations SET due_at = wake_at, wake_at = NULL
+    WHERE id IN ({_OVERSLEPT} LIMIT 500 {{skip_locked}})
+""")
+# The wait doubles with each offer, so that a slow broker is not flooded with repeats.
+_OFFER = Sql("""
+    UPDATE {own}operations SET due_at = {now} + :wait
+        + CASE WHEN {now} - due_at < 600000 THEN {now} - due_at ELSE 600000 END
+    WHERE id = :id AND due_at <= {now} RETURNING 1
+""")
+_OFFERED = Sql(f"SELECT {NAME} FROM {{own}}operations WHERE due_at > {_NOW}")
+_SLOTS = Sql("""
+    SELECT slot FROM {own}operations
+    WHERE name = '+' || :name AND slot IS NOT NULL AND status = 'RUNNING'
+""")
+_LAPSED = Sql(f"SELECT id, {NAME}, worker FROM {{own}}operations WHERE lease_until <= {_NOW}")
+_BACKLOG = Sql(f"""
+    SELECT {NAME}, count(*), {{now}} - min(due_at) FROM {{own}}operations
+    WHERE due_at IS NOT NULL GROUP BY 1
+""")
+_UNKNOWN = Sql(f"SELECT {NAME}, count(*) FROM {{own}}operations WHERE {IS_UNKNOWN} GROUP BY 1")
+
+
+def look(connection: ManagedConnection, turns: Mapping[str, str], most_runs: int) -> list[Due]:
+    """What to run next: those that a request waits for, and one more of each name.
+
+    `turns` has each name's last caller. The next caller's oldest comes next, so that callers take
+    turns however many each has queued.
+    """
+    values = {"most_runs": most_runs} | {
+        f"{column}{n}": value
+        for n, turn in enumerate(turns.items())
+        for column, value in zip(("name", "caller"), turn, strict=True)
+    }
+    return [Due(*row) for row in connection.run(_looking(len(turns)), **values)]
+
+
+def wake(connection: ManagedConnection) -> None:
+    connection.run(_WAKE)
+
+
+def offer(connection: ManagedConnection, id: str, wait_ms: int) -> bool:
+    """Take it for a broker. It falls due again unless a worker claims it."""
+    return bool(connection.run(_OFFER, id=id, wait=wait_ms))
+
+
+def count_offered(connection: ManagedConnection, name: str) -> int:
+    return sum(row[0] == name for row in connection.run(_OFFERED))
+
+
+def taken_slots(connection: ManagedConnection, name: str) -> set[int]:
+    return {row[0] for row in connection.run(_SLOTS, name=name)}
+
+
+def lapsed(connection: ManagedConnection) -> list[Lapsed]:
+    return [Lapsed(*row) for row in connection.run(_LAPSED)]
+
+
+def backlog(connection: ManagedConnection, names: Iterable[str]) -> dict[str, Backlog]:
+    found = dict.fromkeys(names, Backlog())
+    for name, due, oldest_ms in connection.run(_BACKLOG):
+        found[name] = Backlog(due, max(oldest_ms, 0))
+    for name, unknown in connection.run(_UNKNOWN):
+        found[name] = found.get(name, Backlog())._replace(unknown=unknown)
+    return found
+
+
+@cache
+def _looking(count: int) -> Sql:
+    turns = ", ".join(f"(CAST(:name{n} AS text), CAST(:caller{n} AS text))" for n in range(count))
+    due = f"""SELECT id FROM {{own}}operations WHERE {NAME} = turns.column1
+        AND due_at IS NOT NULL AND due_at + 0 <= {_NOW} AND runs <= :most_runs"""
+    first = f"ORDER BY {_CALLER}, due_at LIMIT 1"
+    names = ", ".join(f":name{n}" for n in range(count))
+    # `+ 0` and `|| ''` keep the planner to the index that is meant.
+    return Sql(f"""
+        SELECT id, {NAME}, {_CALLER}, runs, coalesce(awaited_until, 0) > {_NOW}, due_at IS NULL
+        FROM (
+            SELECT coalesce(({due} AND {_CALLER} > turns.column2 {first}), ({due} {first})) AS next
+            FROM (VALUES {turns}) AS turns
+            UNION SELECT * FROM (
+                SELECT id FROM {{own}}operations
+                WHERE awaited_until > {_NOW} AND due_at IS NOT NULL AND due_at + 0 <= {_NOW}
+                    AND {NAME} || '' IN ({names})
+                ORDER BY awaited_until LIMIT 32
+            ) AS awaited
+            UNION SELECT * FROM ({_OVERSLEPT} LIMIT 1) AS overslept
+        ) AS found JOIN {{own}}operations ON id = next
+    """)

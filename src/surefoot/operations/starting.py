@@ -1,0 +1,191 @@
+"""Starting an operation, in the transaction of the session that starts it."""
+
+import os
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
+
+from sqlalchemy import event
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session, SessionTransaction
+from ulid import ULID
+
+from surefoot.core.caller import Caller
+from surefoot.core.errors import ConfigurationError
+from surefoot.core.quantities import Duration, parse_duration
+from surefoot.db.leases import new_owner
+from surefoot.db.scope import SessionScope, scope_of
+from surefoot.operations import table
+from surefoot.operations.definitions import Definition
+from surefoot.operations.job import Job
+from surefoot.operations.runner import Runner
+from surefoot.operations.sealing import Seal, Starter
+from surefoot.operations.states import Accepted, OperationStatus
+from surefoot.operations.store import OperationStore
+
+
+class StartOptions(TypedDict, total=False):
+    caller: Caller | None
+    after: Duration | None
+    wait: Duration | None
+
+
+class Started(NamedTuple):
+    id: str
+    definition: Definition
+    # The seconds for which the response is to wait for it.
+    wait: float
+
+
+class RequestOperations(Protocol):
+    """What starting an operation needs of a request. Its origin has it as `operations`."""
+
+    runner: Runner
+    started: list[Started]
+
+    def starter_for(self, caller: Caller | None) -> Starter: ...
+
+
+class Runners(Protocol):
+    """For a session that serves no request."""
+
+    def runner(self) -> Awaitable[Runner]: ...
+    def blocking_runner(self) -> Runner: ...
+
+
+class Operation:
+    """What `Surefoot.operation` turns a function into. `function` is the function itself."""
+
+    def __init__(self, definition: Definition, runners: Runners) -> None:
+        self.name = definition.name
+        self.function = definition.function
+        self._definition = definition
+        self._runners = runners
+
+    async def start(
+        self, session: AsyncSession, input: Any = None, **options: Unpack[StartOptions]
+    ) -> Accepted:
+        """Enqueue it in the session's transaction, so it exists only if the session's writes do.
+
+        In a request, the session is committed once the handler has succeeded; outside one, now.
+        It belongs to the request's caller, unless `caller` names another. `after` delays it. With
+        `wait`, the response waits that long to give the operation's result in place of the 202.
+        """
+        if not isinstance(session, AsyncSession):
+            raise TypeError("This session is blocking; call start_sync().")
+        scope = self._scope_of(session.sync_session)
+        store = _store_of(scope) or (await self._runners.runner()).store
+        return await session.run_sync(self._enqueue, scope, store, input, options)
+
+    def start_sync(
+        self, session: Session, input: Any = None, **options: Unpack[StartOptions]
+    ) -> Accepted:
+        """`start` for a blocking session."""
+        if not isinstance(session, Session):
+            raise TypeError("This session is async; call `await start()`.")
+        scope = self._scope_of(session)
+        store = _store_of(scope) or self._runners.blocking_runner().store
+        return self._enqueue(session, scope, store, input, options)
+
+    def _enqueue(
+        self,
+        session: Session,
+        scope: SessionScope,
+        store: OperationStore,
+        input: Any,
+        options: StartOptions,
+    ) -> Accepted:
+        request = _request_of(scope)
+        after, wait = self._read_times(options, request)
+        starter = _starter_of(scope, options.get("caller"))
+        new = self._make_row(store, starter, input, after, wait)
+        session.flush()
+        connection: Any = session.connection()
+        worker = self._begin_at_commit(session, request.runner, new) if request and wait else None
+        table.insert(connection, new, worker, store.leases.duration_ms)
+        connection.has_changes = True
+        if scope.origin is None:
+            session.commit()
+        else:
+            scope.commits_on_success = True
+        if request is not None:
+            request.started.append(Started(new.id, self._definition, wait))
+        url = starter.status_url(new.id)
+        return Accepted(operation_id=new.id, status_url=url, status=OperationStatus.PENDING)
+
+    def _read_times(
+        self, options: StartOptions, request: RequestOperations | None
+    ) -> tuple[float, float]:
+        for unknown in options.keys() - StartOptions.__annotations__.keys():
+            raise TypeError(f"start() has no argument named {unknown}.")
+        wait = parse_duration(options.get("wait") or "0s")
+        if wait and (request is None or self._definition.is_batch):
+            raise TypeError("`wait` is for the response to a request, and not for a batch.")
+        return parse_duration(options.get("after") or "0s"), wait
+
+    def _make_row(
+        self, store: OperationStore, starter: Starter, input: Any, after: float, wait: float
+    ) -> table.New:
+        encoded, items = self._definition.encode_input(input, store.errors)
+        # Not counted up from the last id, as an anonymous operation has no other protection.
+        id = str(ULID.from_bytes((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)))
+        return table.New(
+            id,
+            self.name,
+            *starter.owner(store.keyring),
+            input=Seal(store.keyring, id).close_input(starter, encoded),
+            items=items,
+            cancellable=int(self._definition.is_cancellable),
+            after_ms=round(after * 1000),
+            wait_ms=round(wait * 1000) or None,
+        )
+
+    def _begin_at_commit(self, session: Session, runner: Runner, new: table.New) -> str | None:
+        """Give the worker for whom it is claimed from the start, which saves a commit.
+
+        Only steps are run so, as they do nothing before a fence has proved that the row is there.
+        """
+        definition, loop = self._definition, runner.loop
+        must_queue = definition.concurrency or new.after_ms or session.in_nested_transaction()
+        if must_queue or not (definition.may_have_steps and runner.can_begin_at_once):
+            _on_commit(session, lambda: loop.call_soon_threadsafe(runner.look_now))
+            return None
+        claimed = table.Claimed(new.id, new.name, new_owner(), new.input)
+        _on_commit(session, lambda: loop.call_soon_threadsafe(runner.begin_new, claimed))
+        return claimed.worker
+
+    def _scope_of(self, session: Session) -> SessionScope:
+        if (scope := scope_of(session)) is None:
+            raise ConfigurationError(
+                f"Start {self.name} with one of Surefoot's sessions, so that both commit together."
+            )
+        return scope
+
+
+def _request_of(scope: SessionScope) -> RequestOperations | None:
+    return getattr(scope.origin, "operations", None)
+
+
+def _store_of(scope: SessionScope) -> OperationStore | None:
+    if (request := _request_of(scope)) is not None:
+        return request.runner.store
+    return scope.origin.store if isinstance(scope.origin, Job) else None
+
+
+def _starter_of(scope: SessionScope, caller: Caller | None) -> Starter:
+    if (request := _request_of(scope)) is not None:
+        return request.starter_for(caller)
+    if isinstance(scope.origin, Job):
+        return scope.origin.starter.on_behalf_of(caller)
+    return Starter(caller)
+
+
+def _on_commit(session: Session, act: Callable[[], object]) -> None:
+    """Act if the transaction that is open now commits, and not for a later one."""
+    transaction: SessionTransaction | None = session.get_transaction()
+
+    def after_commit(session: Session) -> None:
+        if session.get_transaction() is transaction and not session.in_nested_transaction():
+            act()
+
+    event.listen(session, "after_commit", after_commit)

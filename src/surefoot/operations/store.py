@@ -1,0 +1,36 @@
+"""What all work on operations needs in one event loop."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from surefoot.core.clock import Clock
+from surefoot.core.errors import Registry
+from surefoot.core.keyring import Keyring
+from surefoot.core.telemetry import Telemetry
+from surefoot.db.leases import Leases
+from surefoot.db.pools import Pools
+from surefoot.operations import signals, table
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class OperationStore:
+    pools: Pools
+    leases: Leases
+    keyring: Keyring
+    errors: Registry
+    telemetry: Telemetry
+    clock: Clock
+
+    def run(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
+        return self.pools.own.transact(query, *args)
+
+    def run_aside(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
+        """For signals, which must move while an operation has SQLite's one writer."""
+        return self.pools.side.transact(query, *args)
+
+    async def reap(self) -> int:
+        await self.run_aside(signals.reap)
+        return await self.run(table.reap)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from opentelemetry import metrics
 from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader, Sum
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -25,13 +25,14 @@ class Collector:
         self.meters, self.tracers = MeterProvider([self._reader]), TracerProvider()
         self.tracers.add_span_processor(SimpleSpanProcessor(self._spans))
 
-    def counts(self):
+    def counts(self, kind=Sum):
         data = self._reader.get_metrics_data()
         return {
             (metric.name, *point.attributes.items()): point.value
             for resource in (data.resource_metrics if data else ())
             for scope in resource.scope_metrics
             for metric in scope.metrics
+            if isinstance(metric.data, kind)
             for point in metric.data.data_points
         }
 

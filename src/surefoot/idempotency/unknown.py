@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from surefoot.core.logs import logger
 from surefoot.core.telemetry import Telemetry
-from surefoot.db.connection import ManagedConnection
 from surefoot.db.leases import Leases
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Sql
@@ -36,9 +35,10 @@ class UnknownKey(NamedTuple):
 
 async def find_unknown(runner: EngineRunner, leases: Leases) -> list[UnknownKey]:
     found = []
-    for *names, digest, owner, state, lease_until, created_at in await runner.transact(_read):
+    rows = await runner.transact(lambda connection: connection.run(_UNANSWERED))
+    for tenant, principal, use_case, digest, owner, state, lease_until, created_at in rows:
         if lease_until is None or not await leases.is_alive(owner, 0):
-            scope = Scope(*names, bytes(digest))  # type: ignore[call-arg]
+            scope = Scope(tenant, principal, use_case, bytes(digest))
             found.append(UnknownKey(scope, owner, state == State.DONE, created_at))
     return found
 
@@ -58,7 +58,3 @@ async def keep_reporting(runner: EngineRunner, leases: Leases, telemetry: Teleme
                     ", ".join(sorted(use_cases)),
                 )
             known = {key.owner for key in keys}
-
-
-def _read(connection: ManagedConnection) -> list[tuple[str, str, str, bytes, str, str, int, int]]:
-    return [tuple(row) for row in connection.run(_UNANSWERED)]

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 from fastapi import BackgroundTasks, Depends, HTTPException, Request
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from sqlalchemy import (
     NullPool,
     create_engine,
@@ -24,7 +24,7 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from surefoot import ApiError, ConfigurationError, policy
 from tests.idempotency.conftest import anywhere, without_pooler
-from tests.idempotency.shop import Gate, Order, code, create, pause, replayed, until, write
+from tests.idempotency.shop import Gate, Order, code, create, fail, pause, replayed, until, write
 
 pytestmark = pytest.mark.anyio
 
@@ -356,23 +356,19 @@ async def test_with_commit_on_success_a_failure_keeps_nothing(shop, key):
 
 
 @direct
-async def test_a_success_is_sent_although_its_answer_cannot_be_stored(shop):
+async def test_a_success_whose_answer_cannot_be_stored_is_sent_and_stored_later(shop):
     shop.route()
     await shop.post("starts the service")
     shop.query(
         "ALTER TABLE {own}idempotency_keys ADD CONSTRAINT no CHECK (status IS NULL) NOT VALID"
     )
     try:
-        assert (await shop.post()).status_code == 201
+        first = await shop.post()
+        assert (first.status_code, code(await shop.post())) == (201, (409, "IDEMPOTENT_IN_FLIGHT"))
     finally:
         shop.query("ALTER TABLE {own}idempotency_keys DROP CONSTRAINT no")
-    assert code(await shop.post()) == (409, "IDEMPOTENT_IN_FLIGHT")
-    shop.advance(31)
-    unknown = (await shop.post()).json()["error"]
-    assert (unknown["code"], unknown["details"]) == (
-        "IDEMPOTENT_OUTCOME_UNKNOWN",
-        {"committed": True},
-    )
+    await until(lambda: all(row.status for row in shop.records()))
+    assert (await shop.post()).content == first.content
     assert shop.titles() == ["a", "a"]
 
 
@@ -449,3 +445,115 @@ async def test_run_once_can_leave_the_commit_to_surefoot(shop, is_async):
         await call()
     assert await call(commit_on_success=True) == await call(commit_on_success=True)
     assert shop.titles() == ["a"]
+
+
+@direct
+@pytest.mark.parametrize("hook", ["before_commit", "after_commit"])
+async def test_a_hook_that_commits_a_second_session_does_not_take_the_answer_with_it(shop, hook):
+    def audit(session):
+        with Session(session.get_bind()) as second:
+            create(second, "audit")
+
+    def work(session):
+        event.listen(session, hook, audit)
+        write(session, "a")
+
+    shop.route(work, policy(commit_on_success=True))
+    assert [replayed(await shop.post()) for _ in range(2)] == [False, True]
+    assert sorted(shop.titles()) == ["a", "audit"]
+
+
+@without_pooler
+@either_way
+@pytest.mark.parametrize("parent", [None, -1], ids=["commits", "fails"])
+async def test_a_yield_dependency_may_commit_what_follows_the_handlers_commit(shop, key, parent):
+    async def async_db(session=Depends(shop.session)):
+        yield session
+        await session.commit()
+
+    def db(session=Depends(shop.session)):
+        yield session
+        session.commit()
+
+    shop.route(
+        lambda session: create(session) and write(session, "b", parent=parent),
+        session=async_db if shop.is_async else db,
+    )
+    assert (await shop.post(key)).status_code == 201
+    assert shop.titles() == (["a"] if parent else ["a", "b"])
+    if key:
+        assert (await shop.post(key)).status_code == (409 if parent else 201)
+
+
+@without_pooler
+@either_way
+@pytest.mark.parametrize("is_async", [True], indirect=True)
+@pytest.mark.parametrize("commit_on_success", [False, True])
+async def test_a_stream_goes_on_reading_from_the_handlers_cursor(shop, key, commit_on_success):
+    async def export(session=Depends(shop.session)):
+        numbers = "WITH RECURSIVE t(n) AS (SELECT 1 UNION SELECT n + 1 FROM t WHERE n < 3000)"
+        rows = await session.stream_scalars(text(f"{numbers} SELECT 'x' FROM t"))
+        return StreamingResponse(rows)
+
+    shop.add(export, policy(commit_on_success=commit_on_success))
+    assert (await shop.post(key)).text == "x" * 3000
+
+
+@direct
+@either_way
+async def test_surefoot_does_not_report_a_commit_that_a_swallowed_error_has_doomed(shop, key):
+    def work(session):
+        write(session, "a")
+        with suppress(DBAPIError):
+            session.execute(text("SELECT 1 / 0"))
+
+    shop.route(work, policy(commit_on_success=True))
+    assert ((await shop.post(key)).status_code, shop.titles()) == (500, [])
+
+
+@direct
+@pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
+async def test_a_leased_write_commits_although_a_guard_took_the_snapshot(shop, level):
+    def guard(session):
+        session.execute(text("SELECT set_config('app.tenant', 'north', true) FROM (SELECT 1) t"))
+
+    shop.route(
+        lambda s: create(s, s.scalar(text("SELECT current_setting('app.tenant')"))),
+        Depends(shop.using_session(guard)),
+        policy(outside_effects=True, isolation=level),
+    )
+    assert [replayed(await shop.post()) for _ in range(2)] == [False, True]
+    assert shop.titles() == ["north"]
+
+
+@direct
+async def test_unrelated_serializable_writes_do_not_conflict_over_their_keys(shop):
+    shop.route(create, policy(isolation="SERIALIZABLE"))
+    answers = await asyncio.gather(*(shop.post(f"{n}") for n in range(16)))
+    assert {answer.status_code for answer in answers} == {201}
+
+
+@without_pooler
+async def test_a_second_session_may_write_after_the_handler_has_only_read(shop):
+    shop.route(lambda session: session.scalar(select(1)) and through_a_second_session(session))
+    assert ((await shop.post()).status_code, shop.titles()) == (201, ["a"])
+
+
+@without_pooler
+async def test_an_empty_commit_does_not_excuse_a_forgotten_one(shop):
+    shop.route(lambda s: s.scalar(select(1)) and (s.commit() or write(s, "a")))
+    assert ((await shop.post()).status_code, shop.records()) == (500, [])
+
+
+@without_pooler
+async def test_an_update_that_matches_no_row_needs_no_commit(shop):
+    shop.route(lambda s: s.scalar(update(Order).values(title="b").returning(Order.id)))
+    assert (await shop.post()).status_code == 201
+
+
+@without_pooler
+async def test_a_conflict_on_an_expired_key_is_the_handlers_own(shop):
+    shop.route(lambda session: create(session) if shop.runs == 1 else fail(HTTPException(409)))
+    await shop.post()
+    shop.advance(24 * 3600 + 1)
+    assert code(await shop.post()) == (409, "CONFLICT")

@@ -1,5 +1,7 @@
 """Work that a rollback cannot undo is never done twice, however it ends."""
 
+import asyncio
+
 import pytest
 from fastapi import APIRouter, Depends, HTTPException, Request
 from fastapi.responses import JSONResponse
@@ -200,7 +202,7 @@ async def test_a_success_is_never_replayed_without_the_row_that_middleware_commi
 async def test_a_commit_on_a_session_that_the_apps_dependency_gives_is_seen(shop):
     engine = create_engine(shop.surefoot.engine.url, poolclass=NullPool)
 
-    def get_db():
+    def get_db(shard: int = 0):
         with Session(engine) as session:
             yield session
 
@@ -225,3 +227,32 @@ async def test_a_failure_whose_text_cannot_be_encoded_is_sent_and_stored(shop, e
     first, retry = await shop.post(), await shop.post()
     assert (code(first), code(retry), replayed(retry)) == ((409, "CONFLICT"),) * 2 + (True,)
     assert ("x-injected" not in first.headers, shop.titles()) == (True, ["a"])
+
+
+@without_pooler
+async def test_a_safe_rerun_does_not_repeat_rows_of_another_of_surefoots_sessions(shop):
+    shop.leased_route(lambda session: create(session) and 1 / 0, policy(rerun_safe=True))
+    await shop.post()
+    assert (code(await shop.post()), shop.titles()) == (UNKNOWN, ["a"])
+
+
+@anywhere
+async def test_a_handler_that_outlives_its_middleware_leaves_its_key_unknown(shop):
+    gate, tasks = Gate(), []
+
+    def shielding(app):
+        async def serve(*request):
+            tasks.append(asyncio.create_task(app(*request)))
+            await asyncio.shield(tasks[-1])
+
+        return serve
+
+    shop.app.add_middleware(shielding)
+    shop.leased_route(lambda _: gate.stop())
+    request = shop.start()
+    await gate.reached()
+    request.cancel()
+    await asyncio.wait([request])
+    gate.open()
+    await asyncio.wait(tasks)
+    assert code(await shop.post()) == UNKNOWN

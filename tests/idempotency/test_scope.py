@@ -6,7 +6,7 @@ import pytest
 from fastapi import Cookie, Depends, FastAPI, Header, HTTPException, Path, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.security import APIKeyCookie, APIKeyHeader
-from sqlalchemy import select
+from sqlalchemy import event, select
 
 from surefoot import Caller, ConfigurationError, Surefoot
 from tests.idempotency.conftest import anywhere, without_pooler
@@ -108,6 +108,17 @@ async def test_a_rename_among_several_stops_start_up_and_names_the_fix(deploy, u
     assert await order_id(replaced, "customer") != before
 
 
+@anywhere
+async def test_two_ways_that_were_once_taken_for_a_rename_stop_start_up(deploy, url):
+    for name in "customer", "admin":
+        await order_id(await deploy([way(name)]), name)
+    surefoot = Surefoot(url, authenticate=[way("customer"), way("admin")])
+    surefoot.install(app := FastAPI())
+    with pytest.raises(ConfigurationError, match="would share"):
+        await runtime_of(app)
+    await surefoot.aclose()
+
+
 def test_two_ways_that_cannot_be_told_apart_must_be_named():
     with pytest.raises(ConfigurationError, match="Name each"):
         Surefoot(authenticate=[way("user"), way("user")]).install(FastAPI())
@@ -180,7 +191,7 @@ class NotAMember(Exception):
 async def test_a_handlers_access_check_is_asked_again_before_a_replay(
     open_shop, envelope, failure, status
 ):
-    shop, authenticated = await open_shop(envelope=envelope, authenticate=()), []
+    shop, authenticated, jobs = await open_shop(envelope=envelope, authenticate=()), [], []
 
     async def authenticate(user: User):
         authenticated.append(user)
@@ -188,6 +199,7 @@ async def test_a_handlers_access_check_is_asked_again_before_a_replay(
 
     def check(session):
         assert session.scalar(select(1)) == 1
+        event.listen(session, "after_commit", lambda _: jobs.append("sent"))
         create(session, "checked")
         if len(authenticated) > 1 and failure:
             raise failure
@@ -210,7 +222,7 @@ async def test_a_handlers_access_check_is_asked_again_before_a_replay(
     first, retry = [await shop.post(path="/teams/1/secrets") for _ in range(2)]
     assert (first.status_code, retry.status_code) == (201, status)
     assert ("secret" in retry.text, replayed(retry)) == (status == 201,) * 2
-    assert (len(authenticated), shop.titles()) == (2, ["checked"])
+    assert (len(authenticated), shop.titles(), jobs) == (2, ["checked"], ["sent"])
 
 
 @anywhere

@@ -14,7 +14,11 @@ from surefoot.db.factory import sync_side
 
 class CommitObserver:
     def __init__(self) -> None:
-        self.saw_commit = False
+        self.reset()
+
+    def reset(self) -> None:
+        # A commit that may have kept something, and one that certainly kept rows.
+        self.saw_commit = self.saw_rows = False
 
     @contextmanager
     def observing(self) -> Iterator[None]:
@@ -48,12 +52,13 @@ def report_commits(engine: Engine) -> None:
         event.listen(engine, "commit", _report)
 
 
-def report_commit() -> None:
+def report_commit(*, has_rows: bool) -> None:
     for observer in _observers.get():
         observer.saw_commit = True
+        observer.saw_rows |= has_rows
 
 
 def _report(connection: Connection) -> None:
     """The event comes before COMMIT. The library's connections wait, and report a real one."""
     if not getattr(connection, "REPORTS_COMMITS", False):
-        report_commit()
+        report_commit(has_rows=False)

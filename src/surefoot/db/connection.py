@@ -30,6 +30,7 @@ CHANGES_ROWS = re.compile(
     r"|with\b.*\b(?:insert\s+into|update\s+\S+\s+set|delete\s+from)\b)"
 )
 _ENDS_TRANSACTION = re.compile(PREAMBLE + r"(?:commit|end|rollback|abort)(?:\s+\w+)?[\s;]*$")
+_SETS = re.compile(PREAMBLE + r"(?:set|select\s+(?:pg_catalog\.)?set_config)\b")
 _TRANSACTION_OPTIONS = frozenset(
     {"isolation_level", "postgresql_readonly", "postgresql_deferrable"}
 )
@@ -47,6 +48,13 @@ class ManagedConnection(Connection):
         self.state = state
         # Whether the open transaction has changed rows, going by its statements.
         self.has_changes = False
+        # Whether one of its statements has failed, which on PostgreSQL dooms it.
+        self.has_failed = False
+        # The statements by which it has changed a setting, each with its values.
+        self.settings: list[tuple[str, Any]] = []
+        self.commits = 0
+        # Stands in for the state's, at this transaction's COMMIT.
+        self.before_commit: Callable[[ManagedConnection], None] | None = None
         # Its place in the pool and, while it writes, its turn as the one writer.
         self.place: Permit | None = None
         self.turn: Permit | None = None
@@ -100,9 +108,18 @@ class ManagedConnection(Connection):
     def isolate(self, level: str) -> None:
         raise NotImplementedError
 
+    def renew_snapshot(self) -> None:
+        """Commit, so as to see what others have committed since, and keep the local settings."""
+        settings = self.settings
+        self.commit_on_driver()
+        for statement, values in settings:
+            self.run_text(statement, values)
+        self.settings = settings
+
     def ended(self) -> None:
         """Note that the transaction is over."""
-        self.has_changes = False
+        self.has_changes = self.has_failed = False
+        self.settings, self.before_commit = [], None
         if self.turn is not None:
             self.turn.release()
             self.turn = None
@@ -116,9 +133,15 @@ class ManagedConnection(Connection):
 
     def before_statement(self, statement: str, context: Any) -> str:
         """Give the statement to send in place of this one."""
-        if self.state.lock is not None and _ENDS_TRANSACTION.match(statement):
+        if self.state.before_commit is not None and _ENDS_TRANSACTION.match(statement):
             raise _would_part("That statement", "call the session's commit() or rollback()")
         return statement
+
+    def autocommits(self) -> bool:
+        return self.get_execution_options().get("isolation_level") == "AUTOCOMMIT"
+
+    def has_matched_rows(self, cursor: Any) -> bool:
+        return bool(cursor.rowcount != 0)
 
     def begin(self) -> RootTransaction:
         return super().begin() if self.get_transaction() else _Transaction(self)
@@ -161,9 +184,13 @@ class ManagedConnection(Connection):
     def watched(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call something of the app's that waits for the server."""
         with self._in_use:
-            if self._watchdog.covers_app:
-                return self._watchdog.watch(self, function, *args, **kwargs)
-            return function(*args, **kwargs)
+            try:
+                if self._watchdog.covers_app:
+                    return self._watchdog.watch(self, function, *args, **kwargs)
+                return function(*args, **kwargs)
+            except DBAPIError:
+                self.has_failed = True
+                raise
 
     def _on_driver(self, send: Callable[[Any], T], statement: str) -> T:
         pooled, failure = self.connection, self.dialect.loaded_dbapi.Error
@@ -193,7 +220,8 @@ class _Transaction(RootTransaction):
 
     def commit(self) -> None:
         connection, state = self.connection, self.connection.state
-        state.progress = Progress.DECIDED
+        if connection.has_changes:
+            state.progress = Progress.DECIDED
         try:
             connection.watched(super().commit)
         except BaseException:
@@ -201,10 +229,10 @@ class _Transaction(RootTransaction):
             if not connection.closed:
                 connection.roll_back_on_driver()
             raise
-        state.commits += 1
+        connection.commits += 1
         if connection.has_changes:
             state.has_committed_rows = True
-            report_commit()
+            report_commit(has_rows=True)
         connection.ended()
         if state.after_commit is not None:
             state.after_commit()
@@ -240,18 +268,22 @@ def _before_statement(
 
 
 def _after_statement(
-    connection: ManagedConnection, cursor: Any, statement: str, _values: Any, _context: Any, _: bool
+    connection: ManagedConnection, cursor: Any, statement: str, values: Any, _context: Any, _: bool
 ) -> None:
-    if CHANGES_ROWS.match(statement) and (cursor.description or cursor.rowcount != 0):
+    if CHANGES_ROWS.match(statement) and connection.has_matched_rows(cursor):
         connection.has_changes = True
         connection.state.changes += 1
+        if connection.autocommits():
+            report_commit(has_rows=True)
         if connection.state.progress is Progress.UNCHANGED:
             connection.state.progress = Progress.CHANGED
+    elif _SETS.match(statement):
+        connection.settings.append((statement, values))
 
 
 def _before_commit(connection: ManagedConnection) -> None:
-    if connection.state.before_commit is not None:
-        connection.state.before_commit(connection)
+    if (hook := connection.before_commit or connection.state.before_commit) is not None:
+        hook(connection)
 
 
 def _would_part(what: str, advice: str) -> RuntimeError:

@@ -1,9 +1,10 @@
 """The session that one request or call is given, from its first use to its end."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
+from weakref import ref
 
 import anyio
 from sqlalchemy import Engine
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 _INFO_KEY = "surefoot"
 
+_open_scopes: ContextVar[tuple["ref[SessionScope]", ...]] = ContextVar("surefoot_open", default=())
 # The scopes of the request that is being served.
 request_scopes: ContextVar[Mapping[bool, "SessionScope"]] = ContextVar("surefoot_scopes")
 
@@ -67,6 +69,7 @@ class SessionScope:
             self._session = self._factory.make(self._engine)
             self.sync_session = sync_side(self._session)
             self.sync_session.info[_INFO_KEY] = self
+            _open_scopes.set((*map(ref, open_scopes()), ref(self)))
         return self._session
 
     @property
@@ -75,11 +78,24 @@ class SessionScope:
         return self._is_dirty() or any(each.has_changes for each in self.state.connections or ())
 
     @property
-    def change_count(self) -> int:
-        """A number that differs after the work has changed or added rows."""
+    def change_mark(self) -> object:
+        """A value that differs after the work has changed, added or deleted rows."""
         session = self.sync_session
-        pending = len(session.new) + len(session.dirty) + len(session.deleted) if session else 0
-        return self.state.changes + pending
+        pending = (*session.new, *session.dirty, *session.deleted) if session else ()
+        return self.state.changes, [tuple(map(id, vars(row).values())) for row in pending]
+
+    @property
+    def has_snapshot(self) -> bool:
+        """Whether a transaction is blind to what others commit after its first query."""
+        engine = self._engine
+        level = self.state.isolation or engine.get_execution_options().get("isolation_level")
+        level = level or getattr(engine.dialect, "default_isolation_level", None)
+        return self.runner.writer is None and level in ("REPEATABLE READ", "SERIALIZABLE")
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether ending its transaction would make no difference to any later use of it."""
+        return not (self.has_changes or any(c.settings for c in self.state.connections or ()))
 
     @property
     def reaches_other_engines(self) -> bool:
@@ -87,13 +103,23 @@ class SessionScope:
 
     @property
     def forgot_to_commit(self) -> bool:
-        progress = self.state.progress
-        return progress is Progress.CHANGED or (progress is Progress.UNCHANGED and self._is_dirty())
+        if self.state.progress is Progress.DECIDED:
+            return False
+        # A statement may look like a change and have matched no row.
+        is_empty = [not c.has_written() for c in self.state.connections or () if c.has_changes]
+        has_changed = self.state.progress is Progress.CHANGED and not (is_empty and all(is_empty))
+        return has_changed or self._is_dirty()
 
     def start_work(self) -> None:
         """What authentication did with the session is not the handler's doing."""
         self.state.progress = Progress.UNCHANGED
         self.state.has_committed_rows = False
+
+    def keep_nothing(self) -> None:
+        """From now on `commit()` only flushes, and fires no hook. Any other commit rolls back."""
+        session = sync_side(self.session)
+        session.commit = session.flush  # type: ignore[method-assign]
+        self.state.before_commit = ManagedConnection.roll_back_on_driver
 
     async def run_locking(self, function: Callable[..., T], *args: Any) -> T:
         """Run `function(connection, *args)` on the connection that the work will use."""
@@ -114,20 +140,34 @@ class SessionScope:
 
         return await self.runner.call(connect_and_run)
 
-    async def stand_aside(self) -> None:
-        """Hold up nobody while waiting. A transaction that authentication began goes on.
-
-        Only where it has the database's one writer is it committed, as no other could write.
-        """
+    async def give_up_claim(self) -> None:
+        """Hold up nobody while waiting. A transaction that authentication began goes on."""
         if self._engine.claimed or any(each.turn for each in self.state.connections or ()):
-            await self.runner.call(self._stand_aside)
+            await self.runner.call(self._give_up_claim)
+
+    async def free_writer(self) -> None:
+        """Let another connection write. Where there is one writer, that commits this one's."""
+        for connection in self.state.connections or ():
+            if connection.turn is not None:
+                await self.runner.call(connection.commit_on_driver)
+
+    async def renew_snapshot(self) -> None:
+        for connection in self.state.connections or () if self.has_snapshot else ():
+            await self.runner.call(connection.renew_snapshot)
+
+    async def has_written(self) -> bool:
+        """`has_changes`, also where a statement does not look like a write."""
+        for connection in self.state.connections or ():
+            if await self.runner.call(connection.has_written):
+                return True
+        return self._is_dirty()
 
     async def flush(self) -> None:
         if self.sync_session is not None and self._is_dirty():
             await self.runner.call(self.sync_session.flush)
 
     async def commit(self, before_commit: Callable[[Any], None] | None = None) -> None:
-        """Commit the session for the work, which has succeeded."""
+        """Commit for work that has succeeded. `before_commit` replaces the state's, this once."""
         if self._engine.claimed or (self.sync_session and self.sync_session.in_transaction()):
             await self.runner.call(self._commit, before_commit)
 
@@ -157,24 +197,29 @@ class SessionScope:
             if self.sync_session is not None:
                 self.sync_session.info.pop(_INFO_KEY, None)
 
-    def _stand_aside(self) -> None:
+    def _give_up_claim(self) -> None:
         if self._engine.claimed is not None:
             self._engine.connect().close()
         for connection in self.state.connections or ():
-            if connection.turn is not None:
+            if connection.turn is not None and not connection.has_written():
                 connection.commit_on_driver()
 
     def _commit(self, before_commit: Callable[[Any], None] | None) -> None:
         session, state = sync_side(self.session), self.state
         session.flush()
-        if self._engine.claimed is not None:
-            session.connection()
-        state.before_commit = before_commit or state.before_commit
-        commits = state.commits
+        for connection in state.connections or ():
+            if connection.has_failed:
+                # PostgreSQL would answer the COMMIT of a doomed transaction with a quiet ROLLBACK.
+                connection.run_text("SELECT 1")
+        if before_commit is not None and isinstance(own := session.connection(), ManagedConnection):
+            # On this connection alone, as a hook of the app's may commit another.
+            own.before_commit = before_commit
+        writing = [each for each in state.connections or () if each.in_transaction()]
+        commits = [each.commits for each in writing]
         try:
             session.commit()
         except Exception:
-            if state.commits == commits:
+            if not writing or any(c.commits == n for c, n in zip(writing, commits, strict=True)):
                 raise
             logger.exception("An after_commit hook failed; the commit stands.")
 
@@ -205,8 +250,10 @@ def scope_of(session: Session) -> SessionScope | None:
     return session.info.get(_INFO_KEY)
 
 
-def enclosing_scopes() -> Iterable[SessionScope]:
-    return request_scopes.get({}).values()
+def open_scopes() -> list[SessionScope]:
+    """The scopes whose sessions this task, or the one that started it, has taken."""
+    scopes = (reference() for reference in _open_scopes.get())
+    return [scope for scope in scopes if scope and scope.state.connections is not None]
 
 
 FORGOTTEN_COMMIT = (

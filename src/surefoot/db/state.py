@@ -36,9 +36,8 @@ class TransactionState:
     before_commit: Callable[[Any], None] | None = None
     after_commit: Callable[[], None] | None = None
     progress: Progress = Progress.UNCHANGED
-    # How many statements have changed rows, and how many commits there have been.
+    # How many statements have changed rows.
     changes: int = 0
-    commits: int = 0
     has_committed_rows: bool = False
     # The connections that are open. None once the request is over, and nobody will close them.
     connections: list[Any] | None = field(default_factory=list)

@@ -15,12 +15,11 @@ from typing import Any
 from fastapi import Depends, Request
 from starlette.exceptions import HTTPException
 
-from surefoot.db.connection import ManagedConnection
 from surefoot.fastapi import compat
 from surefoot.fastapi.bodies import digest_body
 from surefoot.fastapi.compat import Dependant
 from surefoot.fastapi.failures import as_refusal
-from surefoot.fastapi.wiring import Wiring, distinct, identity
+from surefoot.fastapi.wiring import Wiring, identity
 from surefoot.http.exchange import Exchange, exchange_of
 
 # Called by the first gate, for a request that has come to its route by another way.
@@ -55,10 +54,8 @@ def with_gates(wiring: Wiring, enter: Enter, watches_commits: bool) -> list[Depe
     hoisted = [identity(node) for node in wiring.authenticators + wiring.guards]
     rest = [replace(d, use_cache=True) if identity(d) in hoisted else d for d in rest]
     path = root.path or ""
-    gates = [compat.get_dependant(path=path, call=gate, name=name, scope="function")]
-    if watches_commits and (watcher := _commit_watcher(wiring)):
-        gates.append(compat.get_dependant(path=path, call=watcher, scope="function"))
-    return [*gates, *rest]
+    nodes = [compat.get_dependant(path=path, call=gate, name=name, scope="function"), *rest]
+    return list(map(_watching_commits, nodes)) if watches_commits else nodes
 
 
 def _identity_gate(wiring: Wiring, enter: Enter, handed_on: int | None) -> Callable[..., Any]:
@@ -108,8 +105,7 @@ async def _replay(wiring: Wiring, exchange: Exchange, request: Request) -> None:
     failures: list[Exception] = []
     for node in wiring.access_checks:
         for scope in exchange.sessions.scopes.values():
-            # The check may commit, but nothing that it writes is kept.
-            scope.state.before_commit = ManagedConnection.roll_back_on_driver
+            scope.keep_nothing()
         # Authentication and the guards have run, and must not run twice.
         known = {call: _giving(value) for call, value in request.scope[_SOLVED].items()}
         try:
@@ -125,27 +121,20 @@ async def _replay(wiring: Wiring, exchange: Exchange, request: Request) -> None:
     raise next((error for error in failures if not as_refusal(error)), Replay())
 
 
-def _commit_watcher(wiring: Wiring) -> Callable[..., Any] | None:
-    """A dependency that watches the sessions which the app's own `yield` dependencies give."""
+def _watching_commits(node: Dependant) -> Dependant:
+    """The tree, with a node above each `yield` dependency that watches the session it gives."""
+    node = replace(node, dependencies=list(map(_watching_commits, node.dependencies)))
+    if not compat.exits_after_response(node):
+        return node
 
-    async def watch(request: Request, **solved: Any) -> None:
-        exchange = exchange_of(request.scope)
-        if exchange.attempt is not None:
-            others = [s.session for s in exchange.sessions.of_handler if s.reaches_other_engines]
-            for value in (*solved.values(), *others):
-                exchange.request.commits.watch(value)
+    async def watch(request: Request, given: Any) -> Any:
+        if b"idempotency-key" in (info := exchange_of(request.scope).request).headers:
+            info.commits.watch(given)
+        return given
 
-    # One with parameters would report their faults twice.
-    plain = [node for node in wiring.exit_late if node.use_cache and not _has_parameters(node)]
-    needs = {f"given_{n}": compat.marker(node) for n, node in enumerate(distinct(plain))}
-    return compat.needing(watch, needs) if needs or wiring.sessions else None
-
-
-def _has_parameters(node: Dependant) -> bool:
-    return any(
-        n.path_params or n.query_params or n.header_params or n.cookie_params or n.body_params
-        for n in compat.walk([node])
-    )
+    call = compat.needing(watch, {"given": compat.marker(node)})
+    watcher = compat.get_dependant(path=node.path or "", call=call, name=node.name)
+    return replace(watcher, dependencies=[replace(node, name="given")])
 
 
 def _giving(value: Any) -> Callable[[], Awaitable[Any]]:

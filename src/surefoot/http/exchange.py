@@ -38,7 +38,6 @@ from surefoot.http.buffer import ResponseBuffer
 from surefoot.http.caching import apply_cache_policy
 from surefoot.http.counting import RequestLimiter
 from surefoot.http.failures import answer_failure, explain_for
-from surefoot.http.pending import Pending
 from surefoot.http.rendering import Renderer
 from surefoot.http.request import RequestInfo
 from surefoot.http.route import SAFE_METHODS, RouteInfo
@@ -193,7 +192,13 @@ class Exchange:
             body_digest=self.body.digest,
             default_ttl=runtime.settings.idempotency_ttl,
         )
-        return Attempt(runtime.keys, described, self.sessions.of_handler, self.request.commits)
+        return Attempt(
+            runtime.keys,
+            described,
+            self.sessions.of_handler,
+            self.request.commits,
+            self.sessions.scopes.values(),
+        )
 
     # The steps of `respond`
 
@@ -229,8 +234,11 @@ class Exchange:
         with_answer = False
         for scope in sessions.scopes.values():
             if scope.commits_on_success and attempt is not None and scope in sessions.of_handler:
-                with_answer = True
-            elif scope.commits_on_success:
+                with_answer |= answer.body is not None or await scope.has_written()
+            elif scope.commits_on_success and (
+                answer.body is not None or await scope.has_written()
+            ):
+                # A commit that had nothing to keep would only close a stream's cursor.
                 await scope.commit()
         if attempt is not None and with_answer:
             await attempt.commit(answer.result())
@@ -254,26 +262,20 @@ class Exchange:
         return answer
 
     async def _finish(self, attempt: Attempt, ending: Ending, answer: Answer) -> Answer:
-        pending, route, result = self.request.pending, self.request.route, answer.result()
-        assert route is not None
-        exits_late = route.exits_late and self._stage is not Stage.UNWOUND
-        app_goes_on = route.is_leased and (exits_late or self.request.has_middleware)
-        commits_later = app_goes_on and ending is not Ending.FAULT and not attempt.saw_commit
-        if commits_later and pending.sent_status is not None:
-            # A middleware has given up on the handler, and will commit nothing of it.
-            ending, commits_later = Ending.FAULT, False
-        if app_goes_on and not pending.has_ended:
-            pending.records.append(Pending(attempt, ending, result, exits_late, not commits_later))
-        if commits_later:
-            await attempt.end_work(ending)
+        request, result = self.request, answer.result()
+        assert request.route is not None
+        is_unwound = self._stage is Stage.UNWOUND
+        exits_late = request.route.exits_late and not is_unwound
+        if await request.pending.defer(attempt, ending, result, exits_late, request.has_middleware):
+            # It is the pending records' now, and outlives this exchange.
             self.attempt = None
-        elif (winner := await attempt.finish(ending, result)) is not None:
+            return answer
+        if (winner := await request.pending.record(attempt, ending, result)) is not None:
             answer, self.buffer.is_stopped = Answer.replay(winner), True
-            pending.records.clear()
-        if ending is Ending.SUCCESS or self._stage is not Stage.UNWOUND:
+        # A thread that a failed handler has left behind must not commit beside the retry.
+        if ending is Ending.SUCCESS or not is_unwound:
             attempt.let_sessions_go()
-        if not commits_later:
-            attempt.close()
+        attempt.close()
         return answer
 
     async def _wait(self, accepted: Answer) -> Answer:

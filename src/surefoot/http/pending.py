@@ -1,4 +1,4 @@
-"""The records of leased requests whose app can still commit, or fail, after the handler.
+"""The records of keyed requests whose app can still commit, or fail, after the handler.
 
 Recording a success at once would promise a write that a middleware or a `yield` dependency has yet
 to commit. Freeing the key at once would let a write repeat that one of them goes on to commit.
@@ -30,6 +30,37 @@ class PendingRecords:
         self.records: list[Pending] = []
         self.sent_status: int | None = None
         self.has_ended = False
+        # Whether, under a lease, code of the app's runs after the handler.
+        self._app_goes_on = False
+
+    async def defer(
+        self,
+        attempt: Attempt,
+        ending: Ending,
+        result: Result,
+        exits_late: bool,
+        has_middleware: bool,
+    ) -> bool:
+        """Take over an attempt whose work the app may have yet to commit."""
+        self._app_goes_on = attempt.request.is_leased and (exits_late or has_middleware)
+        if not (exits_late and ending is Ending.SUCCESS and await attempt.has_uncommitted_work()):
+            if not self._app_goes_on or ending is Ending.FAULT or attempt.saw_commit:
+                return False
+            await attempt.end_work(ending, is_stream=result.body is None)
+        pending = Pending(attempt, ending, result, waits_for_end=exits_late, is_recorded=False)
+        if self.has_ended or self.sent_status is not None:
+            # A middleware has given up on the handler, and will commit nothing of it.
+            await _record(pending, Ending.FAULT)
+        else:
+            self.records.append(pending)
+        return True
+
+    async def record(self, attempt: Attempt, ending: Ending, result: Result) -> Result | None:
+        """Finish an attempt now. Its success is withdrawn if the app fails after all."""
+        winner = await attempt.finish(ending, result)
+        if winner is None and self._app_goes_on:
+            self.records.append(Pending(attempt, ending, result, False, is_recorded=True))
+        return winner
 
     async def response_starts(self, status: int) -> None:
         for pending in self.records:
@@ -58,6 +89,7 @@ async def _record(pending: Pending, ending: Ending) -> None:
         # The answer is on its way, so it is too late to send another attempt's.
         with suppress(Exception):
             await pending.attempt.finish(ending, pending.result)
+        pending.attempt.let_sessions_go()
         pending.attempt.close()
 
 

@@ -53,8 +53,6 @@ class RequestSessions:
             scope.state.caller = self._caller()
             if scope in scopes:
                 scope.start_work()
-            else:
-                await scope.stand_aside()
 
     def check_committed(self, is_strict: bool) -> None:
         """After a write's success: rows that were changed must not vanish silently."""
@@ -65,10 +63,11 @@ class RequestSessions:
                 logger.warning(FORGOTTEN_COMMIT)
 
     async def release(self, has_failed: bool) -> None:
-        """Give the connections back, so that a slow client holds none."""
+        """Give the connections back, so that a slow client or a background task holds none."""
+        route = self._request.route
         for scope in self.scopes.values():
-            # A dependency or a background task may yet commit what the handler has left.
-            if has_failed or not scope.has_changes:
+            # A `yield` dependency or a background task may go on with the same transaction.
+            if has_failed or (scope.is_idle and not (route and route.exits_late)):
                 await scope.release()
         self._release_thread()
 

@@ -6,6 +6,7 @@ when `authenticate` is reordered.
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 from surefoot.core.errors import ConfigurationError
@@ -47,6 +48,18 @@ def resolve_use_cases(connection: ManagedConnection, wanted: Iterable[str]) -> d
 
 def resolve_realms(connection: ManagedConnection, ways: Sequence[Authenticator]) -> dict[str, str]:
     """For each way to authenticate, the realm that its callers' keys are stored under."""
+    realms = _resolve_realms(connection, ways)
+    for one, other in combinations(ways, 2):
+        if realms[one.name] == realms[other.name]:
+            raise ConfigurationError(
+                f"The entries {one.name} and {other.name} of `authenticate` have been one way to "
+                "authenticate, so they would share their callers' keys. Pass a dict, and give the "
+                "one that should start afresh a new name."
+            )
+    return realms
+
+
+def _resolve_realms(connection: ManagedConnection, ways: Sequence[Authenticator]) -> dict[str, str]:
     known = _read(connection, "realm")
     new = [way for way in ways if way.name not in known]
     if not new:

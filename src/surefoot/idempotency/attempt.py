@@ -5,7 +5,7 @@ or that commit is refused.
 """
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from enum import Enum, auto
 
 from sqlalchemy.exc import DBAPIError
@@ -44,6 +44,7 @@ class Attempt:
     """Call `begin`. If it gives no result, do the work and call `finish`. Always `close`.
 
     `scopes` hold the library's sessions that the work uses. Without a lease there is just one.
+    `others` are the request's further ones, which only authentication or a guard uses.
     """
 
     def __init__(
@@ -52,11 +53,13 @@ class Attempt:
         request: KeyedRequest,
         scopes: Sequence[SessionScope],
         observer: CommitObserver,
+        others: Iterable[SessionScope] = (),
     ) -> None:
         self.request = request
         self.phase = Phase.WAITING
         self._store = store
         self._scopes = scopes
+        self._neighbours = {*scopes, *others}
         self._observer = observer
         self._scope = request.key.scope
         self._owner = store.leases.take()
@@ -68,6 +71,7 @@ class Attempt:
         self._replaces: str | None = None
         # The record that the commit under way carries.
         self._carried: Record | None = None
+        self._answer: Record | None = None
         self._is_closed = False
 
     async def begin(self) -> Result | None:
@@ -77,7 +81,7 @@ class Attempt:
         self._queue = queue = store.in_flight.join(self._scope.key_digest)
         answered_earlier = queue.answered
         if queue.length > 1:
-            await self._stand_aside()
+            await self._give_up_claim()
         self._turn = await queue.turn.acquire(None, store.wait)
         # Only a record read or written during the wait is fresh enough to share.
         record = None if queue.answered is answered_earlier else queue.answered
@@ -101,11 +105,19 @@ class Attempt:
         """Whether the work is known to have committed anything, here or on an engine of its own."""
         return self.phase in (Phase.COMMITTED, Phase.ANSWERED) or self._observer.saw_commit
 
+    @property
+    def _has_rows(self) -> bool:
+        """Whether rows are certain to have been committed."""
+        return self.phase is Phase.COMMITTED or self._observer.saw_rows
+
     def is_final(self, ending: Ending) -> bool:
         """Whether a retry will be told of this ending, or that it is unknown, rather than run."""
         if self.request.is_leased and ending is Ending.FAULT:
-            return self.phase is not Phase.CLAIMED or not self.request.rerun_safe
+            return self._has_rows or not self.request.rerun_safe
         return ending is Ending.SUCCESS or self.saw_commit
+
+    async def has_uncommitted_work(self) -> bool:
+        return any([await scope.has_written() for scope in self._scopes])
 
     async def commit(self, result: Result) -> None:
         """Commit for work that has succeeded. The last of its commits carries the answer."""
@@ -113,32 +125,34 @@ class Attempt:
         for scope in others:
             await scope.commit()
         answer = await self._store.codec.seal(self.request.key, self._claim, result)
-        try:
-            await last.commit(lambda connection: self._carry(connection, answer))
-        finally:
-            last.state.before_commit = self._carry_if_written
+        await last.commit(lambda connection: self._carry(connection, answer))
 
     async def finish(self, ending: Ending, result: Result) -> Result | None:
         """Record the ending. Gives a result only where another attempt's stands instead."""
-        await self.end_work(ending)
+        await self.end_work(ending, is_stream=result.body is None)
         try:
             stands = await self._record(ending, result)
         except Exception as error:
             # The work is done whatever the table says, so its caller hears the truth.
             logger.error(
-                "The outcome of a keyed request to %s could not be recorded (%s).",
+                "The outcome of a keyed request to %s could not be recorded yet (%s).",
                 self._scope.use_case,
                 type(error).__name__,
             )
+            if self._answer is not None and (self.saw_commit or self.request.is_leased):
+                self._store.keep_saving(Change(self._scope, self._answer, self._replaces))
             return None
         if stands:
             return None
         return await self._settle(self._look, time.monotonic() + self._store.wait)
 
-    async def end_work(self, ending: Ending) -> None:
-        """Drop what the work has not committed."""
+    async def end_work(self, ending: Ending, *, is_stream: bool = False) -> None:
+        """Drop what the work has not committed. A stream may go on reading from its cursor."""
         for scope in self._scopes:
-            await scope.release(drop_pending=ending is not Ending.SUCCESS)
+            if is_stream and not await scope.has_written():
+                await scope.give_up_claim()
+            else:
+                await scope.release(drop_pending=ending is not Ending.SUCCESS)
 
     def let_sessions_go(self) -> None:
         """What is committed from now on, by a stream or a background task, is no part of it."""
@@ -147,7 +161,7 @@ class Attempt:
 
     async def withdraw(self) -> None:
         """Make a stored answer unknown, as the app has failed after all."""
-        committed = any(scope.state.has_committed_rows for scope in self._scopes)
+        committed = self._has_rows
         await self._store.runner.transact(records.doubt, self._scope, self._owner, committed, True)
 
     def close(self) -> None:
@@ -170,7 +184,7 @@ class Attempt:
                 return None
             if decision in (Decision.MISMATCH, Decision.UNKNOWN):
                 raise self._refusal(decision, record)
-            await self._stand_aside()
+            await self._give_up_claim()
             if (left := deadline - time.monotonic()) <= 0:
                 raise self._refusal(Decision.WAIT)
             await sleep(min(pause := pause * 2, left))
@@ -178,6 +192,12 @@ class Attempt:
     async def _look_under_lock(self) -> tuple[bool, Record | None]:
         [scope] = self._scopes
         scope.state.lock = self._scope.lock
+        if scope.has_snapshot:
+            # A read of the table in that transaction would conflict with other keys' records.
+            locked = await scope.run_locking(lambda connection: connection.try_lock())
+            return locked, await self._store.find(self._scope)
+        for other in self._neighbours - {scope}:
+            await other.free_writer()
         return await scope.run_locking(records.claim, self._scope)
 
     async def _look_under_lease(self) -> tuple[bool, Record | None]:
@@ -190,16 +210,22 @@ class Attempt:
         self._replaces = record.owner if record else None
         if not self.request.is_leased:
             return True
-        await self._stand_aside()
-        return await self._store.save(Change(self._scope, self._claim, self._replaces))
+        for scope in self._neighbours:
+            await scope.free_writer()
+        if saved := await self._store.save(Change(self._scope, self._claim, self._replaces)):
+            for scope in self._scopes:
+                # Authentication may have taken its snapshot, in which the claim is missing.
+                await scope.renew_snapshot()
+        return saved
 
-    async def _stand_aside(self) -> None:
+    async def _give_up_claim(self) -> None:
         for scope in self._scopes:
-            await scope.stand_aside()
+            await scope.give_up_claim()
 
     def _start_work(self) -> None:
         self.phase = Phase.CLAIMED
-        self._store.last_was_replay = self._observer.saw_commit = False
+        self._store.last_was_replay = False
+        self._observer.reset()
         for scope in self._scopes:
             scope.state.before_commit = self._carry_if_written
             scope.state.after_commit = self._note_commit
@@ -217,6 +243,8 @@ class Attempt:
 
     def _carry_if_written(self, connection: ManagedConnection) -> None:
         self._carried = None
+        if self.phase is Phase.ANSWERED:
+            return
         if self._is_closed:
             raise RuntimeError(
                 "This session's request or call has failed, and a retry may be running. Work that "
@@ -246,6 +274,7 @@ class Attempt:
     def _note_commit(self) -> None:
         if (record := self._carried) is not None:
             self.phase = Phase.ANSWERED if record.has_answer else Phase.COMMITTED
+            self._answer = record if record.has_answer else None
             for scope in self._scopes:
                 scope.state.lock = None
 
@@ -254,19 +283,21 @@ class Attempt:
     async def _record(self, ending: Ending, result: Result) -> bool:
         """False means that another attempt's record stands."""
         store, scope = self._store, self._scope
-        if self.phase is Phase.ANSWERED and self._carried is not None:
-            self._share(self._carried)
-        elif self.request.is_leased and ending is Ending.FAULT and self.phase is not Phase.LOST:
-            await store.runner.transact(records.doubt, scope, self._owner, False, False)
-        elif ending is Ending.SUCCESS or self.saw_commit:
-            answer = await store.codec.seal(self.request.key, self._claim, result)
-            if not await store.save(Change(scope, answer, self._replaces)):
+        # A failure that cannot be stored as the answer: under a lease, or after a success.
+        is_unknown = ending is Ending.FAULT and (self.request.is_leased or result.status < 400)
+        if self.phase is Phase.ANSWERED and self._answer is not None:
+            self._share(self._answer)
+        elif is_unknown and self.phase is not Phase.LOST:
+            await store.runner.transact(records.doubt, scope, self._owner, self._has_rows, False)
+        elif not is_unknown and (ending is Ending.SUCCESS or self.saw_commit):
+            self._answer = await store.codec.seal(self.request.key, self._claim, result)
+            if not await store.save(Change(scope, self._answer, self._replaces)):
                 return False
             self.phase = Phase.ANSWERED
-            self._share(answer)
+            self._share(self._answer)
         elif self.phase is Phase.LOST or (result.status == 409 and not self.request.is_leased):
             # A rollback() lets the lock go, so this conflict may be with a duplicate's rows.
-            return await store.find(scope) is None
+            return (record := await store.find(scope)) is None or record.expires_in <= 0
         elif self.request.is_leased:
             await store.runner.transact(records.free, scope, self._owner)
         return True

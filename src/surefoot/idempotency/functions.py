@@ -18,7 +18,7 @@ from surefoot.core.signatures import shape_of
 from surefoot.db.commits import CommitObserver
 from surefoot.db.faults import explain
 from surefoot.db.pools import Pools
-from surefoot.db.scope import SessionScope, enclosing_scopes, refuse_forgotten_commit
+from surefoot.db.scope import SessionScope, open_scopes, refuse_forgotten_commit
 from surefoot.idempotency.attempt import Attempt
 from surefoot.idempotency.decision import KeyedRequest
 from surefoot.idempotency.fingerprint import digest_json
@@ -103,7 +103,7 @@ class KeyedCall:
         if "derived_key" in self._wants:
             extras["derived_key"] = attempt.request.key.derived()
         try:
-            result = await self._call(extras)
+            result = await self._call(extras, scopes)
             for scope in scopes:
                 if scope.commits_on_success:
                     with _explained():
@@ -122,18 +122,18 @@ class KeyedCall:
         with _explained():
             return await attempt.finish(Ending.SUCCESS, result) or result
 
-    async def _call(self, extras: dict[str, Any]) -> Result:
-        enclosing = [(scope, scope.change_count) for scope in enclosing_scopes()]
+    async def _call(self, extras: dict[str, Any], scopes: list[SessionScope]) -> Result:
+        enclosing = [(s, s.change_mark) for s in open_scopes() if s not in scopes]
         if is_blocking():
             value = call_app(self._function, self._terms["payload"], **extras)
         elif inspect.isawaitable(called := self._function(self._terms["payload"], **extras)):
             value = await called
         else:
             raise TypeError("This function is not async; use `surefoot.run_once_sync(...)`.")
-        if any(scope.has_changes and scope.change_count != count for scope, count in enclosing):
+        if any(scope.has_changes and scope.change_mark != mark for scope, mark in enclosing):
             # Its success would be stored now, and those rows might never commit.
             raise RuntimeError(
-                "The function of run_once left changes uncommitted on the request's session. "
+                "The function of run_once left changes uncommitted on its caller's session. "
                 "Give it a `session` parameter of its own.",
             )
         result = Result(200, self._returns.dump_json(value, by_alias=True, round_trip=True))

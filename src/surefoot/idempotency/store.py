@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from surefoot.idempotency.inflight import InFlightKeys
 from surefoot.idempotency.records import Change, Record, Scope
 
 _PEEK_TIMEOUT = 1.0
+_MOST_UNSAVED, _SAVING_TRIES = 1000, 120
 
 
 class KeyStore:
@@ -41,6 +43,8 @@ class KeyStore:
         self.wait = wait
         self.in_flight = InFlightKeys()
         self.last_was_replay = False
+        self._loop = asyncio.get_running_loop()
+        self._saving: set[asyncio.Task[None]] = set()
         self.find = Batcher[Scope, Record | None](partial(self._send, records.find)).submit
         self.save = Batcher[Change, bool](partial(self._send, records.save)).submit
 
@@ -57,6 +61,27 @@ class KeyStore:
                 async with asyncio.timeout(_PEEK_TIMEOUT):
                     return await self.find(scope)
         return None
+
+    def keep_saving(self, change: Change) -> None:
+        """Go on trying to save an answer, so that a passing outage leaves no unknown outcome."""
+        self._loop.call_soon_threadsafe(self._start_saving, change, context=Context())
+
+    def _start_saving(self, change: Change) -> None:
+        if len(self._saving) < _MOST_UNSAVED:
+            self._saving.add(task := self._loop.create_task(self._save_eventually(change)))
+            task.add_done_callback(self._saving.discard)
+
+    async def _save_eventually(self, change: Change) -> None:
+        owner = change.record.owner or ""
+        try:
+            for _ in range(_SAVING_TRIES):
+                await asyncio.sleep(0.5)
+                self.leases.held.add(owner)
+                with suppress(Exception):
+                    await self.save(change)
+                    return
+        finally:
+            self.leases.drop(owner)
 
     async def is_running(self, record: Record) -> bool:
         """Whether a key's work is under way, rather than over or cut short."""

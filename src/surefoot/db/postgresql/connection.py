@@ -14,7 +14,6 @@ _LOCKS_ROWS = re.compile(r"\bFOR (?:NO KEY |KEY )?(?:UPDATE|SHARE)\b|^\s*LOCK\b"
 # It must come before any query, so the library's own waits for the next statement.
 _SETS = re.compile(PREAMBLE + r"set\b")
 
-_TRY_LOCK = Sql("SELECT pg_try_advisory_xact_lock(:lock)")
 # Naming the table of keys locks it, lightly, which tells the watchdog whose transaction this is.
 _BOUND = Sql("""
     SELECT pg_try_advisory_xact_lock(CAST(:lock AS bigint)),
@@ -49,7 +48,7 @@ class PostgresConnection(ManagedConnection):
 
     def try_lock(self) -> bool:
         self._is_bounded = True
-        return bool(self.run(_TRY_LOCK, lock=self.state.lock)[0][0])
+        return bool(self.run(_BOUND, lock=self.state.lock, limit=str(self.state.idle_limit))[0][0])
 
     def has_written(self) -> bool:
         try:
@@ -70,10 +69,8 @@ class PostgresConnection(ManagedConnection):
         super().ended()
 
     def before_statement(self, statement: str, context: Any) -> str:
-        state = self.state
         if not self._is_bounded and self._needs_bound(statement):
-            self._is_bounded = True
-            self.run(_BOUND, lock=state.lock, limit=str(state.idle_limit))
+            self.try_lock()
         return super().before_statement(statement, context)
 
     def _needs_bound(self, statement: str) -> bool:

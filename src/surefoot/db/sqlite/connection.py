@@ -81,9 +81,13 @@ class SqliteConnection(ManagedConnection):
         elif begins := _BEGINS.match(statement):
             if begins[1]:
                 self._take_turn()
-        elif not _NEEDS_NO_TRANSACTION.match(statement) and not self._autocommits():
+        elif not _NEEDS_NO_TRANSACTION.match(statement) and not self.autocommits():
             self.begin_writing()
         return self._unless_begun(statement)
+
+    def has_matched_rows(self, cursor: Any) -> bool:
+        # With RETURNING, the count is known only once the rows have been read.
+        return bool(cursor.description or cursor.rowcount != 0)
 
     def exec_driver_sql(self, statement: str, *args: Any, **kwargs: Any) -> Any:
         return super().exec_driver_sql(self._unless_begun(statement), *args, **kwargs)
@@ -96,13 +100,13 @@ class SqliteConnection(ManagedConnection):
     def _driver(self) -> Any:
         return self.connection.driver_connection
 
-    def _autocommits(self) -> bool:
-        level = self.get_execution_options().get("isolation_level")
-        return level == "AUTOCOMMIT" and self.state.before_commit is None
-
     def _take_turn(self) -> None:
         state = self.state
         if self.turn is None and state.writer is not None:
+            for other in state.connections or ():
+                if other.turn is not None and other.state.lock and not other.has_written():
+                    # It has the writer only for a key's claim, and would wait for this one.
+                    other.commit_on_driver()
             is_async = self.dialect.is_async
             self.turn = wait_for(state.writer, state.caller, state.writer_timeout, is_async)
             if self.turn is None:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import URL, Engine, make_url
+from sqlalchemy import URL, Engine
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.ext.asyncio import AsyncEngine
 
@@ -24,6 +24,7 @@ from surefoot.db.postgresql.counters import PostgresCounters
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sqlite.backend import Sqlite
 from surefoot.db.sqlite.counters import SqliteCounters
+from surefoot.db.urls import parse_url
 from surefoot.db.watchdog import Watchdog
 
 _BACKENDS: dict[str, Callable[[URL], Backend]] = {"postgresql": Postgres, "sqlite": Sqlite}
@@ -137,7 +138,7 @@ class Database:
 
 def open_backend(written: str | URL) -> Backend:
     try:
-        url = make_url(bare(written) if isinstance(written, str) else written)
+        url = parse_url(bare(written)) if isinstance(written, str) else written
     except (ArgumentError, ValueError):
         raise ConfigurationError(
             "APP_DATABASE_URL is not a URL; write postgresql://user@host/name or sqlite:///app.db."

@@ -16,10 +16,8 @@ from surefoot.db.runner import EngineRunner
 from surefoot.db.scope import SessionScope
 from surefoot.db.sql import Sql
 
-_READY = Sql(
-    "SELECT 1 FROM {own}secret",
-    postgresql="SELECT 1 FROM {own}secret WHERE current_setting('transaction_read_only') = 'off'",
-)
+# A write of no rows. A read-only server refuses it, which also discards the connection.
+_READY = Sql("SELECT 1 FROM {own}secret", postgresql="DELETE FROM {own}heartbeats WHERE false")
 _READY_TIMEOUT = 2.0
 
 
@@ -81,7 +79,7 @@ class Pools:
         probe = asyncio.ensure_future(self.own.transact(lambda connection: connection.run(_READY)))
         probe.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
         await asyncio.wait([probe], timeout=_READY_TIMEOUT)
-        if not probe.done() or probe.exception() or not probe.result():
+        if not probe.done() or probe.exception():
             raise Outage("the database is away, or read-only")
 
     async def keep_watching(self) -> None:

@@ -1,5 +1,6 @@
 """The application: `uvicorn <package>.app:app`."""
 
+import gc
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal
@@ -8,7 +9,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
-from . import batches, exports, listing, migrations, worklogs
+from . import batches, exports, health, listing, migrations, worklogs
 from .auth import jwt_secret
 from .service import surefoot
 
@@ -19,6 +20,8 @@ class ServiceStatus(BaseModel):
 
 @asynccontextmanager
 async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
+    # Requests that wait hold many young objects, which would bring on needless collections.
+    gc.set_threshold(20_000)
     jwt_secret()
     await run_in_threadpool(migrations.upgrade)
     yield
@@ -30,6 +33,7 @@ app.include_router(worklogs.router)
 app.include_router(listing.router)
 app.include_router(batches.router)
 app.include_router(exports.router)
+app.include_router(health.router)
 
 
 @app.get("/v1/status", tags=["status"])

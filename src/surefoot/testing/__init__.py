@@ -1,6 +1,12 @@
 """For an app's own tests: prove that a route keeps its promises, and move the clock."""
 
 from surefoot.testing.clock import move_clock
+from surefoot.testing.conformance import assert_responses_documented
 from surefoot.testing.retries import assert_survives_race, assert_survives_retry
 
-__all__ = ["assert_survives_race", "assert_survives_retry", "move_clock"]
+__all__ = [
+    "assert_responses_documented",
+    "assert_survives_race",
+    "assert_survives_retry",
+    "move_clock",
+]

@@ -61,9 +61,7 @@ def _asyncpg_arguments(url: URL, timeout: int, cache_size: int | None) -> dict[s
         "password": url.password or None,
         "database": url.database or None,
         "timeout": timeout or None,
-        # SQLAlchemy caches statements for it.
-        "statement_cache_size": 0,
-        **({} if cache_size is None else {"prepared_statement_cache_size": cache_size}),
+        **({} if cache_size is None else dict.fromkeys(_CACHE_SIZES, cache_size)),
     }
 
 
@@ -103,7 +101,7 @@ def _connect_asyncpg(dialect: Dialect, _record: Any, args: Any, options: dict[st
         driver.terminate()
         raise
     connection.close()
-    unprepared = {"prepared_statement_cache_size": 0, "prepared_statement_name_func": lambda: ""}
+    unprepared = {**dict.fromkeys(_CACHE_SIZES, 0), "prepared_statement_name_func": lambda: ""}
     return dialect.connect(*args, **options | unprepared)
 
 

@@ -111,7 +111,7 @@ async def test_a_rename_among_several_stops_start_up_and_names_the_fix(deploy, u
 @anywhere
 async def test_two_ways_that_were_once_taken_for_a_rename_stop_start_up(deploy, url):
     for name in "customer", "admin":
-        await order_id(await deploy([way(name)]), name)
+        await runtime_of((await deploy([way(name)])).app)
     surefoot = Surefoot(url, authenticate=[way("customer"), way("admin")])
     surefoot.install(app := FastAPI())
     with pytest.raises(ConfigurationError, match="would share"):

@@ -123,7 +123,7 @@ async def test_a_keyed_write_and_writers_that_fill_the_pool_are_all_served(open_
     writer = (await runtime_of(shop.app)).pools.own.writer
     turn = await writer.acquire(None, 1)
     for method in ["POST"] + ["PUT"] * 6:
-        crowd.append(shop.start(method=method))
+        crowd.append(shop.start(method=method, token=f"caller{len(crowd)}"))
         await until(lambda: writer.waiting == len(crowd))
     turn.release()
     assert {answer.status_code for answer in await asyncio.gather(*crowd)} == {201}

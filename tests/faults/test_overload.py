@@ -13,7 +13,7 @@ from tests.faults.support import (
     serve,
 )
 
-POOL = 15
+POOL = 8
 # Async and sync handlers have a pool each, and both are overloaded at once.
 WRITES = {f"{handler}-{n:03}": handler for handler in HANDLERS for n in range(10 * POOL)}
 

@@ -3,8 +3,12 @@
 import asyncio
 
 import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from surefoot import ApiError, ConfigurationError, policy
+from surefoot.fastapi.app import installed_on
+from surefoot.fastapi.check.routes import find_routes, tabulate
 from tests.ratelimit.test_routes import limit_headers
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]
@@ -115,3 +119,34 @@ async def test_the_document_names_the_errors_of_quotas_and_costs(start):
     assert paid["429"] == ["QUOTA_EXCEEDED", "RATE_LIMIT_EXCEEDED"]
     assert paid["400"] == ["VALIDATION_FAILED"]
     assert (plain["429"], plain.get("400")) == (["RATE_LIMIT_EXCEEDED"], None)
+
+
+async def test_checks_table_shows_every_kind_of_limit(start):
+    shop = await start()
+    paid = policy(limits="9/month", concurrency=2, shared="paid", cost=2)
+    shop.add("/paid", paid, policy(limits="5/m", failures_only=True, observe=True))
+    await shop.get("/health")
+    table = tabulate(list(find_routes(installed_on(shop.app))))
+    assert (
+        "3/1h, 9/month + 2 at once (shared as paid), 5/1m (failures only, observed), cost 2"
+        in table
+    )
+
+
+async def test_the_metrics_tell_refusals_from_what_was_only_observed(start, monkeypatch):
+    reader = InMemoryMetricReader()
+    monkeypatch.setattr("opentelemetry.metrics.get_meter", MeterProvider([reader]).get_meter)
+    shop = await start()
+    shop.add("/trial", policy(limits="1/hour", observe=True))
+    assert await shop.statuses(4, "/trial", "ana") == [200, 200, 200, 429]
+    [[scope]] = [each.scope_metrics for each in reader.get_metrics_data().resource_metrics]
+    counts = {
+        (metric.name, point.attributes["route"]): point.value
+        for metric in scope.metrics
+        if "ratelimit" in metric.name
+        for point in metric.data.data_points
+    }
+    assert counts == {
+        ("surefoot.ratelimit.observed", "/trial"): 2,
+        ("surefoot.ratelimit.refusals", "/trial"): 1,
+    }

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 
 import pytest
-from fastapi import HTTPException
+from fastapi import Depends, HTTPException
 
 from surefoot import ApiError, policy
 
@@ -72,3 +72,19 @@ async def test_failures_of_authentication_count_against_such_a_limit(start):
     assert await shop.statuses(3, "/vault", "ana") == [200] * 3
     assert await shop.statuses(3, "/vault", "wrong") == [401, 401, 429]
     assert await shop.statuses(1, "/vault", "ana") == [429]
+
+
+async def test_a_dependency_protects_a_blocking_handler(start):
+    shop = await start(rate_limit="99/hour")
+
+    async def by_account(name: str):
+        async with shop.surefoot.limit_failures(name, "login", "2/hour"):
+            yield
+
+    def check(password: str):
+        if password != "right":
+            raise HTTPException(401)
+
+    shop.add("/login", Depends(by_account, scope="function"), handler=check, signed_in=False)
+    assert await shop.statuses(3, "/login?name=ana&password=right") == [200] * 3
+    assert await shop.statuses(3, "/login?name=ana&password=wrong") == [401, 401, 429]

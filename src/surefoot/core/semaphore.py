@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 
 from surefoot.core.blocking import is_blocking
 
-# A place that was set aside for small callers is given up when none has waited for so long.
+# The reserve shrinks by one place each time that it has not been wanted for so long.
 _RESERVE_SECONDS = 2.0
 # A line this short is never cut. The first holds under overload, and the second before it.
 _SHORT_LINE, _BURST = 64, 1024
@@ -36,8 +36,9 @@ class FairSemaphore:
     """A place that comes free goes to the waiting caller who holds the fewest.
 
     Anyone may take a first place. Further ones leave room for others, as a slow request cannot be
-    asked to give its place back: one place in seven, and up to half while small callers have had
-    to wait. The caller None is the library itself, whose share has no limit.
+    asked to give its place back: one place in seven stays free, and as many are in reserve as
+    other callers have lately wanted at once, up to three in four. The caller None is the library
+    itself, whose share has no limit.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -119,9 +120,8 @@ class FairSemaphore:
         with self._lock:
             if not self._queues:
                 self._line = _Line()
-            if caller is not None and caller not in self._held and self._further_places():
-                self._reserve = max(min(self._reserve + 1, self.capacity // 2), self._kept_free)
-                self._reserved_at = time.monotonic()
+            if caller not in self._held:
+                self._make_room(len(self._held) + len(self._queues))
             self._queues.setdefault(caller, deque()).append(permit)
             self.waiting += 1
             # Another thread may have released a place since this caller looked.
@@ -164,11 +164,14 @@ class FairSemaphore:
         self._free -= 1
         self._held[permit.caller] = self._held.get(permit.caller, 0) + 1
         permit.is_held = True
+        if len(self._held) > 1:
+            self._make_room(len(self._held) - 1)
         return permit
 
-    def _further_places(self) -> int:
-        """Those that are held beyond each caller's first."""
-        return self.capacity - self._free - len(self._held)
+    def _make_room(self, others: int) -> None:
+        """Note that so many other callers want a place at once, as they are likely to again."""
+        if (wanted := min(others, self.capacity * 3 // 4)) >= self._reserve:
+            self._reserve, self._reserved_at = wanted, time.monotonic()
 
     def _has_spare(self) -> bool:
         """Whether a caller who holds a place may take another."""
@@ -176,8 +179,9 @@ class FairSemaphore:
             now = time.monotonic()
             if lapsed := int((now - self._reserved_at) / _RESERVE_SECONDS):
                 self._reserve, self._reserved_at = max(self._reserve - lapsed, self._kept_free), now
-        unreserved = self.capacity - self._reserve
-        return self._free > self._kept_free and self._further_places() + 1 < unreserved
+        # What one caller would hold who had every place beyond the callers' first.
+        largest = self.in_use - len(self._held) + 1
+        return self._free > self._kept_free and largest < self.capacity - self._reserve
 
     def _hand_over(self) -> None:
         """Give free places to waiters. Callers who hold equally many take turns."""

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -68,8 +68,12 @@ class RedisCounters:
         if scheme == "rediss":
             # The default only from redis-py 6.
             options["ssl_check_hostname"] = "ssl_cert_reqs=none" not in rest.lower()
+        if cluster and int(import_extra("redis", "redis").__version__.partition(".")[0]) < 6:
+            # Later versions take it from `retry`.
+            options["cluster_error_retry_attempts"] = 0
+        self._make_client = partial(client.from_url, f"{scheme}:{rest}", **options)
         try:
-            self._redis: Any = client.from_url(f"{scheme}:{rest}", **options)
+            self._redis: Any = self._make_client()
         except (ValueError, TypeError, redis.cluster.RedisClusterException):
             raise ConfigurationError(_BAD_URL) from None
         self._read_only: type[Exception] = redis.ReadOnlyError
@@ -89,11 +93,7 @@ class RedisCounters:
 
     async def add(self, changes: Changes) -> Mapping[str, int]:
         if self._is_cluster:
-            by_tag: dict[str, dict[str, tuple[int, int]]] = {}
-            for name, change in changes.items():
-                by_tag.setdefault(name.partition("}")[0], {})[name] = change
-            counts = await asyncio.gather(*map(self._run_script, by_tag.values()))
-            return dict(zip(chain(*by_tag.values()), chain(*counts), strict=True))
+            return await self._add_by_tag(changes)
         try:
             counts = await self._run_script(changes)
         except self._read_only:
@@ -112,6 +112,22 @@ class RedisCounters:
 
     async def close(self) -> None:
         await self._redis.aclose()
+
+    async def _add_by_tag(self, changes: Changes) -> Mapping[str, int]:
+        by_tag: dict[str, dict[str, tuple[int, int]]] = {}
+        for name, change in changes.items():
+            by_tag.setdefault(name.partition("}")[0], {})[name] = change
+        scripts = map(self._run_script, by_tag.values())
+        outcomes = await asyncio.gather(*scripts, return_exceptions=True)
+        counts: dict[str, int] = {}
+        for names, outcome in zip(by_tag.values(), outcomes, strict=True):
+            if isinstance(outcome, BaseException):
+                # A client may forget a node that has failed, even the only one that it knew.
+                failed, self._redis = self._redis, self._make_client()
+                await failed.aclose()
+                raise outcome
+            counts.update(zip(names, outcome, strict=True))
+        return counts
 
     def _run_script(self, changes: Changes) -> Any:
         keys = [_PREFIX + name for name in changes]

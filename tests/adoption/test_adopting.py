@@ -22,8 +22,16 @@ def copy_app(directory):
     return Path(shutil.copytree(Path(__file__).with_name("ordinary"), directory / "app"))
 
 
-def follow_the_page(app):
-    edits = re.findall(r"```diff\n# (\S+)\n(.*?)```", PAGE.read_text(), re.DOTALL)
+@pytest.fixture(params=["own sessions", "Surefoot's session"])
+def stage(request):
+    return request.param
+
+
+def follow_the_page(app, stage):
+    page = PAGE.read_text()
+    if stage == "own sessions":
+        page = page[: page.index("\n## Next")]
+    edits = re.findall(r"```diff\n# (\S+)\n(.*?)```", page, re.DOTALL)
     assert edits
     for name, edit in edits:
         before, after = (
@@ -35,22 +43,22 @@ def follow_the_page(app):
         (app / name).write_text(source.replace(before, after))
 
 
-def test_its_own_tests_pass_before_and_after(tmp_path):
+def test_its_own_tests_pass_before_and_after(tmp_path, stage):
     app = copy_app(tmp_path)
     assert "3 passed" in run(sys.executable, "-m", "pytest", cwd=app).stdout
-    follow_the_page(app)
+    follow_the_page(app, stage)
     assert "3 passed" in run(sys.executable, "-m", "pytest", cwd=app).stdout
     assert list(app.glob("shop.db*")) == []
 
 
 @pytest.fixture
-def adopted(tmp_path, database_url):
+def adopted(tmp_path, database_url, stage):
     app = copy_app(tmp_path)
-    follow_the_page(app)
+    follow_the_page(app, stage)
     return app, {"DATABASE_URL": database_url.replace("postgresql:", "postgresql+psycopg:")}
 
 
-def test_its_writes_become_exactly_once_and_its_answers_stay(adopted):
+def test_its_writes_are_made_once_and_its_answers_stay(adopted):
     app, env = adopted
 
     def alembic(*arguments):
@@ -87,14 +95,17 @@ def test_its_writes_become_exactly_once_and_its_answers_stay(adopted):
         engine.dispose()
 
         assert "detail" in order("other", "").json()
+        assert order("other").status_code == 201
         for assert_survives in (assert_survives_retry, assert_survives_race):
             assert_survives(order, lambda: len(client.get("/orders").json()))
 
     assert "No new upgrade operations" in alembic("check").stdout
 
 
-def test_check_reports_the_guarantee_that_the_page_promises(tmp_path):
+def test_check_reports_the_guarantee_that_the_page_promises(tmp_path, stage):
+    guarantee = "never twice" if stage == "own sessions" else "once, answer follows"
+    assert f'reads "{guarantee}"' in PAGE.read_text()
     app = copy_app(tmp_path)
-    follow_the_page(app)
+    follow_the_page(app, stage)
     table = run("sh", "-c", f"'{SUREFOOT}' check shop.main:app || true", cwd=app).stdout
-    assert re.search(r"POST +/orders .*exactly once", table), table
+    assert re.search(f"POST +/orders .*{guarantee}", table), table

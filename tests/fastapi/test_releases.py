@@ -66,8 +66,8 @@ def test_head_is_get_without_the_body(place):
     router, start = place
     methods = []
     router.post("/notes")(lambda: None)
-    router.get("/own")(lambda: None)
-    router.head("/own", status_code=204)(lambda: None)
+    router.get("/own/{id}")(lambda: None)
+    router.head("/own/{name}", status_code=204)(lambda: None)
 
     @router.get("/notes")
     def read(request: Request):
@@ -79,7 +79,7 @@ def test_head_is_get_without_the_body(place):
     assert (head.status_code, head.content, methods) == (200, b"", ["GET", "HEAD"])
     for name in ("content-length", "content-type", "etag"):
         assert head.headers[name] == get.headers[name]
-    assert client.head("/own").status_code == 204
+    assert client.head("/own/1").status_code == 204
 
 
 def test_head_does_not_wait_for_a_stream(place):

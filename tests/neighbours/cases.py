@@ -1,6 +1,6 @@
 """Each case imports its own library, so that it meets no other."""
 
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from uuid import UUID
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException
@@ -74,12 +74,13 @@ def fastapi_users(order, url):
     user_routes = users.get_users_router(read, schemas.BaseUserUpdate)
     optional_user = users.current_user(active=True, optional=True)
 
-    surefoot, app = Surefoot(engine, envelope=False), FastAPI()
+    # As docs/adopting.md has it.
+    app = FastAPI(dependencies=[Depends(optional_user)])
+    surefoot = Surefoot(engine, envelope=False)
     Tables.metadata.create_all(surefoot.engine)
     Base.metadata.create_all(surefoot.engine)
     identity = {"authenticate": optional_user, "identify": lambda user: Caller(str(user.id))}
     with set_up(order, surefoot, app, **identity):
-        app.router.dependencies.append(Depends(optional_user))
         app.include_router(users.get_auth_router(backend), prefix="/auth")
         app.include_router(users.get_register_router(read, schemas.BaseUserCreate), prefix="/auth")
         app.include_router(user_routes, prefix="/users")
@@ -92,7 +93,7 @@ def fastapi_users(order, url):
     with TestClient(app) as client:
         email = "ana@example.com"
         client.post("/auth/register", json={"email": email, "password": "secret"})
-        assert client.post("/notes", headers=KEY).status_code in (400, 401)
+        assert client.post("/notes", headers=KEY).json()["code"] == "IDEMPOTENCY_SCOPE_MISSING"
         assert client.post("/notes").status_code == 401
         login = client.post("/auth/login", data={"username": email, "password": "secret"})
         client.headers["Authorization"] = f"Bearer {login.json()['access_token']}"
@@ -160,8 +161,6 @@ def sqlmodel(order, url):
 
 
 def arq(order, url, redis_url):
-    from contextlib import asynccontextmanager
-
     from arq import Worker, create_pool, func
     from arq.connections import RedisSettings
 

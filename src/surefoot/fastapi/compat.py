@@ -44,7 +44,7 @@ def unsupported(reason: str) -> ConfigurationError:
 _RELEASE = tuple(map(int, __version__.split(".")[:2]))
 # Older releases copy an included router's routes; newer ones keep the router itself.
 KEEPS_ROUTERS = _RELEASE >= (0, 137)
-ANSWERS_HEAD = _RELEASE >= (0, 170)
+_ANSWERS_HEAD = _RELEASE >= (0, 170)
 
 
 def served_routes(routes: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
@@ -81,13 +81,14 @@ class _AlsoHead(set[str]):
 
 def answer_head(routes: list[Any]) -> None:
     """Have each GET route take HEAD too, unless the app has a HEAD route for that path."""
-    if ANSWERS_HEAD:
+    if _ANSWERS_HEAD:
         return
-    own = [route.path_format for route in routes if "HEAD" in set(route.methods)]
+    heads = [route for route in routes if "HEAD" in set(route.methods)]
     for route in routes:
         if "GET" in route.methods:
-            kind = set if route.path_format in own else _AlsoHead
-            route.methods = kind(route.methods)
+            path = route.path_format
+            has_own = any(each.path_format == path or each.path_regex.match(path) for each in heads)
+            route.methods = (set if has_own else _AlsoHead)(route.methods)
 
 
 def routers_under(router: APIRouter) -> Iterator[APIRouter]:

@@ -5,7 +5,8 @@ TOOLS_BIN := .venv-tools/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 UV := $(TOOLS_BIN)/uv --quiet --system-certs
 CORE_TESTS := tests/fastapi tests/http tests/idempotency tests/pagination tests/ratelimit \
-	tests/openapi/test_document.py tests/operations/test_lifecycle.py tests/adoption
+	tests/openapi/test_document.py tests/operations/test_lifecycle.py \
+	tests/adoption/test_own_sessions.py
 
 .PHONY: run test test-oldest test-neighbours lint bench torture
 

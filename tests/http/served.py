@@ -82,6 +82,7 @@ def create_app():
 
     app.delete("/v1/number", status_code=204)(lambda: None)
     app.get("/v1/scarce", dependencies=[policy(limits="1/day")])(lambda: 1)
+    app.get("/v1/metered", dependencies=[policy(limits="1/month")])(lambda: 1)
 
     @app.post("/v1/events")
     async def publish(note: Text):

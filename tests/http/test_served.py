@@ -69,9 +69,9 @@ def second(send):
     return send(1)
 
 
-def over_the_limit(http, *_):
-    # A third try is for the day that ends between the first two.
-    return next(r for r in (http.get("/v1/scarce") for _ in range(3)) if r.status_code != 200)
+def over_the_limit(http, path):
+    # A third try is for the window that ends between the first two.
+    return next(r for r in (http.get(path) for _ in range(3)) if r.status_code != 200)
 
 
 def in_flight(http, _):
@@ -131,7 +131,8 @@ PROVOCATIONS = {
         lambda h, _: second(lambda n: keyed(h, "/v1/notes", "reused", f"{n}"))
     ),
     "PRECONDITION_REQUIRED 428 VALIDATION": lambda h, _: h.put("/v1/number"),
-    "RATE_LIMIT_EXCEEDED 429 RATE_LIMIT retryable": over_the_limit,
+    "RATE_LIMIT_EXCEEDED 429 RATE_LIMIT retryable": lambda h, _: over_the_limit(h, "/v1/scarce"),
+    "QUOTA_EXCEEDED 429 RATE_LIMIT": lambda h, _: over_the_limit(h, "/v1/metered"),
     "INTERNAL_ERROR 500 INTERNAL": lambda h, _: h.get("/v1/crash", headers=ANA),
     "DEPENDENCY_UNAVAILABLE 503 DEPENDENCY retryable": while_locked,
     "OPERATION_CANCELLED None CONFLICT": lambda h, _: ended(h, "/v1/endless", cancel=True),
@@ -151,7 +152,8 @@ def test_every_code_of_the_registry_can_be_provoked(http, server, entry):
         error = response.json()["error"]
     assert error["code"] == entry.code
     assert (error["category"], error["retryable"]) == (entry.category, entry.retryable)
-    assert (int(response.headers.get("retry-after", 0)) >= 1) == entry.retryable
+    says_when = entry.retryable or entry.status == 429
+    assert (int(response.headers.get("retry-after", 0)) >= 1) == says_when
 
 
 STATUSES = {
@@ -161,7 +163,7 @@ STATUSES = {
     304: lambda http: http.get("/v1/number", headers={"If-None-Match": "*"}),
     400: lambda http: http.get("/v1/number?n=x"),
     404: lambda http: http.get("/v1/nowhere"),
-    429: over_the_limit,
+    429: lambda h: over_the_limit(h, "/v1/scarce"),
     500: lambda http: http.get("/v1/crash", headers=ANA),
 }
 

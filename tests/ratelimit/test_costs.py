@@ -150,3 +150,10 @@ async def test_the_metrics_tell_refusals_from_what_was_only_observed(start, monk
         ("surefoot.ratelimit.observed", "/trial"): 2,
         ("surefoot.ratelimit.refusals", "/trial"): 1,
     }
+
+
+async def test_an_impossible_cost_does_not_give_away_a_right_guess_in_a_burst(start):
+    shop = await start()
+    shop.add("/big", policy(cost=100))
+    answers = await asyncio.gather(*(shop.get("/big", t) for t in ["wrong"] * 10 + ["ana"]))
+    assert answers[-1].status_code == 429

@@ -88,3 +88,12 @@ async def test_a_dependency_protects_a_blocking_handler(start):
     shop.add("/login", Depends(by_account, scope="function"), handler=check, signed_in=False)
     assert await shop.statuses(3, "/login?name=ana&password=right") == [200] * 3
     assert await shop.statuses(3, "/login?name=ana&password=wrong") == [401, 401, 429]
+
+
+async def test_one_guesser_behind_an_unlisted_proxy_does_not_close_the_login(start, warnings):
+    shop = await start(rate_limit="99/hour")
+    shop.add("/login", policy(limits="1/hour", failures_only=True), signed_in=False)
+    via = {"peer": "10.0.0.1", "headers": {"x-forwarded-for": "198.51.100.1"}}
+    assert await shop.statuses(2, "/login?status=401", **via) == [401, 401]
+    assert await shop.statuses(1, "/login", **via) == [200]
+    assert ["APP_TRUSTED_PROXIES" in warning for warning in warnings()] == [True]

@@ -115,6 +115,9 @@ class RequestLimiter:
         self, subject: Subject, all_checks: tuple[Checks, ...], route: RouteInfo, at_gate: bool
     ) -> None:
         """A request that never reached its gate does no work: it takes no place, and costs 1."""
+        if self._request.caller is None and not self._request.address:
+            # Many clients share the address, and one guesser must not lock them all out.
+            all_checks = tuple(checks._replace(failure_quotas=()) for checks in all_checks)
         if not at_gate:
             all_checks = tuple(checks._replace(caps=()) for checks in all_checks)
         cost = await self._cost(route) if at_gate else 1

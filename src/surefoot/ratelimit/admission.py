@@ -108,8 +108,13 @@ class Admission:
         try:
             for checks in all_checks:
                 await self._pass(checks, guesses)
-        except BaseException:
+        except BaseException as error:
             self.abandon()
+            if guesses and isinstance(error, ApiError) and not self.verdicts:
+                # Else this refusal would tell a right guess from the wrong ones in its burst.
+                found = await self._limiter.look(guesses, self._route)
+                if found and not found.allowed:
+                    self._heed(guesses, found)
             raise
 
     async def end(self, has_failed: bool) -> None:

@@ -95,7 +95,7 @@ def parse_limits(written: Written | None) -> tuple[Limit, ...]:
     return tuple(limit for text in written or () for limit in _parse(str(text)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Limits:
     """Limits that always hold, and functions that choose more from the caller."""
 

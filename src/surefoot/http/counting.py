@@ -129,7 +129,8 @@ class RequestLimiter:
                 nearest = min(
                     (each for _, each in verdicts), key=lambda a: (a.allowed, a.remaining)
                 )
-                self._add_headers(nearest, b", ".join(_policy(a) for a, _ in reversed(verdicts)))
+                policies = [_describe(a.quotas, a.counters.windows) for a, _ in reversed(verdicts)]
+                self._add_headers(nearest, b", ".join(policies))
         if cost is None:
             raise ApiError("VALIDATION_FAILED", "The cost of this request cannot be told from it.")
 
@@ -173,7 +174,7 @@ class RequestLimiter:
 
     def _conclude(self, account: Account, allowance: Allowance) -> None:
         if not account.observes:
-            self._add_headers(allowance, _policy(account))
+            self._add_headers(allowance, _describe(account.quotas, account.counters.windows))
         if not allowance.allowed:
             self._limiter.enforce(account, allowance, self.template)
 
@@ -209,10 +210,6 @@ def _direct_origin(peer: str) -> Origin:
 @lru_cache(maxsize=256)
 def _timestamp(seconds: int) -> bytes:
     return format_reset(seconds).encode()
-
-
-def _policy(account: Account) -> bytes:
-    return _describe(account.quotas, account.counters.windows)
 
 
 @lru_cache(maxsize=1024)

@@ -4,13 +4,13 @@ Workers of two releases share counters during a deploy, so the recipes of these 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from surefoot.core.caller import Caller
 from surefoot.core.keyring import Keyring
-from surefoot.core.limits import Limit
+from surefoot.core.limits import Algorithm, Limit
 from surefoot.ratelimit.meter import Change
 
 # Added to a span, as such limits count other things than their plain neighbours do.
@@ -63,15 +63,21 @@ class Account:
     """
 
     __slots__ = (
-        *("cost", "counters", "observes", "quotas", "refusal", "refused_at", "subject"),
-        *("untouched_at", "warned"),
+        *("algorithms", "cost", "counters", "observes", "quotas", "refusal", "refused_at"),
+        *("subject", "untouched_at", "warned"),
     )
 
     def __init__(
-        self, subject: Subject, quotas: tuple[Quota, ...], cost: int, observes: bool
+        self,
+        algorithm_of: Callable[[Limit], Algorithm],
+        subject: Subject,
+        quotas: tuple[Quota, ...],
+        cost: int,
+        observes: bool,
     ) -> None:
         self.subject = subject
         self.quotas = quotas
+        self.algorithms = [(algorithm_of(quota.limit), quota.limit) for quota in quotas]
         self.cost = cost
         self.observes = observes
         self.counters = Counters([], [], [], ())

@@ -3,11 +3,11 @@
 import math
 import sys
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from surefoot.core.clock import Clock
 from surefoot.core.errors import BUILT_IN, ApiError, Outage
-from surefoot.core.limits import MONTH, Algorithm, Limit, format_reset
+from surefoot.core.limits import Algorithm, Limit, format_reset
 from surefoot.core.logs import logger
 from surefoot.core.telemetry import Telemetry
 from surefoot.ratelimit.accounts import Account, Allowance, Counters, Quota, Subject, lifetime
@@ -39,7 +39,7 @@ class Limiter:
         self._telemetry = telemetry
         self._refuse_in_outage = refuse_in_outage
         self.has_warned_of_proxy = False
-        self.account = lru_cache(maxsize=_MEMORY_SIZE)(Account)
+        self.account = lru_cache(maxsize=_MEMORY_SIZE)(partial(Account, self.algorithm_of))
 
     async def start(self) -> None:
         await self.meter.start()
@@ -51,7 +51,7 @@ class Limiter:
         await self.meter.close()
 
     def algorithm_of(self, limit: Limit) -> Algorithm:
-        return CALENDAR_MONTH if limit.window == MONTH else self._algorithm
+        return CALENDAR_MONTH if limit.is_monthly else self._algorithm
 
     def check_cost(self, account: Account) -> None:
         """Refuse a cost that no window could admit, as waiting would not help."""
@@ -177,8 +177,8 @@ class Limiter:
 
     def _counters(self, account: Account, now: float) -> Counters:
         slots = []
-        for quota in account.quotas:
-            slots.append(self.algorithm_of(quota.limit).slots(quota.limit, now))
+        for algorithm, limit in account.algorithms:
+            slots.append(algorithm.slots(limit, now))
         if slots != account.counters.slots:
             hit = [
                 (
@@ -203,15 +203,15 @@ class Limiter:
         uncounted: int,
     ) -> Allowance:
         least, latest, nearest, left, start = sys.maxsize, 0.0, account.quotas[0], 0, 0
-        for position, quota in enumerate(account.quotas):
+        for position, (algorithm, limit) in enumerate(account.algorithms):
             end = start + len(slots[position])
             own, start = counts[start:end], end
             own[0] += uncounted
-            remaining, reset = self.algorithm_of(quota.limit).judge(quota.limit, now, own)
+            remaining, reset = algorithm.judge(limit, now, own)
             rank = -1 if remaining < 0 else remaining
             # Of several refusals the last to end is reported, so that a retry then succeeds.
             if rank < least or (rank == least and reset > latest):
-                least, latest, nearest, left = rank, reset, quota, remaining
+                least, latest, nearest, left = rank, reset, account.quotas[position], remaining
         if left >= 0:
             return Allowance(True, nearest, left, latest)
         # What is too little for this request may do for a cheaper one.

@@ -389,19 +389,21 @@ class Redis(Service):
         """
         import redis
 
+        def count_refusals() -> int:
+            return client.info("errorstats").get("errorstat_READONLY", {}).get("count", 0)
+
         with redis.Redis.from_url(self.url, socket_timeout=10) as client:
             client.config_resetstat()
             client.config_set("port", free_port())
+            successor = Redis(port=self.port)
             try:
-                with Redis(port=self.port):
-                    client.replicaof(HOST, self.port)
-                    yield (
-                        lambda: (
-                            client.info("errorstats").get("errorstat_READONLY", {}).get("count", 0)
-                        )
-                    )
+                successor.start()
+                client.replicaof(HOST, self.port)
+                yield count_refusals
             finally:
+                # First, or the successor's shutdown would wait for its replica.
                 client.replicaof("NO", "ONE")
+                successor.close()
                 client.config_set("port", self.port)
 
     def _command(self) -> Sequence[object]:

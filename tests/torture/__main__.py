@@ -12,11 +12,11 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+from tests.releases.source import why_release_cannot_run
 from tests.torture.checker import Violation
 from tests.torture.deployment import BROKEN, SETUPS, UPGRADES
 from tests.torture.faults import FAULTS
 from tests.torture.trial import Outcome, run_trials
-from tests.torture.upgrade import why_release_cannot_run
 
 _BY_NAME = {str(setup): setup for setup in (*SETUPS, *UPGRADES, BROKEN)}
 

@@ -6,6 +6,7 @@ as well, with `BANK_VERSION` set to `old`.
 """
 
 import asyncio
+import gc
 import logging
 import os
 import secrets
@@ -19,12 +20,11 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from surefoot import Accepted, ApiError, Caller, DerivedKey, Surefoot, policy
-from tests.torture import provider
+from tests.torture import provider, shop
 from tests.torture.transfers import Kind
 
 HANDLERS = os.environ["BANK_HANDLERS"]
 VERSION = os.environ.get("BANK_VERSION", "new")
-PROVIDER = int(os.environ["BANK_PROVIDER"])
 IS_UPGRADING = "BANK_UPGRADING" in os.environ
 
 _MOVE = text("""
@@ -109,7 +109,7 @@ if HANDLERS == "sync":
         return receipt
 
     def charge_and_transfer(order: Order, session: BankSession, key: DerivedKey) -> Receipt:
-        provider.call(PROVIDER, "charge", key, order.reference)
+        provider.call("charge", key, order.reference)
         return transfer(order, session)
 
     def start_settling(order: Order, session: BankSession) -> Accepted:
@@ -135,7 +135,7 @@ else:
         return receipt
 
     async def charge_and_transfer(order: Order, session: BankSession, key: DerivedKey) -> Receipt:
-        await asyncio.to_thread(provider.call, PROVIDER, "charge", key, order.reference)
+        await asyncio.to_thread(provider.call, "charge", key, order.reference)
         return await transfer(order, session)
 
     async def start_settling(order: Order, session: BankSession) -> Accepted:
@@ -151,4 +151,8 @@ app.post("/v1/payments", status_code=201)(transfer)
 app.post("/v1/charges", status_code=201, dependencies=[_RERUN_SAFE])(charge_and_transfer)
 app.post("/v1/payouts", status_code=201, dependencies=[policy(outside_effects=True)])(transfer)
 app.post("/v1/settlements", status_code=202)(start_settling)
+if not IS_UPGRADING:
+    (shop.add_sync_checkout if HANDLERS == "sync" else shop.add_async_checkout)(app, surefoot)
+# As the manual advises.
+gc.set_threshold(20_000)
 logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from tests.faults.support import execute
 from tests.torture.provider import Entry, read_ledger
-from tests.torture.transfers import ACCOUNTS, OPENING_BALANCE, Answer, Kind, Transfer
+from tests.torture.transfers import ACCOUNTS, OPENING_BALANCE, Answer, Fate, Kind, Transfer
+
+_ORDER_EVENTS = "SELECT action, reference FROM order_events"
 
 
 class Violation(StrEnum):
@@ -16,6 +18,7 @@ class Violation(StrEnum):
     UNASKED = "refused or unasked write kept"
     DIFFERING = "answers to one key differ"
     BALANCE = "balance wrong"
+    HALF_DONE = "order half done"
     STUCK = "key or operation stuck"
     BAD_ANSWER = "500 or other wrong answer"
     NO_RECOVERY = "no recovery from a fault"
@@ -30,6 +33,7 @@ class Books(NamedTuple):
     balances: dict[int, int]
     # The status of every operation, acknowledged or not.
     operations: list[str]
+    # The provider's charges and refunds, and the rows of the checkouts' other steps.
     ledger: list[Entry]
 
     @classmethod
@@ -39,7 +43,7 @@ class Books(NamedTuple):
             execute(url, "SELECT * FROM transfers"),
             dict(execute(url, "SELECT id, balance FROM accounts")),
             [status for (status,) in execute(url, f"SELECT status FROM {own}operations")],
-            read_ledger(provider_port),
+            [*read_ledger(provider_port), *map(Entry._make, execute(url, _ORDER_EVENTS))],
         )
 
 
@@ -48,6 +52,19 @@ Finding = tuple[Violation, str]
 UNKNOWN = "IDEMPOTENT_OUTCOME_UNKNOWN"
 _EXPECTED = {Kind.DECLINED: 409, Kind.FAILS_AFTER_COMMIT: 403, Kind.OPERATION: 202}
 _HANDLER_COMMITS = (Kind.HANDLER_COMMITS, Kind.FAILS_AFTER_COMMIT, Kind.LEASED, Kind.RERUN_SAFE)
+
+_PAID = {"reserve", "charge", "confirm"}
+_RELEASED = {"reserve", "release"}
+_REFUNDED = {"reserve", "charge", "refund", "release"}
+# For each fate, the codes that a checkout may end with, and what must then have been done.
+_ENDINGS = {
+    Fate.CONFIRMED: {None: [_PAID]},
+    Fate.DECLINED: {"CONFLICT": [_RELEASED]},
+    Fate.UNCONFIRMED: {"FORBIDDEN": [_REFUNDED]},
+    # The stock stays reserved, as nothing is undone after an undo that fails.
+    Fate.UNREFUNDABLE: {UNKNOWN: [{"reserve", "charge"}]},
+    Fate.CANCELLED: {None: [_PAID], "OPERATION_CANCELLED": [set(), _RELEASED, _REFUNDED]},
+}
 
 
 def check(transfers: list[Transfer], books: Books) -> Iterator[Finding]:
@@ -60,19 +77,16 @@ def check(transfers: list[Transfer], books: Books) -> Iterator[Finding]:
     for account, balance in balances.items():
         if books.balances.get(account) != balance:
             yield Violation.BALANCE, f"account {account} has {books.balances.get(account)}"
-    ledger = Counter(books.ledger)
-    for entry, count in ledger.items():
-        if count > 1:
-            yield Violation.DUPLICATE, f"{entry.reference}: {count} times {entry.action}"
+    actions = defaultdict(list)
+    for action, reference in books.ledger:
+        actions[reference].append(action)
     for transfer in transfers:
-        findings = list(_check_one(transfer, receipts.pop(transfer.reference, [])))
-        if transfer.kind is Kind.RERUN_SAFE and not ledger["charge", transfer.reference]:
-            findings.append((Violation.LOST, "it was never charged"))
-        for violation, detail in findings:
+        kept, done = receipts.pop(transfer.reference, []), actions.pop(transfer.reference, [])
+        for violation, detail in _check_one(transfer, kept, done):
             yield violation, f"{transfer.reference} ({transfer.kind}): {detail}"
-    for reference in receipts:
+    for reference in (*receipts, *actions):
         yield Violation.UNASKED, f"nobody sent {reference}"
-    started = sum(transfer.kind is Kind.OPERATION for transfer in transfers)
+    started = sum(transfer.kind in (Kind.OPERATION, Kind.CHECKOUT) for transfer in transfers)
     if len(books.operations) > started:
         yield Violation.DUPLICATE, f"{len(books.operations)} operations for {started} keys"
     for status, count in Counter(books.operations).items():
@@ -80,11 +94,39 @@ def check(transfers: list[Transfer], books: Books) -> Iterator[Finding]:
             yield Violation.STUCK, f"{count} operations are {status}"
 
 
-def _check_one(transfer: Transfer, kept: list[str]) -> Iterator[Finding]:
+def _check_one(transfer: Transfer, kept: list[str], done: list[str]) -> Iterator[Finding]:
+    """`kept` holds the receipts of its rows, and `done` its actions in the ledger."""
     if len(kept) > 1:
         yield Violation.DUPLICATE, f"{len(kept)} rows"
+    if len(done) > len(set(done)):
+        yield Violation.DUPLICATE, ", ".join(sorted(done))
     if transfer.is_stuck or not transfer.answers:
         yield Violation.STUCK, "no final answer"
+    elif transfer.kind is Kind.CHECKOUT:
+        yield from _check_checkout(transfer, set(done))
+    else:
+        yield from _check_transfer(transfer, kept, done)
+
+
+def _check_checkout(checkout: Transfer, done: set[str]) -> Iterator[Finding]:
+    told, report = [a for a in checkout.answers if a.status != 202], checkout.report or {}
+    # The operation's status URL must agree with what the request itself was told.
+    codes = {answer.code or (None if answer.status == 201 else answer.status) for answer in told}
+    if report.get("status") in ("SUCCEEDED", "FAILED", "CANCELLED"):
+        codes.add(report.get("error", {}).get("code"))
+    if not codes:
+        yield Violation.STUCK, "it never ended"
+    elif len(codes) > 1 or len({answer.content for answer in told}) > 1:
+        yield Violation.DIFFERING, f"{codes}: {[answer.body[:200] for answer in told]}"
+    elif (code := codes.pop()) not in _ENDINGS[checkout.fate]:
+        yield Violation.BAD_ANSWER, f"{code or 'a success'}, and not {checkout.fate}"
+    elif done not in _ENDINGS[checkout.fate][code]:
+        yield Violation.HALF_DONE, f"{code or 'a success'} after {sorted(done)}"
+
+
+def _check_transfer(transfer: Transfer, kept: list[str], done: list[str]) -> Iterator[Finding]:
+    if transfer.kind is Kind.RERUN_SAFE and not done:
+        yield Violation.LOST, "it was never charged"
     if not kept and any(map(_says_committed, transfer.answers)):
         yield Violation.LOST, "it is said to be committed, and has no row"
     told = [answer for answer in transfer.answers if not _is_fair_doubt(transfer, answer)]

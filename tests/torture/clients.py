@@ -15,7 +15,7 @@ from collections import Counter
 from contextlib import asynccontextmanager
 
 from tests.support.services import HOST
-from tests.torture.transfers import Answer, Kind, Transfer
+from tests.torture.transfers import Answer, Fate, Kind, Transfer
 
 # With no final answer after this many seconds, a key or an operation counts as stuck.
 STUCK = 90
@@ -25,7 +25,7 @@ _SENT_TO_BOTH = 0.03
 
 
 class Clients:
-    def __init__(self, ports: list[int], seed: str) -> None:
+    def __init__(self, ports: list[int], seed: str, *, with_checkouts: bool = True) -> None:
         self.ports = ports
         self.transfers: list[Transfer] = []
         self.finished = self.given_up = 0
@@ -35,14 +35,18 @@ class Clients:
         # Apart from the rest, so that a seed gives the same transfers whatever the timing.
         self._workload = random.Random(f"{seed} workload")
         self._chance = random.Random(f"{seed} clients")
+        self._with_checkouts = with_checkouts
         self._idle = {port: [] for port in ports}
 
     def count(self, setback: str, port: int | None = None) -> int:
         return sum(self.setbacks[each, setback] for each in ([port] if port else self.ports))
 
     def new(self, kind: Kind | None = None, pause: float = 0) -> Transfer:
-        self.transfers.append(Transfer.draw(self._chance if kind else self._workload, kind, pause))
-        return self.transfers[-1]
+        transfer = Transfer.draw(self._chance if kind else self._workload, kind, pause)
+        if transfer.kind is Kind.CHECKOUT and not self._with_checkouts:
+            return self.new()
+        self.transfers.append(transfer)
+        return transfer
 
     async def keep_paying(self, has_enough) -> None:
         while not has_enough():
@@ -51,6 +55,8 @@ class Clients:
                 await self.finish_everywhere(transfer)
             else:
                 await self.finish(transfer)
+            if transfer.fate is Fate.CANCELLED and any(a.status == 202 for a in transfer.answers):
+                await self._insist(transfer, transfer.cancellation())
             self.finished += 1
 
     async def finish(self, transfer: Transfer, port=None, *, stay=False) -> Answer | None:

@@ -24,6 +24,7 @@ _PROVIDER = "tests.torture.provider"
 _TABLES = (
     "CREATE TABLE accounts (id integer PRIMARY KEY, balance bigint NOT NULL)",
     "CREATE TABLE transfers (reference text, receipt text, payer int, payee int, amount int)",
+    "CREATE TABLE order_events (action text, reference text)",
     "INSERT INTO accounts VALUES " + ",".join(f"({n}, {OPENING_BALANCE})" for n in range(ACCOUNTS)),
 )
 

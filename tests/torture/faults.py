@@ -14,7 +14,8 @@ from tests.support.services import wait_until
 from tests.torture.checker import Finding, Violation
 from tests.torture.clients import Clients
 from tests.torture.deployment import BOUND, Deployment
-from tests.torture.transfers import Kind
+from tests.torture.provider import Trouble
+from tests.torture.transfers import Fate, Kind
 
 # How long a fault waits for its evidence, in seconds.
 _PATIENCE = 8
@@ -75,19 +76,17 @@ class Faults:
     async def signal_worker(self, signal: str) -> bool:
         """Evidence: the operation that it was running had to be begun again."""
         transfer = self._clients.new(Kind.OPERATION, pause=0.2)
-        begun = _logged(f"Settling {transfer.reference}", self._deployment.workers)
-        starting = asyncio.create_task(self._clients.finish(transfer))
-        try:
-            if not await _seen(begun):
-                return False
-            # Before its write or after it.
-            await asyncio.sleep(self._chance.uniform(0, 1.5 * transfer.pause))
-            worker, times = begun()[0], len(begun())
-            # Nobody can take over from a frozen holder of SQLite's writer, so do not wait long.
-            within = 3 * BOUND if signal == "STOP" and self._deployment.on_sqlite else _PATIENCE
-            return await self._signal(worker, signal, lambda: len(begun()) > times, within)
-        finally:
-            await starting
+        # Before its write or after it.
+        delay = self._chance.uniform(0, 1.5 * transfer.pause)
+        return await self._interrupt(transfer, f"Settling {transfer.reference}", signal, delay)
+
+    async def kill_in_step(self) -> bool:
+        """Evidence: a checkout's step or undo had acted, and was then run again."""
+        checkout = self._clients.new(Kind.CHECKOUT, pause=0.2)
+        step = self._chance.choice(["reserve", "charge", "confirm", "refund", "release"])
+        checkout.fate = Fate.UNCONFIRMED if step in ("refund", "release") else Fate.CONFIRMED
+        checkout.trouble = Trouble.NONE
+        return await self._interrupt(checkout, f"step {step} of {checkout.reference}", "KILL")
 
     async def crash_postgresql(self) -> bool:
         postgres = self._backends.postgresql
@@ -208,6 +207,21 @@ class Faults:
         earlier = self._clients.count(setback, port)
         return lambda: self._clients.count(setback, port) > earlier
 
+    async def _interrupt(self, transfer, line: str, signal: str, delay: float = 0) -> bool:
+        """Signal whoever logs `line` as it runs the transfer's operation, and await a rerun."""
+        begun = _logged(line, self._deployment.processes)
+        starting = asyncio.create_task(self._clients.finish(transfer))
+        try:
+            if not await _seen(begun):
+                return False
+            await asyncio.sleep(delay)
+            worker, times = begun()[0], len(begun())
+            # Nobody can take over from a frozen holder of SQLite's writer, so do not wait long.
+            within = 3 * BOUND if signal == "STOP" and self._deployment.on_sqlite else _PATIENCE
+            return await self._signal(worker, signal, lambda: len(begun()) > times, within)
+        finally:
+            await starting
+
     async def _signal(self, process, signal: str, evidence, within: float = _PATIENCE) -> bool:
         if signal != "STOP":
             await asyncio.to_thread(process.kill if signal == "KILL" else process.terminate)
@@ -243,10 +257,12 @@ _ANYWHERE = {
         for signal in ("KILL", "TERM", "STOP")
     },
     "server-killed-after-commit": Faults.kill_after_commit,
+    "worker-killed-in-step": Faults.kill_in_step,
     "hang-up-in-request": Faults.hang_up_in_request,
     "hang-up-in-response": Faults.hang_up_in_response,
     "redis-stopped": partial(Faults.interrupt_redis, freeze=False),
     "redis-frozen": partial(Faults.interrupt_redis, freeze=True),
+    "redis-failover": Faults.fail_over_redis,
     "object-store-stopped": partial(Faults.interrupt_object_store, freeze=False),
     "object-store-frozen": partial(Faults.interrupt_object_store, freeze=True),
 }
@@ -262,5 +278,5 @@ FAULTS = _ANYWHERE | _ON_POSTGRESQL | _ON_SQLITE
 
 def kinds_for(database: str) -> list[str]:
     if database == "upgrade":
-        return [kind for kind in FAULTS if "kill" in kind or kind.endswith(("sigterm", "commit"))]
+        return [kind for kind in FAULTS if kind.endswith(("sigkill", "sigterm", "after-commit"))]
     return [*_ANYWHERE, *(_ON_SQLITE if database == "sqlite" else _ON_POSTGRESQL)]

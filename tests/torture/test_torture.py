@@ -10,17 +10,22 @@ from tests.torture.checker import Books, Violation, check
 from tests.torture.deployment import SETUPS, Backends
 from tests.torture.faults import FAULTS
 from tests.torture.provider import Entry
-from tests.torture.transfers import ACCOUNTS, OPENING_BALANCE, Answer, Kind, Transfer
+from tests.torture.transfers import ACCOUNTS, OPENING_BALANCE, Answer, Fate, Kind, Transfer
 from tests.torture.trial import run_trial
 
 # To keep it short, the kinds of fault are shared out among the set-ups.
 SHARES = {
-    "async-sqlite": ["server-sigkill", "disk-full", "hang-up-in-request"],
+    "async-sqlite": ["server-sigkill", "disk-full", "hang-up-in-request", "worker-killed-in-step"],
     "sync-sqlite": ["worker-sigkill", "server-killed-after-commit", "object-store-stopped"],
     "async-postgresql": ["server-sigterm", "postgresql-crash", "postgresql-read-only"],
-    "sync-postgresql": ["worker-sigstop", "connections-terminated", "redis-stopped"],
-    "async-pgbouncer": ["worker-sigterm", "hang-up-in-response", "redis-frozen"],
-    "sync-pgbouncer": ["server-sigstop", "cut-after-commit", "object-store-frozen"],
+    "sync-postgresql": ["worker-sigstop", "connections-terminated", "worker-killed-in-step"],
+    "async-pgbouncer": ["worker-sigterm", "hang-up-in-response", "redis-frozen", "redis-stopped"],
+    "sync-pgbouncer": [
+        "server-sigstop",
+        "cut-after-commit",
+        "object-store-frozen",
+        "redis-failover",
+    ],
 }
 
 
@@ -111,3 +116,51 @@ def test_the_checker_names_each_violation(kind, answers, receipts, spoil, violat
     ledger = [Entry("charge", transfer.reference)] * charges
     books = Books(rows, balances, ["RUNNING"] if spoil == "running" else [], ledger)
     assert [violation for violation, _ in check([transfer], books)] == violations
+
+
+ACCEPTED = paid(None)._replace(status=202)
+DECLINED = refused(409, "CONFLICT")
+UNCONFIRMED = refused(403, "FORBIDDEN")
+
+
+@pytest.mark.parametrize(
+    ("fate", "answers", "actions", "violation"),
+    [
+        (Fate.CONFIRMED, [ACCEPTED, paid("a")], "reserve charge confirm", None),
+        (Fate.CONFIRMED, [paid("a")], "reserve charge charge confirm", Violation.DUPLICATE),
+        (Fate.CONFIRMED, [paid("a")], "reserve reserve charge confirm", Violation.DUPLICATE),
+        (Fate.CONFIRMED, [paid("a")], "reserve confirm", Violation.HALF_DONE),
+        (Fate.CONFIRMED, [paid("a")], "reserve charge", Violation.HALF_DONE),
+        (Fate.CONFIRMED, [paid("a")], "reserve charge confirm refund", Violation.HALF_DONE),
+        (Fate.CONFIRMED, [paid("a"), paid("b")], "reserve charge confirm", Violation.DIFFERING),
+        (Fate.CONFIRMED, [ACCEPTED], "reserve charge", Violation.STUCK),
+        (Fate.CONFIRMED, [UNKNOWN], "reserve charge", Violation.BAD_ANSWER),
+        (Fate.CONFIRMED, [Answer(500, b"")], "reserve charge confirm", Violation.BAD_ANSWER),
+        (Fate.DECLINED, [DECLINED], "reserve release", None),
+        (Fate.DECLINED, [DECLINED], "reserve", Violation.HALF_DONE),
+        (Fate.UNCONFIRMED, [UNCONFIRMED], "reserve charge refund release", None),
+        (Fate.UNCONFIRMED, [UNCONFIRMED], "reserve charge release", Violation.HALF_DONE),
+        (Fate.UNCONFIRMED, [UNCONFIRMED], "reserve charge refund", Violation.HALF_DONE),
+        (
+            Fate.UNCONFIRMED,
+            [UNCONFIRMED],
+            "reserve charge refund refund release",
+            Violation.DUPLICATE,
+        ),
+        (Fate.UNREFUNDABLE, [UNKNOWN], "reserve charge", None),
+        (Fate.UNREFUNDABLE, [UNKNOWN], "reserve charge charge", Violation.DUPLICATE),
+        (Fate.UNREFUNDABLE, [UNKNOWN], "reserve charge release", Violation.HALF_DONE),
+        (Fate.UNREFUNDABLE, [UNCONFIRMED], "reserve charge", Violation.BAD_ANSWER),
+        (Fate.CANCELLED, [ACCEPTED], "", None),
+        (Fate.CANCELLED, [ACCEPTED, paid("a")], "reserve charge confirm", Violation.DIFFERING),
+        (Fate.CANCELLED, [ACCEPTED], "reserve charge release", Violation.HALF_DONE),
+    ],
+)
+def test_the_checker_names_each_violation_of_a_checkout(fate, answers, actions, violation):
+    checkout = Transfer.draw(random.Random(1), Kind.CHECKOUT)
+    checkout.fate, checkout.answers = fate, answers
+    if fate is Fate.CANCELLED:
+        checkout.report = {"status": "CANCELLED", "error": {"code": "OPERATION_CANCELLED"}}
+    ledger = [Entry(action, checkout.reference) for action in actions.split()]
+    books = Books([], dict.fromkeys(range(ACCOUNTS), OPENING_BALANCE), [], ledger)
+    assert [found for found, _ in check([checkout], books)] == ([violation] if violation else [])

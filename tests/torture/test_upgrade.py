@@ -8,13 +8,14 @@ from contextlib import ExitStack, closing
 import pytest
 
 from tests.faults.support import execute
+from tests.releases.source import why_release_cannot_run
 from tests.support.server import Server
 from tests.support.services import wait_until
 from tests.torture.clients import Clients
 from tests.torture.deployment import APP, UPGRADES, Backends
 from tests.torture.transfers import Kind, Transfer
 from tests.torture.trial import run_trial
-from tests.torture.upgrade import Upgrade, why_release_cannot_run
+from tests.torture.upgrade import Upgrade
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from tests.torture.provider import Trouble
+
 ACCOUNTS = 200
 OPENING_BALANCE = 1_000_000
 CUSTOMERS = 20
@@ -27,6 +29,22 @@ class Kind(StrEnum):
     RERUN_SAFE = "rerun safe"
     # A worker makes the transfer later.
     OPERATION = "operation"
+    # An order in steps, which moves no money between accounts.
+    CHECKOUT = "checkout"
+
+
+class Fate(StrEnum):
+    """How a checkout is meant to end."""
+
+    CONFIRMED = "confirmed"
+    # The provider declines the charge.
+    DECLINED = "declined"
+    # The last step refuses, after the charge.
+    UNCONFIRMED = "unconfirmed"
+    # The same, and the provider declines the refund.
+    UNREFUNDABLE = "unrefundable"
+    # The client cancels it, if it has not ended within the request.
+    CANCELLED = "cancelled"
 
 
 _PERCENT = {
@@ -36,15 +54,19 @@ _PERCENT = {
     Kind.HANDLER_COMMITS: 40,
     Kind.FAILS_AFTER_COMMIT: 2,
     Kind.LEASED: 3,
-    Kind.RERUN_SAFE: 1,
+    Kind.RERUN_SAFE: 0.5,
     Kind.OPERATION: 1,
+    Kind.CHECKOUT: 0.5,
 }
+_FATES = [Fate.CONFIRMED] * 3 + list(Fate)
+_TROUBLES = [Trouble.NONE, Trouble.NONE, Trouble.HANGS, Trouble.FAILS]
 _PATHS = {
     Kind.HANDLER_COMMITS: "/v1/payments",
     Kind.FAILS_AFTER_COMMIT: "/v1/payments",
     Kind.LEASED: "/v1/payouts",
     Kind.RERUN_SAFE: "/v1/charges",
     Kind.OPERATION: "/v1/settlements",
+    Kind.CHECKOUT: "/v1/orders",
 }
 
 
@@ -88,6 +110,8 @@ class Transfer:
     payee: int
     amount: int
     pause: float = 0
+    fate: Fate = Fate.CONFIRMED
+    trouble: Trouble = Trouble.NONE
     # Every answer that did not say to try again.
     answers: list[Answer] = field(default_factory=list)
     was_retried: bool = False
@@ -100,10 +124,13 @@ class Transfer:
         kind = kind or chance.choices(list(_PERCENT), list(_PERCENT.values()))[0]
         payer, payee = chance.sample(range(ACCOUNTS), 2)
         reference = f"transfer-{chance.getrandbits(64):016x}"
-        return cls(reference, kind, payer, payee, chance.randint(1, 999), pause)
+        transfer = cls(reference, kind, payer, payee, chance.randint(1, 999), pause)
+        if kind is Kind.CHECKOUT:
+            transfer.fate, transfer.trouble = chance.choice(_FATES), chance.choice(_TROUBLES)
+        return transfer
 
     def request(self, extra_header: str = "") -> bytes:
-        names = ("reference", "kind", "payer", "payee", "amount", "pause")
+        names = ("reference", "kind", "payer", "payee", "amount", "pause", "fate", "trouble")
         body = json.dumps({name: getattr(self, name) for name in names})
         return (
             f"POST {_PATHS.get(self.kind, '/v1/transfers')} HTTP/1.1\r\n{self._sender()}"
@@ -112,8 +139,14 @@ class Transfer:
         ).encode()
 
     def poll(self) -> bytes:
-        url = json.loads(self.answers[0].body)["data"]["statusUrl"]
-        return f"GET {url} HTTP/1.1\r\n{self._sender()}\r\n".encode()
+        return f"GET {self._status_url()} HTTP/1.1\r\n{self._sender()}\r\n".encode()
+
+    def cancellation(self) -> bytes:
+        return f"POST {self._status_url()}:cancel HTTP/1.1\r\n{self._sender()}\r\n".encode()
+
+    def _status_url(self) -> str:
+        accepted = next(answer for answer in self.answers if answer.status == 202)
+        return json.loads(accepted.body)["data"]["statusUrl"]
 
     def _sender(self) -> str:
         return f"Host: bank\r\nX-Customer: {self.payer % CUSTOMERS}\r\n"

@@ -68,31 +68,44 @@ def run_trial(
         deployment = (Upgrade if setup in UPGRADES else Deployment)(setup, backends, stack)
         if logs is not None:
             stack.callback(_save_logs, deployment, logs / str(setup))
-        clients = Clients([server.port for server in deployment.servers], f"{seed} {setup}")
+        ports = [server.port for server in deployment.servers]
+        clients = Clients(ports, f"{seed} {setup}", with_checkouts=setup not in UPGRADES)
         injector = Faults(deployment, clients, chance)
         uvloop.run(_drive(clients, injector, schedule, writes, chance, outcome))
         outcome.findings += [*injector.findings, *_inspect(deployment)]
         books = Books.read(deployment.url, deployment.provider.port)
     outcome.findings += check(clients.transfers, books)
-    answers = [transfer.answers for transfer in clients.transfers]
-    unknown = Counter(
-        transfer.kind is Kind.LEASED
-        for transfer in clients.transfers
-        if any(answer.code == UNKNOWN for answer in transfer.answers)
-    )
-    outcome.figures = {
-        "keyed writes": len(answers),
-        "  rows in the database": len(books.rows),
-        "  retried": sum(transfer.was_retried for transfer in clients.transfers),
-        "  replayed": sum(any(answer.is_replay for answer in told) for told in answers),
-        "  committed, answer lost": unknown[False],
-        "  leased, outcome unknown": unknown[True],
-        "  operations succeeded": books.operations.count("SUCCEEDED"),
-        "  operations failed": books.operations.count("FAILED"),
-    }
+    outcome.figures = _figures(clients.transfers, books)
     if setup in UPGRADES:
         outcome.figures |= _crossings(clients.transfers, books)
     return outcome
+
+
+def _figures(transfers: list[Transfer], books: Books) -> dict[str, int]:
+    answers = [transfer.answers for transfer in transfers]
+    unknown = Counter(
+        transfer.kind
+        for transfer in transfers
+        if any(answer.code == UNKNOWN for answer in transfer.answers)
+    )
+    reports = [
+        each.report["status"] for each in transfers if each.kind is Kind.OPERATION and each.report
+    ]
+    actions = Counter(entry.action for entry in books.ledger)
+    return {
+        "keyed writes": len(answers),
+        "  rows in the database": len(books.rows),
+        "  retried": sum(transfer.was_retried for transfer in transfers),
+        "  replayed": sum(any(answer.is_replay for answer in told) for told in answers),
+        "  committed, answer lost": unknown.total() - unknown[Kind.LEASED] - unknown[Kind.CHECKOUT],
+        "  leased, outcome unknown": unknown[Kind.LEASED],
+        "  operations succeeded": reports.count("SUCCEEDED"),
+        "  operations failed": reports.count("FAILED"),
+        "  checkouts paid and confirmed": actions["confirm"],
+        "  checkouts released": actions["release"],
+        "  checkouts refunded as well": actions["refund"],
+        "  checkouts left to an operator": unknown[Kind.CHECKOUT],
+    }
 
 
 def _crossings(transfers: list[Transfer], books: Books) -> dict[str, int]:
@@ -159,14 +172,15 @@ async def _audit(clients: Clients, chance: random.Random) -> None:
         for transfer in queue:
             if clients.given_up:
                 return
+            # Before the repeat, which gets a checkout's own answer once it has ended.
+            if any(answer.status == 202 for answer in transfer.answers):
+                await clients.follow(transfer, deadline)
             if (
                 transfer.was_retried
                 or transfer.kind not in (Kind.PLAIN, Kind.HANDLER_COMMITS)
                 or chance.random() < _AUDITED
             ):
                 await clients.finish(transfer)
-            if transfer.kind is Kind.OPERATION and transfer.answers[0].status == 202:
-                await clients.follow(transfer, deadline)
 
     await asyncio.gather(*(work() for _ in range(CLIENTS)))
 

@@ -157,3 +157,21 @@ async def test_an_impossible_cost_does_not_give_away_a_right_guess_in_a_burst(st
     shop.add("/big", policy(cost=100))
     answers = await asyncio.gather(*(shop.get("/big", t) for t in ["wrong"] * 10 + ["ana"]))
     assert answers[-1].status_code == 429
+
+
+async def test_a_cost_function_may_read_the_body_that_the_handler_gets(start):
+    async def items(request):
+        return len(await request.json())
+
+    async def create(batch: list[int]):
+        return batch
+
+    shop = await start(rate_limit="10/hour")
+    shop.app.post("/batch", dependencies=[policy(cost=items)])(create)
+    answer = await shop.get("/batch", method="POST", json=[1, 2, 3])
+    assert (answer.json()["data"], answer.headers["x-ratelimit-remaining"]) == ([1, 2, 3], "7")
+
+
+async def test_the_document_names_a_quota_of_the_whole_service(start):
+    operation = (await start(rate_limit="9/month")).app.openapi()["paths"]["/status"]["get"]
+    assert "QUOTA_EXCEEDED" in operation["x-error-codes"]["429"]

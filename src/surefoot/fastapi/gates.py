@@ -72,6 +72,7 @@ def _identity_gate(wiring: Wiring, enter: Enter, handed_on: int | None) -> Calla
                 caller = await authentication.to_caller(solved[name], solved.get("extras", {}))
                 realm = authentication.realm_of(node.call)
                 break
+        exchange.limiter.incoming = request
         await exchange.admit(caller, realm)
         if wiring.access_checks:
             request.scope[_SOLVED] = {node.call: solved[name] for name, node in users.items()}

@@ -1,13 +1,11 @@
 """`policy()`: a route's options, written as a dependency so that a router can set them too."""
 
-import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from fastapi import Depends
 from starlette.requests import HTTPConnection, Request
-from starlette.types import Scope
 
 from surefoot.core.errors import ApiError, ConfigurationError, ErrorCode
 from surefoot.core.limits import Limits, LimitSource, Rule, parse_cost, parse_shared_name
@@ -123,21 +121,13 @@ def policy(
                 rate_limited=rate_limited,
                 cache=_parsed("cache", cache, parse_duration),
                 if_match=if_match,
-                cost=_of_scope(cost) if callable(cost) else _parsed("cost", cost, parse_cost),
+                cost=cost if callable(cost) else _parsed("cost", cost, parse_cost),
                 limits=(rule,) if has_rule else (),
                 errors=(errors,) if isinstance(errors, str | ErrorCode) else tuple(errors),
                 waive=frozenset([waive] if isinstance(waive, str) else waive),
             )
         )
     )
-
-
-def _of_scope(cost: Callable[[Request], Any]) -> Callable[[Scope], Awaitable[int]]:
-    async def cost_of(scope: Scope) -> int:
-        given = cost(Request(scope))
-        return await given if inspect.isawaitable(given) else given  # type: ignore[no-any-return]
-
-    return cost_of
 
 
 def _parse_isolation(level: str) -> str:

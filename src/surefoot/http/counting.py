@@ -1,7 +1,9 @@
 """Rate limits for HTTP: which account a request is counted in, and the headers that say so."""
 
+import inspect
 import math
 from functools import lru_cache
+from typing import Any
 
 from surefoot.core.caller import Caller
 from surefoot.core.errors import ApiError
@@ -39,6 +41,8 @@ class RequestLimiter:
         self._request = request
         self.is_due = settings.rate_limit_enabled
         self.template = UNKNOWN_PATHS
+        # The framework's own request, which a cost function is given.
+        self.incoming: Any = None
         self._failures: Account | None = None
         self._admission: Admission | None = None
 
@@ -139,7 +143,9 @@ class RequestLimiter:
         if not callable(cost := route.policy.cost):
             return cost or 1
         try:
-            return min(max(math.ceil(await cost(self._request.routed_scope)), 1), MOST_COST)
+            given: Any = cost(self.incoming)
+            whole: int = math.ceil(await given if inspect.isawaitable(given) else given)
+            return min(max(whole, 1), MOST_COST)
         except (ValueError, LookupError, TypeError, ArithmeticError) as error:
             logger.info("The cost function of %s raised %s.", route, type(error).__name__)
             return None

@@ -2,10 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from surefoot.core.errors import ErrorCode
 from surefoot.core.limits import Rule
-from surefoot.http.asgi import Scope
 from surefoot.http.deprecation import Deprecation
 
 _KEY_OPTIONS = ("use_case", "ttl", "outside_effects", "rerun_safe")
@@ -28,7 +28,7 @@ class Policy:
     rate_limited: bool | None = None
     cache: float | None = None
     if_match: str | None = None
-    cost: int | Callable[[Scope], Awaitable[int]] | None = None
+    cost: int | Callable[[Any], int | Awaitable[int]] | None = None
     limits: tuple[Rule, ...] = ()
     errors: tuple[str | ErrorCode, ...] = ()
     waive: frozenset[str] = frozenset()

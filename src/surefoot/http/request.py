@@ -35,8 +35,6 @@ class RequestInfo:
         self.root_path: str | None = None
         # Whether it has passed middleware that might commit after the handler.
         self.has_middleware = False
-        # The scope to which the router adds the path's parameters.
-        self.routed_scope = scope
         self.route: RouteInfo | None = None
         self.caller: Caller | None = None
         # Which of the service's ways to authenticate the caller used.
@@ -51,7 +49,6 @@ class RequestInfo:
     def arrive(self, scope: Scope, table: RouteTable, has_operations: bool) -> None:
         """Note that it has come through an app's middleware, which may have rewritten it."""
         self.envelope = table.envelope
-        self.routed_scope = scope
         self.has_middleware |= table.has_middleware
         if has_operations or self.root_path is None:
             self.root_path = scope.get("root_path", "")

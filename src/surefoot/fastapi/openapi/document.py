@@ -49,7 +49,9 @@ def amend(document: Json, site: "InstalledApp") -> Json:
     for operation, plan, method in pending:
         operation.setdefault("responses", {})
         amend_successes(document, operation, plan, method, envelope)
-        add_failures(document, operation, plan, method, errors, envelope)
+        add_failures(
+            document, operation, plan, method, errors, envelope, service.settings.rate_limit
+        )
         operation["responses"] = dict(sorted(operation["responses"].items()))
         if plan.is_keyed(method):
             _add_key(document, operation, plan, plan.policy.ttl or default_ttl)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from surefoot.core.errors import ApiError, ErrorCode, Registry, general_code, status_phrase
+from surefoot.core.limits import Limits
 from surefoot.fastapi.openapi import facts, schemas
 from surefoot.fastapi.openapi.headers import RATE_LIMIT_HEADERS, add_headers
 from surefoot.fastapi.openapi.references import Json, resolve, share
@@ -15,10 +16,16 @@ _HEADERS = {"401": ["WWW-Authenticate"], "415": ["Accept-Patch"]}
 
 
 def add_failures(
-    document: Json, operation: Json, plan: RouteInfo, method: str, errors: Registry, envelope: bool
+    document: Json,
+    operation: Json,
+    plan: RouteInfo,
+    method: str,
+    errors: Registry,
+    envelope: bool,
+    limits: Limits,
 ) -> None:
     responses = operation["responses"]
-    raised = [*_of_protection(plan, method), *plan.policy.errors]
+    raised = [*_of_protection(plan, method, limits), *plan.policy.errors]
     if envelope:
         if "HTTPValidationError" in str(responses.get("422")):
             del responses["422"]
@@ -49,11 +56,12 @@ def add_failures(
             responses[status] = reference | ({"description": codes} if codes else {})
 
 
-def _of_protection(plan: RouteInfo, method: str) -> Iterator[str]:
+def _of_protection(plan: RouteInfo, method: str, limits: Limits) -> Iterator[str]:
     """Refusals with or without the envelope. Limits count as on, whatever the settings say."""
     if plan.policy.rate_limited is not False:
         yield "RATE_LIMIT_EXCEEDED"
-        if any(rule.limits.may_be_monthly and not rule.observes for rule in plan.policy.limits):
+        own = [rule.limits for rule in plan.policy.limits if not rule.observes]
+        if any(each.may_be_monthly for each in (limits, *own)):
             yield "QUOTA_EXCEEDED"
         if plan.policy.cost not in (None, 1):
             yield "VALIDATION_FAILED"

@@ -4,9 +4,10 @@ BENCH_BIN := .venv-bench/bin
 TOOLS_BIN := .venv-tools/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 UV := $(TOOLS_BIN)/uv --quiet --system-certs
-CORE_TESTS := tests/fastapi tests/http tests/idempotency tests/pagination tests/ratelimit \
+CORE_TESTS := tests/fastapi tests/http tests/idempotency tests/adoption/test_own_sessions.py \
 	tests/openapi/test_document.py tests/operations/test_lifecycle.py \
-	tests/adoption/test_own_sessions.py
+	tests/pagination/test_pages.py tests/pagination/test_types.py \
+	tests/ratelimit/test_redis.py tests/ratelimit/test_routes.py
 
 .PHONY: run test test-oldest test-neighbours lint bench torture
 

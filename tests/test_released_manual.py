@@ -1,20 +1,18 @@
 """Every Python example in a released manual still runs. Its pages are read from git's history."""
 
-import os
-import re
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests import test_docs
+
 COMMITS = {"0.1.0": "1e8efaf21840d59fea5a6df8b3d3a05b4f32e7cc"}
 
 
 def git(*arguments):
-    return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True).stdout
+    command = ["git", *arguments]
+    return subprocess.run(command, cwd=test_docs.ROOT, capture_output=True, text=True).stdout
 
 
 def pages_with_examples():
@@ -30,14 +28,6 @@ def pages_with_examples():
 
 @pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_the_examples_of_a_released_page_still_run(page, tmp_path):
-    examples = re.findall(r"^```python\n(.*?)^```", git("show", page), re.DOTALL | re.MULTILINE)
-    assert examples
-    (tmp_path / "example.py").write_text("\n\n".join(examples))
-    ran = subprocess.run(
-        [sys.executable, "example.py"],
-        cwd=tmp_path,
-        env={**os.environ, "APP_DATABASE_URL": "sqlite:///app.db"},
-        capture_output=True,
-        text=True,
-    )
-    assert ran.returncode == 0, ran.stderr
+    (copy := tmp_path / "page.md").write_text(git("show", page))
+    assert test_docs.examples(copy)
+    test_docs.test_the_examples_of_a_page_run_in_order(copy, tmp_path)

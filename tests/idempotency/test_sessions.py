@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import anyio
 import pytest
+import sqlalchemy
 import sqlmodel
 from blockbuster import blockbuster_ctx
 from fastapi import BackgroundTasks, Depends, HTTPException
@@ -346,9 +347,10 @@ async def test_a_transaction_block_of_asyncpgs_own_nests_in_the_sessions(shop):
 
 
 def test_an_engine_that_cannot_keep_requests_apart_is_refused(sqlite_url, shared_postgresql):
+    postgresql = make_url(shared_postgresql).set(drivername="postgresql+psycopg")
     for engine, reason in [
         (create_engine(sqlite_url, poolclass=StaticPool), "StaticPool"),
-        (create_engine(shared_postgresql, isolation_level="AUTOCOMMIT"), "AUTOCOMMIT"),
+        (create_engine(postgresql, isolation_level="AUTOCOMMIT"), "AUTOCOMMIT"),
     ]:
         surefoot = Surefoot(engine)
         with pytest.raises(ConfigurationError, match=reason):
@@ -504,7 +506,12 @@ async def test_a_thread_that_the_handler_gave_up_on_cannot_commit(shop, when):
 
 @without_pooler
 @pytest.mark.parametrize("style", ["asyncio", "anyio"])
-async def test_a_request_cancelled_at_any_instant_leaks_nothing_and_writes_once(open_shop, style):
+async def test_a_request_cancelled_at_any_instant_leaks_nothing_and_writes_once(
+    open_shop, url, is_async, style
+):
+    release = tuple(map(int, sqlalchemy.__version__.split(".")[:3]))
+    if is_async and url.startswith("sqlite") and release < (2, 0, 59):
+        pytest.skip("this SQLAlchemy can lose an aiosqlite connection whose task is cancelled")
     shop = await open_shop(idempotency_wait="20s")
     shop.route(lambda session: write(session, "kept"), policy(commit_on_success=True))
     await shop.post("warm")

@@ -37,7 +37,8 @@ def load(target: str) -> Any:
 
 def load_site(target: str) -> "InstalledApp":
     """The installation on an app. `site.app` is the app, and `site.refresh()` plans its routes."""
-    from fastapi import FastAPI
+    # OpenTelemetry replaces the name in `fastapi` itself with a subclass.
+    from fastapi.applications import FastAPI
 
     from surefoot.fastapi.app import installed_on
 

@@ -24,6 +24,12 @@ T = TypeVar("T")
 _INFO_KEY = "surefoot"
 
 _open_scopes: ContextVar[tuple["ref[SessionScope]", ...]] = ContextVar("surefoot_open", default=())
+
+OUTLIVED = (
+    "This session's request or call has failed, and a retry may be running. Work that "
+    "outlives it needs a session from surefoot.open_session() or open_sync_session()."
+)
+
 # The scopes of the request that is being served.
 request_scopes: ContextVar[Mapping[bool, "SessionScope"]] = ContextVar("surefoot_scopes")
 
@@ -42,6 +48,9 @@ class ScopedEngine(Engine):
         self._state = state
 
     def connect(self) -> ManagedConnection:
+        if self._state.connections is None and self._state.lock is not None:
+            # A cancelled handler's thread would take the key's lock, and nobody would free it.
+            raise RuntimeError(OUTLIVED)
         claimed, self.claimed = self.claimed, None
         return claimed or self._runner.connect(self, self._state)
 

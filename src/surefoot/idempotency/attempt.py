@@ -18,7 +18,7 @@ from surefoot.core.semaphore import Permit
 from surefoot.db.commits import CommitObserver
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.faults import is_aborted, lost_a_race
-from surefoot.db.scope import SessionScope
+from surefoot.db.scope import OUTLIVED, SessionScope
 from surefoot.idempotency import records
 from surefoot.idempotency.decision import Decision, KeyedRequest, decide
 from surefoot.idempotency.inflight import KeyQueue
@@ -246,10 +246,7 @@ class Attempt:
         if self.phase is Phase.ANSWERED:
             return
         if self._is_closed:
-            raise RuntimeError(
-                "This session's request or call has failed, and a retry may be running. Work that "
-                "outlives it needs a session from surefoot.open_session() or open_sync_session()."
-            )
+            raise RuntimeError(OUTLIVED)
         try:
             if connection.has_written():
                 self._carry(connection, self._claim.committed())

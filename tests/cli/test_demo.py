@@ -63,6 +63,23 @@ def test_the_printed_lines_work_on_four_workers_and_an_empty_database(tmp_path, 
         assert "Traceback" not in server.log
 
 
+def test_the_printed_lines_kill_a_payment_that_then_finishes_by_itself(tmp_path):
+    def printed():
+        lines = re.findall(r"^  (\S.*)", server.log.replace("\\\n", ""), re.MULTILINE)
+        return lines[-6], *lines[-2:]
+
+    with demo(tmp_path, APP_IDEMPOTENCY_LEASE="2s") as server:
+        set_token, pay, kill = printed()
+        assert kill.endswith(f" {server.pid}")
+        run("sh", "-c", f"{set_token}\n{pay}\n{kill}")
+        wait_until(lambda: not server.running, 30, "It was not killed")
+        server.start()
+        wait_until(lambda: "not charged again" in server.log, 60, "It did not finish")
+        set_token, pay, _ = printed()
+        assert '"status":"PAID"' in run("sh", "-c", f"{set_token}\n{pay}\nwait").stdout
+        assert server.log.count("Provider: charged") == 1
+
+
 def test_a_client_cannot_escape_its_limit_by_naming_an_address(tmp_path):
     with demo(tmp_path, APP_RATE_LIMIT="1/day") as server:
         answers = [

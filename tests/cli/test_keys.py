@@ -54,6 +54,23 @@ def test_show_tells_the_state_expiry_and_derived_key_of_each_use_case(shop, cli)
     assert timedelta(hours=23) < expiry - datetime.now(UTC) <= timedelta(hours=24)
 
 
+def test_an_unknown_key_is_logged_listed_and_released_with_no_retry(
+    database_url, open_shop, cli, mistake, caplog
+):
+    shop = open_shop(database_url, idempotency_lease="1s")
+    shop.post("/v1/orders", "done")
+    with charge_running(shop):
+        assert cli("keys", "list", "--unknown").stdout == ""
+        shop.fails = True
+    wait_until(lambda: "keys list --unknown" in caplog.text, 30, "Nothing was logged")
+    (line,) = cli("keys", "list", "--unknown").stdout.splitlines()
+    assert line.endswith("POST /v1/charges  unknown")
+    assert "No key" in mistake("keys", "release", "--id", "0" * 16)
+    assert "released" in cli("keys", "release", "--id", line.split()[0]).output
+    shop.fails = False
+    assert (shop.post("/v1/charges", "k").status_code, len(shop.charges)) == (201, 2)
+
+
 def test_a_key_is_found_under_its_own_caller_only(shop, cli, mistake):
     shop.post("/v1/orders", "k", x_tenant="acme")
     assert "done" in cli("keys", "show", '"k"', "--caller", "ana", "--tenant", "acme").output

@@ -128,6 +128,7 @@ class Shop:
         if task.then:
             raise {
                 "refuse": ApiError("OUT_OF_STOCK", details={"left": 0}),
+                "garble": ApiError("OUT_OF_STOCK", "No \ud800.", details={"\udfff": "\ud800"}),
                 "crash": RuntimeError("password=hunter2"),
                 "http": HTTPException(404, {"message": "No such shelf.", "shelf": 7}),
                 "exit": SystemExit(1),

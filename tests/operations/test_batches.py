@@ -1,9 +1,11 @@
 """Async batches: each item stands alone."""
 
 import pytest
+from fastapi import Depends
 
-from surefoot import ApiError, Caller
+from surefoot import Accepted, ApiError, Batch, Caller
 from tests.operations.conftest import eventually
+from tests.operations.shop import Note, Task, authenticate
 
 
 def codes(outcome):
@@ -61,3 +63,35 @@ def test_a_function_cannot_raise_the_code_of_a_batchs_ending(shop, batch):
         url = impostor.start_sync(session, [1] if batch else 1, caller=Caller("ana")).status_url
     outcome = shop.client.outcome(url)
     assert (codes(outcome) if batch else [outcome["error"]["code"]]) == ["INTERNAL_ERROR"]
+
+
+@pytest.mark.parametrize("use", ["start", "insert", "read", "count"])
+def test_an_item_that_is_not_valid_is_reported_whatever_the_handler_does(
+    sqlite_url, open_shop, use
+):
+    shop = open_shop(sqlite_url)
+    session = Depends(shop.surefoot.sync_session)
+
+    @shop.app.post("/v1/notes:batchCreate", dependencies=[Depends(authenticate)])
+    def create(batch: Batch[Task], session=session) -> int | Accepted:
+        if use == "start" and batch.is_async:
+            return shop.operations["sync-batch"].start_sync(session, batch.requests)
+        if use == "insert":
+            batch.insert(session, lambda _: Note(text="inserted"))
+        return len([task.text for task in batch.requests] if use == "read" else batch.requests)
+
+    def send(*requests):
+        body, headers = {"requests": requests}, {"Prefer": "respond-async"}
+        return shop.client.post("/v1/notes:batchCreate", json=body, headers=headers)
+
+    response = send({"text": "a"}, {"text": 7})
+    if use == "start":
+        assert response.headers["Preference-Applied"] == "respond-async"
+        assert codes(shop.client.outcome(response.headers["Location"])) == [
+            None,
+            "VALIDATION_FAILED",
+        ]
+    else:
+        assert response.json()["error"]["details"]["field"] == "requests[1].text"
+    assert shop.notes() == (["a"] if use == "start" else [])
+    assert (send().status_code, send(*[{}] * 1001).status_code) == (400, 400)

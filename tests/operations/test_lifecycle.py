@@ -5,15 +5,17 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from typing import Literal
 
 import pytest
 from fastapi import FastAPI
+from pydantic import create_model
 from sqlalchemy import create_engine, event, text
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from surefoot import Caller, OperationContext, Surefoot
 from surefoot.testing import move_clock
-from tests.operations.conftest import eventually
+from tests.operations.conftest import Client, eventually
 from tests.operations.shop import Note, Task
 from tests.support.parts import runtime_of
 
@@ -125,6 +127,52 @@ def test_a_failure_is_a_registry_error_and_commits_nothing(shop, kind, caplog):
     assert "hunter2" in caplog.text
     assert shop.notes() == []
     assert len(shop.calls()) == len(endings)
+
+
+def test_an_error_that_cannot_be_encoded_fails_it_once(shop):
+    outcome = shop.client.outcome(shop.client.start("async", then="garble"))
+    assert (outcome["status"], outcome["error"]["message"]) == ("FAILED", "No ?.")
+    assert len(shop.calls()) == 1
+
+
+def test_the_location_works_where_the_app_is_mounted_under_a_parameter(sqlite_url, open_shop):
+    shop, outer = open_shop(sqlite_url, serve=False), FastAPI()
+    outer.mount("/orgs/{org}", shop.app)
+    with Client(outer) as client:
+        url = client.post("/orgs/acme/v1/starts/async", json={}).headers["Location"]
+        assert url.startswith("/orgs/acme/v1/operations/")
+        assert client.outcome(url)["statusUrl"] == url
+    assert shop.notes() == ["note"]
+
+
+@pytest.mark.parametrize("is_batch", [False, True])
+@pytest.mark.parametrize("newer", [{"dry_run": True}, {"speed": "express"}, {"to": [{"zip": "1"}]}])
+def test_input_that_a_newer_release_wrote_waits_for_it(sqlite_url, open_shop, is_batch, newer):
+    old_place, new_place = create_model("Place"), create_model("Place", zip=(str, ""))
+    old_input = create_model("Input", speed=(Literal["slow"], "slow"), to=(list[old_place], []))
+    new_input = create_model(
+        "Input", speed=(str, "slow"), to=(list[new_place], []), dry_run=(bool, False)
+    )
+    old, new, ran = open_shop(sqlite_url), open_shop(sqlite_url, serve=False), []
+
+    def register(shop, model):
+        def ship(input: model) -> None:
+            ran.append(shop)
+
+        return shop.surefoot.operation("ship", batch=is_batch)(ship)
+
+    register(old, old_input)
+    ship = register(new, new_input)
+    with new.surefoot.open_sync_session() as session:
+        waiting, readable = (
+            ship.start_sync(session, [input] if is_batch else input, caller=Caller("ana"))
+            for input in (newer, {})
+        )
+    assert old.client.outcome(readable.status_url)["status"] == "SUCCEEDED"
+    assert old.client.look(waiting.status_url)["status"] in ("PENDING", "RUNNING")
+    with new.client:
+        assert new.client.outcome(waiting.status_url)["status"] == "SUCCEEDED"
+    assert ran == [old, new]
 
 
 def test_one_cancelled_while_pending_never_runs(database_url, open_shop):

@@ -128,3 +128,28 @@ def test_200_000_rows_are_exported_and_downloaded_in_flat_memory(database_url, s
     # The file is in the database, not with the process that made it.
     server.restart()
     assert list(download(result["url"])) == [lines, size]
+
+
+def test_an_invoice_is_paid_or_declined_within_the_request(client):
+    paid = client.post("/v1/invoices", json={"cents": 1200})
+    assert (paid.status_code, paid.json()["data"]["status"]) == (201, "PAID")
+    assert client.get(f"/v1/invoices/{paid.json()['data']['id']}").json() == paid.json()
+    declined = client.post("/v1/invoices", json={"cents": 1200, "card": "declined"})
+    assert (declined.status_code, declined.json()["error"]["code"]) == (402, "CARD_DECLINED")
+
+
+def test_an_item_that_is_not_valid_fails_alone_only_in_an_async_batch(client):
+    body = {"requests": [{"title": "a"}, {"title": "b", "minutes": -7777}, 5, {"title": "c"}]}
+    assert client.post("/v1/worklogs:batchCreate", json=body).status_code == 400
+    started = client.post(
+        "/v1/worklogs:batchCreate", json=body, headers={"Prefer": "respond-async"}
+    )
+    results = client.outcome(started.headers["Location"])["result"]["results"]
+    assert [result["success"] for result in results] == [True, False, False, True]
+    error = results[1]["error"]
+    assert (error["code"], error["details"]["field"]) == (
+        "VALIDATION_FAILED",
+        "requests[1].minutes",
+    )
+    assert "-7777" not in str(error)
+    assert client.get("/v1/worklogs").json()["meta"]["page"]["total"] == 2

@@ -1,16 +1,22 @@
 """Real worker processes, which are killed, frozen and told to stop."""
 
 import os
+import uuid
 
 import pytest
 from celery import Celery
 from redis import Redis
+from sqlalchemy import make_url
 
 from surefoot import Caller
 from surefoot.testing import move_clock
-from tests.operations.conftest import eventually
+from tests.operations.checkout import PAID, Checkout
+from tests.operations.conftest import ending, eventually
 from tests.operations.shop import Note
 from tests.operations.test_batches import codes
+
+CELERY = ["celery", "-A", "tests.operations.served:celery", "worker", "-lINFO"]
+CELERY += ["--without-mingle", "--without-gossip"]
 
 
 @pytest.mark.parametrize("any_url", ["sqlite", "postgres", "pgbouncer"], indirect=True)
@@ -162,11 +168,61 @@ def test_celery_runs_each_once_whatever_the_broker_loses_or_repeats(
         celery.send_task("surefoot.run_operation", [repeated.rpartition("/")[2]])
     assert front.client.look(lost)["status"] == "PENDING"
 
-    command = ["celery", "-A", "tests.operations.served:celery", "worker", "-c2", "-lINFO"]
-    options = ["--without-mingle", "--without-gossip"]
-    worker = make_worker(database_url, command + options, "ready.", SHOP_BROKER=redis_url)
+    worker = make_worker(database_url, [*CELERY, "-c2"], "ready.", SHOP_BROKER=redis_url)
     assert {front.client.outcome(url)["status"] for url in (lost, repeated)} == {"SUCCEEDED"}
     eventually(lambda: worker.log.count("succeeded in") >= 4)
     assert front.notes() == ["lost", "repeated"]
     (call,) = front.calls("repeated")
     assert int(call[0]) != os.getpid()
+
+
+def test_celery_runs_steps_and_its_soft_time_limit_stops_the_function(
+    sqlite_url, redis_url, open_shop, make_worker, stack
+):
+    front = open_shop(sqlite_url, serve=False)
+    checkout = open_shop(sqlite_url, serve=False, make=Checkout)
+    front.surefoot.use_celery(stack.enter_context(Celery(broker=redis_url)))
+    front.operations["order"] = front.surefoot.operation("order")(checkout.place_sync)
+    stack.enter_context(front.client)
+    make_worker(sqlite_url, [*CELERY, "-c1"], "ready.", SHOP_BROKER=redis_url, SHOP_TIME_LIMIT="2")
+    checkout.script("pay", "503")
+    with front.surefoot.open_sync_session() as session:
+        order = front.operations["order"].start_sync(session, {}, caller=Caller("ana"))
+    assert (ending(front.client.outcome(order.status_url))[0], checkout.books()) == (
+        "SUCCEEDED",
+        PAID,
+    )
+
+    urls = [front.client.start(kind, gate="go", deaf=True) for kind in ("async", "sync")]
+    assert {ending(front.client.outcome(url)) for url in urls} == {("FAILED", "INTERNAL_ERROR")}
+    front.open("go")
+    front.client.outcome(front.client.start("sync", text="next"))
+    assert (front.notes(), len(front.calls())) == (["confirm", "next", "reserve"], 2)
+
+
+def test_a_frozen_worker_that_may_not_be_ended_holds_up_no_other_rescue(
+    postgres_url, open_shop, make_worker, stack, caplog
+):
+    front, role = open_shop(postgres_url, operations_runner=False), f"role_{uuid.uuid4().hex}"
+
+    def administer(statement):
+        with front.surefoot.engine.begin() as connection:
+            connection.exec_driver_sql(statement)
+
+    administer(f"CREATE ROLE {role} LOGIN PASSWORD 'x' IN ROLE pg_read_all_data, pg_write_all_data")
+    stack.callback(administer, f"DROP ROLE {role}")
+    urls, workers = {}, {}
+    for text in ("frozen", "killed"):
+        urls[text] = front.client.start("async", text=text, gate="go")
+        workers[text] = make_worker(postgres_url, APP_OPERATIONS_CONCURRENCY="1")
+        eventually(lambda: "progress" in front.client.look(urls[text]))  # noqa: B023
+    workers["frozen"].freeze()
+    workers["killed"].kill()
+    front.open("go")
+    as_role = make_url(postgres_url).set(username=role, password="x")
+    open_shop(as_role.render_as_string(hide_password=False), idempotency_lease="1s")
+    assert front.client.outcome(urls["killed"])["status"] == "SUCCEEDED"
+    eventually(lambda: "GRANT pg_signal_backend" in caplog.text)
+    workers["frozen"].thaw()
+    assert front.client.outcome(urls["frozen"])["status"] == "SUCCEEDED"
+    assert front.notes() == ["frozen", "killed"]

@@ -24,8 +24,18 @@ List your worklogs, then ask without a token:
 
   curl {url}/v1/worklogs -H "Authorization: Bearer $TOKEN"
   curl -i {url}/v1/worklogs
-
+{crash}
 Press Ctrl+C to stop.
+"""
+_CRASH = """
+Pay an invoice, and kill this server after the card is charged but before the provider answers:
+
+  curl {url}/v1/invoices -H "Authorization: Bearer $TOKEN" -H 'Idempotency-Key: first-bill' \\
+    -H 'Content-Type: application/json' -d '{{"cents": 1200, "card": "slow"}}' &
+  sleep 2; kill -9 {pid}
+
+Start the demo again, and watch its log: the payment finishes by itself, with no second charge.
+Set the new token and send the same curl again to get the paid invoice.
 """
 
 
@@ -55,6 +65,8 @@ def command(port: int, database: str, workers: int) -> None:
     os.environ["APP_DATABASE_URL"] = database
     for name, default in [
         ("APP_JWT_ROTATION_OVERLAP", "24h"),
+        # So that a killed server's work is taken over while you watch.
+        ("APP_IDEMPOTENCY_LEASE", "8s"),
         ("WORKLOGS_JWT_SECRET", secrets.token_urlsafe(32)),
     ]:
         os.environ[name] = os.environ.get(name) or default
@@ -63,7 +75,10 @@ def command(port: int, database: str, workers: int) -> None:
     # Started once here, a wrong setting is one line rather than one from each worker.
     asyncio.run(service.runtime())
     shown = service.database.backend.url.set(query={})
-    click.echo(_WELCOME.format(url=f"http://{_HOST}:{port}", database=shown, token=token))
+    url = f"http://{_HOST}:{port}"
+    # With several workers, the others would live on.
+    crash = _CRASH.format(url=url, pid=os.getpid()) if workers == 1 else ""
+    click.echo(_WELCOME.format(url=url, database=shown, token=token, crash=crash))
     uvicorn.run(
         _APP,
         host=_HOST,

@@ -107,7 +107,7 @@ def backlog(connection: ManagedConnection, names: Iterable[str]) -> dict[str, Ba
 
 @cache
 def _looking(count: int) -> Sql:
-    turns = ", ".join(f"(CAST(:name{n} AS text), CAST(:caller{n} AS text))" for n in range(count))
+    turns = ", ".join(f"(:name{n} || '', :caller{n} || '')" for n in range(count))
     due = f"""SELECT id FROM {{own}}operations WHERE {NAME} = turns.column1
         AND due_at IS NOT NULL AND due_at + 0 <= {_NOW} AND runs <= :most_runs"""
     first = f"ORDER BY {_CALLER}, due_at LIMIT 1"

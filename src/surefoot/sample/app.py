@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
-from . import batches, exports, health, listing, migrations, worklogs
+from . import batches, exports, health, invoices, listing, migrations, worklogs
 from .auth import jwt_secret
 from .service import surefoot
 
@@ -33,6 +33,7 @@ app.include_router(worklogs.router)
 app.include_router(listing.router)
 app.include_router(batches.router)
 app.include_router(exports.router)
+app.include_router(invoices.router)
 app.include_router(health.router)
 
 

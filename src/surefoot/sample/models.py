@@ -1,4 +1,4 @@
-"""The table."""
+"""The tables."""
 
 import hashlib
 import json
@@ -64,3 +64,30 @@ class Worklog(Base):
         Index("worklogs_by_status", "owner", "status", "created_at", "id"),
     )
     __mapper_args__ = {"version_id_col": version}  # noqa: RUF012 - SQLAlchemy's own convention
+
+
+class InvoiceStatus(StrEnum):
+    OPEN = "OPEN"
+    PAID = "PAID"
+    VOID = "VOID"
+
+
+class Invoice(Base):
+    __tablename__ = "invoices"
+
+    id: Mapped[str] = mapped_column(UlidType, primary_key=True, default=new_ulid)
+    owner: Mapped[str] = mapped_column(String(32))
+    cents: Mapped[int]
+    status: Mapped[InvoiceStatus] = mapped_column(Enum(InvoiceStatus, native_enum=False))
+    charge: Mapped[str | None] = mapped_column(String(26))
+
+
+class Charge(Base):
+    """The stand-in provider's books."""
+
+    __tablename__ = "provider_charges"
+
+    key: Mapped[str] = mapped_column(String(36), primary_key=True)
+    id: Mapped[str] = mapped_column(UlidType, default=new_ulid)
+    cents: Mapped[int]
+    refund: Mapped[str | None] = mapped_column(String(36))

@@ -5,11 +5,13 @@ from typing import Annotated
 from fastapi import Depends
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from surefoot import Surefoot
+from surefoot import ErrorCode, Surefoot
 
 from .auth import authenticate
 
+CARD_DECLINED = ErrorCode("CARD_DECLINED", 402, "VALIDATION", "The card was declined.")
+
 # Handlers only flush. Surefoot commits their writes together with the key's answer.
-surefoot = Surefoot(authenticate=authenticate, commit_on_success=True)
+surefoot = Surefoot(authenticate=authenticate, commit_on_success=True, errors=[CARD_DECLINED])
 
 Session = Annotated[AsyncSession, Depends(surefoot.session)]

@@ -17,7 +17,7 @@ Response = TypeVar("Response")
 def assert_survives_retry(send: Callable[[str], Response], count: Callable[[], int]) -> Response:
     """Send one request twice: it must take effect once, and be replayed. Returns the response."""
     key, before = str(uuid.uuid4()), count()
-    first = _succeeded(_answered(send(key)), "The first request")
+    first = _succeeded(answered(send(key)), "The first request")
     _check_done_once(count() - before, "One request")
     retry = send(key)
     _check_done_once(count() - before, "A request and its retry")
@@ -38,30 +38,30 @@ def assert_survives_race(
 
     def race(_: int) -> Response:
         start.wait()
-        return _answered(send(key))
+        return answered(send(key))
 
     with ThreadPoolExecutor(racers) as threads:
         responses = list(threads.map(race, range(racers)))
     served = [_succeeded(each, "A racer") for each in responses if not _is_in_flight(each)]
     _check_done_once(count() - before, f"{racers} requests at once")
-    _check(bool(served), "Every racer was told that another was in flight.")
+    check(bool(served), "Every racer was told that another was in flight.")
     first, *replays = sorted(served, key=_is_replay)
     for replay in [*replays, send(key)]:
         _check_replay(first, replay)
     return first
 
 
-def _check(holds: bool, complaint: str) -> None:
+def check(holds: bool, complaint: str) -> None:
     # Not an `assert`, which `python -O` would remove.
     if not holds:
         raise AssertionError(complaint)
 
 
 def _check_done_once(times: int, what: str) -> None:
-    _check(times == 1, f"{what} did the work {times} times, going by count(); it must be once.")
+    check(times == 1, f"{what} did the work {times} times, going by count(); it must be once.")
 
 
-def _answered(response: Response) -> Response:
+def answered(response: Response) -> Response:
     if inspect.iscoroutine(response):
         response.close()
         raise TypeError("send() must block until it has the response; use TestClient.")
@@ -70,14 +70,14 @@ def _answered(response: Response) -> Response:
 
 def _succeeded(response: Response, who: str) -> Response:
     answer: Any = response
-    _check(answer.status_code < 400, f"{who} got {answer.status_code}: {answer.text[:500]}")
+    check(answer.status_code < 400, f"{who} got {answer.status_code}: {answer.text[:500]}")
     return response
 
 
 def _check_replay(first: Any, again: Any) -> None:
     _succeeded(again, "The repeated request")
-    _check(_is_replay(again), "The repeated request was not a replay. Does send() pass the key?")
-    _check(
+    check(_is_replay(again), "The repeated request was not a replay. Does send() pass the key?")
+    check(
         (again.status_code, again.content) == (first.status_code, first.content),
         "The replay's status or body differs from the first response's.",
     )

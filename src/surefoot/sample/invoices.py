@@ -1,0 +1,82 @@
+"""Paying an invoice, in steps: it finishes by itself after a crash, and charges once."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends
+from pydantic import BaseModel, ConfigDict, Field
+from sqlalchemy.ext.asyncio import AsyncSession
+
+from surefoot import Accepted, ApiError, OperationContext, Ulid, policy
+
+from . import provider
+from .auth import CurrentCaller, authenticate
+from .models import Invoice, InvoiceStatus, owner_of
+from .schemas import Text
+from .service import CARD_DECLINED, Session, surefoot
+
+router = APIRouter(tags=["invoices"])
+
+
+class NewInvoice(BaseModel):
+    cents: int = Field(ge=1, le=1_000_000, strict=True, examples=[1200])
+    card: Annotated[Text, Field(max_length=40)] = Field(
+        "good", description="The stand-in provider refuses `declined`, and answers `slow` late."
+    )
+
+
+class InvoiceOut(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    id: Ulid
+    cents: int
+    status: InvoiceStatus
+    charge: str | None
+
+
+async def open_invoice(owner: str, cents: int, session: AsyncSession) -> str:
+    session.add(invoice := Invoice(owner=owner, cents=cents, status=InvoiceStatus.OPEN))
+    await session.flush()
+    return invoice.id
+
+
+async def void_invoice(id: str, session: AsyncSession) -> None:
+    (await session.get_one(Invoice, id)).status = InvoiceStatus.VOID
+
+
+async def charge_card(new: NewInvoice, derived_key: str) -> str:
+    return await provider.charge(new.cents, new.card, idempotency_key=derived_key)
+
+
+async def mark_paid(id: str, charge: str, session: AsyncSession) -> InvoiceOut:
+    invoice = await session.get_one(Invoice, id)
+    invoice.status, invoice.charge = InvoiceStatus.PAID, charge
+    return InvoiceOut.model_validate(invoice)
+
+
+async def refund(charge: str, derived_key: str) -> None:
+    await provider.refund(charge, idempotency_key=derived_key)
+
+
+@surefoot.operation("invoices.pay")
+async def pay(new: NewInvoice, context: OperationContext) -> InvoiceOut:
+    id = await context.step(open_invoice, owner_of(context.caller), new.cents, undo=void_invoice)
+    charge = await context.step(charge_card, new, undo=refund, timeout="30s")
+    return await context.step(mark_paid, id, charge)
+
+
+@router.post(
+    "/v1/invoices",
+    status_code=201,
+    dependencies=[Depends(authenticate), policy(errors=[CARD_DECLINED])],
+)
+async def create_invoice(new: NewInvoice, session: Session) -> InvoiceOut | Accepted:
+    """The answer is the paid invoice, or a 202 if paying takes longer than 20 seconds."""
+    return await pay.start(session, new, wait="20s")
+
+
+@router.get("/v1/invoices/{id}")
+async def get_invoice(id: Ulid, caller: CurrentCaller, session: Session) -> InvoiceOut:
+    invoice = await session.get(Invoice, id)
+    if invoice is None or invoice.owner != owner_of(caller):
+        raise ApiError("RESOURCE_NOT_FOUND", "There is no such invoice.")
+    return InvoiceOut.model_validate(invoice)

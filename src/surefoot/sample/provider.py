@@ -1,0 +1,41 @@
+"""A stand-in for a payment provider. Like a real one, it makes one charge for each key."""
+
+import asyncio
+import logging
+
+from sqlalchemy import update
+
+from surefoot import ApiError
+
+from .models import Charge
+from .service import CARD_DECLINED, surefoot
+
+# Long enough to kill the server between the charge and its answer.
+SLOW_ANSWER = 5
+
+logger = logging.getLogger(__name__)
+
+
+async def charge(cents: int, card: str, idempotency_key: str) -> str:
+    """Give the charge's id. Its books commit apart from the caller's work, as another's would."""
+    if card == "declined":
+        raise ApiError(CARD_DECLINED)
+    async with surefoot.open_session() as books:
+        if (known := await books.get(Charge, idempotency_key)) is not None:
+            logger.warning("Provider: %s was charged before, so it is not charged again.", known.id)
+            return known.id
+        books.add(made := Charge(key=idempotency_key, cents=cents))
+        await books.commit()
+    logger.warning("Provider: charged %d cents as %s.", cents, made.id)
+    if card == "slow":
+        await asyncio.sleep(SLOW_ANSWER)
+    return made.id
+
+
+async def refund(charge: str, idempotency_key: str) -> None:
+    async with surefoot.open_session() as books:
+        await books.execute(
+            update(Charge).where(Charge.id == charge).values(refund=idempotency_key)
+        )
+        await books.commit()
+    logger.warning("Provider: refunded %s.", charge)

@@ -1,0 +1,58 @@
+"""Whose operation runs next, and how many at once."""
+
+import asyncio
+
+import pytest
+
+from surefoot import Caller, ConfigurationError
+from tests.operations.conftest import eventually
+
+
+def start(shop, operation, caller, *inputs):
+    with shop.surefoot.open_sync_session() as session:
+        return [operation.start_sync(session, each, caller=caller).status_url for each in inputs]
+
+
+def test_one_callers_backlog_does_not_hold_up_anothers(database_url, open_shop):
+    shop, order = open_shop(database_url, serve=False, operations_concurrency=1), []
+
+    async def note(who: str) -> None:
+        order.append(who)
+
+    first, second = (shop.surefoot.operation(name)(note) for name in ("first", "second"))
+    start(shop, first, Caller("ana"), *(f"ana {n:02}" for n in range(30)))
+    start(shop, first, Caller("ben"), "ben")
+    start(shop, first, Caller("ana", tenant="south"), "the other ana")
+    start(shop, second, Caller("cy"), "cy")
+    with shop.client:
+        eventually(lambda: len(order) == 33)
+    assert {"ben", "the other ana", "cy"} <= set(order[:4])
+    assert order[4:] == sorted(order[4:])
+
+
+def test_an_operations_own_limit_holds_across_workers_and_holds_up_no_other(
+    database_url, open_shop
+):
+    shops, running, seen = [open_shop(database_url) for _ in range(2)], set(), []
+
+    async def export(number: int) -> None:
+        running.add(number)
+        seen.append(len(running))
+        while not (shops[0].directory / "go").exists():
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.02)
+        running.remove(number)
+
+    operation, _ = (shop.surefoot.operation("export", concurrency=2)(export) for shop in shops)
+    urls = start(shops[0], operation, Caller("ana"), *range(12))
+    eventually(lambda: len(running) == 2)
+    assert shops[0].client.outcome(shops[0].client.start("async"))["status"] == "SUCCEEDED"
+    shops[0].open("go")
+    assert {shops[0].client.outcome(url)["status"] for url in urls} == {"SUCCEEDED"}
+    assert (len(seen), max(seen)) == (12, 2)
+
+
+@pytest.mark.parametrize("limit", [0, True, "2"])
+def test_a_limit_that_is_no_count_is_refused(sqlite_url, open_shop, limit):
+    with pytest.raises(ConfigurationError, match="must be 1 or more"):
+        open_shop(sqlite_url).surefoot.operation("export", concurrency=limit)(lambda: None)

@@ -1,0 +1,116 @@
+"""`surefoot operations`, and the metrics that call for it."""
+
+import pytest
+from opentelemetry.sdk.metrics.export import Gauge
+
+from surefoot import OperationContext
+from surefoot.testing import move_clock
+from tests.cli.conftest import cli, mistake  # noqa: F401
+from tests.cli.test_telemetry import collector  # noqa: F401
+from tests.operations.checkout import REFUNDED, Checkout, NewOrder
+from tests.operations.conftest import ending, eventually
+
+UNKNOWN = ("FAILED", "IDEMPOTENT_OUTCOME_UNKNOWN")
+
+
+@pytest.fixture(autouse=True)
+def _operators_shell(database_url, monkeypatch):
+    monkeypatch.setenv("APP_DATABASE_URL", database_url)
+
+
+@pytest.fixture
+def operations(request):
+    return lambda *arguments: request.getfixturevalue("cli")("operations", *arguments).stdout
+
+
+def leave_unknown(shop):
+    def ship() -> int:
+        shop.at("ship")
+        return 1
+
+    async def place(note: str, context: OperationContext) -> int:
+        order = await context.step(shop.reserve, NewOrder(), undo=shop.release)
+        parcel = await context.step(ship)
+        await context.step(shop.confirm, order)
+        return parcel
+
+    shop.script("ship", "break")
+    url = shop.run(place, "\x9b2J")
+    assert ending(shop.client.outcome(url)) == UNKNOWN
+    return url, url.rpartition("/")[2]
+
+
+def test_list_and_show_tell_what_waits_and_why(checkout, operations):
+    done = checkout.client.outcome(checkout.client.start("async"))["operationId"]
+    _, id = leave_unknown(checkout)
+    assert [line.split()[0] for line in operations("list").splitlines()] == [id, done]
+    assert operations("list", "--status", "succeeded") == operations("list", "--name", "async")
+    (line,) = operations("list", "--unknown").splitlines()
+    assert line.startswith(id) and line.endswith("custom  FAILED, waits for an operator")
+    shown = operations("show", id.lower())
+    assert "reserve#1: done, tries 1" in shown
+    assert "ship#1: unclear, tries 1" in shown
+    assert "last error: ConnectionError: the line went dead" in shown
+    assert "\x9b" not in shown
+    assert "confirm#1: done, tries 1" in operations("show", done)
+
+
+@pytest.mark.parametrize(("result", "parcel", "calls"), [((), 1, 2), (("--result", "7"), 7, 1)])
+def test_resume_runs_the_step_again_or_accepts_it(checkout, operations, result, parcel, calls):
+    url, id = leave_unknown(checkout)
+    assert "Resumed" in operations("resume", id, *result)
+    assert checkout.client.outcome(url)["result"] == parcel
+    assert (checkout.times("ship"), checkout.books()[0]) == (calls, ["reserve", "confirm"])
+
+
+def test_a_result_of_the_wrong_type_comes_back_to_the_operator(checkout, operations, request):
+    url, id = leave_unknown(checkout)
+    assert "not JSON" in request.getfixturevalue("mistake")(
+        "operations", "resume", id, "--result=x"
+    )
+    operations("resume", id, "--result", '"seven"')
+    assert ending(checkout.client.outcome(url)) == UNKNOWN
+    assert "not of its type" in operations("show", id)
+    operations("resume", id, "--result", "7")
+    assert (checkout.client.outcome(url)["result"], checkout.times("ship")) == (7, 1)
+
+
+def test_resume_goes_on_with_the_undoing(checkout, operations):
+    checkout.script("confirm", "decline")
+    checkout.script("refund", "decline")
+    url = checkout.client.start("async")
+    assert ending(checkout.client.outcome(url)) == UNKNOWN
+    operations("resume", url)
+    assert ending(checkout.client.outcome(url)) == ("FAILED", "DECLINED")
+    assert checkout.books() == REFUNDED
+
+
+def test_a_closed_operation_stays_failed_and_then_expires(checkout, operations, request):
+    url, id = leave_unknown(checkout)
+    assert operations("close", id) == "Closed.\n"
+    assert operations("list", "--unknown") == ""
+    refuse = request.getfixturevalue("mistake")
+    assert "waits for no operator" in refuse("operations", "resume", id)
+    assert "no such operation" in refuse("operations", "show", "typo")
+    assert (ending(checkout.client.look(url)), checkout.books()[0]) == (UNKNOWN, ["reserve"])
+    move_clock(checkout.surefoot, "7d")
+    assert checkout.client.get(url).status_code == 404
+
+
+def test_metrics_show_the_backlog_and_what_needs_a_person(database_url, open_shop, request):
+    metrics = request.getfixturevalue("collector")
+    shop = open_shop(database_url, make=Checkout, idempotency_lease="1s", operations_concurrency=1)
+    leave_unknown(shop)
+    shop.script("before paying", "hang")
+    for path in ("async", "async", "async", "async?after=1h"):
+        shop.client.start(path)
+    gauges = {}
+
+    def gauge(name, operation):
+        gauges.update(metrics.counts(Gauge))
+        return gauges.get((f"surefoot.operations.{name}", ("operation", operation)), 0)
+
+    eventually(lambda: gauge("backlog", "async") == 2 and gauge("backlog_age", "async") > 0)
+    assert gauge("unknown", "custom") == 1
+    assert metrics.counts()["surefoot.operations.unknown_outcomes", ("operation", "custom")] == 1
+    shop.go()

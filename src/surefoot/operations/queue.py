@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.sql import Sql
-from surefoot.operations.table import IS_UNKNOWN, NAME
+from surefoot.operations.table import IS_UNKNOWN, KEPT, NAME
 
 
 class Due(NamedTuple):
@@ -14,9 +14,7 @@ class Due(NamedTuple):
     name: str
     caller: str
     runs: int
-    is_awaited: int
-    # Its pause is over, but it has yet to join the queue.
-    is_asleep: int
+    is_awaited: bool
 
 
 class Lapsed(NamedTuple):
@@ -65,18 +63,22 @@ def look(connection: ManagedConnection, turns: Mapping[str, str], most_runs: int
     """What to run next: those that a request waits for, and one more of each name.
 
     `turns` has each name's last caller. The next caller's oldest comes next, so that callers take
-    turns however many each has queued.
+    turns however many each has queued. Those whose pause is over join the queue for the next look.
     """
     values = {"most_runs": most_runs} | {
         f"{column}{n}": value
         for n, turn in enumerate(turns.items())
         for column, value in zip(("name", "caller"), turn, strict=True)
     }
-    return [Due(*row) for row in connection.run(_looking(len(turns)), **values)]
-
-
-def wake(connection: ManagedConnection) -> None:
-    connection.run(_WAKE)
+    found: dict[str, Due] = {}
+    for part, facts in connection.run(_looking(len(turns)), **values):
+        if facts and part == "overslept":
+            connection.run(_WAKE)
+        elif facts:
+            id, name, caller, runs = facts.split(" ")
+            if part == "awaited" or id not in found:
+                found[id] = Due(id, name, caller, int(runs), part == "awaited")
+    return list(found.values())
 
 
 def offer(connection: ManagedConnection, id: str, wait_ms: int) -> bool:
@@ -107,23 +109,22 @@ def backlog(connection: ManagedConnection, names: Iterable[str]) -> dict[str, Ba
 
 @cache
 def _looking(count: int) -> Sql:
+    """Each part has one index that can serve it, and no join for a planner to get wrong."""
     turns = ", ".join(f"(:name{n} || '', :caller{n} || '')" for n in range(count))
-    due = f"""SELECT id FROM {{own}}operations WHERE {NAME} = turns.column1
-        AND due_at IS NOT NULL AND due_at + 0 <= {_NOW} AND runs <= :most_runs"""
-    first = f"ORDER BY {_CALLER}, due_at LIMIT 1"
     names = ", ".join(f":name{n}" for n in range(count))
-    # `+ 0` and `|| ''` keep the planner to the index that is meant.
+    facts = f"id || ' ' || {NAME} || ' ' || {_CALLER} || ' ' || runs"
+    is_due = f"status = 'PENDING' AND coalesce(due_at, {KEPT}) <= {_NOW}"
+    of_name = f"""SELECT {facts} FROM {{own}}operations
+        WHERE {NAME} = turns.column1 AND {is_due} AND wake_at IS NULL AND runs <= :most_runs"""
+    first = f"ORDER BY {_CALLER}, due_at LIMIT 1"
     return Sql(f"""
-        SELECT id, {NAME}, {_CALLER}, runs, coalesce(awaited_until, 0) > {_NOW}, due_at IS NULL
-        FROM (
-            SELECT coalesce(({due} AND {_CALLER} > turns.column2 {first}), ({due} {first})) AS next
-            FROM (VALUES {turns}) AS turns
-            UNION SELECT * FROM (
-                SELECT id FROM {{own}}operations
-                WHERE awaited_until > {_NOW} AND due_at IS NOT NULL AND due_at + 0 <= {_NOW}
-                    AND {NAME} || '' IN ({names})
-                ORDER BY awaited_until LIMIT 32
-            ) AS awaited
-            UNION SELECT * FROM ({_OVERSLEPT} LIMIT 1) AS overslept
-        ) AS found JOIN {{own}}operations ON id = next
+        SELECT 'turn', coalesce(
+            ({of_name} AND {_CALLER} > turns.column2 {first}), ({of_name} {first})
+        ) FROM (VALUES {turns}) AS turns
+        UNION ALL SELECT 'awaited', facts FROM (
+            SELECT {facts} AS facts FROM {{own}}operations
+            WHERE awaited_until > {_NOW} AND {is_due} AND {NAME} IN ({names})
+            ORDER BY awaited_until LIMIT 32
+        ) AS awaited
+        UNION ALL SELECT 'overslept', ({_OVERSLEPT} LIMIT 1)
     """)

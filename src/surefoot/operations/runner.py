@@ -111,10 +111,7 @@ class Runner:
         if len(turns) < len(self._known):
             turns.update(dict.fromkeys(self._known.keys() - turns.keys(), ""))
         found = await self.store.run(queue.look, dict(turns), self._most_runs())
-        if any(due.is_asleep for due in found):
-            await self.store.run(queue.wake)
         order = list(turns)
-        found = [due for due in found if not due.is_asleep and due.name in turns]
         for due in sorted(found, key=lambda due: (not due.is_awaited, order.index(due.name))):
             if await (self._offer(due, self._send) if self._send else self._start(due)):
                 del turns[due.name]

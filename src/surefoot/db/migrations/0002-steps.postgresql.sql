@@ -19,12 +19,12 @@ ALTER TABLE surefoot.operations ADD COLUMN cancellable bigint NOT NULL DEFAULT 1
 ALTER TABLE surefoot.operations ADD COLUMN cancel bigint NOT NULL DEFAULT 0;
 
 CREATE INDEX operations_turns ON surefoot.operations (ltrim(name, '+'), (tenant || principal), due_at)
-WHERE due_at IS NOT NULL;
+WHERE status = 'PENDING' AND wake_at IS NULL;
 
 CREATE INDEX operations_asleep ON surefoot.operations (wake_at) WHERE wake_at IS NOT NULL;
 
 CREATE INDEX operations_awaited ON surefoot.operations (awaited_until)
-WHERE awaited_until IS NOT NULL AND due_at IS NOT NULL;
+WHERE awaited_until IS NOT NULL AND status = 'PENDING';
 
 CREATE UNIQUE INDEX operations_slots ON surefoot.operations (name, slot)
 WHERE slot IS NOT NULL AND status = 'RUNNING';

@@ -19,12 +19,12 @@ ALTER TABLE surefoot_operations ADD COLUMN cancellable INTEGER NOT NULL DEFAULT 
 ALTER TABLE surefoot_operations ADD COLUMN cancel INTEGER NOT NULL DEFAULT 0;
 
 CREATE INDEX surefoot_operations_turns ON surefoot_operations (ltrim(name, '+'), (tenant || principal), due_at)
-WHERE due_at IS NOT NULL;
+WHERE status = 'PENDING' AND wake_at IS NULL;
 
 CREATE INDEX surefoot_operations_asleep ON surefoot_operations (wake_at) WHERE wake_at IS NOT NULL;
 
 CREATE INDEX surefoot_operations_awaited ON surefoot_operations (awaited_until)
-WHERE awaited_until IS NOT NULL AND due_at IS NOT NULL;
+WHERE awaited_until IS NOT NULL AND status = 'PENDING';
 
 CREATE UNIQUE INDEX surefoot_operations_slots ON surefoot_operations (name, slot)
 WHERE slot IS NOT NULL AND status = 'RUNNING';

@@ -2,7 +2,7 @@
 
 import uuid
 from dataclasses import dataclass
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPMessage
 
 from benchmarks.apps.shop import USERS
 from benchmarks.contenders import Contender
@@ -27,6 +27,7 @@ class Answer:
     status: int
     replayed: bool
     body: bytes
+    headers: HTTPMessage
 
 
 def send(server: Server, workload: Workload, *, user: int = 0, key: str | None = None) -> Answer:
@@ -38,7 +39,7 @@ def send(server: Server, workload: Workload, *, user: int = 0, key: str | None =
         connection.request(workload.method, workload.path, workload.body() or None, headers)
         response = connection.getresponse()
         replayed = response.getheader("Idempotent-Replayed") == "true"
-        answer = Answer(response.status, replayed, response.read())
+        answer = Answer(response.status, replayed, response.read(), response.headers)
     finally:
         connection.close()
     require(

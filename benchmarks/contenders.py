@@ -8,7 +8,9 @@ from typing import Literal
 @dataclass(frozen=True)
 class Contender:
     name: str
-    app: Literal["bare", "peers", "protected", "ledger"]
+    app: Literal[
+        "bare", "peers", "protected", "ledger", "checkout", "checkout_dbos", "checkout_steps"
+    ]
     database: Literal["postgresql", "sqlite"] = "postgresql"
     env: Mapping[str, str] = field(default_factory=dict)
 
@@ -18,10 +20,15 @@ class Contender:
 
     @property
     def sends_limit_headers(self) -> bool:
-        return self.app != "bare" and self.env.get("BENCH_LIMIT_HEADERS") != "off"
+        has_limiter = self.app not in ("bare", "checkout", "checkout_dbos")
+        return has_limiter and self.env.get("BENCH_LIMIT_HEADERS") != "off"
 
     def variant(self, suffix: str, **env: str) -> "Contender":
         return replace(self, name=f"{self.name}-{suffix}", env={**self.env, **env})
+
+    def with_def(self) -> "Contender":
+        """The checkout's handler and steps as `def` functions."""
+        return self.variant("def", BENCH_STYLE="def")
 
 
 BARE = Contender("bare", "bare")
@@ -41,6 +48,12 @@ SUREFOOT_POSTGRES_ONLY = Contender("surefoot-postgres-only", "protected")
 SUREFOOT_SQLITE = Contender("surefoot-sqlite", "protected", "sqlite", SUREFOOT.env)
 SUREFOOT_SQLITE_COMMITS = SUREFOOT_SQLITE.variant("commits", BENCH_COMMIT="surefoot")
 SUREFOOT_SQLITE_ONLY = Contender("surefoot-sqlite-only", "protected", "sqlite")
+
+CHECKOUT_BARE = Contender("bare", "checkout")
+CHECKOUT_BARE_SQLITE = Contender("bare-sqlite", "checkout", "sqlite")
+DBOS = Contender("dbos", "checkout_dbos")
+STEPS = Contender("surefoot", "checkout_steps", env=SUREFOOT.env)
+STEPS_SQLITE = Contender("surefoot-sqlite", "checkout_steps", "sqlite", SUREFOOT.env)
 
 LEDGER = Contender("surefoot-postgres", "ledger", env=SUREFOOT.env)
 LEDGER_SQLITE = Contender("surefoot-sqlite", "ledger", "sqlite", SUREFOOT.env)

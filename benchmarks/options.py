@@ -9,6 +9,6 @@ Figures = dict[str, float]
 @dataclass(frozen=True)
 class Options:
     rounds: int = 3
-    seconds: int = 10
+    seconds: int = 3
     keys: int = 1_000_000
     requests: int = 200_000

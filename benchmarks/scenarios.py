@@ -4,15 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from benchmarks import depth, scripts, workloads
+from benchmarks import clients, depth, fairness, scripts, steps, workloads
 from benchmarks.contenders import (
     BARE,
     BARE_SQLITE,
+    CHECKOUT_BARE,
+    CHECKOUT_BARE_SQLITE,
+    DBOS,
     LEDGER,
     LEDGER_SQLITE,
     PEERS_POSTGRES,
     PEERS_REDIS,
     PEERS_SQLITE,
+    STEPS,
+    STEPS_SQLITE,
     SUREFOOT,
     SUREFOOT_COMMITS,
     SUREFOOT_POSTGRES_ONLY,
@@ -25,12 +30,15 @@ from benchmarks.contenders import (
 from benchmarks.deployment import Deployment
 from benchmarks.load import BodyLoad, FullTableLoad, Load, Soak
 from benchmarks.options import Figures, Options
+from benchmarks.policies import PolicyLoad
 from benchmarks.workloads import (
+    CHECKOUT,
     GET,
     LEASED_WRITE,
     PAGE,
     REFUSED,
     REPLAY,
+    SLOW_WRITE,
     SYNC_WRITE,
     USUAL_WRITE,
     WRITE,
@@ -63,6 +71,8 @@ class Scenario:
 BOTH_PEERS = (PEERS_POSTGRES, PEERS_REDIS)
 EITHER_COMMITS = (SUREFOOT_COMMITS, SUREFOOT)
 BODY_SIZES = {"200b": 200, "100kib": 100 * 2**10, "9mib": 9 * 2**20}
+POLICIES = ("cost", "quota", "concurrency")
+STORES = {"redis": SUREFOOT, "postgres": SUREFOOT_POSTGRES_ONLY, "sqlite": SUREFOOT_SQLITE_ONLY}
 
 SCENARIOS = {
     "write": Scenario("Keyed write, PostgreSQL", Load(WRITE), (BARE, *BOTH_PEERS), EITHER_COMMITS),
@@ -104,6 +114,81 @@ SCENARIOS = {
             single_round=True,
         )
         for label, rows in {"10k": 10_000, "1m": 1_000_000}.items()
+    },
+    "steps": Scenario(
+        "A write, an outside call and a write, PostgreSQL",
+        steps.CheckoutLoad(CHECKOUT),
+        (CHECKOUT_BARE, DBOS, DBOS.with_def()),
+        (STEPS,),
+    ),
+    "steps-sync": Scenario(
+        "A write, an outside call and a write, `def` handler and steps",
+        steps.CheckoutLoad(CHECKOUT),
+        (CHECKOUT_BARE.with_def(), DBOS.with_def()),
+        (STEPS.with_def(),),
+    ),
+    "steps-sqlite": Scenario(
+        "A write, an outside call and a write, SQLite",
+        steps.CheckoutLoad(CHECKOUT),
+        (CHECKOUT_BARE_SQLITE, CHECKOUT_BARE_SQLITE.with_def()),
+        (STEPS_SQLITE, STEPS_SQLITE.with_def()),
+    ),
+    "steps-length": Scenario(
+        "An operation of 1,000 steps against one of 100",
+        steps.measure_length,
+        baselines=(),
+        subjects=(STEPS, STEPS_SQLITE),
+    ),
+    **{
+        f"sleepers-{label}": Scenario(
+            "Operations beside 100,000 that sleep",
+            steps.LoadAmongSleepers(CHECKOUT, 100_000),
+            (contender.variant("none"),),
+            (contender,),
+            measure_baselines=steps.LoadAmongSleepers(CHECKOUT, 0),
+        )
+        for label, contender in {"postgres": STEPS, "sqlite": STEPS_SQLITE}.items()
+    },
+    "flood": Scenario(
+        "Ten callers beside one who sends 200 slow writes at once",
+        fairness.measure_flood,
+        baselines=(),
+        subjects=(PEERS_POSTGRES, SUREFOOT),
+        single_round=True,
+    ),
+    **{
+        name: Scenario(
+            f"One busy caller against 100, on {title}",
+            Load(replace(workload, is_one_caller=True)),
+            (SUREFOOT.variant("many"),),
+            measure_baselines=Load(workload),
+        )
+        for name, title, workload in (
+            ("lone-caller", "keyed writes", WRITE),
+            ("lone-caller-slow", "writes that hold a connection for 100 ms", SLOW_WRITE),
+        )
+    },
+    "overload": Scenario(
+        "Ten times the load that it can serve", fairness.measure_overload, baselines=()
+    ),
+    **{
+        f"limits-{store}": Scenario(
+            "GET with a cost, a monthly quota or a concurrency cap",
+            PolicyLoad(GET),
+            (contender,),
+            [contender.variant(kind, BENCH_POLICY=kind) for kind in POLICIES],
+            measure_baselines=Load(GET),
+        )
+        for store, contender in STORES.items()
+    },
+    **{
+        f"client-{style}": Scenario(
+            f"Keyed write through `{transport}`, beside plain httpx",
+            partial(clients.measure, style),
+            (SUREFOOT.variant("httpx", BENCH_CLIENT="plain"),),
+            (SUREFOOT.variant("transport", BENCH_CLIENT="retrying"),),
+        )
+        for style, transport in {"sync": "RetryTransport", "async": "AsyncRetryTransport"}.items()
     },
     "counters": Scenario(
         "Keyed write, counters in the database",

@@ -20,6 +20,7 @@ class Workload:
     content_type: str = "application/json"
     connections: int = 16
     page_size: int = 0
+    is_one_caller: bool = False
 
 
 def _order() -> bytes:
@@ -49,6 +50,9 @@ REPLAY = replace(WRITE, keys="stored")
 SYNC_WRITE = replace(WRITE, path="/v1/syncOrders")
 USUAL_WRITE = replace(WRITE, path="/v1/usualOrders")
 LEASED_WRITE = replace(WRITE, path="/v1/payments")
+SLOW_WRITE = replace(WRITE, path="/v1/slowOrders?ms=100", connections=64)
+SLOWER_WRITE = replace(WRITE, path="/v1/slowOrders?ms=500")
+CHECKOUT = replace(WRITE, path="/v1/checkouts")
 GET = Workload("GET", "/v1/profile")
 REFUSED = Workload("GET", "/v1/limitedProfile", 429)
 PAGE = Workload("GET", "/v1/orders?size=100", page_size=100)

@@ -34,7 +34,7 @@ def command(server: Server, workload: Workload, seconds: int) -> list[str]:
         *(find_program("wrk", "wrk"), "-t1", f"-c{workload.connections}", f"-d{seconds}s"),
         *("--timeout=60s", "-s", Path(__file__).with_name("load.lua")),
         *(server.url + workload.path, "--", workload.method, workload.content_type, body),
-        *(workload.status, workload.keys, len(USERS), STORED_KEYS),
+        *(workload.status, workload.keys, 1 if workload.is_one_caller else len(USERS), STORED_KEYS),
     ]
     return [str(part) for part in parts]
 

@@ -7,7 +7,10 @@ from fastapi import Depends, FastAPI
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from benchmarks.apps.shop import (
+    CONCURRENCY,
+    COST,
     POOL_SIZE,
+    QUOTA,
     UNREACHABLE_LIMIT,
     CurrentUser,
     OrderOut,
@@ -16,6 +19,13 @@ from benchmarks.apps.shop import (
     orders_of,
 )
 from surefoot import Caller, Collection, Page, PageRequest, Surefoot, policy
+
+_POLICIES = {
+    "none": [],
+    "cost": [policy(cost=lambda request: int(request.query_params.get("pages", COST)))],
+    "quota": [policy(limits=f"{QUOTA}/month")],
+    "concurrency": [policy(concurrency=CONCURRENCY)],
+}
 
 
 def create_surefoot() -> Surefoot:
@@ -41,6 +51,7 @@ def create_app() -> FastAPI:
         surefoot.sync_session,
         outside_effects=[policy(outside_effects=True)],
         strict_limit=[policy(limits=["1/hour"])],
+        profile_policy=_POLICIES[os.environ.get("BENCH_POLICY", "none")],
     )
     orders = Collection(OrderOut, sort=["id"], default_sort="id")
 

@@ -1,5 +1,6 @@
 """The service that every contender serves: one table, one authentication, one set of handlers."""
 
+import asyncio
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 POOL_SIZE = 15
 UNREACHABLE_LIMIT = "1000000000/minute"
+# For the policies that a GET is measured under. The load reaches none of them.
+COST, QUOTA, CONCURRENCY = 4, 100_000_000, 8
 
 
 class Base(DeclarativeBase):
@@ -28,6 +31,13 @@ class Order(Base):
     owner: Mapped[int] = mapped_column(index=True)
     title: Mapped[str]
     quantity: Mapped[int]
+
+
+class Receipt(Base):
+    __tablename__ = "receipts"
+
+    order_id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    charge: Mapped[int]
 
 
 class Account(Base):
@@ -94,6 +104,7 @@ def create_shop(
     *,
     outside_effects: Sequence[params.Depends] = (),
     strict_limit: Sequence[params.Depends] = (),
+    profile_policy: Sequence[params.Depends] = (),
 ) -> FastAPI:
     """Every route but the list of orders, which each contender pages in its own way."""
     app = FastAPI()
@@ -110,6 +121,18 @@ def create_shop(
 
     async def get_profile(user: CurrentUser) -> User:
         return user
+
+    async def get_profile_slowly(user: CurrentUser) -> User:
+        await asyncio.sleep(0.5)
+        return user
+
+    async def create_order_slowly(
+        ms: int, new: NewOrder, user: CurrentUser, session: Database
+    ) -> OrderOut:
+        # It holds its connection meanwhile, as a slow query does.
+        await session.connection()
+        await asyncio.sleep(ms / 1000)
+        return await save(session, user, new.title, new.quantity)
 
     async def create_order(new: NewOrder, user: CurrentUser, session: Database) -> OrderOut:
         return await save(session, user, new.title, new.quantity)
@@ -149,7 +172,7 @@ def create_shop(
     for number in range(int(os.environ.get("BENCH_EXTRA_ROUTES", "0"))):
         app.get(f"/v1/things{number}/{{id}}")(get_profile)
 
-    app.get("/v1/profile")(get_profile)
+    app.get("/v1/profile", dependencies=profile_policy)(get_profile)
     app.get("/v1/limitedProfile", dependencies=strict_limit)(get_profile)
     app.post("/v1/orders", status_code=201)(create_order)
     app.post("/v1/syncOrders", status_code=201)(create_order_sync)
@@ -158,4 +181,6 @@ def create_shop(
     app.post("/v1/uploads", status_code=201)(create_upload)
     app.post("/v1/streams", status_code=201)(create_stream)
     app.post("/v1/usualOrders", status_code=201)(create_order_as_usual)
+    app.post("/v1/slowOrders", status_code=201)(create_order_slowly)
+    app.get("/v1/slowProfile", dependencies=profile_policy)(get_profile_slowly)
     return app

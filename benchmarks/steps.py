@@ -20,6 +20,9 @@ BACKLOG = 300
 
 
 class CheckoutLoad(Load):
+    # A second is too few checkouts to open every connection and prepare its statements.
+    warm_up_seconds = 2
+
     def prepare(self, deployment: Deployment, server: Server, options: Options) -> None:
         # By their bodies, as DBOS does not mark a replay.
         first, stranger, retry = (

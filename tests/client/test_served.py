@@ -194,7 +194,7 @@ print(asyncio.run(call).data.item)
 def test_a_generated_client_writes_once(shop, tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     if not (generator := shutil.which("openapi-python-client", path=path)):
-        raise MissingService("openapi-python-client is not installed (it is in the dev extra)")
+        raise MissingService("openapi-python-client is not installed (`make test` installs it)")
     (tmp_path / "config.json").write_text(json.dumps({"post_hooks": []}))
     options = ["--meta", "none", "--output-path", "shop_client", "--config", "config.json"]
     command = [generator, "generate", "--url", f"{shop.url}/openapi.json"]

@@ -1,6 +1,6 @@
 """The session that one request or call is given, from its first use to its end."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
@@ -29,9 +29,6 @@ OUTLIVED = (
     "This session's request or call has failed, and a retry may be running. Work that "
     "outlives it needs a session from surefoot.open_session() or open_sync_session()."
 )
-
-# The scopes of the request that is being served.
-request_scopes: ContextVar[Mapping[bool, "SessionScope"]] = ContextVar("surefoot_scopes")
 
 
 class ScopedEngine(Engine):
@@ -182,7 +179,10 @@ class SessionScope:
 
     async def release(self, *, drop_pending: bool = False) -> None:
         """End the transaction and give the connection back. Loaded objects stay usable."""
-        if not self.state.connections and not self._has_other_connections():
+        session = self.sync_session
+        if not self.state.connections and (session is None or not session.in_transaction()):
+            return
+        if not self.state.connections and not self.reaches_other_engines:
             self._release(drop_pending)
         elif is_blocking():
             await self.runner.call(self._release, drop_pending)
@@ -243,10 +243,6 @@ class SessionScope:
             # close(), unlike rollback(), expires nothing: the caller's row must stay readable.
             while session is not None and (outer := session.get_transaction()):
                 (session.get_nested_transaction() or outer).close()
-
-    def _has_other_connections(self) -> bool:
-        session = self.sync_session
-        return bool(session and self.reaches_other_engines and session.in_transaction())
 
     def _is_dirty(self) -> bool:
         if (session := self.sync_session) is None or not session.in_transaction():

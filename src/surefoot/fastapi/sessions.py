@@ -1,11 +1,11 @@
 """The dependencies that give a handler the library's session."""
 
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import inspect
 from sqlalchemy.ext.asyncio import AsyncSession
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, class_mapper
 from starlette.requests import HTTPConnection
 
 from surefoot.core.errors import ConfigurationError
@@ -53,8 +53,13 @@ class SessionDependencies:
         return session
 
 
+@lru_cache(maxsize=1024)
+def _is_versioned(model: type) -> bool:
+    return class_mapper(model).version_id_col is not None
+
+
 def _note_if_versioned(session: Session, row: Any) -> None:
-    if inspect(type(row)).version_id_col is not None:
+    if _is_versioned(row.__class__):
         scope = scope_of(session)
         if scope is not None and isinstance(scope.origin, Exchange):
             scope.origin.renderer.note_versioned(row)

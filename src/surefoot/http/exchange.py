@@ -28,7 +28,6 @@ from surefoot.core.items import set_item_aside
 from surefoot.core.logs import log_unhandled
 from surefoot.db.factory import sync_side
 from surefoot.db.faults import explain
-from surefoot.db.scope import request_scopes
 from surefoot.http import keyed, preconditions, transport
 from surefoot.http.accepted import RequestOperations
 from surefoot.http.answers import Answer, render_failure
@@ -78,7 +77,7 @@ class Exchange:
         self._replay: Answer | None = None
 
     async def run(self, app: App, receive: Receive) -> None:
-        token, items_token = request_scopes.set(self.sessions.scopes), set_item_aside.set(None)
+        token = set_item_aside.set(None)
         try:
             if self.table.envelope:
                 transport.check_url(self.scope)
@@ -87,8 +86,7 @@ class Exchange:
             if not await self._handle(error):
                 raise
         finally:
-            request_scopes.reset(token)
-            set_item_aside.reset(items_token)
+            set_item_aside.reset(token)
             await self._close()
 
     async def enter(self, route: RouteInfo, scope: Scope, receive: Receive) -> Receive:
@@ -134,13 +132,8 @@ class Exchange:
         self._stage = Stage.HANDLER
         if writes:
             self.operations.allow_async_batch(route.response_model)
-        if writes and self.table.envelope:
-            self.conditions = preconditions.conditions_of_write(request, route)
-        for scope in self.sessions.of_handler if self.conditions else ():
-            assert self.conditions is not None
-            event.listen(
-                sync_side(scope.session), "before_commit", self.conditions.refuse_if_unchecked
-            )
+            if self.table.envelope:
+                self._require_conditions(route)
         return True
 
     async def respond(self, original: Answer) -> None:
@@ -179,6 +172,14 @@ class Exchange:
         if not (is_async or (self.body is not None and self.body.is_incomplete)):
             await self.sessions.reserve_thread(scope)
         return scope.session
+
+    def _require_conditions(self, route: RouteInfo) -> None:
+        """A handler that takes `IfMatch` must check it before it commits."""
+        self.conditions = conditions = preconditions.conditions_of_write(self.request, route)
+        if conditions is not None:
+            for scope in self.sessions.of_handler:
+                session = sync_side(scope.session)
+                event.listen(session, "before_commit", conditions.refuse_if_unchecked)
 
     def _make_attempt(self, key: str) -> Attempt:
         runtime = self.runtime
@@ -233,13 +234,12 @@ class Exchange:
             sessions.check_committed(is_strict=self.request.envelope or attempt is not None)
         with_answer = False
         for scope in sessions.scopes.values():
-            if scope.commits_on_success and attempt is not None and scope in sessions.of_handler:
-                with_answer |= answer.body is not None or await scope.has_written()
-            elif scope.commits_on_success and (
-                answer.body is not None or await scope.has_written()
-            ):
-                # A commit that had nothing to keep would only close a stream's cursor.
-                await scope.commit()
+            # A commit that had nothing to keep would only close a stream's cursor.
+            if scope.commits_on_success and (answer.body is not None or await scope.has_written()):
+                if attempt is not None and scope in sessions.of_handler:
+                    with_answer = True
+                else:
+                    await scope.commit()
         if attempt is not None and with_answer:
             await attempt.commit(answer.result())
 
@@ -296,10 +296,8 @@ class Exchange:
             return False
         known = explain_for(error, self.request.method, self.conditions is not None)
         if self._replay is not None:
-            is_denial = known is not None and self.runtime.errors.resolve(known).status in (
-                401,
-                403,
-            )
+            status = known and self.runtime.errors.resolve(known).status
+            is_denial = status in (401, 403)
             await self.respond(self._explain(error) if is_denial else self._replay)
             return True
         if not (self.request.envelope or isinstance(error, ApiError)) and (ran or not self.attempt):

@@ -14,7 +14,7 @@ from surefoot.core.blocking import sleep
 from surefoot.core.endings import Ending
 from surefoot.core.errors import ApiError
 from surefoot.core.logs import logger
-from surefoot.core.semaphore import Permit
+from surefoot.core.semaphore import FairSemaphore, Permit
 from surefoot.db.commits import CommitObserver
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.faults import is_aborted, lost_a_race
@@ -66,6 +66,7 @@ class Attempt:
         ttl, lease = int(request.ttl * 1000), store.leases.duration_ms
         self._claim = Record(request.hashes[0], State.RUNNING, ttl, self._owner, lease)
         self._queue: KeyQueue | None = None
+        self._is_first = False
         self._turn: Permit | None = None
         # The dead owner whose record this attempt replaces.
         self._replaces: str | None = None
@@ -78,15 +79,9 @@ class Attempt:
         """Give the stored result, or None once the key is this attempt's."""
         store = self._store
         deadline = time.monotonic() + store.wait
-        self._queue = queue = store.in_flight.join(self._scope.key_digest)
-        answered_earlier = queue.answered
-        if queue.length > 1:
-            await self._give_up_claim()
-        self._turn = await queue.turn.acquire(None, store.wait)
-        # Only a record read or written during the wait is fresh enough to share.
-        record = None if queue.answered is answered_earlier else queue.answered
-        if record is None and self._turn is None:
-            raise self._refusal(Decision.WAIT)
+        self._queue, turns = store.in_flight.join(self._scope.key_digest)
+        self._is_first = turns is None
+        record = None if turns is None else await self._wait_for_turn(self._queue, turns)
         if record is None and not self.request.is_leased:
             record = await store.peek(self._scope)
         if record is not None and record.has_answer and record.expires_in > 0:
@@ -170,6 +165,17 @@ class Attempt:
         self._leave_queue()
 
     # Claiming
+
+    async def _wait_for_turn(self, queue: KeyQueue, turns: FairSemaphore) -> Record | None:
+        """Behind a duplicate in this process. Gives its answer, if it has got one meanwhile."""
+        earlier = queue.answered
+        await self._give_up_claim()
+        self._turn = await turns.acquire(None, self._store.wait)
+        if queue.answered is not earlier:
+            return queue.answered
+        if self._turn is None:
+            raise self._refusal(Decision.WAIT)
+        return None
 
     async def _settle(self, look: Look, deadline: float) -> Result | None:
         """Look until the key can be taken or replayed, or must be refused."""
@@ -309,7 +315,7 @@ class Attempt:
         if queue is not None:
             if self._turn is not None:
                 self._turn.release()
-            self._store.in_flight.leave(self._scope.key_digest)
+            self._store.in_flight.leave(self._scope.key_digest, self._is_first)
 
     def _refusal(self, decision: Decision, record: Record | None = None) -> ApiError:
         code, event = _REFUSALS[decision]

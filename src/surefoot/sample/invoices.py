@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Depends
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from surefoot import Accepted, ApiError, OperationContext, Ulid, policy
@@ -11,14 +11,16 @@ from surefoot import Accepted, ApiError, OperationContext, Ulid, policy
 from . import provider
 from .auth import CurrentCaller, authenticate
 from .models import Invoice, InvoiceStatus, owner_of
-from .schemas import Text
+from .schemas import Text, only_a_number
 from .service import CARD_DECLINED, Session, surefoot
 
 router = APIRouter(tags=["invoices"])
 
 
 class NewInvoice(BaseModel):
-    cents: int = Field(ge=1, le=1_000_000, strict=True, examples=[1200])
+    cents: Annotated[
+        int, Field(ge=1, le=1_000_000, examples=[1200]), BeforeValidator(only_a_number)
+    ]
     card: Annotated[Text, Field(max_length=40)] = Field(
         "good", description="The stand-in provider refuses `declined`, and answers `slow` late."
     )

@@ -14,7 +14,7 @@ from .models import Status
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
-def _number(value: object) -> object:
+def only_a_number(value: object) -> object:
     """pydantic would read `true` as 1."""
     if isinstance(value, bool | str):
         raise ValueError("Input should be a number")
@@ -29,8 +29,8 @@ class NewWorklog(BaseModel):
         None, examples=["Figures for the third quarter"]
     )
     status: Status = Status.OPEN
-    minutes: Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(_number)] | None = Field(
-        None, examples=[45]
+    minutes: Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(only_a_number)] | None = (
+        Field(None, examples=[45])
     )
     reference: Annotated[Text, Field(max_length=200)] | None = Field(None, examples=["TICKET-7"])
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-from fastapi import Depends, FastAPI, Form, Header, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Form, Header, Request, Response
 from fastapi.testclient import TestClient
 from pydantic import BaseModel, ConfigDict
 from sqlalchemy import select
@@ -54,6 +54,15 @@ async def current_user(request: Request) -> Caller:
     return Caller(request.headers.get("x-user", "ana"), tenant="north")
 
 
+async def account_user(
+    authorization: Annotated[str, Header()] = "", x_account: Annotated[str, Header()] = ""
+) -> Caller:
+    """A second way in, whose `X-Account` is part of a key's fingerprint."""
+    if not authorization:
+        raise ApiError("UNAUTHENTICATED")
+    return Caller(authorization, tenant="north")
+
+
 async def add(session: AsyncSession, title: str) -> NoteOut:
     session.add(note := Note(title=title))
     await session.commit()
@@ -61,18 +70,26 @@ async def add(session: AsyncSession, title: str) -> NoteOut:
 
 
 @contextmanager
-def serving(url: str, objects: Path, *, skew: float = 0, **settings) -> Iterator[TestClient]:
-    """`skew` is added to the clock, in seconds."""
+def serving(
+    url: str, objects: Path, *, skew: float = 0, rearranged: bool = False, **settings
+) -> Iterator[TestClient]:
+    """`skew` is added to the clock, in seconds.
+
+    `rearranged` is a later deploy, which swaps the ways to authenticate and renames a parameter.
+    """
     surefoot = Surefoot(
         url,
-        authenticate=current_user,
+        authenticate=[account_user, current_user] if rearranged else [current_user, account_user],
         secret="public, for these test databases only",
         object_store=objects.as_uri(),
         **settings,
     )
-    app = FastAPI(dependencies=[Depends(current_user)])
-    _add_notes(app, surefoot)
-    _add_operations(app, surefoot)
+    app, router = FastAPI(), APIRouter(dependencies=[Depends(current_user)])
+    _add_notes(router, surefoot)
+    _add_operations(router, surefoot)
+    _add_for_storage_version_2(router, surefoot)
+    app.include_router(router)
+    _add_accounts(app, surefoot, "account_id" if rearranged else "id")
     surefoot.install(app)
     # The test kit moves a clock only forwards.
     service_of(app).clock.skew_ms = round(skew * 1000)
@@ -84,7 +101,7 @@ def serving(url: str, objects: Path, *, skew: float = 0, **settings) -> Iterator
         surefoot.close()
 
 
-def _add_notes(app: FastAPI, surefoot: Surefoot) -> None:
+def _add_notes(app: APIRouter, surefoot: Surefoot) -> None:
     Session = Annotated[AsyncSession, Depends(surefoot.session)]
     notes = Collection(NoteOut, sort=["title"], default_sort="title,asc")
 
@@ -124,7 +141,7 @@ def _add_notes(app: FastAPI, surefoot: Surefoot) -> None:
         return await paging.fetch(session, select(Note))
 
 
-def _add_operations(app: FastAPI, surefoot: Surefoot) -> None:
+def _add_operations(app: APIRouter, surefoot: Surefoot) -> None:
     Session = Annotated[AsyncSession, Depends(surefoot.session)]
 
     @surefoot.operation("notes.copy")
@@ -146,3 +163,43 @@ def _add_operations(app: FastAPI, surefoot: Surefoot) -> None:
     @app.post("/v1/imports", status_code=202)
     async def start_import(new: list[NewNote], session: Session) -> Accepted:
         return await import_one.start(session, new)
+
+
+def _add_for_storage_version_2(app: APIRouter, surefoot: Surefoot) -> None:
+    Session = Annotated[AsyncSession, Depends(surefoot.session)]
+
+    @app.post("/v1/letters", dependencies=[policy(outside_effects=True, rerun_safe=True)])
+    async def lose_the_answer(new: NewNote, session: Session) -> None:
+        await add(session, new.title)
+        raise RuntimeError("The note is committed, and there is no answer.")
+
+    @app.get("/v1/reports", dependencies=[policy(limits="3/month")])
+    async def count_against_quota() -> str:
+        return "counted"
+
+    async def write(title: str, session: AsyncSession) -> NoteOut:
+        return await add(session, title)
+
+    async def tell_key(derived_key: str) -> str:
+        return derived_key
+
+    @surefoot.operation("notes.remind")
+    async def remind(new: NewNote, context: OperationContext) -> dict:
+        note = await context.step(write, new.title)
+        await context.sleep("1h")
+        await context.step(write, f"{note.title} again")
+        return {"note": note.id, "derivedKey": await context.step(tell_key)}
+
+    @app.post("/v1/reminders", status_code=202)
+    async def start_reminder(new: NewNote, session: Session) -> Accepted:
+        return await remind.start(session, new)
+
+
+def _add_accounts(app: FastAPI, surefoot: Surefoot, parameter: str) -> None:
+    @app.post(
+        f"/v1/accounts/{{{parameter}}}/notes", status_code=201, dependencies=[Depends(account_user)]
+    )
+    async def create(
+        new: NewNote, session: Annotated[AsyncSession, Depends(surefoot.session)]
+    ) -> NoteOut:
+        return await add(session, new.title)

@@ -12,14 +12,19 @@ from tests.support.services import wait_until
 
 HERE = Path(__file__).parent
 _KEPT_HEADERS = ("content-type", "location", "idempotent-replayed")
+# By what follows the name of the database's file. The one on the side holds the counters.
+_SQLITE_FILES = {"": "database.sqlite", "-surefoot": "side.sqlite"}
 
 
 def save(url: str, folder: Path, pg_dump: Path) -> None:
     if url.startswith("sqlite"):
-        with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
-            connection.execute("VACUUM INTO ?", [str(folder / "database.sqlite")])
+        for suffix, name in _SQLITE_FILES.items():
+            with closing(sqlite3.connect(url.removeprefix("sqlite:///") + suffix)) as connection:
+                connection.execute("VACUUM INTO ?", [str(folder / name)])
         return
-    dump = subprocess.check_output([pg_dump, "--inserts", "--no-owner", url], text=True)
+    # Without the unlogged rows, as after a crash.
+    options = ["--inserts", "--no-owner", "--no-unlogged-table-data"]
+    dump = subprocess.check_output([pg_dump, *options, url], text=True)
     # Commands of psql's own would not run on a plain connection.
     lines = [line for line in dump.splitlines() if line and not line.startswith(("\\", "--"))]
     (folder / "database.sql").write_text("\n".join(lines) + "\n", "utf-8")
@@ -27,7 +32,9 @@ def save(url: str, folder: Path, pg_dump: Path) -> None:
 
 def restore(url: str, folder: Path) -> None:
     if url.startswith("sqlite"):
-        shutil.copy(folder / "database.sqlite", url.removeprefix("sqlite:///"))
+        for suffix, name in _SQLITE_FILES.items():
+            if (folder / name).exists():
+                shutil.copy(folder / name, url.removeprefix("sqlite:///") + suffix)
         return
     with psycopg.connect(url) as connection:
         connection.execute((folder / "database.sql").read_text("utf-8"))

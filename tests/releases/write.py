@@ -7,13 +7,15 @@ import json
 import logging
 import shutil
 import time
-from importlib.metadata import version
+import tomllib
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tests.faults.support import execute
 from tests.releases import snapshots
 from tests.releases.archive import serving
-from tests.support.services import Postgres
+from tests.support.server import PROJECT_ROOT
+from tests.support.services import Postgres, wait_until
 
 
 def keyed(key, url, *, headers=None, **content):
@@ -23,6 +25,11 @@ def keyed(key, url, *, headers=None, **content):
 
 def get(url):
     return {"method": "GET", "url": url}
+
+
+def for_account(account):
+    headers = {"Authorization": "ana", "X-Account": account}
+    return keyed("account", "/v1/accounts/7/notes", json={"title": "j"}, headers=headers)
 
 
 # Each with the status of its first answer. The extra fields put the fingerprint's rules on record.
@@ -35,10 +42,14 @@ _KEYED = [
     (409, keyed("stored failure", "/v1/regrets", json={"title": "f"})),
     (500, keyed("unknown outcome", "/v1/mails")),
     (403, keyed("derived key", "/v1/charges")),
+    (500, keyed("committed, not answered", "/v1/letters", json={"title": "i"})),
+    (201, for_account("A")),
+    (422, for_account("B")),
 ]
 _COPY = keyed("finished", "/v1/copies", json={"title": "g"})
 _IMPORT = keyed("batch", "/v1/imports", json=[{"title": "h"}, {"title": ""}])
 _PENDING = keyed("pending", "/v1/copies", json={"title": "pending"})
+_PAUSED = keyed("paused", "/v1/reminders", json={"title": "paused"})
 
 
 def fill(url: str, objects: Path) -> dict:
@@ -49,10 +60,13 @@ def fill(url: str, objects: Path) -> dict:
         copy, batch = (client.request(**each).headers["location"] for each in (_COPY, _IMPORT))
         file = snapshots.finished(client, copy)["result"]["url"]
         assert snapshots.finished(client, batch)["status"] == "FAILED"
+        paused = client.request(**_PAUSED).headers["location"]
+        wait_until(lambda: _is_asleep(url), 60, "not paused")
+        assert [client.get("/v1/reports").status_code for _ in range(2)] == [200, 200]
     with serving(url, objects, operations_runner=False) as client:
         pending = client.request(**_PENDING).headers["location"]
         cursor = client.get("/v1/notes:listByCursor?size=2").json()["meta"]["cursor"]["next"]
-        requests = [request for _, request in _KEYED] + [_COPY, _IMPORT, _PENDING]
+        requests = [request for _, request in _KEYED] + [_COPY, _IMPORT, _PENDING, _PAUSED]
         requests += map(
             get, [copy, batch, file, pending, f"/v1/notes:listByCursor?cursor={cursor}"]
         )
@@ -60,19 +74,28 @@ def fill(url: str, objects: Path) -> dict:
             {"request": request, "answer": snapshots.summary(client.request(**request))}
             for request in requests
         ]
-    return {"written_at": time.time(), "pending": pending, "exchanges": exchanges}
+    return {"written_at": time.time(), "pending": pending, "paused": paused, "exchanges": exchanges}
+
+
+def _is_asleep(url: str) -> bool:
+    own = "surefoot_" if url.startswith("sqlite") else "surefoot."
+    return bool(execute(url, f"SELECT 1 FROM {own}operations WHERE wake_at IS NOT NULL"))
 
 
 def main() -> None:
     logging.disable(logging.ERROR)
-    release = snapshots.HERE / version("surefoot")
+    # Not the installed version, which may be an earlier release's.
+    project = tomllib.loads((PROJECT_ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    release = snapshots.HERE / project["version"]
     with TemporaryDirectory() as scratch, Postgres(fsync=False) as postgres:
         urls = {"sqlite": f"sqlite:///{scratch}/app.db", "postgresql": postgres.create_database()}
         for kind, url in urls.items():
             (folder := Path(scratch, "release", kind)).mkdir(parents=True)
-            expected = json.dumps(fill(url, folder / "objects"), indent=1)
-            (folder / "expected.json").write_text(expected + "\n")
+            expected = fill(url, folder / "objects")
             snapshots.save(url, folder, postgres.binaries / "pg_dump")
+            with serving(url, folder / "objects", skew=2 * 3600) as client:
+                expected["resumed"] = snapshots.finished(client, expected["paused"])["result"]
+            (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
         shutil.rmtree(release, ignore_errors=True)
         shutil.copytree(Path(scratch, "release"), release)
     print(f"Wrote {release}")

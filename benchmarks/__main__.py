@@ -58,7 +58,7 @@ def run_rounds(
             with deploy(contender, backends) as deployment:
                 try:
                     results[contender.name].append(measure(deployment, options))
-                except CheckFailed as failure:
+                except (CheckFailed, TimeoutError) as failure:
                     raise CheckFailed(f"{contender.name}: {failure}") from None
         # Rotated, so that nobody always goes first.
         entries = entries[1:] + entries[:1]

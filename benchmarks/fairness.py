@@ -58,11 +58,14 @@ def measure_overload(deployment: Deployment, options: Options) -> Figures:
         load.run(deployment, server, load.warm_up_seconds)
         peak = load.run(deployment, server, options.seconds)["per second"]
         before, resting = deployment.order_count(), process.memory_mib(server.pid)
+        cpu_before = process.cpu_seconds(server.pid)
         outcomes, memory = uvloop.run(_overloaded(server, OVERLOAD * peak, seconds))
+        cpu = process.cpu_seconds(server.pid) - cpu_before
         _check_rows(deployment, server, before, outcomes)
         wrong = {each.status for each in outcomes} - {201, 503, NO_ANSWER}
         checks.require(not wrong, f"some answers were {wrong}")
-    end = min(each.sent for each in outcomes) + seconds
+    start = min(each.sent for each in outcomes)
+    end = start + seconds
     offered = sum(each.sent < end for each in outcomes) / seconds
     checks.require(offered > 0.9 * OVERLOAD * peak, f"only {offered:.0f} a second were sent")
     goodput = sum(each.ended < end for each in _succeeded(outcomes)) / seconds
@@ -72,6 +75,7 @@ def measure_overload(deployment: Deployment, options: Options) -> Figures:
         "sent per second": offered,
         "successes per second": goodput,
         "unanswered": sum(each.status == NO_ANSWER for each in outcomes),
+        "CPU %": cpu / (max(each.ended for each in outcomes) - start) * 100,
         "MiB before": resting,
         "MiB half-way": memory[0],
         "MiB at the end": memory[1],

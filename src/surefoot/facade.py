@@ -119,7 +119,8 @@ class Surefoot:
 
         It takes one typed input, and may take `session` and `context`. The session's writes
         commit with the result. With `batch`, it is started with a list and called for each item,
-        and each item commits or fails alone.
+        and each item commits or fails alone. `cancellable=False` refuses a client's cancellation,
+        and `concurrency` limits how many run at once, across all workers.
         """
         if callable(name):
             raise ConfigurationError('Name the operation: @surefoot.operation("orders.export").')

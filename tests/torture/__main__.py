@@ -105,7 +105,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
         help=f"{BROKEN} must fail; upgrades run only if named",
     )
     add("--kind", **several, choices=FAULTS, help="only these faults")
-    add("--jobs", type=_positive, default=2, help="set-ups at a time (%(default)s)")
+    add("--jobs", type=_positive, default=3, help="set-ups at a time (%(default)s)")
     add("--logs", type=Path, help="a folder to keep the servers' and workers' logs in")
     return parser.parse_args(arguments)
 

@@ -15,6 +15,14 @@ from tests.operations.shop import Note
 SUCCEEDED = ("SUCCEEDED", None)
 CANCELLED = ("CANCELLED", "OPERATION_CANCELLED")
 UNKNOWN = ("FAILED", "IDEMPOTENT_OUTCOME_UNKNOWN")
+_FAIL_AT_COMMIT = """DO $$ BEGIN
+    CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN RAISE serialization_failure; END';
+    CREATE TABLE doomed (id int);
+    CREATE CONSTRAINT TRIGGER fail AFTER INSERT ON doomed INITIALLY DEFERRED
+        FOR EACH ROW EXECUTE FUNCTION fail();
+    INSERT INTO doomed VALUES (1);
+END $$"""
 
 
 @pytest.fixture
@@ -229,6 +237,29 @@ def test_a_cancellation_waits_for_the_charge_and_then_refunds_it(checkout, kind)
     checkout.go()
     assert ending(checkout.client.outcome(url)) == CANCELLED
     assert (checkout.books(), checkout.times("confirm")) == (REFUNDED, 0)
+
+
+@pytest.mark.parametrize("is_heard_first", [False, True])
+def test_a_cancellation_undoes_no_step_whose_commit_failed(postgres_url, open_shop, is_heard_first):
+    shop = open_shop(postgres_url, make=Checkout)
+
+    def lose(session) -> Order:
+        order = Order(id=shop.write("lost", session))
+        session.execute(text(_FAIL_AT_COMMIT))
+        return order
+
+    async def place(context: OperationContext) -> None:
+        order = await context.step(shop.reserve, NewOrder(), undo=shop.release)
+        await context.step(lose, undo=shop.release)
+        await context.step(shop.pay, order)
+
+    shop.script("lost", "hang")
+    url = shop.run(place)
+    eventually(lambda: shop.times("lost"))
+    shop.client.post(f"{url}:cancel")
+    time.sleep(0.5 * is_heard_first)
+    shop.go()
+    assert (ending(shop.client.outcome(url)), shop.books()) == (CANCELLED, RELEASED)
 
 
 def test_a_cancellation_in_a_pause_first_settles_the_unclear_try(checkout):

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from pydantic import ValidationError
 
@@ -210,7 +210,10 @@ class Steps:
                 if self._uncommitted is None:
                     await call.close()
         except Exception as error:
-            return await self._record_error(step, record, error)
+            record = await self._record_error(step, record, error)
+            if record.state != StepState.FAILED:
+                await self._try_again_later(step, record)
+            return record
         if scope is None:
             await self._save(done)
         return done
@@ -249,8 +252,9 @@ class Steps:
         failure = report(error, self._store.errors, f"step {step.id} of {self._doing}")
         record = after_error(step.kind, before, error, failure, self._store.clock.now())
         await self._save(record)
-        if record.state == StepState.FAILED:
-            return record
+        return record
+
+    async def _try_again_later(self, step: Step, record: StepRecord) -> NoReturn:
         if not (record.is_unclear or step.id.endswith(":undo")):
             self._stop_if_ending()
         await self._pause_until_due(step, record)
@@ -293,6 +297,7 @@ class Steps:
                 await uncommitted.call.close()
         except Exception as error:
             # The function has gone on as if it had succeeded, so it starts again from the top.
+            # A cancellation must wait for that too, or it would undo rows that were never kept.
             await self._record_error(uncommitted.step, uncommitted.before, error)
             raise Paused(0) from None
         return True

@@ -175,3 +175,15 @@ async def test_a_cost_function_may_read_the_body_that_the_handler_gets(start):
 async def test_the_document_names_a_quota_of_the_whole_service(start):
     operation = (await start(rate_limit="9/month")).app.openapi()["paths"]["/status"]["get"]
     assert "QUOTA_EXCEEDED" in operation["x-error-codes"]["429"]
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(AttributeError(), 400), (ApiError("FORBIDDEN"), 403), (OSError(), 500)]
+)
+async def test_a_request_that_upsets_the_cost_function_is_counted(start, error, status):
+    def cost(request):
+        raise error
+
+    shop = await start()
+    shop.add("/priced", policy(cost=cost))
+    assert await shop.statuses(4, "/priced", "ana") == [status] * 3 + [429]

@@ -124,8 +124,13 @@ class RequestLimiter:
             all_checks = tuple(checks._replace(failure_quotas=()) for checks in all_checks)
         if not at_gate:
             all_checks = tuple(checks._replace(caps=()) for checks in all_checks)
-        cost = await self._cost(route) if at_gate else 1
-        self._admission = admission = Admission(self._limiter, subject, self.template, cost or 1)
+        cost, fault = 1, None
+        try:
+            cost = await self._cost(route) if at_gate else 1
+        except Exception as error:
+            # It is counted first, or a request that upsets the function would be free.
+            fault = error
+        self._admission = admission = Admission(self._limiter, subject, self.template, cost)
         try:
             await admission.enter(all_checks, self._failures)
         finally:
@@ -135,20 +140,21 @@ class RequestLimiter:
                 )
                 policies = [_describe(a.quotas, a.counters.windows) for a, _ in reversed(verdicts)]
                 self._add_headers(nearest, b", ".join(policies))
-        if cost is None:
-            raise ApiError("VALIDATION_FAILED", "The cost of this request cannot be told from it.")
+        if fault is not None:
+            raise fault
 
-    async def _cost(self, route: RouteInfo) -> int | None:
-        """A function sees the request before it is validated. None if that is too much for it."""
+    async def _cost(self, route: RouteInfo) -> int:
+        """A function sees the request before it is validated, which may be too much for it."""
         if not callable(cost := route.policy.cost):
             return cost or 1
         try:
             given: Any = cost(self.incoming)
             whole: int = math.ceil(await given if inspect.isawaitable(given) else given)
             return min(max(whole, 1), MOST_COST)
-        except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
             logger.info("The cost function of %s raised %s.", route, type(error).__name__)
-            return None
+            message = "The cost of this request cannot be told from it."
+            raise ApiError("VALIDATION_FAILED", message) from None
 
     async def _count_failure(self) -> None:
         # Apart from the address's count, so that filling that one does not buy free guesses.

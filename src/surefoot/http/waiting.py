@@ -3,6 +3,8 @@
 The key's stored answer stays the 202. A header in it, which no client sees, says to wait.
 """
 
+import time
+
 from pydantic_core import to_json
 
 from surefoot.core.errors import Failure
@@ -18,7 +20,7 @@ _OF_THE_202 = (b"location", b"retry-after", b"content-type", b"content-length")
 
 
 def ask_to_wait(answer: Answer, id: str, seconds: float) -> None:
-    answer.headers.append((_WAIT, f"{id} {seconds}".encode()))
+    answer.headers.append((_WAIT, f"{id} {seconds} {time.time()}".encode()))
 
 
 async def wait_for_answer(accepted: Answer, request: RequestInfo, runner: Runner) -> Answer | None:
@@ -26,9 +28,12 @@ async def wait_for_answer(accepted: Answer, request: RequestInfo, runner: Runner
     if (asked := accepted.header(_WAIT)) is None or request.route is None:
         return None
     accepted.headers = accepted.without(_WAIT)
-    id, longest = asked.decode().split()
+    id, length, began = asked.decode().split()
+    # A retry ends with the wait that it joins, or a client with a shorter time-out would never
+    # get its 202. One that comes later joins the next wait of that length.
+    longest = float(length) - max(time.time() - float(began), 0) % float(length)
     prefers = read_preferences(request.header(b"prefer"))
-    seconds = float(longest) if prefers.wait is None else min(float(longest), prefers.wait)
+    seconds = longest if prefers.wait is None else min(longest, prefers.wait)
     outcome = await wait_for_outcome(runner, id, seconds) or {}
     headers = accepted.without(*_OF_THE_202)
     if "result" in outcome:

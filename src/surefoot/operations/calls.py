@@ -105,6 +105,9 @@ def as_raised_on_purpose(error: Any) -> ApiError | None:
 
 def report(error: BaseException, errors: Registry, doing: str) -> Failure:
     """Log a function's exception, and give what the client is told of it."""
+    # A TaskGroup wraps the failure of its task.
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
     known = as_raised_on_purpose(error) or explain(error)
     # Only a batch's own ending has this code. From a function, it is a fault.
     if known is None or known.code == "BATCH_PARTIAL_FAILURE":

@@ -52,6 +52,8 @@ class StepRecord(NamedTuple):
     last_error: str | None = None
     # Whether an operator, rather than the step, gave the result.
     is_accepted: bool = False
+    # A digest of the function and the arguments with which it may have acted.
+    call: str | None = None
 
 
 def derived_key(keyring: Keyring, operation: str, step: str) -> str:

@@ -69,10 +69,13 @@ class Steps:
         self._counting = threading.Lock()
         # The steps that must be settled or undone before it can end, and are yet to be met again.
         self._unreached = {id for id, record in journal.records.items() if _binds(record)}
+        # Calls that an earlier run made under a count which has now gone to another.
+        self._displaced: dict[tuple[str, str], str] = {}
         self._undoable: list[tuple[Step, str]] = []
         self._uncommitted: _Uncommitted | None = None
         self._function: Call | None = None
         self._has_returned = False
+        self._given_up: list[str] = []
         self._tasks: set[asyncio.Task[Any]] = set()
         self._turn = asyncio.Lock()
 
@@ -87,7 +90,14 @@ class Steps:
             return f"{name}#{self._counts[name]}"
 
     async def run(self, step: Step, submit: Submit = in_thread) -> Any:
-        return await self._in_turn(partial(self._run, step, submit))
+        known = self._journal.records.get(step.id)
+        try:
+            return await self._in_turn(partial(self._run, step, submit))
+        except asyncio.CancelledError:
+            # The function has given up on it, but it may act all the same.
+            if known is None or known.state not in (StepState.DONE, StepState.FAILED):
+                self._given_up.append(step.id)
+            raise
 
     async def sleep(self, id: str, seconds: float) -> None:
         await self._in_turn(partial(self._sleep, id, seconds))
@@ -111,6 +121,7 @@ class Steps:
         except (Exception, Stopped, BaseExceptionGroup) as raised:
             raise_if_cancelling()
             error = raised
+            await self._let_branches_catch_up()
         self._has_returned = True
         while self._tasks:
             await asyncio.wait(self._tasks)
@@ -120,6 +131,8 @@ class Steps:
             if has_steps and (reason is None or isinstance(reason, Cancelled)):
                 raise Failed(await self._undo(reason or error))
             raise reason or error or Stopped
+        if self._given_up:
+            await self._start_again()
         if any(self._journal.records[id].is_unclear for id in self._unreached):
             await self._wait_for_other_code()
         return result
@@ -145,10 +158,14 @@ class Steps:
         return await asyncio.shield(self._start(work))
 
     def _start(self, work: Callable[[], Awaitable[Any]]) -> asyncio.Task[Any]:
+        is_after_giving_up = bool(self._given_up) and not self._has_returned
+
         async def in_turn() -> Any:
             try:
                 async with self._turn:
                     self._control.check()
+                    if is_after_giving_up and work != self._save:
+                        await self._start_again()
                     _is_in_step.set(True)
                     return await work()
             except Stopped as reason:
@@ -161,13 +178,26 @@ class Steps:
         self._tasks.add(task)
         return task
 
+    async def _start_again(self) -> None:
+        """The step that was given up has ended, so from the top the function gets its answer."""
+        await self._save()
+        raise Paused(0)
+
     async def _run(self, step: Step, submit: Submit) -> Any:
         self._unreached.discard(step.id)
         record = self._journal.records.get(step.id)
+        name = step.id.rpartition("#")[0]
+        has_acted = record is not None and (record.is_unclear or record.state == StepState.DONE)
+        call = record.call if record and has_acted else step.call
+        if call and call != step.call and not step.id.endswith(":undo"):
+            self._displaced[name, call] = step.id
         if record is None or record.state not in (StepState.DONE, StepState.FAILED):
+            if not step.id.endswith(":undo") and (first := self._displaced.get((name, step.call))):
+                await self._save()
+                raise NeedsOperator(None, f"would repeat {first} as {step.id}: its order changed")
             has_undo, now = "undo" in step.options, self._store.clock.now()
             record = record or StepRecord(step.id, StepState.WAITING, now)
-            record = await self._try(step, record._replace(has_undo=has_undo), submit)
+            record = await self._try(step, record._replace(has_undo=has_undo, call=call), submit)
         if record.result is None:
             raise _as_error(record)
         try:
@@ -239,11 +269,10 @@ class Steps:
         supplied: dict[str, Any] = {"session": call.scope.session} if call.scope else {}
         if step.takes("derived_key"):
             supplied["derived_key"] = derived_key(self._store.keyring, self._id, step.id)
-        value = await call.run(partial(step.function, *step.arguments, **supplied), step.timeout)
+        value = await call.run(step.bind(supplied), step.timeout)
         if call.scope is not None:
             await call.scope.flush()
         result = step.encode(value)
-        step.decode(result)
         tries = record.tries + 1
         return record._replace(state=StepState.DONE, is_unclear=False, tries=tries, result=result)
 
@@ -311,6 +340,13 @@ class Steps:
         """A step that a deploy has put before finished ones runs, as the way to their undos."""
         if self._is_ending() and not self._unreached:
             raise self._control.stop(Cancelled())
+
+    async def _let_branches_catch_up(self) -> None:
+        """Results are read back at once, so one branch may fail before another is where it was."""
+        left = None
+        while self._unreached and left != len(self._unreached) and not self._control.reason:
+            left = len(self._unreached)
+            await asyncio.sleep(0.1)
 
     async def _undo(self, cause: BaseException | None) -> Failure:
         if self._unreached:

@@ -1,12 +1,18 @@
 """One step, and the rules for what follows a try of it. Nothing here waits or writes."""
 
+import hashlib
 import inspect
 import random
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import asdict, dataclass, is_dataclass
 from enum import Enum, auto
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypedDict
+
+from pydantic import BaseModel
+from pydantic_core import to_json
 
 from surefoot.core.endings import Ending
 from surefoot.core.errors import Failure, Outage
@@ -69,6 +75,23 @@ class Step:
             return Kind.TRANSACTION
         return Kind.NEVER_TWICE
 
+    @cached_property
+    def call(self) -> str:
+        """A digest of what is called, and with which data."""
+        function, arguments = self.function, [*self.arguments]
+        while isinstance(function, partial):
+            arguments += [*function.args, function.keywords]
+            function = function.func
+        digest = hashlib.sha256(str(getattr(function, "__module__", "")).encode())
+        for argument in filter(_is_data, arguments):
+            with suppress(ValueError):
+                digest.update(to_json(argument, bytes_mode="hex", fallback=lambda _: None) + b",")
+        return digest.hexdigest()[:16]
+
+    def bind(self, supplied: dict[str, Any]) -> Callable[[], Any]:
+        """It gets copies of data, as a change to it would be gone when its result is read back."""
+        return partial(self.function, *map(_copy, self.arguments), **supplied)
+
     def takes(self, parameter: str) -> bool:
         return parameter in shape_of(self.function)[0]
 
@@ -81,7 +104,13 @@ class Step:
     def encode(self, value: Any) -> str:
         returns = shape_of(self.function)[1]
         value = returns.validate_python(value, from_attributes=True)
-        return returns.dump_json(value, by_alias=False, round_trip=True).decode()
+        result = returns.dump_json(value, by_alias=False, round_trip=True).decode()
+        if self.decode(result) != value and returns.core_schema["type"] != "any":
+            raise TypeError(
+                f"The result of step {self.id} changes on its way through JSON. Use no SecretStr, "
+                "excluded field or validator that alters a value twice."
+            )
+        return result
 
     def decode(self, result: str) -> Any:
         return shape_of(self.function)[1].validate_json(result, by_alias=False, by_name=True)
@@ -124,6 +153,19 @@ def why_not_again(kind: Kind, record: StepRecord, now: float) -> str | None:
     if max(now, record.until) - record.since > LONGEST_TRYING:
         return "has had no clear answer, and its 23 hours of tries are over"
     return None
+
+
+def _is_data(value: Any) -> bool:
+    """Anything but an iterator, which reading would use up."""
+    return not isinstance(value, Iterator)
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, BaseModel | dict | list | set) or is_dataclass(value):
+        # It may hold a client or a lock.
+        with suppress(TypeError):
+            return deepcopy(value)
+    return value
 
 
 def _asked_for(error: BaseException) -> float:

@@ -31,7 +31,7 @@ OUTSIDE = policy(outside_effects=True)
         JSONResponse({}, 503, {"Retry-After": "1"}),
         TimeoutError(),
     ],
-    ids=repr,
+    ids=lambda ending: getattr(ending, "code", None) or getattr(ending, "status_code", None),
 )
 async def test_a_failure_that_may_follow_a_charge_is_never_run_again(open_shop, envelope, ending):
     shop = await open_shop(envelope=envelope)

@@ -1,16 +1,12 @@
 """A rolling deploy, in which a server of 0.1.0 runs on beside this code."""
 
-import io
-import subprocess
-import tarfile
-
 import httpx
 import pytest
 
 from tests.operations.checkout import REFUNDED, Checkout
 from tests.operations.conftest import bearing, ending, eventually
-from tests.support.server import PROJECT_ROOT, Server
-from tests.torture.upgrade import RELEASE, why_release_cannot_run
+from tests.releases.source import extract_release, why_release_cannot_run
+from tests.support.server import Server
 
 OLD_APP = """
 from pathlib import Path
@@ -35,12 +31,9 @@ def test_an_old_worker_neither_runs_nor_ends_an_operation_in_steps(
 ):
     if reason := why_release_cannot_run():
         pytest.skip(reason)
-    source = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=PROJECT_ROOT)
-    with tarfile.open(fileobj=io.BytesIO(source)) as archive:
-        archive.extractall(tmp_path, filter="data")
     (tmp_path / "old.py").write_text(OLD_APP)
     env = {"APP_DATABASE_URL": database_url, "APP_IDEMPOTENCY_LEASE": "1s"}
-    old = Server("old:app", env={**env, "PYTHONPATH": str(tmp_path / "src")}, cwd=tmp_path)
+    old = Server("old:app", env={**env, "PYTHONPATH": extract_release(tmp_path)}, cwd=tmp_path)
     stack.enter_context(old)
 
     front = open_shop(database_url, make=Checkout, operations_runner=False)

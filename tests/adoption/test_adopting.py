@@ -1,4 +1,4 @@
-"""The app in ordinary/ adopts Surefoot by the edits that docs/adopting.md shows, and no others."""
+"""The app in ordinary/ adopts Surefoot by the edits that docs/howto/adopting.md shows, and no others."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from surefoot.testing import assert_survives_race, assert_survives_retry
 from tests.cli.conftest import SUREFOOT, run
 from tests.support.server import PROJECT_ROOT, Server
 
-PAGE = PROJECT_ROOT / "docs" / "adopting.md"
+PAGE = PROJECT_ROOT / "docs" / "howto" / "adopting.md"
 ANA = {"username": "ana", "password": "correct horse"}
 
 

@@ -1,4 +1,4 @@
-"""What docs/adopting.md promises to an app that keeps its own sessions."""
+"""What docs/howto/adopting.md promises to an app that keeps its own sessions."""
 
 import pytest
 from fastapi import Depends, FastAPI, HTTPException

@@ -1,4 +1,4 @@
-"""What docs/deployment.md and docs/runbooks.md tell an operator is true."""
+"""What docs/howto/deployment.md and docs/howto/runbooks.md tell an operator is true."""
 
 import re
 import socket
@@ -13,12 +13,12 @@ from tests.cli.conftest import JWT_SECRET
 from tests.cli.shop import Shop
 from tests.support.server import PROJECT_ROOT, Server
 
-PAGE = (PROJECT_ROOT / "docs" / "deployment.md").read_text()
+PAGE = (PROJECT_ROOT / "docs" / "howto" / "deployment.md").read_text()
 
 
 def test_each_code_that_links_to_a_runbook_has_one():
-    page = (PROJECT_ROOT / "docs" / "runbooks.md").read_text()
-    headings = {f"docs/runbooks.md#{name.lower()}" for name in re.findall(r"\n## (.*)", page)}
+    page = (PROJECT_ROOT / "docs" / "howto" / "runbooks.md").read_text()
+    headings = {f"docs/howto/runbooks.md#{name.lower()}" for name in re.findall(r"\n## (.*)", page)}
     assert headings == {entry.runbook for entry in BUILT_IN.values() if entry.runbook}
 
 

@@ -17,7 +17,7 @@ NO_EXECUTE = "ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC"
 
 
 def from_the_manual(role):
-    page = (PROJECT_ROOT / "docs" / "deployment.md").read_text()
+    page = (PROJECT_ROOT / "docs" / "howto" / "deployment.md").read_text()
     section = page.partition("\n## Migrations\n")[2].partition("\n## ")[0]
     return re.findall(r"```sql\n(.*?)```", section.replace("shop", role.name), re.DOTALL)
 

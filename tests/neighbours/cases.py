@@ -74,7 +74,7 @@ def fastapi_users(order, url):
     user_routes = users.get_users_router(read, schemas.BaseUserUpdate)
     optional_user = users.current_user(active=True, optional=True)
 
-    # As docs/adopting.md has it.
+    # As docs/howto/adopting.md has it.
     app = FastAPI(dependencies=[Depends(optional_user)])
     surefoot = Surefoot(engine, envelope=False)
     Tables.metadata.create_all(surefoot.engine)

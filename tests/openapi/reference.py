@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/reference.md from the code: python -m tests.openapi.reference"""
+"""Rewrites the tables of docs/reference/codes.md from the code: python -m tests.openapi.reference"""
 
 import logging
 import re
@@ -8,7 +8,7 @@ from surefoot.core.settings import Settings, variable_name
 from surefoot.fastapi.openapi.headers import REQUEST_HEADERS, RESPONSE_HEADERS
 from tests.support.server import PROJECT_ROOT
 
-PAGE = PROJECT_ROOT / "docs" / "reference.md"
+PAGE = PROJECT_ROOT / "docs" / "reference" / "codes.md"
 
 
 def errors():
@@ -16,7 +16,7 @@ def errors():
     for entry in BUILT_IN.values():
         code = f"`{entry.code}`"
         yield (
-            f"[{code}]({entry.runbook.rpartition('docs/')[2]})" if entry.runbook else code,
+            f"[{code}](../{entry.runbook.removeprefix('docs/')})" if entry.runbook else code,
             entry.status or "in an operation",
             entry.category,
             "yes" if entry.retryable else "no",

@@ -234,7 +234,7 @@ def status_phrase(status: int) -> str:
 def _with_runbook(
     code: str, status: int, category: str, message: str, level: int, retryable: bool = False
 ) -> ErrorCode:
-    runbook = f"docs/runbooks.md#{code.lower()}"
+    runbook = f"docs/howto/runbooks.md#{code.lower()}"
     return ErrorCode(code, status, category, message, retryable, level, runbook)
 
 

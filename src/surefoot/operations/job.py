@@ -368,7 +368,7 @@ class Job:
 
 _NEEDS_OPERATOR = (
     "Operation %s [%s] needs an operator. %s Run `surefoot operations show %s`, and see "
-    "docs/runbooks.md#idempotent_outcome_unknown"
+    "docs/howto/runbooks.md#idempotent_outcome_unknown"
 )
 
 

@@ -10,10 +10,17 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SETUP = ROOT / "docs" / "howto" / "setup.md"
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def program(page):
+    """A page that continues the basic service runs after it."""
+    before = examples(SETUP) if "[the basic service](setup.md)" in page.read_text() else []
+    return "\n\n".join([*before, *examples(page)])
 
 
 def anchors(page):
@@ -23,7 +30,7 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
-    (tmp_path / "example.py").write_text("\n\n".join(examples(page)))
+    (tmp_path / "example.py").write_text(program(page))
     ran = subprocess.run(
         [sys.executable, "example.py"],
         cwd=tmp_path,
@@ -43,3 +50,9 @@ def test_the_links_of_a_page_lead_somewhere(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme, *pages = PAGES
+    listed = set(re.findall(r"\]\((docs/[^)#]+)", readme.read_text()))
+    assert listed == {page.relative_to(ROOT).as_posix() for page in pages}

@@ -1,4 +1,4 @@
-"""The app in ordinary/ adopts Surefoot by the edits that docs/howto/adopting.md shows, and no others."""
+"""The app in ordinary/ adopts Surefoot by the edits in docs/howto/adopting.md, and no others."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""What docs/howto/deployment.md and docs/howto/runbooks.md tell an operator is true."""
+"""What the manual tells an operator is true."""
 
 import re
 import socket
@@ -8,22 +8,24 @@ from fastapi.testclient import TestClient
 
 from surefoot import ConfigurationError
 from surefoot.core.errors import BUILT_IN
-from surefoot.core.telemetry import EVENTS
+from surefoot.core.telemetry import EVENTS, GAUGES
 from tests.cli.conftest import JWT_SECRET
 from tests.cli.shop import Shop
 from tests.support.server import PROJECT_ROOT, Server
 
-PAGE = (PROJECT_ROOT / "docs" / "howto" / "deployment.md").read_text()
+DOCS = PROJECT_ROOT / "docs"
 
 
 def test_each_code_that_links_to_a_runbook_has_one():
-    page = (PROJECT_ROOT / "docs" / "howto" / "runbooks.md").read_text()
+    page = (DOCS / "howto" / "runbooks.md").read_text()
     headings = {f"docs/howto/runbooks.md#{name.lower()}" for name in re.findall(r"\n## (.*)", page)}
     assert headings == {entry.runbook for entry in BUILT_IN.values() if entry.runbook}
 
 
-def test_every_counter_is_listed():
-    assert set(re.findall(r"\| `surefoot\.(\S+)` \|", PAGE)) == set(EVENTS)
+def test_every_metric_is_listed():
+    page = (DOCS / "reference" / "telemetry.md").read_text()
+    listed = dict(re.findall(r"\| `surefoot\.(\S+)` \| (\w+)", page))
+    assert listed == dict.fromkeys(EVENTS, "counter") | dict.fromkeys(GAUGES, "gauge")
 
 
 def test_changing_the_secret_forgets_no_key(shop, database_url):

@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/reference/codes.md from the code: python -m tests.openapi.reference"""
+"""Rewrites the tables of docs/reference from the code: python -m tests.openapi.reference"""
 
 import logging
 import re
@@ -8,7 +8,7 @@ from surefoot.core.settings import Settings, variable_name
 from surefoot.fastapi.openapi.headers import REQUEST_HEADERS, RESPONSE_HEADERS
 from tests.support.server import PROJECT_ROOT
 
-PAGE = PROJECT_ROOT / "docs" / "reference" / "codes.md"
+FOLDER = PROJECT_ROOT / "docs" / "reference"
 
 
 def errors():
@@ -42,18 +42,19 @@ def table(rows):
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+TABLES = {
+    "errors": errors,
+    "request headers": lambda: headers(REQUEST_HEADERS),
+    "response headers": lambda: headers(RESPONSE_HEADERS),
+    "settings": settings,
+}
+PLACE = re.compile(r"(<!-- generated: ([a-z ]+)\..*\n)(?:\|.*\n)*")
+
+
 def rewritten(page):
-    for name, rows in {
-        "errors": errors(),
-        "request headers": headers(REQUEST_HEADERS),
-        "response headers": headers(RESPONSE_HEADERS),
-        "settings": settings(),
-    }.items():
-        before, marker, rest = page.partition(f"<!-- generated: {name} -->\n")
-        assert marker, f"The page has no place for the {name}."
-        page = before + marker + table(rows) + re.sub(r"\A(\|.*\n)*", "", rest)
-    return page
+    return PLACE.sub(lambda place: place[1] + table(TABLES[place[2]]()), page)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(rewritten(PAGE.read_text("utf-8")), "utf-8")
+    for path in FOLDER.glob("*.md"):
+        path.write_text(rewritten(path.read_text("utf-8")), "utf-8")

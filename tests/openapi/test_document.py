@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import subprocess
 import sys
 from typing import Annotated, Any
@@ -512,3 +513,15 @@ def test_protection_only_keeps_the_apps_bodies_and_adds_problems(sqlite_url):
             response = client.post("/orders", json=body, headers=headers)
             assert_documented(app, "/orders", response, status)
             assert (response.headers["content-type"] == PROBLEM) == (status >= 400)
+
+
+@pytest.mark.parametrize(
+    ("key", "is_valid"),
+    [("abc", True), ('"abc"', True), ('"abc";v=1;w="x y"', True), ('"abc";', False), ('""', False)],
+)
+def test_the_pattern_of_a_key_admits_the_quoted_form_and_its_parameters(key, is_valid):
+    app = FastAPI(dependencies=[Depends(ana := lambda: Caller("ana"))])
+    app.post("/v1/pings")(lambda: None)
+    Surefoot(authenticate=ana).install(app)
+    (parameter,) = app.openapi()["paths"]["/v1/pings"]["post"]["parameters"]
+    assert bool(re.search(parameter["schema"]["pattern"], key)) == is_valid

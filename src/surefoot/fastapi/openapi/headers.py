@@ -29,10 +29,13 @@ RESPONSE_HEADERS = {
     "ETag": "A strong tag, for `If-Match` and `If-None-Match`.",
     "Location": "The URL of the new resource or operation, where the route gives one.",
     "Preference-Applied": "`respond-async`, on a 202 that was asked for.",
-    "Cache-Control": "`no-store`, unless the route allows private caching.",
-    "Vary": "`Accept, Accept-Encoding, Authorization`, and whatever the app adds.",
-    "Deprecation": "Sent for a `page` above 10,000: use the cursor endpoint (RFC 9745).",
-    "Link": "The cursor endpoint, sent with `Deprecation`.",
+    "Cache-Control": "`no-store`, unless the route allows caching, which is always `private` "
+    "where it is authenticated.",
+    "Vary": "`Accept, Accept-Encoding, Authorization`, the header or `Cookie` that holds the "
+    "route's credential, and whatever the app adds.",
+    "Deprecation": "Sent by a deprecated route, and for a `page` above 10,000 (RFC 9745).",
+    "Sunset": "When a deprecated route may stop answering (RFC 8594).",
+    "Link": "With `Deprecation`: where to read more, or for a deep page the cursor endpoint.",
     "Allow": "Every method of the path, on a 405 and in the answer to OPTIONS.",
     "Accept-Patch": "The media type to send, when a PATCH is refused with 415.",
     "WWW-Authenticate": "How to authenticate, as the app's security scheme has it.",
@@ -40,17 +43,19 @@ RESPONSE_HEADERS = {
 
 RATE_LIMIT_HEADERS = tuple(name for name in RESPONSE_HEADERS if "RateLimit" in name)
 
+_STRING = r'(?:[ !#-\[\]-~]|\\["\\])*'
+_PARAMETER = rf'; *[a-z*][a-z0-9_.*-]*(?:=(?:"{_STRING}"|[!#-+\--:<-~]+))?'
 _SCHEMAS: dict[str, Json] = {
     "X-RateLimit-Limit": {"type": "integer", "minimum": 1},
     "X-RateLimit-Remaining": {"type": "integer", "minimum": 0},
     "X-RateLimit-Reset": {"type": "string", "format": "date-time"},
     "Retry-After": {"type": "integer", "minimum": 1},
-    # Bare, or quoted as a Structured Field string.
+    # Bare, or quoted as a Structured Field string, which may have parameters.
     "Idempotency-Key": {
         "type": "string",
         "minLength": 1,
         "maxLength": 255,
-        "pattern": r'^(?:[!#-~][ -~]*|" *(?:[!#-\[\]-~]|\\["\\])(?:[ !#-\[\]-~]|\\["\\])*")$',
+        "pattern": rf'^(?:[!#-~][ -~]*|" *(?:[!#-\[\]-~]|\\["\\]){_STRING}"(?:{_PARAMETER})*)$',
     },
 }
 

@@ -98,6 +98,7 @@ class Runtime:
         # A store that hangs must not hold up the shutdown.
         with suppress(Exception):
             async with asyncio.timeout(3):
+                await self.keys.stop_saving()
                 await self.limiter.close()
                 await self.pools.close()
 

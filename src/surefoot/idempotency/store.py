@@ -66,6 +66,11 @@ class KeyStore:
         """Go on trying to save an answer, so that a passing outage leaves no unknown outcome."""
         self._loop.call_soon_threadsafe(self._start_saving, change, context=Context())
 
+    async def stop_saving(self) -> None:
+        for task in self._saving:
+            task.cancel()
+        await asyncio.gather(*self._saving, return_exceptions=True)
+
     def _start_saving(self, change: Change) -> None:
         if len(self._saving) < _MOST_UNSAVED:
             self._saving.add(task := self._loop.create_task(self._save_eventually(change)))

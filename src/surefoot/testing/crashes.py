@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from itertools import count as numbers
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from surefoot.facade import Surefoot
 from surefoot.operations.operators import Summary, list_newest
 from surefoot.operations.states import Accepted, OperationStatus
+from surefoot.runtime import Runtime
 from surefoot.service import Service
 from surefoot.testing.clock import move_clock
 from surefoot.testing.cutting import Cutter
@@ -84,6 +85,9 @@ class _Trial:
             with suppress(Exception):
                 self._send()
             self._wait(lambda: cutter.has_crashed or self._hurry())
+            for runtime in self._service.runtimes() if cutter.has_crashed else ():
+                # A process that has crashed does not go on trying to store its answers.
+                _run_on(runtime, runtime.keys.stop_saving())
             self._wait(lambda: not any(each.leases.held for each in self._service.runtimes()))
         if not cutter.has_crashed:
             return None
@@ -111,8 +115,8 @@ class _Trial:
     def _let_leases_lapse(self) -> None:
         service = self._service
         service.clock.skew_ms += round(service.settings.idempotency_lease * 1000) + 1000
-        runner = service.runtimes()[0].operations
-        asyncio.run_coroutine_threadsafe(runner.rescue(), runner.loop).result(_TIMEOUT)
+        runtime = service.runtimes()[0]
+        _run_on(runtime, runtime.operations.rescue())
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _TIMEOUT
@@ -130,6 +134,10 @@ class _Trial:
     def _counts(self) -> dict[str, int]:
         counted = self._count()
         return dict(counted) if isinstance(counted, Mapping) else {"count()": counted}
+
+
+def _run_on(runtime: Runtime, work: Coroutine[Any, Any, None]) -> None:
+    asyncio.run_coroutine_threadsafe(work, runtime.operations.loop).result(_TIMEOUT)
 
 
 def _compare(trial: _Trial, calm: _Trial, when: str) -> None:

@@ -112,6 +112,8 @@ class RequestLimiter:
 
     def close(self) -> None:
         """Called when the request is over, however it ended."""
+        # It leads back here, and a cycle would leave each request to the garbage collector.
+        self.incoming = None
         if self._admission is not None:
             self._admission.abandon()
 

@@ -56,6 +56,8 @@ class JoinedScope(SessionScope):
         # From the last `before_commit`, so that the app's hooks fall on their usual sides of it.
         event.listen(self.sync_session, "before_commit", commit_outer)
         self._commit(None)
+        # Here, as it would take a blocking session another trip to a thread.
+        self._release(drop_pending=False)
 
     def _join(self, *args: Any, **kwargs: Any) -> ManagedConnection:
         if self._route(*args, **kwargs) is not self._engine:

@@ -74,12 +74,7 @@ class ManagedConnection(Connection):
         return self.run_text(*sql.bind(self.dialect, self.FILLINGS, parameters))
 
     def run_text(self, statement: str, values: Any = ()) -> Rows:
-        def send(connection: Any) -> Rows:
-            cursor = connection.cursor()
-            cursor.execute(statement, values)
-            return cursor.fetchall() if cursor.description else ()
-
-        return self._on_driver(send, statement)
+        return self._on_driver(lambda pooled: self._fetch(pooled, statement, values), statement)
 
     def commit_on_driver(self) -> None:
         self._on_driver(self.dialect.do_commit, "COMMIT")
@@ -191,6 +186,11 @@ class ManagedConnection(Connection):
             except DBAPIError:
                 self.has_failed = True
                 raise
+
+    def _fetch(self, pooled: Any, statement: str, values: Any) -> Rows:
+        cursor = pooled.cursor()
+        cursor.execute(statement, values)
+        return cursor.fetchall() if cursor.description else ()
 
     def _on_driver(self, send: Callable[[Any], T], statement: str) -> T:
         pooled, failure = self.connection, self.dialect.loaded_dbapi.Error

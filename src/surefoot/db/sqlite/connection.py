@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Compiled
+from sqlalchemy.util import await_only
 
 from surefoot.core.errors import WriterBusy
 from surefoot.db.connection import PREAMBLE, ManagedConnection
@@ -91,6 +92,12 @@ class SqliteConnection(ManagedConnection):
 
     def exec_driver_sql(self, statement: str, *args: Any, **kwargs: Any) -> Any:
         return super().exec_driver_sql(self._unless_begun(statement), *args, **kwargs)
+
+    def _fetch(self, pooled: Any, statement: str, values: Any) -> Rows:
+        if not self.dialect.is_async:
+            return super()._fetch(pooled, statement, values)
+        # One trip to aiosqlite's thread, where a cursor takes four.
+        return list(await_only(pooled.driver_connection.execute_fetchall(statement, values)))
 
     def _unless_begun(self, statement: str) -> str:
         """An app's "begin" hook may send BEGIN when the library has begun the transaction."""

@@ -15,7 +15,7 @@ run: .venv/.installed
 	$(BIN)/surefoot demo $(ARGS)
 
 test: .venv/.installed-dev $(BIN)/openapi-python-client
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(if $(CI),,-m 'not long') $(ARGS)
 
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/python -m pytest -n 2 $(or $(ARGS),$(CORE_TESTS) -k 'not pgbouncer')

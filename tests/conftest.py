@@ -19,6 +19,29 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# Parts of test ids: whatever kills, freezes or installs, and every repeat behind PgBouncer.
+_LONG = (
+    "tests/adoption/test_adopting.py",
+    "tests/cli/test_install.py",
+    "tests/client/test_served.py",
+    "tests/faults/",
+    "tests/idempotency/test_servers.py",
+    "tests/operations/test_kills.py",
+    "tests/operations/test_large_responses.py",
+    "tests/operations/test_old_workers.py",
+    "tests/operations/test_workers.py",
+    "tests/ratelimit/test_outages.py",
+    "tests/ratelimit/test_processes.py",
+    "tests/torture/",
+    "pgbouncer",
+    "schemathesis",
+)
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if any(part in item.nodeid for part in _LONG):
+        item.add_marker(pytest.mark.long)
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup():

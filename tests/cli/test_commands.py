@@ -6,8 +6,12 @@ import pytest
 from surefoot.cli import main
 from tests.cli.conftest import run
 
-COMMANDS = ["demo", "new", "check", "openapi", "migrate", "keys", "worker"]
-SUBCOMMANDS = ["keys show", "keys release", "keys reap"]
+COMMANDS = ["demo", "new", "check", "openapi", "migrate", "keys", "operations", "limits", "worker"]
+SUBCOMMANDS = [
+    *(f"keys {name}" for name in ("list", "show", "release", "reap")),
+    *(f"operations {name}" for name in ("list", "show", "resume", "close")),
+    *(f"limits {name}" for name in ("show", "reset")),
+]
 APP = """
 from fastapi import FastAPI
 from starlette.middleware.gzip import GZipMiddleware
@@ -44,7 +48,7 @@ def test_help_loads_no_framework():
         ("--frobnicate", "--frobnicate"),
         ("demo --port http", "--port"),
         ("demo --workers 0", "--workers"),
-        ("keys show k", "--caller"),
+        ("keys show k --database sqlite:///keys.db", "--caller"),
         ("migrate", "APP_DATABASE_URL is not set"),
         ("migrate --database nonsense", "not a URL"),
         ("migrate --database mysql://localhost/x", "not with mysql"),

@@ -1,10 +1,5 @@
-"""Surefoot as users get it: installed without extras, in a clean environment, far from here.
+"""Surefoot as users get it: installed without extras, in a clean environment, far from here."""
 
-These reach the package index and take a minute or more each, so SUREFOOT_TEST_INSTALL=1 turns them
-on.
-"""
-
-import os
 import shutil
 import sys
 
@@ -14,12 +9,7 @@ from tests.cli.conftest import run
 from tests.cli.test_demo import create, demo, printed_token
 from tests.support.server import PROJECT_ROOT
 
-pytestmark = [
-    pytest.mark.skipif(
-        not os.environ.get("SUREFOOT_TEST_INSTALL"), reason="set SUREFOOT_TEST_INSTALL=1"
-    ),
-    pytest.mark.timeout(900),
-]
+pytestmark = pytest.mark.timeout(900)
 
 
 def install(environment, *requirements, cwd=None):

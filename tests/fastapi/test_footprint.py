@@ -1,10 +1,15 @@
 """Surefoot keeps to other libraries' public names, and leaves the process as it finds it."""
 
 import ast
+import gc
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import httpx
+import pytest
+from fastapi import Depends, FastAPI
 
 import surefoot
 
@@ -112,3 +117,33 @@ def test_only_the_log_record_factory_changes_for_the_whole_process(tmp_path):
     command = [sys.executable, "-c", PROGRAM]
     ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ran.stdout.strip() == "['record factory']", ran.stderr
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_a_request_leaves_nothing_of_its_own_to_the_garbage_collector(sqlite_url, method):
+    async def user():
+        return surefoot.Caller("ana")
+
+    service = surefoot.Surefoot(sqlite_url)
+
+    async def handle(session=Depends(service.session)):
+        return 1
+
+    app = FastAPI(dependencies=[Depends(user)])
+    app.add_api_route("/v1/things", handle, methods=[method])
+    service.install(app, authenticate=user)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://x") as client:
+        await client.request(method, "/v1/things")
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            response = await client.request(method, "/v1/things", headers={"Idempotency-Key": "k"})
+            gc.collect()
+            left = {type(each).__module__ for each in gc.garbage}
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+    await service.aclose()
+    assert response.status_code == 200
+    assert [module for module in left if str(module).startswith("surefoot.http")] == []

@@ -48,7 +48,7 @@ def test_help_loads_no_framework():
         ("--frobnicate", "--frobnicate"),
         ("demo --port http", "--port"),
         ("demo --workers 0", "--workers"),
-        ("keys show k --database sqlite:///keys.db", "--caller"),
+        ("keys show k", "--caller"),
         ("migrate", "APP_DATABASE_URL is not set"),
         ("migrate --database nonsense", "not a URL"),
         ("migrate --database mysql://localhost/x", "not with mysql"),

@@ -11,7 +11,6 @@ from surefoot.core.caller import Caller
 if TYPE_CHECKING:
     from surefoot.cli.lookup import Entry
     from surefoot.idempotency.unknown import UnknownKey
-    from surefoot.runtime import Runtime
     from surefoot.service import Service
 
 _NOT_RELEASED = {
@@ -52,11 +51,11 @@ def _names_a_key(function: Callable[..., None]) -> Callable[..., None]:
 @pass_service
 def list_(service: "Service", unknown: bool) -> None:
     """Print the keys that wait for an operator: id, time, use case and state."""
-    from surefoot.cli.lookup import open_runtime, show_time
+    from surefoot.cli.lookup import show_time
 
     if not unknown:
         raise click.UsageError("Only keys whose outcome is unknown are listed; pass --unknown.")
-    keys = _unknown(service, open_runtime(service))
+    keys = _unknown(service)
     for key in keys:
         state = "committed" if key.is_committed else "unknown"
         click.echo(f"{key.id}  {show_time(key.created_at)}  {key.scope.use_case}  {state}")
@@ -69,9 +68,9 @@ def list_(service: "Service", unknown: bool) -> None:
 @pass_service
 def show(service: "Service", **named: Any) -> None:
     """Print the state of a caller's KEY: done, running, unknown, committed or expired."""
-    from surefoot.cli.lookup import open_runtime, show_time
+    from surefoot.cli.lookup import show_time
 
-    for entry in _find(service, open_runtime(service), **named):
+    for entry in _find(service, **named):
         record = entry.record
         status = f" (status {record.status})" if entry.state == "done" else ""
         expiry = show_time(service.clock.now() * 1000 + record.expires_in)
@@ -94,9 +93,9 @@ def release(service: "Service", id: str | None, force: bool, **named: Any) -> No
     from surefoot.cli.lookup import open_runtime
     from surefoot.idempotency import records
 
-    runtime, owner = open_runtime(service), None
+    owner = None
     if id is None:
-        entry, *others = _find(service, runtime, **named)
+        entry, *others = _find(service, **named)
         if others:
             names = ", ".join(repr(each.key.scope.use_case) for each in [entry, *others])
             raise click.ClickException(
@@ -105,14 +104,14 @@ def release(service: "Service", id: str | None, force: bool, **named: Any) -> No
         scope, owner, state = entry.key.scope, entry.record.owner, entry.state
     elif named["key"] is not None:
         raise click.UsageError("Give KEY or --id, not both.")
-    elif key := {key.id: key for key in _unknown(service, runtime)}.get(id.strip().lower()):
+    elif key := {key.id: key for key in _unknown(service)}.get(id.strip().lower()):
         scope, owner, state = key.scope, key.owner, "committed" if key.is_committed else "unknown"
     else:
         raise click.ClickException("No key whose outcome is unknown has this id.")
     if state != "unknown" and not (force and state == "committed"):
         raise click.ClickException(f"The key was not released: {_NOT_RELEASED[state]}.")
     # Only that owner's unfinished record goes, so a result or a rerun that came since is safe.
-    if not runtime.pools.own.transact_here(records.free, scope, owner, force):
+    if not open_runtime(service).pools.own.transact_here(records.free, scope, owner, force):
         raise click.ClickException("The key was not released: it changed just now; look again.")
     click.echo(f"{scope.use_case}: released. The next request with this key runs.")
 
@@ -130,15 +129,16 @@ def reap(service: "Service") -> None:
     click.echo(f"Expired keys deleted: {total:,}.")
 
 
-def _unknown(service: "Service", runtime: "Runtime") -> list["UnknownKey"]:
+def _unknown(service: "Service") -> list["UnknownKey"]:
+    from surefoot.cli.lookup import open_runtime
     from surefoot.idempotency.unknown import find_unknown
 
+    runtime = open_runtime(service)
     return service.portal.call(find_unknown(runtime.pools.own, runtime.leases))
 
 
 def _find(
     service: "Service",
-    runtime: "Runtime",
     *,
     key: str | None,
     caller: str | None,
@@ -147,7 +147,7 @@ def _find(
     use_case: str | None,
     realm: str,
 ) -> list["Entry"]:
-    from surefoot.cli.lookup import look_up
+    from surefoot.cli.lookup import look_up, open_runtime
     from surefoot.idempotency.keys import parse_key
 
     if key is None:
@@ -156,6 +156,7 @@ def _find(
         raise click.UsageError(
             "Missing option '--caller'." if caller is None else "--caller is empty."
         )
+    runtime = open_runtime(service)
     found = look_up(runtime, Caller(caller, tenant, kind), realm, parse_key([key]), use_case)
     if entries := service.portal.call(found):
         return entries

@@ -1,7 +1,7 @@
 """The `surefoot` command.
 
-Each command is the `command` of the module with its name. Those modules import the rest of the
-library inside their functions, so that `--help` is quick.
+Each command is the `command` of the module with its name. That is imported only when it runs, so
+that `--help` is quick.
 """
 
 from importlib import import_module
@@ -11,7 +11,17 @@ import click
 
 from surefoot.cli.mistakes import in_one_line
 
-_COMMANDS = ("demo", "new", "check", "openapi", "migrate", "keys", "operations", "limits", "worker")
+_COMMANDS = {
+    "demo": "Try the sample service.",
+    "new": "Start a project from the sample.",
+    "check": "List an app's routes and their faults.",
+    "openapi": "Write an app's OpenAPI snapshot.",
+    "migrate": "Create or upgrade Surefoot's tables.",
+    "keys": "Look into idempotency keys, and release them.",
+    "operations": "Look into operations, and resume or close them.",
+    "limits": "See and reset rate-limit counts.",
+    "worker": "Run operations apart from the web processes.",
+}
 
 
 class _Commands(click.Group):
@@ -23,6 +33,10 @@ class _Commands(click.Group):
             return None
         command: click.Command = import_module(f"{__name__}.{cmd_name}").command
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with in_one_line():

@@ -6,7 +6,12 @@ from pathlib import Path
 
 import click
 
+from surefoot.cli.loading import load_installed
 from surefoot.cli.openapi import SNAPSHOT_FILE
+from surefoot.core.logs import logger
+from surefoot.fastapi.check.routes import find_routes, tabulate
+from surefoot.fastapi.check.rules import find_drift, find_faults
+from surefoot.fastapi.openapi.snapshot import read_snapshot, take_snapshot
 
 
 @click.command("check", epilog="Example: surefoot check main:app --snapshot openapi.json")
@@ -19,22 +24,18 @@ from surefoot.cli.openapi import SNAPSHOT_FILE
 @click.pass_context
 def command(context: click.Context, app: str, snapshot: Path | None) -> None:
     """List an app's routes and their faults. Exits with 1 if there are any."""
-    from surefoot.cli.loading import load_site
-    from surefoot.core.logs import logger
-    from surefoot.fastapi.check.routes import find_routes, tabulate
-    from surefoot.fastapi.check.rules import find_drift, find_faults
-    from surefoot.fastapi.openapi.snapshot import read_snapshot, take_snapshot
-
     # The warnings of start-up are faults here, and would be told twice.
     level = logger.level
     context.call_on_close(lambda: logger.setLevel(level))
     logger.setLevel(logging.ERROR)
 
-    site = load_site(app)
-    routes = list(find_routes(site))
+    installed = load_installed(app)
+    routes = list(find_routes(installed))
     if snapshot is None and SNAPSHOT_FILE.exists():
         snapshot = SNAPSHOT_FILE
-    drift = [*find_drift(routes, read_snapshot(snapshot), take_snapshot(site))] if snapshot else []
+    drift = (
+        [*find_drift(routes, read_snapshot(snapshot), take_snapshot(installed))] if snapshot else []
+    )
     faults = [*find_faults(routes), *drift]
 
     click.echo(tabulate(routes) + "\n")

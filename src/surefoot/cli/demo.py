@@ -1,10 +1,15 @@
 """`surefoot demo`: the sample service, ready to try."""
 
+import asyncio
 import os
 import secrets
 import socket
 
 import click
+import uvicorn
+
+from surefoot.cli.loading import load_service
+from surefoot.sample.auth import issue_token
 
 _HOST = "127.0.0.1"
 _APP = "surefoot.sample.app:app"
@@ -53,13 +58,6 @@ Set the new token and send the same curl again to get the paid invoice.
 @click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
 def command(port: int, database: str, workers: int) -> None:
     """Serve the sample service, and print requests to try."""
-    import asyncio
-
-    import uvicorn
-
-    from surefoot.cli.loading import load_service
-    from surefoot.sample.auth import issue_token
-
     _check_port(port)
     # Workers are new processes, which read their settings from the environment.
     os.environ["APP_DATABASE_URL"] = database

@@ -1,17 +1,16 @@
 """`surefoot keys`: what an operator does to idempotency keys."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from surefoot.cli.options import pass_service
+from surefoot.cli.lookup import Entry, look_up, open_runtime, show_time
+from surefoot.cli.options import combined, names_a_caller, pass_service
 from surefoot.core.caller import Caller
-
-if TYPE_CHECKING:
-    from surefoot.cli.lookup import Entry
-    from surefoot.idempotency.unknown import UnknownKey
-    from surefoot.service import Service
+from surefoot.idempotency import records
+from surefoot.idempotency.keys import parse_key
+from surefoot.idempotency.unknown import UnknownKey, find_unknown
+from surefoot.service import Service
 
 _NOT_RELEASED = {
     "done": "it is done, and a retry gets its result",
@@ -27,38 +26,23 @@ def command() -> None:
     """List, look up, release and reap idempotency keys."""
 
 
-def _names_a_key(function: Callable[..., None]) -> Callable[..., None]:
-    parameters = [
-        click.argument("key", required=False),
-        click.option("--caller", metavar="ID", help="The Caller's id."),
-        click.option("--tenant", help="The Caller's tenant, if it has one."),
-        click.option("--kind", default="user", show_default=True, help="The Caller's kind."),
-        click.option("--use-case", metavar="NAME", help="Only this one: 'POST /v1/orders'."),
-        click.option(
-            "--realm",
-            default="",
-            metavar="NAME",
-            help="The entry of `authenticate` that was used, unless it has always been the first.",
-        ),
-    ]
-    for parameter in reversed(parameters):
-        function = parameter(function)
-    return function
+_names_a_key = combined(
+    click.argument("key", required=False),
+    names_a_caller,
+    click.option("--use-case", metavar="NAME", help="Only this one: 'POST /v1/orders'."),
+)
 
 
 @command.command("list", epilog="Example: surefoot keys list --unknown")
 @click.option("--unknown", is_flag=True, help="Those whose outcome is unknown. Required.")
 @pass_service
-def list_(service: "Service", unknown: bool) -> None:
+def list_(service: Service, unknown: bool) -> None:
     """Print the keys that wait for an operator: id, time, use case and state."""
-    from surefoot.cli.lookup import show_time
-
     if not unknown:
         raise click.UsageError("Only keys whose outcome is unknown are listed; pass --unknown.")
     keys = _unknown(service)
     for key in keys:
-        state = "committed" if key.is_committed else "unknown"
-        click.echo(f"{key.id}  {show_time(key.created_at)}  {key.scope.use_case}  {state}")
+        click.echo(f"{key.id}  {show_time(key.created_at)}  {key.scope.use_case}  {key.state}")
     if not keys:
         click.echo("There is none.", err=True)
 
@@ -66,10 +50,8 @@ def list_(service: "Service", unknown: bool) -> None:
 @command.command(epilog="Example: surefoot keys show order-17 --caller 42 --tenant acme")
 @_names_a_key
 @pass_service
-def show(service: "Service", **named: Any) -> None:
+def show(service: Service, **named: Any) -> None:
     """Print the state of a caller's KEY: done, running, unknown, committed or expired."""
-    from surefoot.cli.lookup import show_time
-
     for entry in _find(service, **named):
         record = entry.record
         status = f" (status {record.status})" if entry.state == "done" else ""
@@ -85,15 +67,11 @@ def show(service: "Service", **named: Any) -> None:
 @click.option("--id", help="In place of KEY and --caller: the id that `keys list` prints.")
 @click.option("--force", is_flag=True, help="Release it although its rows are committed.")
 @pass_service
-def release(service: "Service", id: str | None, force: bool, **named: Any) -> None:
+def release(service: Service, id: str | None, force: bool, **named: Any) -> None:
     """Let a KEY whose outcome is unknown run again.
 
     Make sure first that the earlier request left no effect, as the next one repeats the work.
     """
-    from surefoot.cli.lookup import open_runtime
-    from surefoot.idempotency import records
-
-    owner = None
     if id is None:
         entry, *others = _find(service, **named)
         if others:
@@ -105,23 +83,21 @@ def release(service: "Service", id: str | None, force: bool, **named: Any) -> No
     elif named["key"] is not None:
         raise click.UsageError("Give KEY or --id, not both.")
     elif key := {key.id: key for key in _unknown(service)}.get(id.strip().lower()):
-        scope, owner, state = key.scope, key.owner, "committed" if key.is_committed else "unknown"
+        scope, owner, state = key.scope, key.owner, key.state
     else:
         raise click.ClickException("No key whose outcome is unknown has this id.")
     if state != "unknown" and not (force and state == "committed"):
         raise click.ClickException(f"The key was not released: {_NOT_RELEASED[state]}.")
     # Only that owner's unfinished record goes, so a result or a rerun that came since is safe.
-    if not open_runtime(service).pools.own.transact_here(records.free, scope, owner, force):
+    if not service.blocking_runtime().pools.own.transact_here(records.free, scope, owner, force):
         raise click.ClickException("The key was not released: it changed just now; look again.")
     click.echo(f"{scope.use_case}: released. The next request with this key runs.")
 
 
 @command.command(epilog="Example: surefoot keys reap --app main:app")
 @pass_service
-def reap(service: "Service") -> None:
+def reap(service: Service) -> None:
     """Delete expired keys and their stored responses. A running service does this by itself."""
-    from surefoot.cli.lookup import open_runtime
-
     runtime, total = open_runtime(service), 0
     while deleted := service.portal.call(runtime.keys.reap()):
         total += deleted
@@ -129,16 +105,13 @@ def reap(service: "Service") -> None:
     click.echo(f"Expired keys deleted: {total:,}.")
 
 
-def _unknown(service: "Service") -> list["UnknownKey"]:
-    from surefoot.cli.lookup import open_runtime
-    from surefoot.idempotency.unknown import find_unknown
-
+def _unknown(service: Service) -> list[UnknownKey]:
     runtime = open_runtime(service)
     return service.portal.call(find_unknown(runtime.pools.own, runtime.leases))
 
 
 def _find(
-    service: "Service",
+    service: Service,
     *,
     key: str | None,
     caller: str | None,
@@ -146,10 +119,7 @@ def _find(
     kind: str,
     use_case: str | None,
     realm: str,
-) -> list["Entry"]:
-    from surefoot.cli.lookup import look_up, open_runtime
-    from surefoot.idempotency.keys import parse_key
-
+) -> list[Entry]:
     if key is None:
         raise click.UsageError("Missing argument 'KEY'.")
     if not caller:

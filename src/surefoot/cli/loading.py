@@ -4,13 +4,15 @@ import os
 import sys
 from functools import reduce
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+# Tracers put a subclass in the place of `fastapi.FastAPI`.
+from fastapi.applications import FastAPI
 
 from surefoot.core.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from surefoot.fastapi.app import InstalledApp
-    from surefoot.service import Service
+from surefoot.facade import Surefoot
+from surefoot.fastapi.app import InstalledApp, installed_on
+from surefoot.service import Service
 
 
 def load(target: str) -> Any:
@@ -35,27 +37,20 @@ def load(target: str) -> Any:
         raise ConfigurationError(f"The module {module_name} has nothing named {name}.") from None
 
 
-def load_site(target: str) -> "InstalledApp":
-    """The installation on an app. `site.app` is the app, and `site.refresh()` plans its routes."""
-    # OpenTelemetry replaces the name in `fastapi` itself with a subclass.
-    from fastapi.applications import FastAPI
-
-    from surefoot.fastapi.app import installed_on
-
+def load_installed(target: str) -> InstalledApp:
     app = loaded = load(target)
     # ASGI middleware that is wrapped around an app keeps it as `app`.
     while not isinstance(app, FastAPI) and hasattr(app, "app"):
         app = app.app
     if not isinstance(app, FastAPI):
         raise ConfigurationError(f"{target} is a {type(loaded).__name__}, not a FastAPI app.")
-    if (site := installed_on(app)) is None:
+    if (installed := installed_on(app)) is None:
         raise ConfigurationError(f"Surefoot is not installed on {target}; call install(app).")
-    return site
+    return installed
 
 
-def load_service(target: str) -> "Service":
+def load_service(target: str) -> Service:
     """The service of an app, or of a `Surefoot` that has no app."""
-    from surefoot.facade import Surefoot
-
-    loaded = load(target)
-    return loaded._service if isinstance(loaded, Surefoot) else load_site(target).options.service
+    if isinstance(loaded := load(target), Surefoot):
+        return loaded._service
+    return load_installed(target).options.service

@@ -1,13 +1,10 @@
 """`surefoot migrate`: bring the library's tables up to date."""
 
-from typing import TYPE_CHECKING
-
 import click
 
 from surefoot.cli.options import pass_service
-
-if TYPE_CHECKING:
-    from surefoot.service import Service
+from surefoot.db import migrations
+from surefoot.service import Service
 
 
 @click.command("migrate", epilog="Example: surefoot migrate --app main:app --sql > surefoot.sql")
@@ -19,10 +16,8 @@ if TYPE_CHECKING:
     help="With --sql: the storage version that the database has already.",
 )
 @pass_service
-def command(service: "Service", sql: bool, after: int | None) -> None:
+def command(service: Service, sql: bool, after: int | None) -> None:
     """Create or upgrade Surefoot's own tables."""
-    from surefoot.db import migrations
-
     database, latest = service.database, migrations.LATEST
     if after is not None and not (sql and after <= latest):
         raise click.UsageError(f"--after goes with --sql, and is at most {latest}.")
@@ -30,8 +25,7 @@ def command(service: "Service", sql: bool, after: int | None) -> None:
         statements = migrations.statements(database.backend, after or 0)
         click.echo("\n\n".join(["BEGIN;", *statements, "COMMIT;"]))
         return
-    found = database.sync_runner.transact_here(migrations.stored_version)
-    migrations.migrate(database.sync_runner, database.backend, True)
+    found = migrations.migrate(database.sync_runner, database.backend, allowed=True)
     if found == latest:
         click.echo(f"Storage version {latest} is up to date.")
     else:

@@ -28,6 +28,7 @@ def in_one_line() -> Iterator[None]:
 def _describe(error: Exception) -> str | None:
     if isinstance(error, ConfigurationError | ApiError):
         return str(error)
+    # Imported late, as `--help` needs no SQLAlchemy.
     from surefoot.db.faults import error_state, explain
 
     if error_state(error) or explain(error):

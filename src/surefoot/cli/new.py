@@ -15,6 +15,8 @@ from tempfile import TemporaryDirectory
 
 import click
 
+from surefoot.cli.vendoring import PACKAGE, build_wheel, files_under
+
 _RESERVED = {"surefoot", "tests", "vendor", *sys.stdlib_module_names, *keyword.kwlist}
 _NEXT_STEPS = """\
 Made {directory}. Next:
@@ -51,8 +53,6 @@ def command(directory: Path) -> None:
 
 
 def _render(name: str, package: str) -> dict[str, bytes]:
-    from surefoot.cli.vendoring import PACKAGE, build_wheel, files_under
-
     wheel_name, wheel = build_wheel()
     jwt_variable = f"{package.upper()}_JWT_SECRET"
     # The sample's names for itself. Its resources keep theirs, as examples.

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import click
 
+from surefoot.cli.loading import load_installed
+from surefoot.fastapi.openapi.snapshot import render_snapshot
+
 SNAPSHOT_FILE = Path("openapi.json")
 
 
@@ -19,10 +22,7 @@ SNAPSHOT_FILE = Path("openapi.json")
 )
 def command(app: str, output: Path) -> None:
     """Write an app's OpenAPI document, as a snapshot to commit."""
-    from surefoot.cli.loading import load_site
-    from surefoot.fastapi.openapi.snapshot import render_snapshot
-
-    content = render_snapshot(load_site(app)).encode()
+    content = render_snapshot(load_installed(app)).encode()
     if str(output) == "-":
         click.echo(content, nl=False)
         return

@@ -1,18 +1,18 @@
 """`surefoot operations`: what an operator does to operations."""
 
 import json
-from typing import TYPE_CHECKING
 
 import click
 
+from surefoot.cli.lookup import open_runtime, show_time
 from surefoot.cli.options import pass_service
+from surefoot.operations import operators
+from surefoot.operations.journal import UNDOING, derived_key
+from surefoot.operations.operators import Details, Summary
+from surefoot.operations.states import OperationStatus
+from surefoot.runtime import Runtime
+from surefoot.service import Service
 
-if TYPE_CHECKING:
-    from surefoot.operations.operators import Details, Summary
-    from surefoot.runtime import Runtime
-    from surefoot.service import Service
-
-_STATUSES = ("PENDING", "RUNNING", "SUCCEEDED", "FAILED", "CANCELLED")
 _CHANGED = "The operation changed just now; look again."
 
 
@@ -23,19 +23,16 @@ def command() -> None:
 
 @command.command("list", epilog="Example: surefoot operations list --unknown --app main:app")
 @click.option("--unknown", is_flag=True, help="Only those that wait for an operator.")
-@click.option("--status", type=click.Choice(_STATUSES, case_sensitive=False))
+@click.option("--status", type=click.Choice(OperationStatus, case_sensitive=False))
 @click.option("--name", default="", help="Only this one: orders.place.")
 @click.option("--limit", type=click.IntRange(1, 10**6), default=50, show_default=True)
 @pass_service
-def list_(service: "Service", unknown: bool, status: str | None, name: str, limit: int) -> None:
+def list_(service: Service, unknown: bool, status: str | None, name: str, limit: int) -> None:
     """Print the newest operations."""
-    from surefoot.cli.lookup import open_runtime
-    from surefoot.operations.operators import list_newest
-
     if unknown and status:
         raise click.UsageError("Give --unknown or --status, not both.")
     transact = open_runtime(service).pools.main.transact_here
-    found = transact(list_newest, name.strip(), status or "", unknown, limit + 1)
+    found = transact(operators.list_newest, name.strip(), status or "", unknown, limit + 1)
     for summary in found[:limit]:
         click.echo(_line(summary))
     if not found or len(found) > limit:
@@ -45,10 +42,8 @@ def list_(service: "Service", unknown: bool, status: str | None, name: str, limi
 @command.command(epilog="Example: surefoot operations show 01JB8Z5N3XKQ4W7R2M9T6V1C0D")
 @click.argument("id")
 @pass_service
-def show(service: "Service", id: str) -> None:
+def show(service: Service, id: str) -> None:
     """Print an operation's input, and each step with its tries and its last error."""
-    from surefoot.operations.journal import UNDOING, derived_key
-
     runtime, details = _read(service, id)
     lines = [_line(details.summary)]
     if details.starter is not None and details.input is not None:
@@ -77,13 +72,11 @@ def show(service: "Service", id: str) -> None:
 @click.argument("id")
 @click.option("--result", metavar="JSON", help="Accept the step as done, with this result.")
 @pass_service
-def resume(service: "Service", id: str, result: str | None) -> None:
+def resume(service: Service, id: str, result: str | None) -> None:
     """Go on with an operation whose outcome is unknown, by running that step again.
 
     Ask the provider first. If the step did take effect, pass its --result instead.
     """
-    from surefoot.operations import operators
-
     runtime, details = _read(service, id, must_be_unknown=True)
     step = details.outcome["need"][0]
     if result is not None:
@@ -102,34 +95,25 @@ def resume(service: "Service", id: str, result: str | None) -> None:
 @command.command(epilog="Example: surefoot operations close 01JB8Z5N3XKQ4W7R2M9T6V1C0D")
 @click.argument("id")
 @pass_service
-def close(service: "Service", id: str) -> None:
+def close(service: Service, id: str) -> None:
     """Leave an operation FAILED for good, once you have put things right. Nothing is undone."""
-    from surefoot.operations import operators
-
     runtime, details = _read(service, id, must_be_unknown=True)
     if not runtime.pools.main.transact_here(operators.close, details):
         raise click.ClickException(_CHANGED)
     click.echo("Closed.")
 
 
-def _read(
-    service: "Service", id: str, *, must_be_unknown: bool = False
-) -> tuple["Runtime", "Details"]:
-    from surefoot.cli.lookup import open_runtime
-    from surefoot.operations.operators import read
-
+def _read(service: Service, id: str, *, must_be_unknown: bool = False) -> tuple[Runtime, Details]:
     runtime = open_runtime(service)
     id = id.strip().rpartition("/")[2].upper()
-    if (details := runtime.pools.main.transact_here(read, runtime.keyring, id)) is None:
+    if (details := runtime.pools.main.transact_here(operators.read, runtime.keyring, id)) is None:
         raise click.ClickException("There is no such operation. A finished one is kept for 7 days.")
     if must_be_unknown and not details.summary.is_unknown:
         raise click.ClickException(f"It is {details.summary.status}, and waits for no operator.")
     return runtime, details
 
 
-def _line(summary: "Summary") -> str:
-    from surefoot.cli.lookup import show_time
-
+def _line(summary: Summary) -> str:
     note = ", waits for an operator" if summary.is_unknown else ""
     note += f", until {show_time(summary.wake_at)}" if summary.wake_at else ""
     return f"{summary.id}  {show_time(summary.created_at)}  {summary.name}  {summary.status}{note}"

@@ -4,12 +4,13 @@ import asyncio
 import logging
 import signal
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-if TYPE_CHECKING:
-    from surefoot.service import Service
+from surefoot.cli.loading import load, load_installed, load_service
+from surefoot.facade import Surefoot
+from surefoot.service import Service
 
 
 @click.command("worker", epilog="Example: surefoot worker main:app")
@@ -19,17 +20,14 @@ def command(target: str) -> None:
 
     The app's lifespan runs first. Name its Surefoot instead of the app to do without it.
     """
-    from surefoot.cli.loading import load, load_service, load_site
-    from surefoot.facade import Surefoot
-
     service = load_service(target)
-    app = None if isinstance(load(target), Surefoot) else load_site(target).app
+    app = None if isinstance(load(target), Surefoot) else load_installed(target).app
     # It changes nothing where the app has set logging up itself.
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     asyncio.run(_work(service, app.router.lifespan_context(app) if app else nullcontext()))
 
 
-async def _work(service: "Service", lifespan: AbstractAsyncContextManager[Any]) -> None:
+async def _work(service: Service, lifespan: AbstractAsyncContextManager[Any]) -> None:
     stopping, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))

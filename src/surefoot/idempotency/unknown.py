@@ -23,8 +23,8 @@ _UNANSWERED = Sql(f"""
 class UnknownKey(NamedTuple):
     scope: Scope
     owner: str
-    # Whether its rows are known to be committed, so that only its answer is lost.
-    is_committed: bool
+    # "committed" if its rows are known to be, so that only its answer is lost; else "unknown".
+    state: str
     created_at: int
 
     @property
@@ -39,7 +39,8 @@ async def find_unknown(runner: EngineRunner, leases: Leases) -> list[UnknownKey]
     for tenant, principal, use_case, digest, owner, state, lease_until, created_at in rows:
         if lease_until is None or not await leases.is_alive(owner, 0):
             scope = Scope(tenant, principal, use_case, bytes(digest))
-            found.append(UnknownKey(scope, owner, state == State.DONE, created_at))
+            state = "committed" if state == State.DONE else "unknown"
+            found.append(UnknownKey(scope, owner, state, created_at))
     return found
 
 

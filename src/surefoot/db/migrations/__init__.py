@@ -43,11 +43,11 @@ def stored_version(connection: ManagedConnection) -> int:
     return version
 
 
-def migrate(runner: EngineRunner, backend: Backend, allowed: bool) -> None:
-    """Safe where several workers start at once: one migrates, and the others find it done."""
+def migrate(runner: EngineRunner, backend: Backend, allowed: bool) -> int:
+    """Give the version that it found. Of workers that start at once, only one migrates."""
     version = runner.transact_here(stored_version)
     if version == LATEST:
-        return
+        return version
     if not allowed:
         raise ConfigurationError(
             f"The database is at storage version {version}, not {LATEST}, and "
@@ -62,6 +62,7 @@ def migrate(runner: EngineRunner, backend: Backend, allowed: bool) -> None:
             f"The database is at storage version {version}, not {LATEST}, and this role may not "
             "change that. Give it a schema named surefoot, or run `surefoot migrate` as the owner."
         ) from error
+    return version
 
 
 def _upgrade(connection: ManagedConnection, backend: Backend) -> None:

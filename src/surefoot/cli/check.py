@@ -33,9 +33,9 @@ def command(context: click.Context, app: str, snapshot: Path | None) -> None:
     routes = list(find_routes(installed))
     if snapshot is None and SNAPSHOT_FILE.exists():
         snapshot = SNAPSHOT_FILE
-    drift = (
-        [*find_drift(routes, read_snapshot(snapshot), take_snapshot(installed))] if snapshot else []
-    )
+    drift = []
+    if snapshot is not None:
+        drift = list(find_drift(routes, read_snapshot(snapshot), take_snapshot(installed)))
     faults = [*find_faults(routes), *drift]
 
     click.echo(tabulate(routes) + "\n")

@@ -9,12 +9,7 @@ from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter
 
-
-@lru_cache(maxsize=256)
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(annotation)
-
-
+_adapter = lru_cache(maxsize=256)(TypeAdapter)
 _Shape = tuple[frozenset[str], TypeAdapter[Any]]
 # Weak, as a function made for one call may hold that call's message.
 _shapes: WeakKeyDictionary[Callable[..., Any], _Shape] = WeakKeyDictionary()
@@ -26,13 +21,10 @@ def shape_of(function: Callable[..., Any]) -> _Shape:
     if is_plain and (known := _shapes.get(function)):
         return known
     signature = inspect.signature(function)
-    returns = signature.return_annotation
+    returns = Any if signature.return_annotation is signature.empty else signature.return_annotation
     if isinstance(returns, str):
         returns = _evaluate(returns, function)
-    shape = (
-        frozenset(signature.parameters),
-        _adapter(Any if returns is signature.empty else returns),
-    )
+    shape = frozenset(signature.parameters), _adapter(returns)
     if is_plain:
         _shapes[function] = shape
     return shape

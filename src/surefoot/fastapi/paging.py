@@ -49,7 +49,6 @@ class Collection(Generic[Item]):
     ) -> None:
         self._fields = fields = Fields(model, sort, filter, default_sort)
         self._sources = Sources(fields)
-        self._aliases = {field.alias for field in fields.filters.values()}
         page = _query("page", PageNumber, 0, "The number of the page, from 0.")
         cursor = _query("cursor", str, "", "`meta.cursor.next` of the page before, if any.")
         self.by_page = self._dependency(self._read_page, page)
@@ -58,13 +57,13 @@ class Collection(Generic[Item]):
     def _dependency(self, read: Callable[..., Any], start: Parameter) -> Callable[..., Any]:
         fields = self._fields
         filters = {f"filter_{number}": name for number, name in enumerate(fields.filters)}
-        single = {start.name, "size", *self._aliases}
+        single = {start.name, "size", *fields.filter_aliases}
 
         async def dependency(request: Request, response: Response, size: int, **given: Any) -> Any:
             self._refuse_misuse(request, single)
             sort = fields.parse_sort(request.query_params.getlist("sort"))
             sent = {name: given[key] for key, name in filters.items() if given[key] is not None}
-            return read(request, response, given[start.name], size, sort, sent, self._sources)
+            return read(request, response, given[start.name], size, sort, sent)
 
         parameters = [
             Parameter("request", Parameter.KEYWORD_ONLY, annotation=Request),
@@ -100,15 +99,17 @@ class Collection(Generic[Item]):
             response.headers["Deprecation"] = _DEPRECATED_SINCE
             if url := _cursor_url(request):
                 response.headers.append("Link", f'<{url}>; rel="successor-version"')
-        size, sort, filters, sources = asked
-        return PageRequest(size, sort, filters, sources, partial(_answer, request), number)
+        size, sort, filters = asked
+        return PageRequest(size, sort, filters, self._sources, partial(_answer, request), number)
 
     def _read_cursor(self, request: Request, _response: Response, cursor: str, *asked: Any) -> Any:
-        size, sort, filters, sources = asked
+        size, sort, filters = asked
         exchange = exchange_of(request.scope)
-        keyring, caller = exchange.runtime.keyring, exchange.request.caller
+        keyring = exchange.runtime.keyring
+        caller, realm = exchange.request.caller, exchange.request.realm
         # The handler's own parameters may narrow the select, as a filter does.
-        own = [pair for pair in _declared(request) if pair[0] not in RESERVED | self._aliases]
+        ours = RESERVED | self._fields.filter_aliases
+        own = [pair for pair in _declared(request) if pair[0] not in ours]
         # Not all bytes are text, which JSON needs.
         as_text = {
             n: v.decode(errors="backslashreplace")
@@ -116,20 +117,12 @@ class Collection(Generic[Item]):
             if isinstance(v, bytes)
         }
         bound_to = (sort, filters | as_text, sorted(own, key=lambda pair: pair[0]))
-        key = keyring.digest(
-            "cursor",
-            request.scope["path"],
-            *(
-                (caller.tenant or "", exchange.request.realm, caller.kind, caller.id)
-                if caller
-                else ()
-            ),
-            to_json(bound_to, fallback=str),
-        )
+        who = (caller.tenant or "", realm, caller.kind, caller.id) if caller else ()
+        key = keyring.digest("cursor", request.scope["path"], *who, to_json(bound_to, fallback=str))
         tokens = Tokens(key, exchange.runtime.clock, _room_for_cursor(request, cursor))
         answer = partial(_answer, request)
         bookmark = tokens.read(cursor) if cursor else None
-        return CursorRequest(size, sort, filters, sources, answer, tokens, bookmark)
+        return CursorRequest(size, sort, filters, self._sources, answer, tokens, bookmark)
 
 
 def _query(name: str, kind: Any, default: Any, description: str, **more: Any) -> Parameter:

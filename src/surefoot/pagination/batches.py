@@ -42,8 +42,17 @@ class Batch(BaseModel, Generic[Item]):
 
     @field_validator("requests", mode="wrap")
     @classmethod
-    def _validate_each_alone(cls, requests: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        if (set_aside := set_item_aside.get()) is None or not isinstance(requests, list):
+    def _validate(cls, requests: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """The items are counted first, so that too many cost no work."""
+        if not isinstance(requests, list):
+            return validate(requests)
+        if not requests:
+            raise PydanticCustomError("BATCH_BELOW_MIN", "requests must hold at least 1 item")
+        if len(requests) > MAX_BATCH:
+            raise PydanticCustomError(
+                "BATCH_EXCEEDS_MAX", "requests must hold at most {most} items", {"most": MAX_BATCH}
+            )
+        if (set_aside := set_item_aside.get()) is None:
             return validate(requests)
         items = []
         for index, content in enumerate(requests):
@@ -53,17 +62,6 @@ class Batch(BaseModel, Generic[Item]):
                 faults = [{**fault, "loc": fault["loc"][1:]} for fault in error.errors()]
                 items.append(set_aside(index, content, faults))
         return items
-
-    @field_validator("requests", mode="before")
-    @classmethod
-    def _count_before_validating(cls, requests: Any) -> Any:
-        if isinstance(requests, list) and not requests:
-            raise PydanticCustomError("BATCH_BELOW_MIN", "requests must hold at least 1 item")
-        if isinstance(requests, list) and len(requests) > MAX_BATCH:
-            raise PydanticCustomError(
-                "BATCH_EXCEEDS_MAX", "requests must hold at most {most} items", {"most": MAX_BATCH}
-            )
-        return requests
 
     @overload
     def insert(

@@ -56,7 +56,7 @@ class Fields:
         self._sort_names = {field.alias: name for name, field in self.sorts.items()}
         self._spellings = {_folded(name): field.alias for name, field in self.filters.items()}
         self._spellings |= {_folded(alias): alias for alias in self._spellings.values()}
-        self._known = RESERVED | {field.alias for field in self.filters.values()}
+        self.filter_aliases = {field.alias for field in self.filters.values()}
         self.default_sort: tuple[Order, ...] = ()
         try:
             self.default_sort = self.parse_sort(_listed(default_sort))
@@ -79,7 +79,7 @@ class Fields:
     def misspelled(self, parameter: str) -> str | None:
         """The filter that this parameter is another spelling of, if any."""
         name = _OPERATOR.split(parameter, maxsplit=1)[0]
-        if parameter in self._known or name in RESERVED:
+        if parameter in self.filter_aliases or name in RESERVED:
             return None
         return self._spellings.get(_folded(parameter)) or self._spellings.get(_folded(name))
 

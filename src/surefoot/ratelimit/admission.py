@@ -194,9 +194,8 @@ class Admission:
             if time.monotonic() > deadline:
                 return allowance._replace(allowed=False, reset=limiter.clock.now())
             await asyncio.sleep(random.uniform(0.02, 0.1))
-        if allowance is None or not allowance.allowed:
-            return allowance
-        self._owed_on_failure.append(account)
+        if allowance and allowance.allowed:
+            self._owed_on_failure.append(account)
         return allowance
 
     def _new_place(self, name: str, size: int) -> Place:

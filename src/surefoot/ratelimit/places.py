@@ -27,7 +27,7 @@ class Places:
 class Place:
     """One request's share of what may run under a name. Releasing it twice does no harm."""
 
-    def __init__(self, places: Places, name: str, size: int = 1) -> None:
+    def __init__(self, places: Places, name: str, size: int) -> None:
         self._places = places
         self._name = name
         self._size = size

@@ -3,19 +3,13 @@
 import gc
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Literal
 
 from fastapi import FastAPI
-from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
 from . import batches, exports, health, invoices, listing, migrations, worklogs
 from .auth import jwt_secret
 from .service import surefoot
-
-
-class ServiceStatus(BaseModel):
-    status: Literal["UP"]
 
 
 @asynccontextmanager
@@ -35,8 +29,3 @@ app.include_router(batches.router)
 app.include_router(exports.router)
 app.include_router(invoices.router)
 app.include_router(health.router)
-
-
-@app.get("/v1/status", tags=["status"])
-async def get_status() -> ServiceStatus:
-    return ServiceStatus(status="UP")

@@ -31,5 +31,4 @@ async def batch_create_worklogs(
         return await create_each.start(session, batch.requests)
     owner = owner_of(caller)
     worklogs = await batch.insert(session, lambda new: Worklog(owner=owner, **new.model_dump()))
-    await session.flush()
     return [WorklogOut.model_validate(worklog) for worklog in worklogs]

@@ -1,4 +1,4 @@
-"""Whether this worker should be sent requests."""
+"""Whether this worker is up, and should be sent requests."""
 
 from typing import Literal
 
@@ -12,6 +12,10 @@ from .service import surefoot
 router = APIRouter(tags=["status"])
 
 
+class ServiceStatus(BaseModel):
+    status: Literal["UP"]
+
+
 class Readiness(BaseModel):
     status: Literal["READY"]
 
@@ -22,3 +26,8 @@ async def get_readiness() -> Readiness:
     """For a load balancer: 503 while the database is away or read-only."""
     await surefoot.check_ready()
     return Readiness(status="READY")
+
+
+@router.get("/v1/status")
+async def get_status() -> ServiceStatus:
+    return ServiceStatus(status="UP")

@@ -38,7 +38,7 @@ def assert_responses_documented(app: "FastAPI") -> Iterator[None]:
     def route_of(scope: Scope) -> "Route | None":
         asked = scope[REQUEST_KEY].route, scope["method"]
         if asked not in routes:
-            found = {(route.plan, route.method): route for route in find_routes(installed)}
+            found = {(route.info, route.method): route for route in find_routes(installed)}
             routes.update({asked: None} | found)
         return routes[asked]
 

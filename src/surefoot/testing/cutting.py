@@ -19,7 +19,7 @@ _KEYS_OR_OPERATIONS = re.compile(r"surefoot[._](?:idempotency_keys|operations|op
 class Cutter:
     """Counts the moments just before and just after each commit, and crashes at one of them."""
 
-    def __init__(self, moment: int | None) -> None:
+    def __init__(self, moment: int) -> None:
         self.moments: list[str] = []
         self.has_crashed = False
         self._moment = moment

@@ -14,74 +14,68 @@ from surefoot.http.route import KEYED_METHODS, SAFE_METHODS, RouteInfo
 class Route:
     """One method of one path. A mounted app that is not FastAPI has the method `*`."""
 
-    site: InstalledApp
-    plan: RouteInfo
+    installed: InstalledApp
+    info: RouteInfo
     method: str
     document: Json
 
     def __str__(self) -> str:
-        return f"{self.method} {self.plan.template}"
+        return f"{self.method} {self.info.template}"
 
     @property
     def operation(self) -> Json:
         """Empty for a route that is left out of the document."""
-        item = self.document.get("paths", {}).get(getattr(self.plan.source, "path_format", ""), {})
+        item = self.document.get("paths", {}).get(getattr(self.info.source, "path_format", ""), {})
         return item.get(self.method.lower(), {})  # type: ignore[no-any-return]
 
     @property
     def is_keyed(self) -> bool:
-        return self.plan.is_keyed(self.method)
-
-    @property
-    def is_authenticated(self) -> bool:
-        return self.plan.is_authenticated
+        return self.info.is_keyed(self.method)
 
     @property
     def ttl(self) -> float:
-        return self.plan.policy.ttl or self.site.options.service.settings.idempotency_ttl
+        return self.info.policy.ttl or self.installed.options.service.settings.idempotency_ttl
 
 
-def find_routes(site: InstalledApp) -> Iterator[Route]:
-    document = site.app.openapi()
-    for plan in site.table.routes:
-        is_docs_page = plan.is_docs_page
-        for method in () if is_docs_page else sorted(plan.methods or ["*"]):
-            yield Route(site, plan, method, document)
-    for mounted in site.mounted:
+def find_routes(installed: InstalledApp) -> Iterator[Route]:
+    document = installed.app.openapi()
+    for info in installed.table.routes:
+        for method in () if info.is_docs_page else sorted(info.methods or ["*"]):
+            yield Route(installed, info, method, document)
+    for mounted in installed.mounted:
         yield from find_routes(mounted)
 
 
 def tabulate(routes: list[Route]) -> str:
     rows = [("ROUTE", "CALLER", "ON RETRY", "KEY", "LIMITS")]
-    for route in sorted(routes, key=lambda route: route.plan.template):
-        caller = "authenticated" if route.is_authenticated else "anonymous"
+    for route in sorted(routes, key=lambda route: route.info.template):
+        caller = "authenticated" if route.info.is_authenticated else "anonymous"
         rows.append((str(route), caller, _guarantee(route), _key(route), _limits(route)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in dict.fromkeys(rows))
 
 
 def _guarantee(route: Route) -> str:
-    plan = route.plan
-    if route.method not in KEYED_METHODS and not route.is_keyed:
-        is_idempotent = route.method in SAFE_METHODS | {"PUT", "DELETE"}
-        return "idempotent" if is_idempotent else "unprotected"
-    if not (route.is_keyed and route.is_authenticated and plan.has_gates):
+    info = route.info
+    if not route.is_keyed and route.method in SAFE_METHODS | {"PUT", "DELETE"}:
+        return "idempotent"
+    if not (route.is_keyed and info.is_authenticated):
         return "unprotected"
-    if not plan.is_leased:
-        return "exactly once" if plan.commits_on_success else "once, answer follows"
-    return "may rerun" if plan.policy.rerun_safe else "never twice"
+    if not info.is_leased:
+        return "exactly once" if info.commits_on_success else "once, answer follows"
+    return "may rerun" if info.policy.rerun_safe else "never twice"
 
 
 def _key(route: Route) -> str:
     if not route.is_keyed:
         return "ignored" if route.method in KEYED_METHODS else "-"
-    if not route.is_authenticated:
+    if not route.info.is_authenticated:
         return "refused"
-    return f"{route.plan.policy.key or 'optional'}, {format_duration(route.ttl)}"
+    return f"{route.info.policy.key or 'optional'}, {format_duration(route.ttl)}"
 
 
 def _limits(route: Route) -> str:
-    settings, policy = route.site.options.service.settings, route.plan.policy
+    settings, policy = route.installed.options.service.settings, route.info.policy
     if policy.rate_limited is False or not settings.rate_limit_enabled:
         return "none"
     written = _written(settings.rate_limit) + [_rule(rule) for rule in policy.limits]

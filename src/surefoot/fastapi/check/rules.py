@@ -35,9 +35,9 @@ class Fault(NamedTuple):
 
 def find_faults(routes: list[Route]) -> Iterator[Fault]:
     for route in routes:
-        is_public = route.site.options.envelope and route.operation
+        is_public = route.installed.options.envelope and route.operation
         rules = SAFETY_RULES | (STYLE_RULES if is_public else {})
-        waived = route.plan.policy.waive
+        waived = route.info.policy.waive
         for name, rule in rules.items():
             if name not in waived:
                 yield from (Fault(name, str(route), message) for message in rule(route))
@@ -48,7 +48,7 @@ def find_faults(routes: list[Route]) -> Iterator[Fault]:
 
 def find_drift(routes: list[Route], snapshot: Json, current: Json) -> Iterator[Fault]:
     """The worst comes first, and a change to a shared schema is told once."""
-    waived = {str(route) for route in routes if SNAPSHOT in route.plan.policy.waive}
+    waived = {str(route) for route in routes if SNAPSHOT in route.info.policy.waive}
     places: dict[tuple[int, str], list[str]] = {}
     for where, change in compare(snapshot, current):
         if where not in waived:
@@ -59,18 +59,18 @@ def find_drift(routes: list[Route], snapshot: Json, current: Json) -> Iterator[F
 
 
 def _version(route: Route) -> Iterator[str]:
-    if not _VERSION.match(route.plan.template):
+    if not _VERSION.match(route.info.template):
         yield "The path has no version. Start it with /v1."
 
 
 def _naming(route: Route) -> Iterator[str]:
-    for segment in re.split("[/:]", route.plan.template):
+    for segment in re.split("[/:]", route.info.template):
         if segment and "{" not in segment and not _NAME.fullmatch(segment):
             yield f"{segment!r} does not match {_NAME.pattern}. Write it in camelCase."
 
 
 def _plural(route: Route) -> Iterator[str]:
-    path, _, verb = _VERSION.sub("", route.plan.template).rstrip("/").partition(":")
+    path, _, verb = _VERSION.sub("", route.info.template).rstrip("/").partition(":")
     segments = path.split("/")
     acts = route.method == "POST" and not verb
     ends_in_collection = acts or verb.startswith(("batch", "list")) or _lists(route)
@@ -82,16 +82,16 @@ def _plural(route: Route) -> Iterator[str]:
 
 
 def _patch_format(route: Route) -> Iterator[str]:
-    for media_type, schema in _bodies(route):
-        is_list_of_steps = route.method == "PATCH" and not route.plan.has_verb
-        if "-patch+" in media_type or (is_list_of_steps and is_array(route.document, schema)):
-            yield (
-                "The body is a merge patch or a JSON patch. "
-                "Take application/json, with a model from patch_model()."
-            )
-            return
-    is_update = route.method == "PATCH" and not route.plan.has_verb
-    if is_update and _bodies(route) and not facts.takes_patch_model(route.plan):
+    bodies, is_update = _bodies(route), route.method == "PATCH" and not route.info.has_verb
+    if any(
+        "-patch+" in media_type or (is_update and is_array(route.document, schema))
+        for media_type, schema in bodies
+    ):
+        yield (
+            "The body is a merge patch or a JSON patch. "
+            "Take application/json, with a model from patch_model()."
+        )
+    elif is_update and bodies and not facts.takes_patch_model(route.info):
         yield (
             "The body may confuse an absent field with null or a default. "
             "Take a model from patch_model()."
@@ -99,7 +99,7 @@ def _patch_format(route: Route) -> Iterator[str]:
 
 
 def _bare_batch(route: Route) -> Iterator[str]:
-    may_be_batch = route.method == "POST" or route.plan.has_verb
+    may_be_batch = route.method == "POST" or route.info.has_verb
     if may_be_batch and any(is_array(route.document, schema) for _, schema in _bodies(route)):
         yield 'The body is a bare array. Take Batch[Item], which is {"requests": [...]}.'
 
@@ -123,7 +123,7 @@ def _paging(route: Route) -> Iterator[str]:
 
 
 def _anonymous_key(route: Route) -> Iterator[str]:
-    if route.is_keyed and not route.is_authenticated and route.plan.has_gates:
+    if route.is_keyed and not route.info.is_authenticated and route.info.has_gates:
         yield (
             "It is anonymous, so any Idempotency-Key gets 400. Depend on an `authenticate` "
             'dependency, or declare policy(key="ignored").'
@@ -131,7 +131,7 @@ def _anonymous_key(route: Route) -> Iterator[str]:
 
 
 def _security_scheme(route: Route) -> Iterator[str]:
-    for scheme in route.plan.source.surefoot.unregistered_schemes() if route.plan.has_gates else ():
+    for scheme in route.info.source.surefoot.unregistered_schemes() if route.info.has_gates else ():
         yield (
             f"{scheme} is not registered, so its callers count as anonymous. "
             "Pass the dependency that uses it in Surefoot(authenticate=...)."
@@ -140,7 +140,7 @@ def _security_scheme(route: Route) -> Iterator[str]:
 
 def _ttl(route: Route) -> Iterator[str]:
     # A TTL above an overlap that is set has stopped the app from loading.
-    is_unset = route.site.options.service.settings.jwt_rotation_overlap is None
+    is_unset = route.installed.options.service.settings.jwt_rotation_overlap is None
     if is_unset and route.is_keyed and route.ttl > _ASSUMED_OVERLAP:
         yield (
             f"Its keys live {format_duration(route.ttl)}, above the rotation overlap "
@@ -167,11 +167,11 @@ def _lists(route: Route) -> bool:
     """Whether it reads a list: an array, or an object that holds nothing else or is paged."""
     if route.method != "GET":
         return False
-    if route.plan.has_gates and facts.paging_parameters(route.plan):
+    if route.info.has_gates and facts.paging_parameters(route.info):
         return True
     document = route.document
     # On its own, `size` may as well be a shoe's.
-    is_paged = _paging_parameters(route).keys() - {"size"} and route.plan.template[-1] != "}"
+    is_paged = _paging_parameters(route).keys() - {"size"} and route.info.template[-1] != "}"
     for envelope in _envelopes(route):
         for data in alternatives(document, envelope.get("data", {})):
             members = list(data.get("properties", {}).values())

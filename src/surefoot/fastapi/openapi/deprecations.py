@@ -3,7 +3,7 @@
 from copy import deepcopy
 from datetime import datetime
 
-from surefoot.fastapi.openapi.references import Json, resolve, share
+from surefoot.fastapi.openapi.references import Json, add_paragraph, resolve, share
 from surefoot.http.deprecation import SINCE_ALWAYS, Deprecation
 
 SUNSET = "x-sunset"
@@ -27,9 +27,7 @@ def add_deprecation(document: Json, operation: Json, deprecation: Deprecation) -
     if deprecation.link is not None:
         names.append("Link")
         note.append(f"See <{deprecation.link}>.")
-    if note:
-        paragraphs = [operation.get("description"), " ".join(note)]
-        operation["description"] = "\n\n".join(filter(None, paragraphs))
+    add_paragraph(operation, " ".join(note))
 
     for status, response in operation["responses"].items():
         # A copy, as other routes share the responses of errors.

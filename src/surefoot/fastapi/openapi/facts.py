@@ -1,47 +1,38 @@
 """What a route declares. A test's `dependency_overrides` change none of it."""
 
-from collections.abc import Iterator
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
-from surefoot.fastapi import compat
-from surefoot.fastapi.compat import Dependant
 from surefoot.fastapi.parameters import read_api_version
 from surefoot.fastapi.patching import Patch
 from surefoot.http.route import RouteInfo
 
 
-def reads_api_version(plan: RouteInfo) -> bool:
-    return bool(plan.source.surefoot.declared_wiring.uses(read_api_version))
+def reads_api_version(info: RouteInfo) -> bool:
+    return bool(info.source.surefoot.declared_wiring.uses(read_api_version))
 
 
-def paging_parameters(plan: RouteInfo) -> set[str]:
+def paging_parameters(info: RouteInfo) -> set[str]:
     """What the route reads through a `Collection`, such as `page` or `cursor`."""
     return {
         parameter.name
-        for node in plan.source.surefoot.declared_wiring.outside_authentication
+        for node in info.source.surefoot.declared_wiring.outside_authentication
         if getattr(node.call, "__module__", "") == "surefoot.fastapi.paging"
         for parameter in node.query_params
     }
 
 
-def models(plan: RouteInfo) -> tuple[Any, ...]:
+def models(info: RouteInfo) -> tuple[Any, ...]:
     """The response model, or the members of that union."""
-    return _members(plan.source.response_model)
+    return _members(info.source.response_model)
 
 
-def takes_patch_model(plan: RouteInfo) -> bool:
-    body = plan.source.body_field
+def takes_patch_model(info: RouteInfo) -> bool:
+    body = info.source.body_field
     return body is not None and all(
         member is NoneType or is_kind(member, Patch)
         for member in _members(body.field_info.annotation)
     )
-
-
-def security_schemes(node: Dependant) -> Iterator[Any]:
-    yield from compat.security_schemes([node])
-    for child in node.dependencies:
-        yield from security_schemes(child)
 
 
 def is_kind(candidate: Any, kind: type) -> bool:

@@ -6,7 +6,7 @@ from surefoot.core.errors import ApiError, ErrorCode, Registry, general_code, st
 from surefoot.core.limits import Limits
 from surefoot.fastapi.openapi import facts, schemas
 from surefoot.fastapi.openapi.headers import RATE_LIMIT_HEADERS, add_headers
-from surefoot.fastapi.openapi.references import Json, resolve, share
+from surefoot.fastapi.openapi.references import Json, add_paragraph, resolve, share
 from surefoot.http import media
 from surefoot.http.route import SAFE_METHODS, RouteInfo
 
@@ -18,19 +18,19 @@ _HEADERS = {"401": ["WWW-Authenticate"], "415": ["Accept-Patch"]}
 def add_failures(
     document: Json,
     operation: Json,
-    plan: RouteInfo,
+    info: RouteInfo,
     method: str,
     errors: Registry,
     envelope: bool,
     limits: Limits,
 ) -> None:
     responses = operation["responses"]
-    raised = [*_of_protection(plan, method, limits), *plan.policy.errors]
+    raised = [*_of_protection(info, method, limits), *info.policy.errors]
     if envelope:
         if "HTTPValidationError" in str(responses.get("422")):
             del responses["422"]
         own = [int(status) for status in responses if status.isdigit() and int(status) >= 400]
-        raised = [*map(general_code, own), *_of_http(operation, plan, method), *raised]
+        raised = [*map(general_code, own), *_of_http(operation, info, method), *raised]
 
     by_status: dict[str, dict[str, ErrorCode]] = {}
     for code in raised:
@@ -46,7 +46,8 @@ def add_failures(
         codes = ", ".join(f"`{code}`" for code in sorted(entries))
         general = _response(document, status, envelope)
         if status in responses:
-            responses[status] = _merged(resolve(document, responses[status]), general, codes)
+            responses[status] = _merged(resolve(document, responses[status]), general)
+            add_paragraph(responses[status], codes)
         else:
             if not envelope:
                 # The app may answer with this status too, in a body that it never described.
@@ -56,49 +57,49 @@ def add_failures(
             responses[status] = reference | ({"description": codes} if codes else {})
 
 
-def _of_protection(plan: RouteInfo, method: str, limits: Limits) -> Iterator[str]:
+def _of_protection(info: RouteInfo, method: str, limits: Limits) -> Iterator[str]:
     """Refusals with or without the envelope. Limits count as on, whatever the settings say."""
-    if plan.policy.rate_limited is not False:
+    if info.policy.rate_limited is not False:
         yield "RATE_LIMIT_EXCEEDED"
-        own = [rule.limits for rule in plan.policy.limits if not rule.observes]
+        own = [rule.limits for rule in info.policy.limits if not rule.observes]
         if any(each.may_be_monthly for each in (limits, *own)):
             yield "QUOTA_EXCEEDED"
-        if plan.policy.cost not in (None, 1):
+        if info.policy.cost not in (None, 1):
             yield "VALIDATION_FAILED"
     yield "DEPENDENCY_UNAVAILABLE"
-    if facts.paging_parameters(plan):
+    if facts.paging_parameters(info):
         yield "VALIDATION_FAILED"
-    if not plan.is_keyed(method):
+    if not info.is_keyed(method):
         return
     yield from ("IDEMPOTENCY_KEY_INVALID", "IDEMPOTENCY_SCOPE_MISSING")
-    if plan.policy.key == "required":
+    if info.policy.key == "required":
         yield "IDEMPOTENCY_KEY_REQUIRED"
-    if plan.is_authenticated:
+    if info.is_authenticated:
         yield from ("IDEMPOTENT_IN_FLIGHT", "IDEMPOTENT_RESULT_UNAVAILABLE")
         yield from ("IDEMPOTENT_REQUEST_MISMATCH", "PAYLOAD_TOO_LARGE", "INTERNAL_ERROR")
-        if plan.commits_on_success:
+        if info.commits_on_success:
             # The COMMIT is the library's, and a deferred constraint may refuse it.
             yield "CONFLICT"
         yield "IDEMPOTENT_OUTCOME_UNKNOWN"
 
 
-def _of_http(operation: Json, plan: RouteInfo, method: str) -> Iterator[str]:
+def _of_http(operation: Json, info: RouteInfo, method: str) -> Iterator[str]:
     writes, has_body = method not in SAFE_METHODS, "requestBody" in operation
-    is_guarded = bool(plan.is_authenticated or operation.get("security"))
+    is_guarded = bool(info.is_authenticated or operation.get("security"))
     possible = {
         "VALIDATION_FAILED": has_body or operation.get("parameters"),
         "MALFORMED_REQUEST": has_body,
         "UNAUTHENTICATED": is_guarded,
         "FORBIDDEN": is_guarded,
-        "RESOURCE_NOT_FOUND": "{" in plan.template,
-        "NOT_ACCEPTABLE": plan.gives or not writes,
+        "RESOURCE_NOT_FOUND": "{" in info.template,
+        "NOT_ACCEPTABLE": info.gives or not writes,
         "CONFLICT": writes,
         # A write that cannot evaluate If-Match refuses it.
         "PRECONDITION_FAILED": writes or "304" in operation["responses"],
         "PAYLOAD_TOO_LARGE": writes or has_body,
         "URI_TOO_LONG": True,
-        "UNSUPPORTED_MEDIA_TYPE": plan.takes,
-        "PRECONDITION_REQUIRED": plan.requires_if_match_on(frozenset([method])),
+        "UNSUPPORTED_MEDIA_TYPE": info.takes,
+        "PRECONDITION_REQUIRED": info.requires_if_match_on(frozenset([method])),
         "INTERNAL_ERROR": True,
     }
     return (code for code, is_possible in possible.items() if is_possible)
@@ -120,10 +121,9 @@ def _response(document: Json, status: str, envelope: bool) -> Json:
     return response
 
 
-def _merged(own: Json, general: Json, codes: str) -> Json:
+def _merged(own: Json, general: Json) -> Json:
     """The app's words stay. Its JSON error bodies do not, where they are enveloped."""
     return own | {
-        "description": "\n\n".join(filter(None, [own.get("description"), codes])),
         "headers": general["headers"] | own.get("headers", {}),
         "content": own.get("content", {}) | general["content"],
     }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from surefoot.fastapi.openapi.references import Json, share
+from surefoot.fastapi.openapi.references import Json, resolve, share
 
 REQUEST_HEADERS = {
     "Idempotency-Key": "Makes a retry safe: the same request with the same key gets the first "
@@ -62,6 +62,16 @@ _SCHEMAS: dict[str, Json] = {
 
 def header_parameter(name: str, required: bool = False) -> Json:
     return {"name": name, "in": "header", "required": required} | _header(name, REQUEST_HEADERS)
+
+
+def find_header(document: Json, operation: Json, name: str) -> Json | None:
+    """The operation's own parameter for this header."""
+    parameters: list[Json] = operation.get("parameters", [])
+    for parameter in parameters:
+        found = resolve(document, parameter)
+        if (found.get("in"), found.get("name", "").lower()) == ("header", name.lower()):
+            return parameter
+    return None
 
 
 def add_headers(document: Json, response: Json, names: Iterable[str]) -> None:

@@ -47,6 +47,12 @@ def share(document: Json, section: str, name: str, component: Json) -> Json:
     return {"$ref": f"#/components/{section}/{unique}"}
 
 
+def add_paragraph(described: Json, text: str) -> None:
+    if text:
+        earlier = described.get("description")
+        described["description"] = f"{earlier}\n\n{text}" if earlier else text
+
+
 def redirect(node: Any, targets: Mapping[str, str]) -> None:
     for holder, key in _pointers(node):
         holder[key] = targets.get(holder[key], holder[key])

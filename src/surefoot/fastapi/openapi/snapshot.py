@@ -9,18 +9,17 @@ from surefoot.fastapi.openapi.references import Json, redirect
 from surefoot.fastapi.openapi.schemas import pascal_case
 
 
-def take_snapshot(site: "InstalledApp") -> Json:
+def take_snapshot(installed: InstalledApp) -> Json:
     """A mounted app serves a document of its own, but its routes can break clients just as well."""
-    document: Json = json.loads(json.dumps(site.app.openapi()))
-    for mounted in site.mounted:
-        _absorb(
-            document, take_snapshot(mounted), mounted.table.prefix.removeprefix(site.table.prefix)
-        )
+    document: Json = json.loads(json.dumps(installed.app.openapi()))
+    for mounted in installed.mounted:
+        prefix = mounted.table.prefix.removeprefix(installed.table.prefix)
+        _absorb(document, take_snapshot(mounted), prefix)
     return document
 
 
-def render_snapshot(site: "InstalledApp") -> str:
-    return json.dumps(take_snapshot(site), indent=2, ensure_ascii=False) + "\n"
+def render_snapshot(installed: InstalledApp) -> str:
+    return json.dumps(take_snapshot(installed), indent=2, ensure_ascii=False) + "\n"
 
 
 def read_snapshot(path: Path) -> Json:

@@ -2,12 +2,16 @@
 
 from copy import deepcopy
 
-from fastapi.dependencies.utils import get_typed_return_annotation
 from starlette.responses import FileResponse, Response, StreamingResponse
 
 from surefoot.fastapi import compat
 from surefoot.fastapi.openapi import facts, schemas
-from surefoot.fastapi.openapi.headers import RATE_LIMIT_HEADERS, add_headers, header_parameter
+from surefoot.fastapi.openapi.headers import (
+    RATE_LIMIT_HEADERS,
+    add_headers,
+    find_header,
+    header_parameter,
+)
 from surefoot.fastapi.openapi.references import Json, resolve
 from surefoot.http import media
 from surefoot.http.answers import WithMeta
@@ -18,16 +22,16 @@ _HEADERS = {"201": ["Location"], "202": ["Location", "Retry-After"]}
 
 
 def amend_successes(
-    document: Json, operation: Json, plan: RouteInfo, method: str, envelope: bool
+    document: Json, operation: Json, info: RouteInfo, method: str, envelope: bool
 ) -> None:
     responses = operation["responses"]
-    if Accepted in facts.models(plan):
-        _move_accepted(document, responses, str(plan.source.status_code or 200))
-        _describe_prefer(document, operation, has_other_answer=len(facts.models(plan)) > 1)
-    names = ["X-Request-Id", *(RATE_LIMIT_HEADERS if plan.policy.rate_limited is not False else ())]
-    if plan.is_keyed(method) and plan.is_authenticated:
+    if Accepted in facts.models(info):
+        _move_accepted(document, responses, str(info.source.status_code or 200))
+        _describe_prefer(document, operation, has_other_answer=len(facts.models(info)) > 1)
+    names = ["X-Request-Id", *(RATE_LIMIT_HEADERS if info.policy.rate_limited is not False else ())]
+    if info.is_keyed(method) and info.is_authenticated:
         names.append("Idempotent-Replayed")
-    if "page" in facts.paging_parameters(plan):
+    if "page" in facts.paging_parameters(info):
         names += ["Deprecation", "Link"]
     for status in [status for status in responses if status[0] in "23"]:
         responses[status] = response = deepcopy(resolve(document, responses[status]))
@@ -36,8 +40,8 @@ def amend_successes(
             continue
         is_tagged = (
             status[0] == "2"
-            and plan.has_envelope
-            and _envelop(document, response, plan)
+            and info.has_envelope
+            and _envelop(document, response, info)
             and status != "202"
         )
         caching = ["Cache-Control", *(["ETag"] if is_tagged else [])]
@@ -66,17 +70,16 @@ def _move_accepted(document: Json, responses: Json, declared: str) -> None:
 def _describe_prefer(document: Json, operation: Json, has_other_answer: bool) -> None:
     if "202" in operation["responses"]:
         add_headers(document, operation["responses"]["202"], ["Preference-Applied"])
-    declared = (resolve(document, each) for each in operation.get("parameters", ()))
-    if has_other_answer and all(each["name"].lower() != "prefer" for each in declared):
+    if has_other_answer and find_header(document, operation, "Prefer") is None:
         operation.setdefault("parameters", []).append(header_parameter("Prefer"))
 
 
-def _envelop(document: Json, response: Json, plan: RouteInfo) -> bool:
+def _envelop(document: Json, response: Json, info: RouteInfo) -> bool:
     """Whether it has a JSON body, which is then put in the envelope."""
-    content, route = response.get("content", {}), plan.source
+    content, route = response.get("content", {}), info.source
     if (body := content.get(media.JSON)) is None:
         return False
-    built = get_typed_return_annotation(route.endpoint)
+    built = compat.get_typed_return_annotation(route.endpoint)
     if not facts.is_kind(built, Response):
         built = compat.option(route, "response_class")
     if built.media_type != media.JSON and not any(body.values()):
@@ -88,14 +91,14 @@ def _envelop(document: Json, response: Json, plan: RouteInfo) -> bool:
         return False
 
     data = {key: value for key, value in body.get("schema", {}).items() if key != "title"}
-    has_meta = any(facts.is_kind(model, WithMeta) for model in facts.models(plan))
+    has_meta = any(facts.is_kind(model, WithMeta) for model in facts.models(info))
     body["schema"] = schemas.envelope(document, data, has_meta, schemas.pascal_case(route.name))
     examples = [(body, "example"), *((each, "value") for each in body.get("examples", {}).values())]
     for holder, key in examples:
         if key in holder:
-            own = holder[key] if plan.has_meta else {"data": holder[key], "meta": {}}
+            own = holder[key] if info.has_meta else {"data": holder[key], "meta": {}}
             holder[key] = {"success": True, **own}
-    for link in response.get("links", {}).values() if not plan.has_meta else ():
+    for link in response.get("links", {}).values() if not info.has_meta else ():
         for name, value in link.get("parameters", {}).items():
             if isinstance(value, str):
                 link["parameters"][name] = value.replace("$response.body#", "$response.body#/data")

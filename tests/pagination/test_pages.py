@@ -1,10 +1,15 @@
 from datetime import UTC, datetime
 from decimal import Decimal
+from typing import Annotated
 
 import pytest
+from fastapi import Depends
+from pydantic import BaseModel
+from sqlalchemy import select
 
+from surefoot import Collection, Page, PageRequest, UncountedPage
 from tests.pagination.conftest import ids
-from tests.pagination.library import Genre
+from tests.pagination.library import Book, Genre
 
 
 @pytest.mark.parametrize("path", ["/v1/books", "/v1/syncBooks"])
@@ -65,3 +70,22 @@ def test_a_page_is_one_statement_that_reads_only_what_is_shown(library):
         library.page(size=2)
     ((statement, _),) = seen
     assert "notes" not in statement
+
+
+def test_a_route_that_gives_either_kind_of_page_has_one_envelope(library):
+    class Titled(BaseModel):
+        title: str
+
+    @library.app.get("/v1/titles")
+    def list_titles(
+        session: Annotated[object, Depends(library.surefoot.sync_session)],
+        paging: Annotated[PageRequest[Titled], Depends(Collection(Titled).by_page)],
+        count: bool,
+    ) -> Page[Titled] | UncountedPage[Titled]:
+        return (paging.fetch if count else paging.fetch_uncounted)(session, select(Book))
+
+    library.add([{"title": "Kim"}])
+    for count, fact in ((True, {"total": 1}), (False, {"hasNext": False})):
+        page = library.page("/v1/titles", count=count)
+        assert page["data"] == [{"title": "Kim"}]
+        assert page["meta"]["page"].items() >= fact.items()

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from inspect import Parameter
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar, get_args
 from urllib.parse import quote, urlencode
 
 from fastapi import Query, Request, Response
@@ -13,6 +13,7 @@ from pydantic_core import to_json
 from surefoot.core.errors import invalid, violation
 from surefoot.fastapi import compat
 from surefoot.fastapi.pages import CursorRequest, PageRequest
+from surefoot.http.answers import WithMeta
 from surefoot.http.asgi import route_path
 from surefoot.http.exchange import exchange_of
 from surefoot.http.route import RouteInfo
@@ -140,7 +141,10 @@ def _sort_parameter(fields: Fields) -> Parameter:
 
 
 def _answer(request: Request, page: type[BaseModel], items: Any, meta: dict[str, Any]) -> Any:
-    if _route(request).response_model in (None, Any):
+    # Where the response model does not say that every answer is a page, this one does.
+    model = _route(request).response_model
+    members = (member for member in get_args(model) if isinstance(member, type))
+    if model in (None, Any) or any(issubclass(member, WithMeta) for member in members):
         exchange_of(request.scope).renderer.has_meta = True
     return page.model_validate({"data": items, "meta": meta}, from_attributes=True, by_name=True)
 

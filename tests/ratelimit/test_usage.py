@@ -73,3 +73,10 @@ async def test_the_command_unblocks_an_address_and_a_caller(start, store):
     }.items():
         failed = await run("show", *arguments)
         assert failed.exit_code and complaint in failed.output
+
+
+async def test_a_misspelled_selection_resets_nothing(shop):
+    await shop.get("/me", "ana")
+    with pytest.raises(TypeError, match="nmae"):
+        await shop.surefoot.reset_usage("ana", nmae="sms")
+    assert used(await shop.surefoot.usage("ana")) == {"default": 1}

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TypedDict, Unpack
+from typing import TypedDict
 
 from surefoot.core.caller import Caller
 from surefoot.core.keyring import Keyring
@@ -49,18 +49,21 @@ async def read_usage(
     principal: Caller | str | None,
     *,
     reset: bool,
-    **selection: Unpack[Selection],
+    name: str | None = None,
+    realm: str = "",
+    address: str | None = None,
+    route: str | None = None,
 ) -> list[Usage]:
     """With `reset`, the counts are also set to zero."""
-    usages, now, wanted = [], limiter.clock.now(), selection.get("name")
-    names = {"": "default"} | ({direct_span(keyring, wanted): wanted} if wanted else {})
-    for prefix, remark in _prefixes(keyring, principal, selection).items():
+    usages, now = [], limiter.clock.now()
+    names = {"": "default"} | ({direct_span(keyring, name): name} if name else {})
+    for prefix, remark in _prefixes(keyring, principal, realm, address, route).items():
         found = map(_COUNTER.fullmatch, await limiter.meter.names(prefix))
         for span, window in sorted({(m["span"], int(m["window"])) for m in found if m}):
             base = span.removeprefix(prefix).removesuffix(OBSERVED).removesuffix(FAILURES)
-            name = names.get(base, base)
-            if wanted in (None, name):
-                label = name + span.removeprefix(prefix + base) + remark
+            own_name = names.get(base, base)
+            if name in (None, own_name):
+                label = own_name + span.removeprefix(prefix + base) + remark
                 usages.append(await _read(limiter, label, span, window, now, reset))
     if reset:
         limiter.account.cache_clear()
@@ -83,13 +86,16 @@ async def _read(
 
 
 def _prefixes(
-    keyring: Keyring, principal: Caller | str | None, selection: Selection
+    keyring: Keyring,
+    principal: Caller | str | None,
+    realm: str,
+    address: str | None,
+    route: str | None,
 ) -> dict[str, str]:
     """How the names of the selected counters start, and what to remark of each kind."""
-    address, route = selection.get("address"), selection.get("route")
     if principal is not None and address is None and route is None:
         caller = principal if isinstance(principal, Caller) else Caller(principal)
-        return {caller_subject(keyring, caller, selection.get("realm", "")).prefix(False): ""}
+        return {caller_subject(keyring, caller, realm).prefix(False): ""}
     if principal is not None or address is None or route is None:
         raise ValueError("Name either a caller, or both an address and a route.")
     return {

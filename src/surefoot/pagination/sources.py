@@ -18,6 +18,7 @@ from surefoot.pagination.values import matches
 
 Rows = Sequence[Row[Any]]
 
+_COUNT = func.count()
 _SHORT = (sa.Enum, sa.Integer, sa.Boolean, sa.Uuid, sa.Date, sa.DateTime, sa.Time)
 _COMPARABLE = (*_SHORT, sa.String, sa.Numeric, sa.Float, sa.LargeBinary)
 
@@ -108,7 +109,7 @@ class _Direct(Source):
         self.rows = query.with_only_columns(*columns.values()) if columns else query
 
     def count(self) -> Select[Any]:
-        return self._query.with_only_columns(func.count(), maintain_column_froms=True)
+        return self._query.with_only_columns(_COUNT, maintain_column_froms=True)
 
     def read(self, session: Session, statement: Select[Any]) -> Rows:
         if self._columns:
@@ -118,7 +119,8 @@ class _Direct(Source):
 
     def items(self, session: Session, rows: Rows) -> list[Any]:
         if names := self._columns:
-            return [dict(zip(names, row, strict=False)) for row in rows]
+            # With any `strict=`, this takes half as long again.
+            return [dict(zip(names, row)) for row in rows]  # noqa: B905
         return [row[0] for row in rows]
 
 
@@ -160,7 +162,7 @@ class _Wrapped(Source):
         )
 
     def count(self) -> Select[Any]:
-        return self._shape.around(select(func.count()).select_from(self._distinct.subquery()))
+        return self._shape.around(select(_COUNT).select_from(self._distinct.subquery()))
 
     def read(self, session: Session, statement: Select[Any]) -> Rows:
         rows = super().read(session, statement)

@@ -6,7 +6,7 @@ import time
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from surefoot import OperationContext
+from surefoot import ApiError, OperationContext
 from tests.operations.checkout import NewOrder, Order
 from tests.operations.conftest import ending, hurry
 
@@ -141,3 +141,28 @@ def test_a_retry_joins_the_wait_and_does_not_begin_it_anew(checkout):
     status, took = send().status_code, time.monotonic() - began
     checkout.go()
     assert (status, took < 1.7) == (202, True)
+
+
+def test_a_step_may_fail_in_a_task_group_or_be_cancelled_from_within(checkout):
+    async def refuse():
+        raise ApiError("FORBIDDEN")
+
+    async def in_group(session) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(refuse())
+
+    async def cancelled(session) -> None:
+        (waiting := asyncio.Future()).cancel()
+        await waiting
+
+    async def place(context: OperationContext) -> list[str]:
+        codes = []
+        for step in (in_group, cancelled):
+            try:
+                await context.step(step)
+            except ApiError as error:
+                codes.append(error.code)
+        return codes
+
+    outcome = checkout.client.outcome(checkout.run(place))
+    assert outcome["result"] == ["FORBIDDEN", "INTERNAL_ERROR"]

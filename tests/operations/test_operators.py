@@ -8,7 +8,7 @@ from surefoot.testing import move_clock
 from tests.cli.conftest import cli, mistake  # noqa: F401
 from tests.cli.test_telemetry import collector  # noqa: F401
 from tests.operations.checkout import REFUNDED, Checkout, NewOrder
-from tests.operations.conftest import ending, eventually
+from tests.operations.conftest import ending, eventually, hurry
 
 UNKNOWN = ("FAILED", "IDEMPOTENT_OUTCOME_UNKNOWN")
 
@@ -83,6 +83,28 @@ def test_resume_goes_on_with_the_undoing(checkout, operations):
     operations("resume", url)
     assert ending(checkout.client.outcome(url)) == ("FAILED", "DECLINED")
     assert checkout.books() == REFUNDED
+
+
+@pytest.mark.parametrize("is_put_back", [False, True])
+def test_an_undo_that_a_deploy_has_dropped_waits_for_an_operator(checkout, operations, is_put_back):
+    refund = {"undo": checkout.refund}
+
+    async def place(context: OperationContext) -> None:
+        order = await context.step(checkout.reserve, NewOrder(), undo=checkout.release)
+        await context.step(checkout.pay, order, **refund)
+        await context.sleep("1h")
+        await context.step(checkout.confirm, order)
+
+    checkout.script("confirm", "decline")
+    url = checkout.run(place)
+    eventually(lambda: checkout.times("pay"))
+    refund.clear()
+    assert (ending(hurry(checkout, url, "20m")), checkout.books()) == (UNKNOWN, (["reserve"], 1, 0))
+    assert "pay#1:undo is no longer in the code" in operations("show", url)
+    refund.update({"undo": checkout.refund} if is_put_back else {})
+    operations("resume", url, *(() if is_put_back else ("--result", "null")))
+    assert ending(checkout.client.outcome(url)) == ("FAILED", "DECLINED")
+    assert checkout.books() == (["reserve", "release"], 1, int(is_put_back))
 
 
 def test_a_closed_operation_stays_failed_and_then_expires(checkout, operations, request):

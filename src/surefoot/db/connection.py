@@ -55,6 +55,8 @@ class ManagedConnection(Connection):
         self.commits = 0
         # Stands in for the state's, at this transaction's COMMIT.
         self.before_commit: Callable[[ManagedConnection], None] | None = None
+        # Called if this transaction commits.
+        self.on_commit: tuple[Callable[[], object], ...] = ()
         # Its place in the pool and, while it writes, its turn as the one writer.
         self.place: Permit | None = None
         self.turn: Permit | None = None
@@ -114,7 +116,7 @@ class ManagedConnection(Connection):
     def ended(self) -> None:
         """Note that the transaction is over."""
         self.has_changes = self.has_failed = False
-        self.settings, self.before_commit = [], None
+        self.settings, self.before_commit, self.on_commit = [], None, ()
         if self.turn is not None:
             self.turn.release()
             self.turn = None
@@ -233,6 +235,8 @@ class _Transaction(RootTransaction):
         if connection.has_changes:
             state.has_committed_rows = True
             report_commit(has_rows=True)
+        for act in connection.on_commit:
+            act()
         connection.ended()
         if state.after_commit is not None:
             state.after_commit()

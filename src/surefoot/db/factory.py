@@ -23,6 +23,10 @@ class SessionFactory:
             self._listeners.append((name, listener))
             event.listen(self._own_class, name, listener)
 
+    def copy(self) -> "SessionFactory":
+        """One that makes the same sessions, with listeners of its own."""
+        return SessionFactory(self._given, is_async=self._is_async)
+
     def make(self, engine: Engine) -> Any:
         bind = AsyncEngine(engine) if self._is_async else engine
         if self._given is not None:

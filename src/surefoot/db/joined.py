@@ -10,92 +10,117 @@ from surefoot.core.errors import ConfigurationError
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.factory import SessionFactory, sync_side
 from surefoot.db.runner import EngineRunner
-from surefoot.db.scope import SessionScope
+from surefoot.db.scope import SessionScope, scope_of
 
 
 class JoinedScope(SessionScope):
     """The scope of an operation or a step. Its `commit()` marks a point for `rollback()`."""
 
     def __init__(self, runner: EngineRunner, factory: SessionFactory, lock: int) -> None:
+        """The `factory` comes from `adapt`."""
         super().__init__(runner, factory)
         self.state.lock = lock
         # Its lease bounds its locks.
         self.state.idle_limit = 0
         self.state.before_commit = _refuse_commit
+        # Once set, it is raised at the session's next statement.
+        self.interruption: type[BaseException] | None = None
         self._connection: ManagedConnection | None = None
         # What the session's transaction has joined: the outer one, or a savepoint in it.
         self._joined: Transaction | None = None
         self._has_marked_work = False
+        self._record: Callable[[ManagedConnection], None] | None = None
         session = sync_side(self.session)
         if factory.reaches_other_engines and type(session).get_bind is Session.get_bind:
             raise _other_engine()
         self._route = session.get_bind
         session.get_bind = self._join  # type: ignore[method-assign]
         session.join_transaction_mode = "rollback_only"
-        event.listen(session, "after_commit", self._mark)
-        event.listen(session, "after_transaction_end", self._drop_unmarked)
 
     async def commit_with(self, record: Callable[[ManagedConnection], None]) -> None:
         """Commit the session's work together with `record`, or neither if that raises."""
         await self.runner.call(self._commit_with, record)
 
-    def _commit_with(self, record: Callable[[ManagedConnection], None]) -> None:
-        def commit_outer(session: Session) -> None:
-            if not session.in_nested_transaction():
-                session.flush()
-                connection = self._connect()
-                if self._joined is None:
-                    self._begin(connection)
-                if not connection.is_open_on_driver():
-                    connection.try_lock()
-                record(connection)
-                self.state.before_commit, self._joined = None, None
-                connection.commit()
-                self.state.before_commit = _refuse_commit
+    async def close(self) -> None:
+        await super().close()
+        # It points back here, and a cycle would leave each session to the garbage collector.
+        vars(self.sync_session).pop("get_bind", None)
 
-        # From the last `before_commit`, so that the app's hooks fall on their usual sides of it.
-        event.listen(self.sync_session, "before_commit", commit_outer)
+    def _commit_with(self, record: Callable[[ManagedConnection], None]) -> None:
+        session = sync_side(self.session)
+        # It commits in the last `before_commit`, so the app's hooks fall on their usual sides.
+        if len(session.dispatch.before_commit) > 1:
+            event.listen(session, "before_commit", lambda _: self._commit_outer(session, record))
+        else:
+            self._record = record
         self._commit(None)
         # Here, as it would take a blocking session another trip to a thread.
         self._release(drop_pending=False)
 
+    def _commit_outer(self, session: Session, record: Callable[[ManagedConnection], None]) -> None:
+        if session.in_nested_transaction():
+            return
+        session.flush()
+        connection = self._begin()
+        if not connection.is_open_on_driver():
+            connection.try_lock()
+        record(connection)
+        self.state.before_commit = self._joined = self._record = None
+        connection.commit()
+        self.state.before_commit = _refuse_commit
+
     def _join(self, *args: Any, **kwargs: Any) -> ManagedConnection:
+        if self.interruption is not None:
+            raise self.interruption
         if self._route(*args, **kwargs) is not self._engine:
             raise _other_engine()
-        connection = self._connect()
-        if self._joined is None:
-            self._begin(connection)
-            joins_savepoint = self._has_marked_work
-            self._joined = (
-                connection.begin_nested() if joins_savepoint else connection.get_transaction()
-            )
+        if self._connection is not None and self._joined is not None:
+            return self._connection
+        connection, joins_savepoint = self._begin(), self._has_marked_work
+        self._joined = (
+            connection.begin_nested() if joins_savepoint else connection.get_transaction()
+        )
         return connection
 
-    def _connect(self) -> ManagedConnection:
-        if self._connection is None:
-            self._connection = self._engine.connect()
-        return self._connection
-
-    def _begin(self, connection: ManagedConnection) -> None:
+    def _begin(self) -> ManagedConnection:
+        self._connection = connection = self._connection or self._engine.connect()
         if not connection.in_transaction():
             if self._has_marked_work:
                 raise RuntimeError("The operation's transaction was ended behind its session.")
             connection.begin()
+        return connection
 
-    def _mark(self, session: Session) -> None:
-        if session.in_nested_transaction() or self._joined is None:
-            return
-        joined, self._joined = self._joined, None
-        if self._has_marked_work:
-            joined.commit()
-        else:
-            # On SQLite a savepoint takes the writer, which reading alone must not.
-            self._has_marked_work = self._connect().has_written()
+    @staticmethod
+    def _before_commit(session: Session) -> None:
+        if isinstance(scope := scope_of(session), JoinedScope) and scope._record is not None:
+            scope._commit_outer(session, scope._record)
 
-    def _drop_unmarked(self, _session: Session, transaction: SessionTransaction) -> None:
-        if transaction.parent is None and self._joined is not None:
-            joined, self._joined = self._joined, None
+    @staticmethod
+    def _mark(session: Session) -> None:
+        scope = scope_of(session)
+        if isinstance(scope, JoinedScope) and scope._joined and not session.in_nested_transaction():
+            joined, scope._joined = scope._joined, None
+            if scope._has_marked_work:
+                joined.commit()
+            else:
+                # On SQLite a savepoint takes the writer, which reading alone must not.
+                scope._has_marked_work = scope._begin().has_written()
+
+    @staticmethod
+    def _drop_unmarked(session: Session, transaction: SessionTransaction) -> None:
+        scope = scope_of(session) if transaction.parent is None else None
+        if isinstance(scope, JoinedScope) and scope._joined is not None:
+            joined, scope._joined = scope._joined, None
             joined.close()
+
+    @classmethod
+    def adapt(cls, factory: SessionFactory) -> SessionFactory:
+        """A factory for these scopes. Listeners cost much less there than on each session."""
+        factory = factory.copy()
+        factory.listen("before_commit", cls._before_commit)
+        factory.listen("after_commit", cls._mark)
+        factory.listen("after_transaction_end", cls._drop_unmarked)
+        return factory
 
     def _release(self, drop_pending: bool) -> None:
         try:

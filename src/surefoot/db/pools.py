@@ -71,7 +71,11 @@ class Pools:
     def open_joined_scope(self, is_async: bool, lock: int, *, for_request: bool) -> JoinedScope:
         """An operation that a request waits for uses the connection that the request gave back."""
         runner = self.for_requests(is_async) if for_request else self.for_operations(is_async)
-        return JoinedScope(runner, self._factories[is_async], lock)
+        return JoinedScope(runner, self._joining[is_async], lock)
+
+    @cached_property
+    def _joining(self) -> Mapping[bool, SessionFactory]:
+        return {kind: JoinedScope.adapt(factory) for kind, factory in self._factories.items()}
 
     async def check_ready(self) -> None:
         """It asks through the library's own pool, so a busy service is still a ready one."""

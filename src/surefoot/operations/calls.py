@@ -3,11 +3,9 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
-
-from sqlalchemy import event
 
 from surefoot.core.errors import ApiError, Failure, Registry, from_status
 from surefoot.core.logs import log_refusal, log_unhandled
@@ -15,6 +13,8 @@ from surefoot.db.faults import explain
 from surefoot.db.joined import JoinedScope
 from surefoot.operations.stops import Control, Paused, Stopped
 from surefoot.operations.threads import Submit
+
+_CANCELLED_FROM_WITHIN = "The function was cancelled from within."
 
 
 class Call:
@@ -26,7 +26,6 @@ class Call:
         self._submit = submit
         self._task: asyncio.Task[Any] | None = None
         self._thread: Future[Any] | None = None
-        self._is_stopped = False
 
     @property
     def is_over(self) -> bool:
@@ -34,31 +33,45 @@ class Call:
         return running is not None and running.done()
 
     async def run(self, function: Callable[[], Any], timeout: float | None = None) -> Any:
+        """Call it in a task or a thread of its own, which can be stopped or left behind."""
         running = self._begin(function)
-        # After a stop nobody asks how it ended, and asyncio would log that.
-        running.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
         try:
             await asyncio.wait([running], timeout=timeout)
         except asyncio.CancelledError:
             self._control.stop(Paused(0))
-            self.stop()
-            await asyncio.wait([running], timeout=self._control.grace_left())
+            await self._leave(running, self._control.grace_left())
             raise
         if not running.done():
-            self.stop()
-            await asyncio.wait([running], timeout=1 if self._task else 0)
+            await self._leave(running, 1 if self._task else 0)
             raise TimeoutError(f"It took longer than {timeout:g}s.")
         if running.cancelled():
-            raise RuntimeError("The function was cancelled from within.")
+            raise RuntimeError(_CANCELLED_FROM_WITHIN)
         if inspect.iscoroutine(result := running.result()):
             # A plain function that wraps an async one.
             return await self.run(_awaiting(result), timeout)
         return result
 
+    async def run_here(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        """Await it in this task, which must be one that only the end of the run cancels."""
+        task: Any = asyncio.current_task()
+        try:
+            return await _without_exit(function)
+        except asyncio.CancelledError:
+            if task.cancelling():
+                self._control.stop(Stopped())
+            raise RuntimeError(_CANCELLED_FROM_WITHIN) from None
+        finally:
+            # Before Python 3.13, a TaskGroup that fails leaves its task marked as cancelling.
+            while self._control.reason is None and task.uncancel():
+                pass
+            raise_if_cancelling()
+
     def stop(self) -> None:
-        self._is_stopped = True
         if self._task is not None:
             self._task.cancel()
+        elif self.scope is not None:
+            # A thread cannot be interrupted, so it stops when it next uses its session.
+            self.scope.interruption = Stopped
 
     async def close(self) -> None:
         if (scope := self.scope) is None:
@@ -74,16 +87,14 @@ class Call:
         if inspect.iscoroutinefunction(function):
             self._task = asyncio.create_task(_without_exit(function))
             return self._task
-        # A thread cannot be interrupted, so it stops when it next uses its session.
-        if self.scope is not None:
-            for moment in ("do_orm_execute", "before_flush"):
-                event.listen(self.scope.sync_session, moment, self._raise_if_stopped)
         self._thread = self._submit(function)
         return asyncio.wrap_future(self._thread)
 
-    def _raise_if_stopped(self, *_: Any) -> None:
-        if self._is_stopped:
-            raise Stopped
+    async def _leave(self, running: asyncio.Future[Any], patience: float) -> None:
+        self.stop()
+        # Nobody asks how it ended, and asyncio would log that.
+        running.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+        await asyncio.wait([running], timeout=patience)
 
 
 def raise_if_cancelling() -> None:
@@ -117,7 +128,7 @@ def report(error: BaseException, errors: Registry, doing: str) -> Failure:
     return errors.resolve(known)
 
 
-async def _without_exit(function: Callable[[], Any]) -> Any:
+async def _without_exit(function: Callable[[], Awaitable[Any]]) -> Any:
     try:
         return await function()
     except SystemExit as error:

@@ -1,9 +1,10 @@
 """What an operation's function can ask for and tell."""
 
-import asyncio
 import re
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
 from surefoot.core.caller import Caller
@@ -11,17 +12,15 @@ from surefoot.core.keyring import Keyring
 from surefoot.core.quantities import Duration, parse_duration
 from surefoot.operations.files import OperationFile, Spool
 from surefoot.operations.sealing import Starter
-from surefoot.operations.steps import Steps
+from surefoot.operations.steps import Steps, Work
 from surefoot.operations.stops import Control
-from surefoot.operations.threads import WaitingThread
+from surefoot.operations.threads import WaitingThread, running_loop
 from surefoot.operations.tries import Step, StepOptions, name_of
 
 T = TypeVar("T")
 
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[ -~]+", re.ASCII)
-# How long a `def` function has for its next move before the last step commits without it.
-_NEXT_MOVE = 0.01
 
 
 @dataclass
@@ -87,29 +86,26 @@ class OperationContext:
         `undo` is called with that result. A step that has failed raises its `ApiError`.
         """
         steps = self._require_steps()
-        try:
-            return await steps.run(self._make_step(function, args, options))
-        finally:
-            steps.loop.call_soon(steps.commit_if_idle)
+        return await steps.run(_make_step(steps, function, args, options))
 
     def step_sync(
         self, function: Callable[..., T], /, *args: Any, **options: Unpack[StepOptions]
     ) -> T:
         """`step` for a `def` operation. The function runs in the calling thread."""
         steps, thread = self._require_steps(is_blocking=True), WaitingThread()
-        work = steps.run(self._make_step(function, args, options), thread.submit)
+        work = partial(steps.take, _make_step(steps, function, args, options), thread.submit)
         result: T = _wait_for(work, steps, thread)
         return result
 
     async def sleep(self, duration: Duration, *, name: str = "sleep") -> None:
         """Pause for at least this long, holding no worker, connection or thread."""
         steps = self._require_steps()
-        await steps.sleep(steps.identify(name), parse_duration(duration))
+        await steps.in_turn(partial(steps.sleep, steps.identify(name), parse_duration(duration)))
 
     def sleep_sync(self, duration: Duration, *, name: str = "sleep") -> None:
         """`sleep` for a `def` operation."""
         steps = self._require_steps(is_blocking=True)
-        work = steps.sleep(steps.identify(name), parse_duration(duration))
+        work = partial(steps.sleep, steps.identify(name), parse_duration(duration))
         _wait_for(work, steps, WaitingThread())
 
     def progress(self, done: int, total: int | None = None) -> None:
@@ -142,26 +138,18 @@ class OperationContext:
                 "An operation in steps takes no `session` of its own and is no batch. Give the "
                 "session to the steps that write."
             )
-        if is_blocking and _running_loop() is self._steps.loop:
+        if is_blocking and running_loop() is self._steps.loop:
             raise TypeError("This operation is async; use `await context.step(...)` or `sleep`.")
         return self._steps
 
-    def _make_step(
-        self, function: Callable[..., Any], args: tuple[Any, ...], options: StepOptions
-    ) -> Step:
-        id = self._require_steps().identify(options.get("name") or name_of(function))
-        return Step(id, function, args, options)
+
+def _make_step(
+    steps: Steps, function: Callable[..., Any], args: tuple[Any, ...], options: StepOptions
+) -> Step:
+    return Step(steps.identify(options.get("name") or name_of(function)), function, args, options)
 
 
-def _wait_for(work: Coroutine[Any, Any, T], steps: Steps, thread: WaitingThread) -> T:
-    loop = steps.loop
-    result = thread.wait(asyncio.run_coroutine_threadsafe(work, loop))
-    loop.call_soon_threadsafe(loop.call_later, _NEXT_MOVE, steps.commit_if_idle)
-    return result
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
+def _wait_for(work: Work, steps: Steps, thread: WaitingThread) -> Any:
+    answer: Future[Any] = Future()
+    steps.loop.call_soon_threadsafe(steps.start, work, answer)
+    return thread.wait(answer)

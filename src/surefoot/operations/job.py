@@ -7,7 +7,7 @@ import asyncio
 import random
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefoot.core.errors import ApiError, Failure, Outage, WriterBusy
 from surefoot.core.logs import logger, request_id
@@ -19,8 +19,8 @@ from surefoot.operations.calls import Call, raise_if_cancelling, report
 from surefoot.operations.context import OperationContext, Output
 from surefoot.operations.definitions import Definition, UnreadableInput
 from surefoot.operations.files import Spool
-from surefoot.operations.journal import WRITER_TIMEOUT, Journal, StepRecord
-from surefoot.operations.sealing import Seal, outcome_of
+from surefoot.operations.journal import Journal, StepRecord
+from surefoot.operations.sealing import Seal, Starter, outcome_of
 from surefoot.operations.states import OperationStatus
 from surefoot.operations.steps import Failed, Steps
 from surefoot.operations.stops import (
@@ -32,7 +32,7 @@ from surefoot.operations.stops import (
     Stopped,
     TakenOver,
 )
-from surefoot.operations.store import OperationStore
+from surefoot.operations.store import WRITER_TIMEOUT, OperationStore
 from surefoot.operations.threads import Submit, in_thread
 
 MOST_RUNS = 4
@@ -42,6 +42,14 @@ _WATCH_INTERVAL = 0.2
 Recorder = Callable[[ManagedConnection], None]
 
 
+class Opened(NamedTuple):
+    """What is sealed in the row of an operation."""
+
+    seal: Seal
+    starter: Starter
+    input: Any
+
+
 class Job:
     def __init__(
         self,
@@ -49,7 +57,9 @@ class Job:
         definition: Definition,
         claimed: table.Claimed,
         submit: Submit = in_thread,
+        new: Opened | None = None,
     ) -> None:
+        """`new` is for one that has just been started here, so that nobody has cancelled it."""
         self.store = store
         self.claimed = claimed
         # Set once this run has ended the operation.
@@ -58,7 +68,8 @@ class Job:
         self._submit = submit
         self._doing = f"operation {definition.name}"
         self._fence = claimed.id, claimed.worker
-        self._seal = Seal(store.keyring, claimed.id)
+        self._new = new
+        self._seal = new.seal if new else Seal(store.keyring, claimed.id)
         self._output = Output(None if definition.is_batch else Spool(self._seal))
         # What an earlier run did with its context is not known, so the worst is assumed.
         self._control = Control(
@@ -68,17 +79,17 @@ class Job:
         self._journal = Journal(store, claimed, self._seal, self._control)
         self._steps: Steps | None = None
         self._call: Call | None = None
+        self._watcher: asyncio.Task[None] | asyncio.Handle
 
-    async def run(self, *, is_new: bool = False) -> None:
-        """`is_new` says that nobody has had the time to cancel it."""
+    async def run(self) -> None:
         request_id.set(self.claimed.id)
         self.store.leases.held.add(self.claimed.worker)
-        watcher = asyncio.create_task(self._watch())
+        self._watcher = asyncio.get_running_loop().call_later(_WATCH_INTERVAL, self._start_watching)
         try:
             try:
-                await self._work_and_settle(is_new)
+                await self._work_and_settle()
             finally:
-                watcher.cancel()
+                self._watcher.cancel()
         except asyncio.CancelledError:
             with suppress(Exception):
                 await self._hand_back(runs=self._journal.runs - 1)
@@ -94,16 +105,18 @@ class Job:
         if self._call is not None:
             self._call.stop()
 
-    async def _work_and_settle(self, is_new: bool) -> None:
+    async def _work_and_settle(self) -> None:
         try:
             try:
-                await self._work(is_new)
+                await self._work()
             except Failed as ending:
                 await self._end(outcome_of(ending.failure))
             finally:
                 if self._steps is not None:
                     self._control.stop(Paused(0))
                     await self._steps.close()
+                    # They point back here, and a cycle would leave all to the garbage collector.
+                    self._steps = None
         except Paused as pause:
             await self._hand_back(pause.seconds, runs=0)
         except NeedsOperator as need:
@@ -120,16 +133,15 @@ class Job:
             delay = random.uniform(0.25, 0.5) * 4 ** (min(runs, MOST_RUNS) - 1)
             await self._hand_back(delay, runs=runs - _writer_was_busy(error))
 
-    async def _work(self, is_new: bool) -> None:
+    async def _work(self) -> None:
         """End it with success, or raise the reason why not."""
         if self.claimed.begun > 1:
             await self._journal.load()
         if self.claimed.runs > MOST_RUNS:
             self._give_up()
         try:
-            if not is_new:
-                await self._stop_if_cancelled()
-            input, context = self._open_input()
+            _, self.starter, input = self._new or await self._open()
+            context = self._make_context()
             if self._definition.is_batch:
                 await self._work_through(input, context)
             else:
@@ -155,21 +167,25 @@ class Job:
         logger.error("%s lost its worker %d times.", self._doing, MOST_RUNS)
         raise self._failed("INTERNAL_ERROR")
 
-    def _open_input(self) -> tuple[Any, OperationContext]:
-        store, definition, id = self.store, self._definition, self.claimed.id
-        self.starter, encoded = self._seal.open_input(self.claimed.input)
+    async def _open(self) -> Opened:
+        await self._stop_if_cancelled()
+        definition, id = self._definition, self.claimed.id
+        starter, encoded = self._seal.open_input(self.claimed.input)
         try:
             if self._journal.records and not definition.may_have_steps:
                 raise UnreadableInput
-            input = definition.decode_input(encoded)
+            return Opened(self._seal, starter, definition.decode_input(encoded))
         except UnreadableInput:
             logger.warning("%s [%s] waits for a worker that can read all of it.", self._doing, id)
             raise Paused(min(1 + self.claimed.age_ms / 10_000, 60)) from None
+
+    def _make_context(self) -> OperationContext:
+        store, id = self.store, self.claimed.id
         parts = store, self._journal, self._control
-        if definition.may_have_steps:
+        if self._definition.may_have_steps:
             self._steps = Steps(*parts, id=id, doing=self._doing, open_scope=self._open_scope)
         shared = self._control, self._output, self._steps
-        return input, OperationContext(id, self.starter, store.keyring, *shared)
+        return OperationContext(id, self.starter, store.keyring, *shared)
 
     async def _perform(
         self, input: Any, context: OperationContext, commit: Callable[[Any, Any], Any]
@@ -280,20 +296,13 @@ class Job:
         if scope is not None:
             await scope.commit_with(record)
         elif is_one_statement:
-            await self._write(record)
+            await self.store.run_patiently(record)
         else:
             scope = self._open_scope(self._definition.is_async)
             try:
                 await scope.commit_with(record)
             finally:
                 await scope.close()
-
-    async def _write(self, query: Callable[..., Any], *args: Any) -> Any:
-        def patiently(connection: ManagedConnection) -> Any:
-            connection.state.writer_timeout = WRITER_TIMEOUT
-            return query(connection, *args)
-
-        return await self.store.run(patiently)
 
     async def _set_aside(self, need: NeedsOperator) -> None:
         id, name = self.claimed.id, self._definition.name
@@ -302,7 +311,7 @@ class Job:
         reason = f"{f'Step {need.step}' if need.step else 'It'} {need.reason}."
         outcome = outcome_of(self.store.errors.resolve(error)) | {"need": [need.step, reason]}
         await self.store.run(table.evict, self.claimed.worker)
-        if await self._write(
+        if await self.store.run_patiently(
             table.set_aside, *self._fence, self._seal.close_json("outcome", outcome)
         ):
             logger.error(_NEEDS_OPERATOR, name, id, reason, id)
@@ -314,11 +323,11 @@ class Job:
         begun = None if self._control.may_have_acted or self._journal.records else 0
         # A function that was left behind, or a broken connection, may still hold its locks.
         await store.run(table.evict, self.claimed.worker)
-        await self._write(table.release, *self._fence, round(seconds * 1000), runs, begun)
+        await store.run_patiently(table.release, *self._fence, round(seconds * 1000), runs, begun)
         # A cancellation that came just now could not wake it, as it was not asleep yet.
         is_deaf = self._control.is_cancel_asked or not self._definition.is_cancellable
         if seconds and not is_deaf and (await store.run_aside(signals.read, id)).cancel:
-            await self._write(table.ask_to_cancel, id)
+            await store.run_patiently(table.ask_to_cancel, id)
 
     def _note_ending(self, outcome: dict[str, Any]) -> None:
         self.outcome, name = outcome, self._definition.name
@@ -335,12 +344,13 @@ class Job:
 
     # Signals
 
+    def _start_watching(self) -> None:
+        self._watcher = asyncio.create_task(self._watch())
+
     async def _watch(self) -> None:
         """Pass progress out, and a request to cancel in."""
         reported = None
         while not isinstance(self._control.reason, Cancelled) or self._journal.records:
-            raise_if_cancelling()
-            await asyncio.sleep(_WATCH_INTERVAL)
             # An outage here costs only freshness: the fence has the last word.
             with suppress(Exception):
                 if await self._hears_cancel() and self._call is not None:
@@ -348,6 +358,8 @@ class Job:
                 if (progress := self._output.progress) and progress != reported:
                     await self.store.run_aside(signals.report, self.claimed.id, *progress)
                     reported = progress
+            raise_if_cancelling()
+            await asyncio.sleep(_WATCH_INTERVAL)
         # A function that runs on regardless is cancelled all the same, and can commit nothing.
         await asyncio.sleep(1)
         if not self._control.may_have_acted:

@@ -19,8 +19,8 @@ from surefoot.operations.store import OperationStore
 
 # The record of the failure or cancellation for which the steps are being undone.
 UNDOING = "undoing"
-# Nobody is on the line, so an operation can wait longer for SQLite's writer.
-WRITER_TIMEOUT = 30.0
+# What the id of an undo adds to that of its step.
+UNDO = ":undo"
 
 
 class StepState(StrEnum):
@@ -54,6 +54,10 @@ class StepRecord(NamedTuple):
     is_accepted: bool = False
     # A digest of the function and the arguments with which it may have acted.
     call: str | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.state in (StepState.DONE, StepState.FAILED)
 
 
 def derived_key(keyring: Keyring, operation: str, step: str) -> str:
@@ -103,7 +107,6 @@ class Journal:
         advances = self.runs > 1 and any(record.state == StepState.DONE for record in records)
 
         def write(connection: ManagedConnection) -> None:
-            connection.state.writer_timeout = WRITER_TIMEOUT
             if (is_asked := table.add_entry(connection, *self._fence, self._length, entry)) is None:
                 raise TakenOver
             if is_asked:
@@ -113,12 +116,13 @@ class Journal:
 
         await (scope.commit_with(write) if scope else self._insist(write))
         self._length += 1
-        self.records.update((record.id, record) for record in records)
+        for record in records:
+            self.records[record.id] = record
         self.runs = 1 if advances else self.runs
 
     async def _insist(self, write: Callable[[ManagedConnection], None]) -> None:
         """A pooled connection that has died must not cost the answer of a step."""
         with suppress(DBAPIError, Outage, OSError):
-            return await self._store.run(write)
+            return await self._store.run_patiently(write)
         await asyncio.sleep(0.1)
-        return await self._store.run(write)
+        return await self._store.run_patiently(write)

@@ -18,9 +18,9 @@ from surefoot.db.leases import new_owner
 from surefoot.operations import queue, table
 from surefoot.operations.calls import raise_if_cancelling
 from surefoot.operations.definitions import Definition
-from surefoot.operations.job import MOST_RUNS, Job
+from surefoot.operations.job import MOST_RUNS, Job, Opened
 from surefoot.operations.store import OperationStore
-from surefoot.operations.threads import Submit, in_thread
+from surefoot.operations.threads import Submit, in_thread, running_loop
 
 _POLL_INTERVAL = 0.05
 # Operations tried this often run one at a time, so that one which kills its process does not
@@ -72,9 +72,16 @@ class Runner:
         is_serving = self._serving is not None and not self._serving.done()
         return is_serving and self._send is None and len(self.running) < _MOST_AWAITED
 
-    def begin_new(self, claimed: table.Claimed) -> None:
-        """Run one that was claimed as it was started."""
-        self._begin(claimed, is_new=True)
+    def begin(self, claimed: table.Claimed, new: Opened | None = None) -> None:
+        job = Job(self.store, self._known[claimed.name], claimed, new=new)
+        self.running[claimed.id] = Running(job, self._spawn(self._run(job)))
+
+    def call_soon(self, function: Callable[[], None]) -> None:
+        """From any thread. On the event loop's own, it is called at once."""
+        if running_loop() is self.loop:
+            function()
+        else:
+            self.loop.call_soon_threadsafe(function)
 
     def look_now(self) -> None:
         self._nudge.set()
@@ -128,12 +135,8 @@ class Runner:
             return False
         if takes_slot:
             self._in_slots[due.id] = due.runs
-        self._begin(claimed, is_new=False)
+        self.begin(claimed)
         return True
-
-    def _begin(self, claimed: table.Claimed, *, is_new: bool) -> None:
-        job = Job(self.store, self._known[claimed.name], claimed)
-        self.running[claimed.id] = Running(job, self._spawn(self._run(job, is_new)))
 
     async def _claim(self, id: str, name: str) -> table.Claimed | None:
         store, slot = self.store, None
@@ -146,9 +149,9 @@ class Runner:
             return await store.run(table.claim, id, new_owner(), store.leases.duration_ms, slot)
         return None
 
-    async def _run(self, job: Job, is_new: bool) -> None:
+    async def _run(self, job: Job) -> None:
         try:
-            await job.run(is_new=is_new)
+            await job.run()
         except Exception as error:
             logger.warning("An operation's state could not be stored (%s).", type(error).__name__)
         finally:

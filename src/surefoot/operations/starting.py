@@ -2,12 +2,12 @@
 
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
 
-from sqlalchemy import event
 from sqlalchemy.ext.asyncio import AsyncSession
-from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm import Session
 from ulid import ULID
 
 from surefoot.core.caller import Caller
@@ -17,7 +17,7 @@ from surefoot.db.leases import new_owner
 from surefoot.db.scope import SessionScope, scope_of
 from surefoot.operations import table
 from surefoot.operations.definitions import Definition
-from surefoot.operations.job import Job
+from surefoot.operations.job import Job, Opened
 from surefoot.operations.runner import Runner
 from surefoot.operations.sealing import Seal, Starter
 from surefoot.operations.states import Accepted, OperationStatus
@@ -98,10 +98,30 @@ class Operation:
         request = _request_of(scope)
         after, wait = self._read_times(options, request)
         starter = _starter_of(scope, options.get("caller"))
-        new = self._make_row(store, starter, input, after, wait)
+        definition = self._definition
+        encoded, decoded = definition.encode_input(input, store.errors)
+        # Not counted up from the last id, as an anonymous operation has no other protection.
+        id = str(ULID.from_bytes((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)))
+        seal = Seal(store.keyring, id)
+        new = table.New(
+            id,
+            self.name,
+            *starter.owner(store.keyring),
+            input=seal.close_input(starter, encoded),
+            items=len(decoded) if definition.is_batch else None,
+            cancellable=int(definition.is_cancellable),
+            after_ms=round(after * 1000),
+            wait_ms=round(wait * 1000) or None,
+        )
         session.flush()
         connection: Any = session.connection()
-        worker = self._begin_at_commit(session, request.runner, new) if request and wait else None
+        worker = None
+        if request is not None and wait:
+            runner, act = request.runner, request.runner.look_now
+            if self._can_begin_at_commit(session, runner) and not after:
+                claimed = table.Claimed(id, self.name, worker := new_owner(), new.input)
+                act = partial(runner.begin, claimed, Opened(seal, starter, decoded))
+            connection.on_commit += (partial(runner.call_soon, act),)
         table.insert(connection, new, worker, store.leases.duration_ms)
         connection.has_changes = True
         if scope.origin is None:
@@ -118,41 +138,19 @@ class Operation:
     ) -> tuple[float, float]:
         for unknown in options.keys() - StartOptions.__annotations__.keys():
             raise TypeError(f"start() has no argument named {unknown}.")
-        wait = parse_duration(options.get("wait") or "0s")
-        if wait and (request is None or self._definition.is_batch):
+        after, wait = options.get("after"), options.get("wait")
+        seconds = parse_duration(wait) if wait else 0
+        if seconds and (request is None or self._definition.is_batch):
             raise TypeError("`wait` is for the response to a request, and not for a batch.")
-        return parse_duration(options.get("after") or "0s"), wait
+        return parse_duration(after) if after else 0, seconds
 
-    def _make_row(
-        self, store: OperationStore, starter: Starter, input: Any, after: float, wait: float
-    ) -> table.New:
-        encoded, items = self._definition.encode_input(input, store.errors)
-        # Not counted up from the last id, as an anonymous operation has no other protection.
-        id = str(ULID.from_bytes((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)))
-        return table.New(
-            id,
-            self.name,
-            *starter.owner(store.keyring),
-            input=Seal(store.keyring, id).close_input(starter, encoded),
-            items=items,
-            cancellable=int(self._definition.is_cancellable),
-            after_ms=round(after * 1000),
-            wait_ms=round(wait * 1000) or None,
-        )
-
-    def _begin_at_commit(self, session: Session, runner: Runner, new: table.New) -> str | None:
-        """Give the worker for whom it is claimed from the start, which saves a commit.
+    def _can_begin_at_commit(self, session: Session, runner: Runner) -> bool:
+        """Whether it is claimed from the start, which saves a commit.
 
         Only steps are run so, as they do nothing before a fence has proved that the row is there.
         """
-        definition, loop = self._definition, runner.loop
-        must_queue = definition.concurrency or new.after_ms or session.in_nested_transaction()
-        if must_queue or not (definition.may_have_steps and runner.can_begin_at_once):
-            _on_commit(session, lambda: loop.call_soon_threadsafe(runner.look_now))
-            return None
-        claimed = table.Claimed(new.id, new.name, new_owner(), new.input)
-        _on_commit(session, lambda: loop.call_soon_threadsafe(runner.begin_new, claimed))
-        return claimed.worker
+        must_queue = self._definition.concurrency or session.in_nested_transaction()
+        return self._definition.may_have_steps and runner.can_begin_at_once and not must_queue
 
     def _scope_of(self, session: Session) -> SessionScope:
         if (scope := scope_of(session)) is None:
@@ -178,14 +176,3 @@ def _starter_of(scope: SessionScope, caller: Caller | None) -> Starter:
     if isinstance(scope.origin, Job):
         return scope.origin.starter.on_behalf_of(caller)
     return Starter(caller)
-
-
-def _on_commit(session: Session, act: Callable[[], object]) -> None:
-    """Act if the transaction that is open now commits, and not for a later one."""
-    transaction: SessionTransaction | None = session.get_transaction()
-
-    def after_commit(session: Session) -> None:
-        if session.get_transaction() is transaction and not session.in_nested_transaction():
-            act()
-
-    event.listen(session, "after_commit", after_commit)

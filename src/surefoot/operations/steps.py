@@ -6,14 +6,13 @@ for anything else instead, it commits at once.
 """
 
 import asyncio
-import inspect
 import threading
-from collections import Counter
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -21,7 +20,7 @@ from surefoot.core.errors import ApiError, Failure
 from surefoot.core.logs import logger
 from surefoot.db.joined import JoinedScope
 from surefoot.operations.calls import Call, raise_if_cancelling, report
-from surefoot.operations.journal import UNDOING, Journal, StepRecord, StepState, derived_key
+from surefoot.operations.journal import UNDO, UNDOING, Journal, StepRecord, StepState, derived_key
 from surefoot.operations.stops import Cancelled, Control, NeedsOperator, Paused, Stopped
 from surefoot.operations.store import OperationStore
 from surefoot.operations.threads import Submit, in_thread
@@ -29,8 +28,13 @@ from surefoot.operations.tries import Kind, Step, after_error, why_not_again
 
 # How long an operation waits for a worker whose code has all of its steps.
 _LONGEST_DEPLOY = 900
+# How long a `def` function has for its next move before the last step commits without it.
+_NEXT_MOVE = 0.01
 
 _is_in_step = ContextVar("surefoot_in_step", default=False)
+
+
+Work = Callable[[], Awaitable[Any]]
 
 
 class Failed(Stopped):
@@ -41,7 +45,7 @@ class Failed(Stopped):
 
 
 class _Uncommitted(NamedTuple):
-    call: Call
+    scope: JoinedScope
     step: Step
     before: StepRecord
     done: StepRecord
@@ -65,17 +69,18 @@ class Steps:
         self._id = id
         self._doing = doing
         self._open_scope = open_scope
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
         self._counting = threading.Lock()
         # The steps that must be settled or undone before it can end, and are yet to be met again.
         self._unreached = {id for id, record in journal.records.items() if _binds(record)}
         # Calls that an earlier run made under a count which has now gone to another.
-        self._displaced: dict[tuple[str, str], str] = {}
+        self._displaced: dict[tuple[str, str | None], str] = {}
         self._undoable: list[tuple[Step, str]] = []
         self._uncommitted: _Uncommitted | None = None
+        self._idle: asyncio.Handle | None = None
         self._function: Call | None = None
         self._has_returned = False
-        self._given_up: list[str] = []
+        self._has_given_up = False
         self._tasks: set[asyncio.Task[Any]] = set()
         self._turn = asyncio.Lock()
 
@@ -86,25 +91,29 @@ class Steps:
             raise TypeError("A step cannot run another step, or sleep.")
         self._control.begin_acting()
         with self._counting:
-            self._counts[name] += 1
-            return f"{name}#{self._counts[name]}"
+            self._counts[name] = count = self._counts.get(name, 0) + 1
+        return f"{name}#{count}"
 
-    async def run(self, step: Step, submit: Submit = in_thread) -> Any:
+    async def run(self, step: Step) -> Any:
         known = self._journal.records.get(step.id)
         try:
-            return await self._in_turn(partial(self._run, step, submit))
+            return await self.in_turn(partial(self.take, step))
         except asyncio.CancelledError:
             # The function has given up on it, but it may act all the same.
-            if known is None or known.state not in (StepState.DONE, StepState.FAILED):
-                self._given_up.append(step.id)
+            self._has_given_up |= not (known and known.is_final)
             raise
 
-    async def sleep(self, id: str, seconds: float) -> None:
-        await self._in_turn(partial(self._sleep, id, seconds))
+    def in_turn(self, work: Work) -> asyncio.Future[Any]:
+        """Cancelling the answer leaves the work alone: a step that has begun must be recorded."""
+        self.start(work, answer := self.loop.create_future())
+        return answer
 
-    def commit_if_idle(self) -> None:
-        if self._uncommitted and not (self._tasks or (self._function and self._function.is_over)):
-            self._start(self._save)
+    def start(self, work: Work, answer: asyncio.Future[Any] | Future[Any]) -> None:
+        if self._has_returned:
+            # A task that the function has left behind.
+            answer.set_exception(Stopped())
+        else:
+            self._spawn(self._start_again if self._has_given_up else work, answer)
 
     def check_cancelled(self) -> None:
         if self._counts and not (self._tasks or self._has_returned or _is_in_step.get()):
@@ -131,10 +140,10 @@ class Steps:
             if has_steps and (reason is None or isinstance(reason, Cancelled)):
                 raise Failed(await self._undo(reason or error))
             raise reason or error or Stopped
-        if self._given_up:
+        if self._has_given_up:
             await self._start_again()
         if any(self._journal.records[id].is_unclear for id in self._unreached):
-            await self._wait_for_other_code()
+            await self._wait_for_unreached()
         return result
 
     async def close(self) -> None:
@@ -144,73 +153,89 @@ class Steps:
         for task in self._tasks:
             task.cancel()
         if self._tasks:
-            await asyncio.wait(self._tasks)
-        if self._uncommitted is not None:
-            await self._uncommitted.call.close()
+            await asyncio.wait(self._tasks, timeout=1)
+        if (uncommitted := self._uncommitted) is not None:
+            self._uncommitted = None
+            await uncommitted.scope.close()
 
     # One at a time
 
-    async def _in_turn(self, work: Callable[[], Awaitable[Any]]) -> Any:
-        if self._has_returned:
-            # A task that the function has left behind.
-            raise Stopped
-        # Shielded, as a step that has begun must be recorded even if the function gives up on it.
-        return await asyncio.shield(self._start(work))
+    def _spawn(self, work: Work, answer: asyncio.Future[Any] | Future[Any] | None) -> None:
+        if self._idle is not None:
+            self._idle.cancel()
+            self._idle = None
+        self._tasks.add(self.loop.create_task(self._take_turn(work, answer)))
 
-    def _start(self, work: Callable[[], Awaitable[Any]]) -> asyncio.Task[Any]:
-        is_after_giving_up = bool(self._given_up) and not self._has_returned
+    async def _take_turn(
+        self, work: Work, answer: asyncio.Future[Any] | Future[Any] | None
+    ) -> None:
+        task = asyncio.current_task()
+        try:
+            async with self._turn:
+                self._control.check()
+                _is_in_step.set(True)
+                result = await work()
+            if answer is not None and not answer.done():
+                answer.set_result(result)
+        except (Exception, BaseExceptionGroup, Stopped, asyncio.CancelledError) as error:
+            if isinstance(error, Stopped | asyncio.CancelledError):
+                error = self._control.stop(error if isinstance(error, Stopped) else Stopped())
+            if answer is not None and not answer.done():
+                answer.set_exception(error)
+        finally:
+            self._tasks.discard(task)
+        if self._uncommitted is not None:
+            # The answer has woken an async function, whose next move so comes first.
+            delay = _NEXT_MOVE if isinstance(answer, Future) else 0
+            self._idle = self.loop.call_later(delay, self._commit_if_idle)
 
-        async def in_turn() -> Any:
-            try:
-                async with self._turn:
-                    self._control.check()
-                    if is_after_giving_up and work != self._save:
-                        await self._start_again()
-                    _is_in_step.set(True)
-                    return await work()
-            except Stopped as reason:
-                raise self._control.stop(reason) from None
-            finally:
-                self._tasks.discard(task)
-
-        task = asyncio.create_task(in_turn())
-        task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
-        self._tasks.add(task)
-        return task
+    def _commit_if_idle(self) -> None:
+        self._idle = None
+        if self._uncommitted and not (self._tasks or (self._function and self._function.is_over)):
+            self._spawn(self._save, None)
 
     async def _start_again(self) -> None:
         """The step that was given up has ended, so from the top the function gets its answer."""
         await self._save()
         raise Paused(0)
 
-    async def _run(self, step: Step, submit: Submit) -> Any:
+    async def take(self, step: Step, submit: Submit = in_thread) -> Any:
+        """In its turn: give the step's result, from the journal or from a try."""
         self._unreached.discard(step.id)
         record = self._journal.records.get(step.id)
-        name = step.id.rpartition("#")[0]
-        has_acted = record is not None and (record.is_unclear or record.state == StepState.DONE)
-        call = record.call if record and has_acted else step.call
-        if call and call != step.call and not step.id.endswith(":undo"):
-            self._displaced[name, call] = step.id
-        if record is None or record.state not in (StepState.DONE, StepState.FAILED):
-            if not step.id.endswith(":undo") and (first := self._displaced.get((name, step.call))):
-                await self._save()
-                raise NeedsOperator(None, f"would repeat {first} as {step.id}: its order changed")
-            has_undo, now = "undo" in step.options, self._store.clock.now()
-            record = record or StepRecord(step.id, StepState.WAITING, now)
-            record = await self._try(step, record._replace(has_undo=has_undo, call=call), submit)
+        name, call, has_undo = step.id.rpartition("#")[0], step.digest(), step.undo is not None
+        if record and (record.is_unclear or record.state == StepState.DONE):
+            if record.call not in (None, call) and not step.is_undo:
+                self._displaced[name, record.call] = step.id
+            has_undo |= record.has_undo
+        elif record:
+            record = record._replace(call=call)
+        if record and record.is_final:
+            result = await self._read_back(step, record)
+        elif not step.is_undo and (first := self._displaced.get((name, call))):
+            await self._save()
+            raise NeedsOperator(None, f"would repeat {first} as {step.id}: its order changed")
+        else:
+            now = self._store.clock.now()
+            record = record or StepRecord(step.id, StepState.WAITING, now, call=call)
+            record, result = await self._try(step, record._replace(has_undo=has_undo), submit)
+        if has_undo:
+            self._undoable.append((step, record.result or ""))
+        return result
+
+    async def _read_back(self, step: Step, record: StepRecord) -> Any:
         if record.result is None:
             raise _as_error(record)
         try:
-            result = step.decode(record.result)
+            return step.decode(record.result)
         except ValidationError:
             if record.is_accepted:
                 raise NeedsOperator(step.id, "was given a result that is not of its type") from None
-            await self._wait_for_other_code(step.id)
-        if "undo" in step.options:
-            self._undoable.append((step, record.result))
-        return result
+        await self._wait_for_other_code()
+        raise NeedsOperator(step.id, "has a stored result that is not of its type")
 
-    async def _sleep(self, id: str, seconds: float) -> None:
+    async def sleep(self, id: str, seconds: float) -> None:
+        """In its turn."""
         now = self._store.clock.now()
         known = self._journal.records.get(id)
         record = known or StepRecord(id, StepState.WAITING, now, now + seconds)
@@ -222,18 +247,17 @@ class Steps:
             raise Paused(record.until - now)
         await self._save(record._replace(state=StepState.DONE))
 
-    async def _try(self, step: Step, record: StepRecord, submit: Submit) -> StepRecord:
-        """Give the step's final record, or stop the function."""
+    async def _try(self, step: Step, record: StepRecord, submit: Submit) -> tuple[StepRecord, Any]:
+        """Give the step's final record and its result, raise its failure, or stop the function."""
         await self._begin(step, record)
-        is_async = inspect.iscoroutinefunction(step.function)
-        scope = self._open_scope(is_async) if step.takes("session") else None
+        scope = self._open_scope(step.is_async) if step.takes_session else None
         # Only a thread of its own can be left behind when its time is up.
         call = Call(scope, self._control, in_thread if step.timeout else submit)
         try:
             try:
-                done = await self._call(step, record, call)
+                done, result = await self._call(step, record, call)
                 if scope is not None and step.kind is Kind.TRANSACTION:
-                    self._uncommitted = _Uncommitted(call, step, record, done)
+                    self._uncommitted = _Uncommitted(scope, step, record, done)
                 elif scope is not None:
                     await self._journal.save(done, scope=scope)
             finally:
@@ -241,16 +265,20 @@ class Steps:
                     await call.close()
         except Exception as error:
             record = await self._record_error(step, record, error)
-            if record.state != StepState.FAILED:
-                await self._try_again_later(step, record)
-            return record
-        if scope is None:
-            await self._save(done)
-        return done
+        else:
+            if scope is None:
+                await self._save(done)
+            return done, result
+        if record.state == StepState.FAILED:
+            raise _as_error(record)
+        if not (record.is_unclear or step.is_undo):
+            self._stop_if_ending()
+        await self._pause_until_due(step, record)
+        raise Paused(0)
 
     async def _begin(self, step: Step, record: StepRecord) -> None:
         """Commit the step before it, and the mark of one that acts outside."""
-        may_stop = not (record.is_unclear or step.id.endswith(":undo"))
+        may_stop = not (record.is_unclear or step.is_undo)
         if may_stop:
             self._stop_if_ending()
         if record.tries:
@@ -265,16 +293,19 @@ class Steps:
             await self._save(record)
             raise Cancelled
 
-    async def _call(self, step: Step, record: StepRecord, call: Call) -> StepRecord:
+    async def _call(self, step: Step, record: StepRecord, call: Call) -> tuple[StepRecord, Any]:
         supplied: dict[str, Any] = {"session": call.scope.session} if call.scope else {}
-        if step.takes("derived_key"):
+        if step.takes_key:
             supplied["derived_key"] = derived_key(self._store.keyring, self._id, step.id)
-        value = await call.run(step.bind(supplied), step.timeout)
+        function, needs_no_task = step.bind(supplied), step.is_async and not step.timeout
+        value = await (
+            call.run_here(function) if needs_no_task else call.run(function, step.timeout)
+        )
         if call.scope is not None:
             await call.scope.flush()
-        result = step.encode(value)
-        tries = record.tries + 1
-        return record._replace(state=StepState.DONE, is_unclear=False, tries=tries, result=result)
+        stored, result = step.encode(value)
+        changes: dict[str, Any] = {"is_unclear": False, "tries": record.tries + 1, "result": stored}
+        return record._replace(state=StepState.DONE, **changes), result
 
     async def _record_error(self, step: Step, before: StepRecord, error: Exception) -> StepRecord:
         raise_if_cancelling()
@@ -282,12 +313,6 @@ class Steps:
         record = after_error(step.kind, before, error, failure, self._store.clock.now())
         await self._save(record)
         return record
-
-    async def _try_again_later(self, step: Step, record: StepRecord) -> NoReturn:
-        if not (record.is_unclear or step.id.endswith(":undo")):
-            self._stop_if_ending()
-        await self._pause_until_due(step, record)
-        raise Paused(0)
 
     async def _pause_until_due(self, step: Step, record: StepRecord) -> None:
         now = self._store.clock.now()
@@ -300,7 +325,7 @@ class Steps:
     async def _save(self, *records: StepRecord) -> None:
         """Commit the records, with the step that is still open."""
         journal = self._journal
-        if await self.commit_open_step(
+        if self._uncommitted and await self.commit_open_step(
             lambda scope, done: journal.save(done, *records, scope=scope)
         ):
             return
@@ -317,13 +342,13 @@ class Steps:
     ) -> bool:
         """Hand `commit` the step that has yet to commit. False means that there is none."""
         uncommitted, self._uncommitted = self._uncommitted, None
-        if uncommitted is None or uncommitted.call.scope is None:
+        if uncommitted is None:
             return False
         try:
             try:
-                await commit(uncommitted.call.scope, uncommitted.done)
+                await commit(uncommitted.scope, uncommitted.done)
             finally:
-                await uncommitted.call.close()
+                await uncommitted.scope.close()
         except Exception as error:
             # The function has gone on as if it had succeeded, so it starts again from the top.
             # A cancellation must wait for that too, or it would undo rows that were never kept.
@@ -350,7 +375,7 @@ class Steps:
 
     async def _undo(self, cause: BaseException | None) -> Failure:
         if self._unreached:
-            await self._wait_for_other_code()
+            await self._wait_for_unreached()
         errors, records = self._store.errors, self._journal.records
         if UNDOING not in records:
             if cause is None or isinstance(cause, Cancelled):
@@ -362,24 +387,37 @@ class Steps:
         self._control.reason = None
         for step, result in reversed(self._undoable):
             self._control.check()
-            undo = step.undoing(result)
-            try:
-                await asyncio.shield(self._start(partial(self._run, undo, in_thread)))
-            except ApiError as error:
-                raise NeedsOperator(undo.id, f"failed with {error.code}") from None
+            await (self._run_undo(step.undoing(result)) if step.undo else self._miss_undo(step))
         return Failure(**records[UNDOING].failure or {})
 
-    async def _wait_for_other_code(self, step: str | None = None) -> None:
-        """This worker's code cannot read a step's result, or never came to a step that binds."""
+    async def _run_undo(self, undo: Step) -> None:
+        self._spawn(partial(self.take, undo), answer := self.loop.create_future())
+        try:
+            await answer
+        except ApiError as error:
+            raise NeedsOperator(undo.id, f"failed with {error.code}") from None
+
+    async def _miss_undo(self, step: Step) -> None:
+        """The step had an undo when it acted, and this worker's code gives it none."""
+        record = self._journal.records.get(id := step.id + UNDO)
+        if record is None or record.state != StepState.DONE:
+            await self._wait_for_other_code()
+            # With a record, an operator can accept it as done.
+            await self._save(record or StepRecord(id, StepState.WAITING, self._store.clock.now()))
+            raise NeedsOperator(id, "is no longer in the code")
+
+    async def _wait_for_other_code(self) -> None:
+        """Pause for as long as a deploy may be under way."""
         await self._save()
-        records = list(self._journal.records.values())
-        latest = max(max(record.since, record.until) for record in records)
+        latest = max(max(record.since, record.until) for record in self._journal.records.values())
         if self._store.clock.now() - latest < _LONGEST_DEPLOY:
             logger.warning("%s waits for a worker that has its other steps.", self._doing)
             raise Paused(2)
-        if step is not None:
-            raise NeedsOperator(step, "has a stored result that is not of its type")
-        failed = (record.id for record in reversed(records) if record.state == StepState.FAILED)
+
+    async def _wait_for_unreached(self) -> None:
+        await self._wait_for_other_code()
+        records = reversed(self._journal.records.values())
+        failed = (record.id for record in records if record.state == StepState.FAILED)
         missed = sorted(self._unreached)
         raise NeedsOperator(
             next((id for id in failed if id != UNDOING), missed[0]),
@@ -390,7 +428,7 @@ class Steps:
 def _binds(record: StepRecord) -> bool:
     """Whether the operation cannot fail without coming back to this step."""
     is_undoable = record.has_undo and record.state == StepState.DONE
-    return (is_undoable or record.is_unclear) and not record.id.endswith(":undo")
+    return (is_undoable or record.is_unclear) and not record.id.endswith(UNDO)
 
 
 def _as_error(record: StepRecord) -> ApiError:

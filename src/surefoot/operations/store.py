@@ -8,11 +8,15 @@ from surefoot.core.clock import Clock
 from surefoot.core.errors import Registry
 from surefoot.core.keyring import Keyring
 from surefoot.core.telemetry import Telemetry
+from surefoot.db.connection import ManagedConnection
 from surefoot.db.leases import Leases
 from surefoot.db.pools import Pools
 from surefoot.operations import signals, table
 
 T = TypeVar("T")
+
+# Nobody is on the line, so an operation can wait longer for SQLite's writer.
+WRITER_TIMEOUT = 30.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,9 @@ class OperationStore:
     def run(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
         return self.pools.own.transact(query, *args)
 
+    def run_patiently(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
+        return self.pools.own.transact(_patiently, query, *args)
+
     def run_aside(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
         """For signals, which must move while an operation has SQLite's one writer."""
         return self.pools.side.transact(query, *args)
@@ -34,3 +41,8 @@ class OperationStore:
     async def reap(self) -> int:
         await self.run_aside(signals.reap)
         return await self.run(table.reap)
+
+
+def _patiently(connection: ManagedConnection, query: Callable[..., T], *args: Any) -> T:
+    connection.state.writer_timeout = WRITER_TIMEOUT
+    return query(connection, *args)

@@ -3,12 +3,12 @@
 import hashlib
 import inspect
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, is_dataclass
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypedDict
 
 from pydantic import BaseModel
@@ -20,13 +20,15 @@ from surefoot.core.quantities import Duration, parse_duration
 from surefoot.core.signatures import shape_of
 from surefoot.db.faults import explain
 from surefoot.operations.calls import as_raised_on_purpose
-from surefoot.operations.journal import StepRecord, StepState
+from surefoot.operations.journal import UNDO, StepRecord, StepState
 
 # Providers forget a key after a day.
 LONGEST_TRYING = 23 * 3600
 _LONGEST_PAUSE = 900
 # A provider gives these before it looks at the key, so they say nothing of an earlier try.
 _SETTLES_NOTHING = (401, 403, 429)
+_DATA = (dict, list, set, BaseModel)
+_SUPPLIED = frozenset({"session", "derived_key"})
 
 
 class StepOptions(TypedDict, total=False):
@@ -45,75 +47,79 @@ class Kind(Enum):
     NEVER_TWICE = auto()
 
 
-@dataclass(frozen=True)
 class Step:
-    id: str
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    options: StepOptions
+    """A mistake in its options or arguments shows here, before it has done anything."""
 
-    def __post_init__(self) -> None:
-        """A mistake shows before the step has done anything."""
-        for unknown in self.options.keys() - StepOptions.__annotations__.keys():
+    def __init__(
+        self,
+        id: str,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        options: StepOptions,
+    ) -> None:
+        for unknown in options.keys() - StepOptions.__annotations__.keys():
             raise TypeError(f"step() has no argument named {unknown}.")
+        self.id = id
+        self.is_undo = id.endswith(UNDO)
+        self.is_async = inspect.iscoroutinefunction(function)
+        self.undo = options.get("undo")
+        self._function = function
+        self._arguments = arguments
+        self._stated_timeout = timeout = options.get("timeout")
+        self.timeout = None if timeout is None else parse_duration(timeout)
         if self.timeout == 0:
             raise ValueError("A step's timeout must be above 0.")
-        _check_parameters(self.function, len(self.arguments))
-        if undo := self.options.get("undo"):
-            _check_parameters(undo, 1)
+        names, self._returns = shape_of(function)
+        _check_parameters(function, names, len(arguments))
+        if self.undo:
+            _check_parameters(self.undo, shape_of(self.undo)[0], 1)
+        self.takes_session = "session" in names
+        self.takes_key = "derived_key" in names
+        if self.takes_key or options.get("rerun_safe"):
+            self.kind = Kind.REPEATABLE
+        elif self.takes_session and not options.get("outside_effects"):
+            self.kind = Kind.TRANSACTION
+        else:
+            self.kind = Kind.NEVER_TWICE
 
-    @property
-    def timeout(self) -> float | None:
-        timeout = self.options.get("timeout")
-        return None if timeout is None else parse_duration(timeout)
-
-    @property
-    def kind(self) -> Kind:
-        if self.takes("derived_key") or self.options.get("rerun_safe"):
-            return Kind.REPEATABLE
-        if self.takes("session") and not self.options.get("outside_effects"):
-            return Kind.TRANSACTION
-        return Kind.NEVER_TWICE
-
-    @cached_property
-    def call(self) -> str:
-        """A digest of what is called, and with which data."""
-        function, arguments = self.function, [*self.arguments]
+    def digest(self) -> str:
+        """Of what is called, and with which data."""
+        function, arguments = self._function, [*self._arguments]
         while isinstance(function, partial):
             arguments += [*function.args, function.keywords]
             function = function.func
-        digest = hashlib.sha256(str(getattr(function, "__module__", "")).encode())
-        for argument in filter(_is_data, arguments):
-            with suppress(ValueError):
-                digest.update(to_json(argument, bytes_mode="hex", fallback=lambda _: None) + b",")
-        return digest.hexdigest()[:16]
+        content = str(getattr(function, "__module__", "")).encode()
+        for argument in arguments:
+            # Reading an iterator would use it up.
+            if not hasattr(type(argument), "__next__"):
+                with suppress(ValueError):
+                    content += to_json(argument, bytes_mode="hex", fallback=lambda _: None) + b","
+        return hashlib.sha256(content).hexdigest()[:16]
 
     def bind(self, supplied: dict[str, Any]) -> Callable[[], Any]:
         """It gets copies of data, as a change to it would be gone when its result is read back."""
-        return partial(self.function, *map(_copy, self.arguments), **supplied)
-
-    def takes(self, parameter: str) -> bool:
-        return parameter in shape_of(self.function)[0]
+        return partial(self._function, *map(_copy, self._arguments), **supplied)
 
     def undoing(self, result: str) -> "Step":
         """Of the options only the time-out carries over: the rest describe the step itself."""
-        timeout = self.options.get("timeout")
-        options: StepOptions = {"timeout": timeout} if timeout else {}
-        return Step(f"{self.id}:undo", self.options["undo"], (self.decode(result),), options)
+        assert self.undo is not None
+        options: StepOptions = {"timeout": self._stated_timeout} if self._stated_timeout else {}
+        return Step(self.id + UNDO, self.undo, (self.decode(result),), options)
 
-    def encode(self, value: Any) -> str:
-        returns = shape_of(self.function)[1]
+    def encode(self, value: Any) -> tuple[str, Any]:
+        """Give the result as it is stored, and as it is read back from that."""
+        returns = self._returns
         value = returns.validate_python(value, from_attributes=True)
         result = returns.dump_json(value, by_alias=False, round_trip=True).decode()
-        if self.decode(result) != value and returns.core_schema["type"] != "any":
+        if (decoded := self.decode(result)) != value and returns.core_schema["type"] != "any":
             raise TypeError(
                 f"The result of step {self.id} changes on its way through JSON. Use no SecretStr, "
                 "excluded field or validator that alters a value twice."
             )
-        return result
+        return result, decoded
 
     def decode(self, result: str) -> Any:
-        return shape_of(self.function)[1].validate_json(result, by_alias=False, by_name=True)
+        return self._returns.validate_json(result, by_alias=False, by_name=True)
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -155,13 +161,8 @@ def why_not_again(kind: Kind, record: StepRecord, now: float) -> str | None:
     return None
 
 
-def _is_data(value: Any) -> bool:
-    """Anything but an iterator, which reading would use up."""
-    return not isinstance(value, Iterator)
-
-
 def _copy(value: Any) -> Any:
-    if isinstance(value, BaseModel | dict | list | set) or is_dataclass(value):
+    if isinstance(value, _DATA) or is_dataclass(value):
         # It may hold a client or a lock.
         with suppress(TypeError):
             return deepcopy(value)
@@ -179,11 +180,10 @@ def _asked_for(error: BaseException) -> float:
         return 0
 
 
-def _check_parameters(function: Callable[..., Any], given: int) -> None:
-    names = shape_of(function)[0]
-    if len(names - {"session", "derived_key"}) != given:
+def _check_parameters(function: Callable[..., Any], names: frozenset[str], given: int) -> None:
+    if len(names - _SUPPLIED) != given:
         # It may have defaults, or take any number.
-        supplied = dict.fromkeys(names & {"session", "derived_key"})
+        supplied = dict.fromkeys(names & _SUPPLIED)
         try:
             inspect.signature(function).bind(*[None] * given, **supplied)
         except TypeError as error:

@@ -207,7 +207,8 @@ class Surefoot:
         self, principal: Caller | str, name: str, limits: Written
     ) -> AsyncIterator[None]:
         """Count the block against `limits` if it raises, and raise a 429 once they are used up."""
-        async with (await self._direct_limit(principal, name, limits)).attempt():
+        limit = await self._direct_limit(principal, name, limits)
+        async with limit.attempt(self._service.errors):
             yield
 
     async def _direct_limit(
@@ -259,6 +260,5 @@ async def usage_of(
 ) -> list[Usage]:
     runtime = await service.runtime()
     if realm := selection.get("realm"):
-        stored_as = await runtime.pools.own.transact(aliases.known_realms)
-        selection["realm"] = stored_as.get(realm, realm)
+        selection["realm"] = await runtime.pools.own.transact(aliases.stored_realm, realm)
     return await read_usage(runtime.limiter, runtime.keyring, principal, reset=reset, **selection)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from fastapi import Depends, HTTPException
 
-from surefoot import ApiError, policy
+from surefoot import ApiError, ErrorCode, policy
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]
 
@@ -64,6 +64,15 @@ async def test_an_exception_of_the_apps_own_is_a_failure(start):
         with pytest.raises(expected):
             async with surefoot.limit_failures("ana", "pin", "1/day"):
                 raise PermissionError
+
+
+async def test_a_5xx_of_the_apps_own_that_is_raised_by_name_is_no_failure(start):
+    down = ErrorCode("DIRECTORY_DOWN", 503, "DEPENDENCY", "The directory is down.")
+    surefoot = (await start(errors=[down])).surefoot
+    for _ in range(2):
+        with pytest.raises(ApiError, match="DIRECTORY_DOWN"):
+            async with surefoot.limit_failures("ana", "pin", "1/day"):
+                raise ApiError("DIRECTORY_DOWN")
 
 
 async def test_failures_of_authentication_count_against_such_a_limit(start):

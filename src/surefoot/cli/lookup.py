@@ -42,7 +42,7 @@ async def look_up(
 ) -> list[Entry]:
     """A key's digest covers its use case, so each one that the caller has used is tried."""
     keyring, transact = runtime.keyring, runtime.pools.own.transact
-    realm = (await transact(aliases.known_realms)).get(realm, realm)
+    realm = await transact(aliases.stored_realm, realm)
     owner = (keyring.tenant(caller), keyring.principal(caller, realm))
     entries = []
     for name in [use_case] if use_case else await transact(records.use_cases, *owner):

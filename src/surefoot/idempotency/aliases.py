@@ -82,8 +82,9 @@ def _resolve_realms(connection: ManagedConnection, ways: Sequence[Authenticator]
     return _add(connection, "realm", {way.name: f"way:{way.name}" for way in new})
 
 
-def known_realms(connection: ManagedConnection) -> dict[str, str]:
-    return _read(connection, "realm")
+def stored_realm(connection: ManagedConnection, name: str) -> str:
+    """The realm of the way to authenticate that an operator names."""
+    return _read(connection, "realm").get(name, name)
 
 
 def _first_realms(ways: Sequence[Authenticator]) -> dict[str, str]:

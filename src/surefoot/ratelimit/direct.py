@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from surefoot.core.caller import Caller
+from surefoot.core.errors import Registry
 from surefoot.core.keyring import Keyring
 from surefoot.core.limits import Written, parse_cost, parse_limits
 from surefoot.core.settings import Settings
@@ -61,13 +62,13 @@ class DirectLimit:
         return RateLimitStatus(False, allowance.remaining, wait)
 
     @asynccontextmanager
-    async def attempt(self) -> AsyncIterator[None]:
+    async def attempt(self, errors: Registry) -> AsyncIterator[None]:
         admission = Admission(self._limiter, self._subject, self._name, cost=1)
         await admission.enter([Checks(self._observes, failure_quotas=self._quotas(FAILURES))])
         try:
             yield
         except Exception as error:
-            await admission.end(is_failure(_status_of(error)))
+            await admission.end(is_failure(_status_of(error, errors)))
             raise
         finally:
             admission.abandon()
@@ -76,8 +77,8 @@ class DirectLimit:
         return make_quotas("direct", self._limits, self._span + mark)
 
 
-def _status_of(error: Exception) -> int:
+def _status_of(error: Exception, errors: Registry) -> int:
     """An exception that says nothing of itself may be the app's way to refuse."""
-    known = explain(error)
-    status = known.entry.status if known and known.entry else getattr(error, "status_code", None)
+    entry = errors.entry(known) if (known := explain(error)) else None
+    status = entry.status if entry else getattr(error, "status_code", None)
     return status if isinstance(status, int) else 400

@@ -12,7 +12,7 @@ from sqlalchemy import JSON, update
 from sqlalchemy.ext.mutable import MutableList
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from surefoot import ApiError, ConfigurationError, IfMatch, policy
+from surefoot import ApiError, Collection, ConfigurationError, IfMatch, Page, policy
 from tests.http.shop import ANA, AUTHENTICATED, Note, Text, VersionedNote, add, refusal, texts
 
 FAILED = (412, "PRECONDITION_FAILED")
@@ -251,6 +251,21 @@ class Store(BaseModel):
     codes: set[int]
     racks: dict[str, list[Rack]]
     queue: list[int]
+
+
+@pytest.mark.parametrize("model", [Page[Rack], Page[Rack] | None], ids=["page", "union"])
+def test_the_order_of_a_set_is_no_part_of_a_pages_tag(app, client, model):
+    order = [0, 8]
+
+    @app.get("/racks", response_model=model)
+    def read(paging=Depends(Collection(Rack).by_page)):
+        return paging.page([{"slots": order}], total=1)
+
+    first = client.get("/racks")
+    order.reverse()
+    second = client.get("/racks")
+    assert second.content != first.content
+    assert second.headers["etag"] == first.headers["etag"]
 
 
 def test_the_order_of_a_set_is_no_part_of_a_tag_but_that_of_a_list_is(app, client):

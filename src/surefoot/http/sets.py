@@ -7,8 +7,6 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from surefoot.http.answers import WithMeta
-
 Schema = dict[str, Any]
 
 # By id, as an annotation may be unhashable. Holding the model keeps its id from being used again.
@@ -49,10 +47,8 @@ def _envelope_schema(model: Any) -> Schema | None:
     )
     if "x-set" not in repr(schema):
         return None
-    has_meta = isinstance(model, type) and issubclass(model, WithMeta)
-    return {"$defs": schema.get("$defs", {})} | (
-        schema if has_meta else {"properties": {"data": schema}}
-    )
+    # A page is the envelope itself; any other model is its `data`.
+    return {"$defs": schema.get("$defs", {}), "anyOf": [schema, {"properties": {"data": schema}}]}
 
 
 def _sort(value: Any, schemas: list[Any], definitions: Schema) -> Any:

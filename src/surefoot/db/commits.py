@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from sqlalchemy import Connection, Engine, event
+from sqlalchemy import Connection, event
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
@@ -47,18 +47,7 @@ class CommitObserver:
 _observers: ContextVar[tuple[CommitObserver, ...]] = ContextVar("surefoot_commits", default=())
 
 
-def report_commits(engine: Engine) -> None:
-    if not event.contains(engine, "commit", _report):
-        event.listen(engine, "commit", _report)
-
-
 def report_commit(*, has_rows: bool) -> None:
     for observer in _observers.get():
         observer.saw_commit = True
         observer.saw_rows |= has_rows
-
-
-def _report(connection: Connection) -> None:
-    """The event comes before COMMIT. The library's connections wait, and report a real one."""
-    if not getattr(connection, "REPORTS_COMMITS", False):
-        report_commit(has_rows=False)

@@ -6,6 +6,7 @@ way to run the library's statements without the session noticing a transaction.
 
 import re
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, Self, TypeVar
@@ -40,7 +41,6 @@ class ManagedConnection(Connection):
     """Each database has a subclass, which knows how to lock and how to tell a write."""
 
     FILLINGS: ClassVar[Mapping[str, str]]
-    REPORTS_COMMITS = True
 
     def __init__(
         self, engine: Engine, state: TransactionState, clock: Clock, watchdog: Watchdog
@@ -76,17 +76,17 @@ class ManagedConnection(Connection):
         return self.run_text(*sql.bind(self.dialect, self.FILLINGS, parameters))
 
     def run_text(self, statement: str, values: Any = ()) -> Rows:
-        return self._on_driver(lambda pooled: self._fetch(pooled, statement, values), statement)
+        return self._on_driver(statement, self._fetch, statement, values)
 
     def commit_on_driver(self) -> None:
-        self._on_driver(self.dialect.do_commit, "COMMIT")
+        self._on_driver("COMMIT", self.dialect.do_commit)
         self.ended()
 
     def roll_back_on_driver(self) -> None:
         try:
             if not self.invalidated:
                 with suppress(DBAPIError):
-                    self._on_driver(self.dialect.do_rollback, "ROLLBACK")
+                    self._on_driver("ROLLBACK", self.dialect.do_rollback)
         finally:
             self.ended()
 
@@ -181,23 +181,30 @@ class ManagedConnection(Connection):
     def watched(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call something of the app's that waits for the server."""
         with self._in_use:
+            waiting = self._watchdog.waiting
+            if is_watched := self._watchdog.covers_app and self not in waiting:
+                waiting[self] = time.monotonic()
             try:
-                if self._watchdog.covers_app:
-                    return self._watchdog.watch(self, function, *args, **kwargs)
                 return function(*args, **kwargs)
             except DBAPIError:
                 self.has_failed = True
                 raise
+            finally:
+                if is_watched:
+                    del waiting[self]
 
     def _fetch(self, pooled: Any, statement: str, values: Any) -> Rows:
         cursor = pooled.cursor()
         cursor.execute(statement, values)
         return cursor.fetchall() if cursor.description else ()
 
-    def _on_driver(self, send: Callable[[Any], T], statement: str) -> T:
+    def _on_driver(self, statement: str, send: Callable[..., T], *args: Any) -> T:
         pooled, failure = self.connection, self.dialect.loaded_dbapi.Error
+        waiting = self._watchdog.waiting
+        if is_outermost := self not in waiting:
+            waiting[self] = time.monotonic()
         try:
-            return self._watchdog.watch(self, send, pooled)
+            return send(pooled, *args)
         except failure as error:
             if is_lost := self.dialect.is_disconnect(error, pooled, None):
                 # Meeting the dead connection itself, SQLAlchemy discards its neighbours too.
@@ -212,6 +219,9 @@ class ManagedConnection(Connection):
             # Interrupted in mid-statement, so its state is unknown.
             self.invalidate(error)
             raise
+        finally:
+            if is_outermost:
+                del waiting[self]
 
 
 class _Transaction(RootTransaction):
@@ -224,6 +234,7 @@ class _Transaction(RootTransaction):
         connection, state = self.connection, self.connection.state
         if connection.has_changes:
             state.progress = Progress.DECIDED
+        connection.before_commit = connection.before_commit or state.before_commit
         try:
             connection.watched(super().commit)
         except BaseException:
@@ -256,24 +267,27 @@ class _Transaction(RootTransaction):
                 self.connection.ended()
 
 
-def with_listeners(engine: Engine) -> Engine:
-    """A view of the engine whose events reach managed connections. The engine stays as it is."""
-    view = engine.execution_options()
-    event.listen(view, "before_cursor_execute", _before_statement, retval=True)
-    event.listen(view, "after_cursor_execute", _after_statement)
-    event.listen(view, "commit", _before_commit)
-    return view
+def add_listeners(engine: Engine) -> None:
+    """Let managed connections hear of their statements, and observers of every commit."""
+    if _before_commit not in engine.dispatch.commit:
+        event.listen(engine, "before_cursor_execute", _before_statement, retval=True)
+        event.listen(engine, "after_cursor_execute", _after_statement)
+        event.listen(engine, "commit", _before_commit)
 
 
 def _before_statement(
-    connection: ManagedConnection, _cursor: Any, statement: str, values: Any, context: Any, _: bool
+    connection: Connection, _cursor: Any, statement: str, values: Any, context: Any, _: bool
 ) -> tuple[str, Any]:
-    return connection.before_statement(statement, context), values
+    if isinstance(connection, ManagedConnection):
+        statement = connection.before_statement(statement, context)
+    return statement, values
 
 
 def _after_statement(
-    connection: ManagedConnection, cursor: Any, statement: str, values: Any, _context: Any, _: bool
+    connection: Connection, cursor: Any, statement: str, values: Any, _context: Any, _: bool
 ) -> None:
+    if not isinstance(connection, ManagedConnection):
+        return
     if CHANGES_ROWS.match(statement) and connection.has_matched_rows(cursor):
         connection.has_changes = True
         connection.state.changes += 1
@@ -285,8 +299,12 @@ def _after_statement(
         connection.settings.append((statement, values))
 
 
-def _before_commit(connection: ManagedConnection) -> None:
-    if (hook := connection.before_commit or connection.state.before_commit) is not None:
+def _before_commit(connection: Connection) -> None:
+    if not isinstance(connection, ManagedConnection):
+        # It may yet fail. A managed connection reports its commit once that is real.
+        report_commit(has_rows=False)
+    elif (hook := connection.before_commit) is not None:
+        connection.before_commit = None
         hook(connection)
 
 

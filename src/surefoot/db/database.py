@@ -18,7 +18,7 @@ from surefoot.core.semaphore import FairSemaphore
 from surefoot.core.settings import Settings
 from surefoot.db import engines
 from surefoot.db.backend import Backend
-from surefoot.db.commits import report_commits
+from surefoot.db.connection import add_listeners
 from surefoot.db.postgresql.backend import Postgres
 from surefoot.db.postgresql.counters import PostgresCounters
 from surefoot.db.runner import EngineRunner
@@ -54,7 +54,7 @@ class Database:
         if self._given is not None:
             engines.refuse_shared_connections(self._given)
             self.backend.adopt(self._given)
-            report_commits(self._given)
+            add_listeners(self._given)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(
                 before=_for_each(self, EngineRunner.before_fork),
@@ -77,7 +77,7 @@ class Database:
         if (engine := self.given_engine(is_async)) is None:
             size = self._settings.database_pool_size
             engine = self.backend.make_engine(is_async=is_async, pool_size=size)
-            report_commits(engine)
+            add_listeners(engine)
         # An engine of the app's gets no time-out that the app did not set.
         stated = self._settings.model_fields_set
         is_ours = engine is not self._given
@@ -92,10 +92,12 @@ class Database:
     def make_for_operations(self, is_async: bool) -> EngineRunner:
         """An operation may idle, or run a long statement. Its lease is what bounds its locks."""
         size = self._settings.operations_concurrency
-        if (given := self.given_engine(is_async)) is not None:
-            capacity = min(size, engines.capacity_of(given))
-            return self._runner(engines.with_own_pool(given), capacity=capacity)
-        return self._runner(self.backend.make_engine(is_async=is_async, pool_size=size))
+        if (given := self.given_engine(is_async)) is None:
+            engine = self.backend.make_engine(is_async=is_async, pool_size=size)
+        else:
+            engine, size = engines.with_own_pool(given), min(size, engines.capacity_of(given))
+        add_listeners(engine)
+        return self._runner(engine, capacity=size)
 
     def make_own(self, is_async: bool, pool_size: int = _OWN_POOL_SIZE) -> EngineRunner:
         given = self.given_engine(is_async)

@@ -4,23 +4,18 @@ Database logic is written once, as plain blocking code. It runs in a greenlet wh
 async, and in a thread where it is not.
 """
 
-import asyncio
-import contextvars
 import time
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, TypeVar
 
-import anyio
 from sqlalchemy import Engine
-from sqlalchemy.util import await_only, greenlet_spawn
+from sqlalchemy.util import await_only
 
-from surefoot.core.blocking import is_blocking
 from surefoot.core.clock import Clock
 from surefoot.core.errors import Outage, WriterBusy
 from surefoot.core.semaphore import FairSemaphore, Permit
-from surefoot.db.connection import ManagedConnection, with_listeners
+from surefoot.db.connection import ManagedConnection
+from surefoot.db.executors import GreenletExecutor, ThreadExecutor
 from surefoot.db.state import ACQUIRE_TIMEOUT, TransactionState
 from surefoot.db.watchdog import Watchdog
 
@@ -42,7 +37,6 @@ class EngineRunner:
         lock_idle_limit: int = 0,
     ) -> None:
         self.engine = engine
-        self.session_engine = with_listeners(engine)
         self.is_async = engine.dialect.is_async
         self.watchdog = watchdog
         self.writer = writer
@@ -54,25 +48,10 @@ class EngineRunner:
         self._clock = clock
         self.acquire_timeout = acquire_timeout
         self._idle_limit = idle_limit
-        self._threads = self._make_threads()
+        self._make_executor()
 
     def new_state(self) -> TransactionState:
         return TransactionState(writer=self.writer, idle_limit=self._idle_limit)
-
-    async def call(self, function: Callable[..., T], *args: Any) -> T:
-        if self.is_async:
-            return await greenlet_spawn(function, *args)
-        if is_blocking():
-            return function(*args)
-        run = contextvars.copy_context().run
-        job = asyncio.get_running_loop().run_in_executor(self._threads, run, function, *args)
-        try:
-            return await asyncio.shield(job)
-        finally:
-            # A thread runs on when its task is cancelled, and any clean-up must come after it.
-            while not job.done():
-                with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
-                    await asyncio.wait([job])
 
     async def transact(self, function: Callable[..., T], *args: Any) -> T:
         """Run `function(connection, *args)`, the library's own, in a transaction of its own."""
@@ -123,10 +102,11 @@ class EngineRunner:
             raise _no_connection()
         return place, None
 
-    async def dispose(self) -> None:
-        if self.is_async:
+    async def close(self, *, dispose: bool) -> None:
+        self._executor.close()
+        if dispose and self.is_async:
             await self.call(self.engine.dispose)
-        else:
+        elif dispose:
             # No thread can be started once the interpreter is exiting.
             self.engine.dispose()
 
@@ -138,13 +118,16 @@ class EngineRunner:
     def after_fork(self) -> None:
         """A child has none of its parent's threads, and must not speak on its connections."""
         self.engine.dispose(close=False)
-        self._threads = self._make_threads()
+        self._make_executor()
         for semaphore in filter(None, (self.places, self.writer)):
             semaphore.reset()
 
-    def _make_threads(self) -> ThreadPoolExecutor:
+    def _make_executor(self) -> None:
+        kind = GreenletExecutor if self.is_async else ThreadExecutor
         # More than there are places, so that whoever holds one always finds a thread.
-        return ThreadPoolExecutor(2 * self.places.capacity + 8, "surefoot")
+        self._executor = kind(2 * self.places.capacity + 8)
+        # Runs a function that may block on this engine.
+        self.call = self._executor.run
 
 
 def wait_for(

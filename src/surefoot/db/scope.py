@@ -67,7 +67,7 @@ class SessionScope:
         self.sync_session: Session | None = None
         self._factory = factory
         self._session: Any = None
-        self._engine = ScopedEngine(runner.session_engine, runner, self.state)
+        self._engine = ScopedEngine(runner.engine, runner, self.state)
 
     @property
     def session(self) -> Any:

@@ -3,13 +3,11 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import Connection
 
 from surefoot.core.logs import logger
-
-T = TypeVar("T")
 
 
 class Watchdog:
@@ -21,21 +19,10 @@ class Watchdog:
     def __init__(self, timeout: float, *, covers_app: bool) -> None:
         self.covers_app = covers_app
         self._timeout = timeout
-        self._waiting: dict[Connection, float] = {}
-
-    def watch(
-        self, connection: Connection, function: Callable[..., T], /, *args: Any, **kwargs: Any
-    ) -> T:
-        if connection in self._waiting:
-            return function(*args, **kwargs)
-        self._waiting[connection] = time.monotonic()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            del self._waiting[connection]
+        self.waiting: dict[Connection, float] = {}
 
     def end_overdue(self, hang_up: Callable[[Any], None]) -> None:
-        for connection, since in self._waiting.copy().items():
+        for connection, since in self.waiting.copy().items():
             if time.monotonic() - since > self._timeout and not connection.invalidated:
                 # It may have been answered, or closed, this instant.
                 with suppress(Exception):

@@ -1,7 +1,5 @@
 """Noticing the commits that leased work makes on engines and sessions that the library knows."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,22 +11,18 @@ from surefoot.db.factory import sync_side
 
 
 class CommitObserver:
-    def __init__(self) -> None:
-        self.reset()
+    """While entered, it watches this task and the tasks and threads that it hands work to."""
 
-    def reset(self) -> None:
-        # A commit that may have kept something, and one that certainly kept rows.
-        self.saw_commit = self.saw_rows = False
+    # A commit that may have kept something, and one that certainly kept rows.
+    saw_commit = saw_rows = False
 
-    @contextmanager
-    def observing(self) -> Iterator[None]:
-        """Watch this task, and the tasks and threads that it hands work to."""
+    def __enter__(self) -> None:
         # Leased work may call `run_once`, whose observer must not displace this one.
-        token = _observers.set((*_observers.get(), self))
-        try:
-            yield
-        finally:
-            _observers.reset(token)
+        self._token = _observers.set((*_observers.get(), self))
+
+    def __exit__(self, *_: object) -> None:
+        _observers.reset(self._token)
+        del self._token
 
     def watch(self, candidate: Any) -> None:
         """Watch a value that the work is given, if it is a session or a connection."""

@@ -31,4 +31,4 @@ class Sql:
             compiled = text(" ".join(written.split())).compile(dialect=dialect)
             self._compiled[driver] = (compiled.string, compiled.positiontup)
         statement, order = self._compiled[driver]
-        return statement, parameters if order is None else [parameters[name] for name in order]
+        return statement, parameters if order is None else [*map(parameters.__getitem__, order)]

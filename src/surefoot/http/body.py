@@ -39,15 +39,18 @@ class Body:
 
     async def read(self) -> bytes:
         """Read it all into memory, from where the app gets it."""
-        self._read_ahead = b"".join([chunk async for chunk in self._chunks()])
+        chunks = []
+        while self.is_incomplete:
+            chunks.append(await self._next_chunk())
+        self._read_ahead = b"".join(chunks)
         return self._read_ahead
 
     async def spool(self) -> bytes:
         """Read it all into a temporary file, from where the app gets it. Gives its SHA-256."""
         spool, digest = SpooledTemporaryFile(_CHUNK_SIZE), hashlib.sha256()  # noqa: SIM115
         try:
-            async for chunk in self._chunks():
-                digest.update(chunk)
+            while self.is_untouched or self.is_incomplete:
+                digest.update(chunk := await self._next_chunk())
                 if self.size > _CHUNK_SIZE:
                     await to_thread.run_sync(spool.write, chunk)
                 else:
@@ -90,14 +93,11 @@ class Body:
             raise self.refusal
         return message
 
-    async def _chunks(self) -> AsyncGenerator[bytes, None]:
-        while True:
-            message = await self()
-            if message["type"] != "http.request":
-                raise cut_short()
-            yield message.get("body", b"")
-            if not self.is_incomplete:
-                return
+    async def _next_chunk(self) -> bytes:
+        message = await self()
+        if message["type"] != "http.request":
+            raise cut_short()
+        return message.get("body", b"")  # type: ignore[no-any-return]
 
     async def _read_spool(self) -> bytes:
         assert self._spool is not None

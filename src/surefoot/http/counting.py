@@ -12,7 +12,7 @@ from surefoot.core.limits import MOST_COST, Limits, format_reset
 from surefoot.core.logs import logger
 from surefoot.core.settings import Settings
 from surefoot.http.answers import Answer
-from surefoot.http.request import RequestInfo
+from surefoot.http.request import RequestInfo, host_of
 from surefoot.http.route import RouteInfo
 from surefoot.ratelimit.accounts import (
     Account,
@@ -27,6 +27,7 @@ from surefoot.ratelimit.admission import Admission, Checks, is_failure, make_che
 from surefoot.ratelimit.limiter import Limiter
 
 UNKNOWN_PATHS = "(unknown path)"
+_FORWARDING = frozenset({b"x-forwarded-for", b"forwarded", b"x-real-ip"})
 
 
 class RequestLimiter:
@@ -170,11 +171,9 @@ class RequestLimiter:
 
     def _origin(self) -> Origin:
         request = self._request
-        (peer, source), headers = request.peer(), request.headers
-        if not (
-            b"x-forwarded-for" in headers or b"forwarded" in headers or b"x-real-ip" in headers
-        ):
-            return _direct_origin(peer)
+        if request.headers.keys().isdisjoint(_FORWARDING):
+            return _direct_origin(host_of(request.client))
+        peer, source = request.peer()
         trusted = self._settings.trusted_proxies
         origin = find_origin(peer, request.header(b"x-forwarded-for"), trusted, True, source)
         is_unlisted = origin.shared or (source is PeerSource.UNKNOWN and not trusted)

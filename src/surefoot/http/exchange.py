@@ -72,9 +72,16 @@ class Exchange:
         self.body: Body | None = None
         self.attempt: Attempt | None = None
         self.conditions: preconditions.Conditions | None = None
-        self.operations = RequestOperations(runtime.operations, request, table.has_authentication)
+        self._operations: RequestOperations | None = None
         self._stage = Stage.GATES
         self._replay: Answer | None = None
+
+    @property
+    def operations(self) -> RequestOperations:
+        if self._operations is None:
+            runner, has_authentication = self.runtime.operations, self.table.has_authentication
+            self._operations = RequestOperations(runner, self.request, has_authentication)
+        return self._operations
 
     async def run(self, app: App, receive: Receive) -> None:
         token = set_item_aside.set(None)
@@ -97,9 +104,11 @@ class Exchange:
             table.refuse_if_verb(scope)
         request.route = route
         self.limiter.enter(route)
+        if table.envelope:
+            transport.check_accept(request.headers.get(b"accept"), route.gives)
         limit = table.body_limit(route, self.runtime.settings.max_body_size)
         self.body = transport.open_body(request, route, scope, receive, limit)
-        if self.body is not None and self.body.is_incomplete and table.envelope:
+        if self.body is not None and self.body.is_incomplete and table.envelope and route.takes:
             await transport.check_body(request, route, self.body)
         if not route.has_gates:
             await self.admit(None, "")
@@ -123,7 +132,7 @@ class Exchange:
             self.body.digest = await digest_body()
         if route.sessions or self.sessions.scopes:
             scopes = [self.sessions.open(is_async, self) for is_async in route.sessions]
-            await self.sessions.hand_to_handler(scopes)
+            self.sessions.hand_to_handler(scopes)
         if key is not None:
             self.attempt = self._make_attempt(key)
             if (stored := await self.attempt.begin()) is not None:
@@ -131,7 +140,8 @@ class Exchange:
                 return False
         self._stage = Stage.HANDLER
         if writes:
-            self.operations.allow_async_batch(route.response_model)
+            if route.may_accept:
+                self.operations.allow_async_batch(route.response_model)
             if self.table.envelope:
                 self._require_conditions(route)
         return True
@@ -216,15 +226,16 @@ class Exchange:
         if self.limiter.is_due:
             await self.limiter.count_refused(answer)
         if answer.status < 400:
-            self.operations.refuse_if_items_are_lost()
+            if self._operations is not None:
+                self._operations.refuse_if_items_are_lost()
             if self.conditions is not None:
                 self.conditions.refuse_if_unchecked()
             for scope in self.sessions.of_handler:
                 if scope.commits_on_success:
                     # So that the tag has the version that will be committed.
                     await scope.flush()
-            if self.operations.started and self.request.route is not None:
-                self.operations.announce(answer, self.request.route.response_model)
+            if self._operations and self._operations.started and self.request.route is not None:
+                self._operations.announce(answer, self.request.route.response_model)
         return self.renderer.render(answer, self.scope) if self.request.envelope else answer
 
     async def _commit(self, answer: Answer) -> None:
@@ -266,12 +277,15 @@ class Exchange:
         assert request.route is not None
         is_unwound = self._stage is Stage.UNWOUND
         exits_late = request.route.exits_late and not is_unwound
-        if await request.pending.defer(attempt, ending, result, exits_late, request.has_middleware):
+        app_goes_on = exits_late or request.has_middleware
+        if app_goes_on and await request.pending.defer(attempt, ending, result, exits_late):
             # It is the pending records' now, and outlives this exchange.
             self.attempt = None
             return answer
-        if (winner := await request.pending.record(attempt, ending, result)) is not None:
+        if (winner := await attempt.finish(ending, result)) is not None:
             answer, self.buffer.is_stopped = Answer.replay(winner), True
+        elif app_goes_on and attempt.request.is_leased:
+            request.pending.follow(attempt, ending, result)
         # A thread that a failed handler has left behind must not commit beside the retry.
         if ending is Ending.SUCCESS or not is_unwound:
             attempt.let_sessions_go()

@@ -22,7 +22,7 @@ class HeadersMiddleware:
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                pending.sent_status = message["status"]
+                pending.is_too_late = True
                 if pending.records:
                     await pending.response_starts(message["status"])
                 message["headers"] = _complete(message.get("headers", ()), request)
@@ -31,7 +31,7 @@ class HeadersMiddleware:
         token = request_id.set(request.id.decode())
         try:
             if b"idempotency-key" in request.headers:
-                with request.commits.observing():
+                with request.commits:
                     await self._app(scope, receive, send_with_headers)
             else:
                 await self._app(scope, receive, send_with_headers)
@@ -42,7 +42,9 @@ class HeadersMiddleware:
             if error is not request.refusal:
                 raise
         finally:
-            pending.close()
+            pending.is_too_late = True
+            for each in pending.records:
+                each.attempt.close()
         # After an exception it stays set, so that the server's own log record has it.
         request_id.reset(token)
         del scope[REQUEST_KEY]

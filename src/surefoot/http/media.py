@@ -36,7 +36,6 @@ def is_json(media_type: str) -> bool:
     )
 
 
-@lru_cache(maxsize=256)
 def accepts(accept: str, offered: tuple[str, ...]) -> bool:
     ranges = _ranges(accept)
     # A client that names only the error format still wants JSON when all goes well.

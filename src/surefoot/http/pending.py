@@ -28,39 +28,28 @@ class PendingRecords:
 
     def __init__(self) -> None:
         self.records: list[Pending] = []
-        self.sent_status: int | None = None
-        self.has_ended = False
-        # Whether, under a lease, code of the app's runs after the handler.
-        self._app_goes_on = False
+        # Whether the response has started, or the request has ended.
+        self.is_too_late = False
 
     async def defer(
-        self,
-        attempt: Attempt,
-        ending: Ending,
-        result: Result,
-        exits_late: bool,
-        has_middleware: bool,
+        self, attempt: Attempt, ending: Ending, result: Result, exits_late: bool
     ) -> bool:
         """Take over an attempt whose work the app may have yet to commit."""
-        self._app_goes_on = attempt.request.is_leased and (exits_late or has_middleware)
         if not (exits_late and ending is Ending.SUCCESS and await attempt.has_uncommitted_work()):
-            if not self._app_goes_on or ending is Ending.FAULT or attempt.saw_commit:
+            if not attempt.request.is_leased or ending is Ending.FAULT or attempt.saw_commit:
                 return False
             await attempt.end_work(ending, is_stream=result.body is None)
         pending = Pending(attempt, ending, result, waits_for_end=exits_late, is_recorded=False)
-        if self.has_ended or self.sent_status is not None:
+        if self.is_too_late:
             # A middleware has given up on the handler, and will commit nothing of it.
             await _record(pending, Ending.FAULT)
         else:
             self.records.append(pending)
         return True
 
-    async def record(self, attempt: Attempt, ending: Ending, result: Result) -> Result | None:
-        """Finish an attempt now. Its success is withdrawn if the app fails after all."""
-        winner = await attempt.finish(ending, result)
-        if winner is None and self._app_goes_on:
-            self.records.append(Pending(attempt, ending, result, False, is_recorded=True))
-        return winner
+    def follow(self, attempt: Attempt, ending: Ending, result: Result) -> None:
+        """Withdraw the success of a finished attempt, if the app fails after all."""
+        self.records.append(Pending(attempt, ending, result, waits_for_end=False, is_recorded=True))
 
     async def response_starts(self, status: int) -> None:
         for pending in self.records:
@@ -76,11 +65,6 @@ class PendingRecords:
                 await _record(pending, pending.ending)
             else:
                 await _fail(pending)
-
-    def close(self) -> None:
-        self.has_ended = True
-        for pending in self.records:
-            pending.attempt.close()
 
 
 async def _record(pending: Pending, ending: Ending) -> None:

@@ -45,7 +45,8 @@ class Renderer:
             answer.headers = answer.without(b"content-type")
         if reads and not route.gives and (produced := answer.header(b"content-type")):
             media_type, _ = media.content_type(produced.decode("latin-1"))
-            transport.check_accept(self._request, (media_type,) if media_type else ())
+            accept = self._request.headers.get(b"accept")
+            transport.check_accept(accept, (media_type,) if media_type else ())
         if answer.body and answer.is_json_document():
             shows_resource = answer.status != 202 and (reads or answer.body != b"null")
             has_meta = (route.has_meta or self.has_meta) and answer.body.startswith(b'{"data":')

@@ -52,11 +52,12 @@ class RequestInfo:
         self.has_middleware |= table.has_middleware
         if has_operations or self.root_path is None:
             self.root_path = scope.get("root_path", "")
-        if scope["headers"] != self.raw_headers or scope.get("client") != self._scope["client"]:
+        if scope["headers"] != self.raw_headers or scope.get("client") != self.client:
             self._read(scope)
 
     def _read(self, scope: Scope) -> None:
-        self._scope = {name: scope.get(name) for name in ("client", "query_string")}
+        self.client: Any = scope.get("client")
+        self._query: bytes = scope.get("query_string") or b""
         self.raw_headers = raw = list(scope["headers"])
         self.headers: dict[bytes, bytes] = dict(raw)
         if len(self.headers) != len(raw):
@@ -99,27 +100,27 @@ class RequestInfo:
         if place == "header":
             return name.lower().encode() in self.headers
         if place == "query":
-            return name in parse_qs((self._scope["query_string"] or b"").decode("latin-1"))
+            return name in parse_qs(self._query.decode("latin-1"))
         cookies = self.headers.get(b"cookie", b"").split(b";")
         return any(cookie.partition(b"=")[0].strip() == name.encode() for cookie in cookies)
 
     def peer(self) -> tuple[str, PeerSource]:
         """The other end of the socket, or "" where that is not an address."""
-        client: Any = self._scope["client"]
+        client = self.client
         if (forwarded_for := self.header(b"x-forwarded-for")) is None:
-            return _host_of(client), PeerSource.SOCKET
+            return host_of(client), PeerSource.SOCKET
         # The server may have replaced the client with what that header claims. uvicorn's socket
         # still knows, unless something around the app has wrapped `receive`.
         transport: Any = getattr(getattr(self._receive, "__self__", None), "transport", None)
         if hasattr(transport, "get_extra_info"):
-            return _host_of(transport.get_extra_info("peername")), PeerSource.SOCKET
-        if (host := _host_of(client)) and not int(client[1] or 0):
+            return host_of(transport.get_extra_info("peername")), PeerSource.SOCKET
+        if (host := host_of(client)) and not int(client[1] or 0):
             return host, PeerSource.HEADER
         is_named = host and (f"{host}:" in forwarded_for or f"{host}]:" in forwarded_for)
         return host, PeerSource.UNKNOWN if is_named else PeerSource.SOCKET
 
 
-def _host_of(client: Any) -> str:
+def host_of(client: Any) -> str:
     return client[0] if isinstance(client, tuple | list) else ""
 
 

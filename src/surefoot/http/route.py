@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from surefoot.http.deprecation import Deprecation
 from surefoot.http.policy import Policy
+from surefoot.operations.states import Accepted
 
 KEYED_METHODS = frozenset({"POST", "PATCH"})
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "QUERY", "TRACE"})
@@ -71,6 +72,11 @@ class RouteInfo:
     @cached_property
     def has_verb(self) -> bool:
         return re.search(r":[A-Za-z][\w-]*$", self.template) is not None
+
+    @cached_property
+    def may_accept(self) -> bool:
+        """Whether it declares the answer of an operation."""
+        return Accepted in (self.response_model, *get_args(self.response_model))
 
     def is_keyed(self, method: str) -> bool:
         if self.policy.key == "ignored":

@@ -47,7 +47,7 @@ class RequestSessions:
             if self._thread is None:
                 raise Outage("no thread came free for a blocking session", nothing_happened=True)
 
-    async def hand_to_handler(self, scopes: list[SessionScope]) -> None:
+    def hand_to_handler(self, scopes: list[SessionScope]) -> None:
         self.of_handler = scopes
         for scope in self.scopes.values():
             scope.state.caller = self._caller()

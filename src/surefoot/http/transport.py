@@ -1,5 +1,7 @@
 """Refusals that need nothing but the request line, its headers and the size of its body."""
 
+from functools import lru_cache
+
 from surefoot.core.errors import ApiError
 from surefoot.http import media
 from surefoot.http.asgi import Receive, Scope
@@ -23,8 +25,6 @@ def open_body(
     request: RequestInfo, route: RouteInfo, scope: Scope, receive: Receive, limit: int
 ) -> Body | None:
     """None for a GET that has no body."""
-    if request.envelope:
-        check_accept(request, route.gives)
     declared = request.headers.get(b"content-length")
     # HTTP/2 announces a body in no other way than by describing it.
     sign = b"content-type" if scope["http_version"] > "1.1" else b"transfer-encoding"
@@ -50,37 +50,36 @@ def _lower_media_type(scope: Scope) -> None:
 
 
 async def check_body(request: RequestInfo, route: RouteInfo, body: Body) -> None:
-    if not route.takes:
-        return
-    _check_content(request, route, request.method)
-    media_type, _ = media.content_type(request.header(b"content-type") or media.JSON)
-    coded = request.headers.get(b"content-encoding", b"identity").lower() != b"identity"
-    if media.is_json(media_type) and not coded:
+    """For a request that has a body, on a route that declares one."""
+    headers = request.headers
+    described = headers.get(b"content-type"), headers.get(b"content-encoding", b"")
+    if _check_content(route, request.method, *described):
         content = await body.read()
         check_json(content)
         # Before the framework parses it, so that the two parsed copies never exist together.
-        if b"idempotency-key" in request.headers and route.is_keyed(request.method):
+        if b"idempotency-key" in headers and route.is_keyed(request.method):
             body.digest = digest_json(content)
 
 
-def check_accept(request: RequestInfo, gives: tuple[str, ...]) -> None:
-    if gives and (accept := request.header(b"accept")) and not media.accepts(accept, gives):
+@lru_cache(maxsize=256)
+def check_accept(accept: bytes | None, gives: tuple[str, ...]) -> None:
+    if gives and accept and not media.accepts(accept.decode("latin-1"), gives):
         raise ApiError("NOT_ACCEPTABLE", f"This route produces {' or '.join(gives)}.")
 
 
-def _check_content(request: RequestInfo, route: RouteInfo, method: str) -> None:
-    """For a request that has a body, on a route that declares one."""
-    coding = (request.header(b"content-encoding") or "").strip().lower()
-    if coding not in ("", "identity") and not route.has_own_decoding:
+@lru_cache(maxsize=256)
+def _check_content(route: RouteInfo, method: str, header: bytes | None, coding: bytes) -> bool:
+    """Gives whether the body is JSON as it stands."""
+    is_coded = coding.strip().lower() not in (b"", b"identity")
+    if is_coded and not route.has_own_decoding:
         raise ApiError(
             "UNSUPPORTED_MEDIA_TYPE",
             "This route takes no Content-Encoding.",
             headers={"accept-encoding": "identity"},
         )
-    header = request.header(b"content-type")
-    media_type, charset = media.content_type(header or "")
     if header is None and not route.needs_content_type:
-        return
+        return not is_coded
+    media_type, charset = media.content_type((header or b"").decode("latin-1"))
     taken = media_type in route.takes or (
         # A patch format is JSON too, but means something else than PATCH does here.
         media.JSON in route.takes
@@ -94,6 +93,7 @@ def _check_content(request: RequestInfo, route: RouteInfo, method: str) -> None:
             f"Send Content-Type: {' or '.join(route.takes)}, in UTF-8.",
             headers={"accept-patch": ", ".join(route.takes)} if method == "PATCH" else {},
         )
+    return media.is_json(media_type) and not is_coded
 
 
 def _is_readable(media_type: str, charset: str) -> bool:

@@ -82,12 +82,18 @@ class Attempt:
         self._queue, turns = store.in_flight.join(self._scope.key_digest)
         self._is_first = turns is None
         record = None if turns is None else await self._wait_for_turn(self._queue, turns)
-        if record is None and not self.request.is_leased:
+        if record is None:
             record = await store.peek(self._scope)
         if record is not None and record.has_answer and record.expires_in > 0:
             return await self._replay(record)
-        look = self._look_under_lease if self.request.is_leased else self._look_under_lock
-        if (result := await self._settle(look, deadline)) is None:
+        if not self.request.is_leased:
+            result = await self._settle(self._look_under_lock, deadline)
+        elif record is None and await self._take(None):
+            # Most keys are new. For any other, the record that stands refuses the claim.
+            result = None
+        else:
+            result = await self._settle(self._look_under_lease, deadline)
+        if result is None:
             self._start_work()
         return result
 
@@ -231,7 +237,7 @@ class Attempt:
     def _start_work(self) -> None:
         self.phase = Phase.CLAIMED
         self._store.last_was_replay = False
-        self._observer.reset()
+        self._observer.saw_commit = self._observer.saw_rows = False
         for scope in self._scopes:
             scope.state.before_commit = self._carry_if_written
             scope.state.after_commit = self._note_commit
@@ -264,7 +270,7 @@ class Attempt:
     def _carry(self, connection: ManagedConnection, record: Record) -> None:
         self._carried = None
         try:
-            [saved] = records.save(connection, [Change(self._scope, record, self._replaces)])
+            saved = records.save(connection, [(*self._scope, *record)], self._replaces)
         except DBAPIError as error:
             if lost_a_race(error) and self.phase is Phase.CLAIMED:
                 self.phase = Phase.LOST

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from codecs import BOM_UTF8
 from collections.abc import Iterable
 from operator import itemgetter
 from urllib.parse import parse_qsl
@@ -27,7 +28,7 @@ def digest_bytes(content: bytes) -> bytes:
 def digest_json(content: bytes) -> bytes:
     """Key order, whitespace and escapes don't count. What does not parse counts as bytes."""
     try:
-        canonical = _ENCODER.encode(_DECODER.decode(content.decode("utf-8-sig")))
+        canonical = _ENCODER.encode(_DECODER.decode(content.removeprefix(BOM_UTF8).decode()))
     except (ValueError, RecursionError):
         return digest_bytes(content)
     return b"json" + hashlib.sha256(canonical.encode()).digest()

@@ -68,7 +68,7 @@ class KeyedCall:
             with _explained():
                 result = await attempt.begin()
             if result is None:
-                with observer.observing():
+                with observer:
                     result = await self._work(attempt, scopes, observer)
         finally:
             attempt.close()

@@ -40,14 +40,14 @@ def check_use_case(use_case: str | None) -> str:
 
 def parse_key(header_values: Iterable[str]) -> str:
     """A Structured Field string and its bare form are the same key."""
-    keys = {_unquote(value.strip(" \t")) for value in header_values}
-    if len(keys) != 1:
+    key, *others = set(map(_unquote, header_values))
+    if others:
         raise ApiError("IDEMPOTENCY_KEY_INVALID")
-    return check_key(keys.pop())
+    return check_key(key)
 
 
 def _unquote(value: str) -> str:
-    if not value.startswith('"'):
+    if not (value := value.strip(" \t")).startswith('"'):
         return value
     # An open quote, or a list of quoted keys, could mean more than one thing.
     if (quoted := _QUOTED.fullmatch(value)) is None:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from enum import StrEnum
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from surefoot.db.connection import ManagedConnection
-from surefoot.db.sql import Sql
+from surefoot.db.sql import Rows, Sql
 
 REAP_BATCH = 500
 
@@ -44,7 +45,7 @@ class Record(NamedTuple):
     response_object: str | None = None
 
     def committed(self) -> "Record":
-        return self._replace(state=State.DONE)
+        return Record(self.request_hash, State.DONE, *self[2:])
 
     def answered(
         self, *, status: int, response: bytes | None, response_object: str | None
@@ -65,6 +66,7 @@ class Change(NamedTuple):
     replaces: str | None = None
 
 
+_FIELDS = Scope._fields + Record._fields
 _COLUMNS = """request_hash, state, expires_at - {now}, owner, lease_until - {now},
     status, response, response_object"""
 _IN_SCOPE = """tenant = :tenant AND principal = :principal AND use_case = :use_case
@@ -119,15 +121,18 @@ def find(connection: ManagedConnection, scopes: Sequence[Scope]) -> list[Record 
     return [found.get(scope.key_digest) for scope in scopes]
 
 
-def save(connection: ManagedConnection, changes: Sequence[Change]) -> list[bool]:
+def save(connection: ManagedConnection, rows: Rows, replaces: str | None) -> Rows:
+    """Each row is a scope and its record. Gives the digests of those where no other's stands."""
+    return connection.run(_saving(len(rows)), replaces=replaces, **_numbered(_FIELDS, rows))
+
+
+def save_batch(connection: ManagedConnection, changes: Sequence[Change]) -> list[bool]:
     """False where somebody else's record stands."""
     saved: set[bytes] = set()
     for replaces in {change.replaces for change in changes}:
         # In one order, so that two workers' batches cannot deadlock.
         rows = sorted((*scope, *record) for scope, record, other in changes if other == replaces)
-        values = _numbered(Scope._fields + Record._fields, rows)
-        returned = connection.run(_saving(len(rows)), replaces=replaces, **values)
-        saved.update(bytes(row[0]) for row in returned)
+        saved.update(bytes(row[0]) for row in save(connection, rows, replaces))
     return [change.scope.key_digest in saved for change in changes]
 
 
@@ -162,7 +167,8 @@ def _finding(count: int) -> Sql:
 @cache
 def _saving(count: int) -> Sql:
     """The UNIQUE constraint has the last word. A row gives way only if it is the writer's own and
-    has no answer yet, if it has expired, or if its owner was found dead with nothing committed.
+    has no answer yet, if it has expired and its work is over, or if its owner was found dead
+    with nothing committed.
     """
     return Sql(f"""
         INSERT INTO {{own}}idempotency_keys AS k (
@@ -175,15 +181,15 @@ def _saving(count: int) -> Sql:
             response = excluded.response, response_object = excluded.response_object,
             created_at = excluded.created_at, expires_at = excluded.expires_at
         WHERE (k.owner = excluded.owner AND k.status IS NULL)
-            OR (k.state <> 'running' AND k.expires_at <= excluded.created_at)
+            OR (k.expires_at <= excluded.created_at
+                AND (k.lease_until IS NULL OR k.owner = :replaces))
             OR (k.state <> 'done' AND k.owner = :replaces)
         RETURNING key_digest
     """)
 
 
 def _numbered(fields: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> dict[str, Any]:
-    values = (value for row in rows for value in row)
-    return dict(zip(_names(fields, len(rows)), values, strict=True))
+    return dict(zip(_names(fields, len(rows)), chain(*rows), strict=True))
 
 
 @cache

@@ -46,7 +46,7 @@ class KeyStore:
         self._loop = asyncio.get_running_loop()
         self._saving: set[asyncio.Task[None]] = set()
         self.find = Batcher[Scope, Record | None](partial(self._send, records.find)).submit
-        self.save = Batcher[Change, bool](partial(self._send, records.save)).submit
+        self.save = Batcher[Change, bool](partial(self._send, records.save_batch)).submit
 
     async def peek(self, scope: Scope) -> Record | None:
         """Look before claiming, so that a replay needs no transaction. None proves nothing.

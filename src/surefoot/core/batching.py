@@ -1,7 +1,8 @@
 """Sharing one round trip among the requests that are ready for it together."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Sequence, Sized
 from contextvars import Context
 from typing import Generic, TypeVar
 
@@ -11,6 +12,23 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LARGEST_BATCH = 32
+_LONGEST_LINGER = 0.02
+# Two turns of the event loop that take less have done nothing else.
+_IDLE_TURNS = 0.00015
+
+
+async def linger(batch: Sized) -> None:
+    """Let a batch grow while the event loop is busy, as its requests would wait for that anyway.
+
+    They then go on together, and code that runs for each in turn stays in the processor's cache.
+    """
+    began = now = time.monotonic()
+    while len(batch) < _LARGEST_BATCH and now - began < _LONGEST_LINGER:
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        before, now = now, time.monotonic()
+        if now - before < _IDLE_TURNS:
+            return
 
 
 class Batcher(Generic[Item, Result]):
@@ -33,7 +51,9 @@ class Batcher(Generic[Item, Result]):
         return await result
 
     async def _send_all(self) -> None:
-        while batch := self._waiting[:_LARGEST_BATCH]:
+        while self._waiting:
+            await linger(self._waiting)
+            batch = self._waiting[:_LARGEST_BATCH]
             try:
                 results = await self._send([item for item, _ in batch])
             except Exception as error:

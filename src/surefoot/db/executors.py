@@ -48,6 +48,8 @@ class GreenletExecutor:
                 awaited = worker.send(None)
         if len(self._idle) < self._size:
             self._idle.append(worker)
+        else:
+            worker.close()
         try:
             if call.error is not None:
                 raise call.error
@@ -59,7 +61,8 @@ class GreenletExecutor:
     def close(self) -> None:
         """Here, as no other thread could end them."""
         self._size = 0
-        self._idle.clear()
+        while self._idle:
+            self._idle.pop().close()
 
 
 @dataclass
@@ -115,9 +118,9 @@ def _end_of(job: Future[Any]) -> asyncio.Future[None]:
     loop = asyncio.get_running_loop()
     ended = loop.create_future()
 
-    def wake(_job: object) -> None:
-        if not loop.is_closed():
-            loop.call_soon_threadsafe(lambda: ended.done() or ended.set_result(None))
+    def wake() -> None:
+        if not ended.done():
+            ended.set_result(None)
 
-    job.add_done_callback(wake)
+    job.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(wake))
     return ended

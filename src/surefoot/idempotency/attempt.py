@@ -17,7 +17,7 @@ from surefoot.core.logs import logger
 from surefoot.core.semaphore import FairSemaphore, Permit
 from surefoot.db.commits import CommitObserver
 from surefoot.db.connection import ManagedConnection
-from surefoot.db.faults import is_aborted, lost_a_race
+from surefoot.db.faults import is_aborted, is_read_only, lost_a_race
 from surefoot.db.scope import OUTLIVED, SessionScope
 from surefoot.idempotency import records
 from surefoot.idempotency.decision import Decision, KeyedRequest, decide
@@ -88,8 +88,7 @@ class Attempt:
             return await self._replay(record)
         if not self.request.is_leased:
             result = await self._settle(self._look_under_lock, deadline)
-        elif record is None and await self._take(None):
-            # Most keys are new. For any other, the record that stands refuses the claim.
+        elif record is None and await self._take_if_new():
             result = None
         else:
             result = await self._settle(self._look_under_lease, deadline)
@@ -217,6 +216,16 @@ class Attempt:
 
     async def _look(self) -> tuple[bool, Record | None]:
         return False, await self._store.find(self._scope)
+
+    async def _take_if_new(self) -> bool:
+        """Most keys are, so this does not look first. Any record that stands refuses the claim."""
+        try:
+            return await self._take(None)
+        except DBAPIError as error:
+            # A read-only database can still replay.
+            if is_read_only(error):
+                return False
+            raise
 
     async def _take(self, record: Record | None) -> bool:
         self._replaces = record.owner if record else None

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
+from surefoot.core.batching import linger
 from surefoot.core.counters import CounterStore
 from surefoot.core.errors import ConfigurationError, Outage
 from surefoot.core.logs import logger
@@ -23,7 +24,6 @@ _TICK = 0.025
 _LONGEST_TRIP = 5.0
 _LONGEST_LOOK_UP = 30.0
 _RETRY_AFTER = 0.25
-_WORTH_A_TRIP, _MOST_TURNS, _LONGEST_LINGER = 8, 4, 0.005
 
 
 class Meter:
@@ -83,7 +83,7 @@ class Meter:
 
     async def _send(self) -> None:
         while self._waiting:
-            await self._linger()
+            await linger(self._waiting)
             self._sent, self._waiting = self._waiting, []
             self._ticks, self._trip_time = 0, 0.0
             totals: dict[str, tuple[int, int]] = {}
@@ -105,14 +105,6 @@ class Meter:
                 return
             self._share_out(before)
         self._sender = None
-
-    async def _linger(self) -> None:
-        """Let a busy event loop add to a small batch. On an idle one it takes microseconds."""
-        latest = time.monotonic() + _LONGEST_LINGER
-        for _ in range(_MOST_TURNS):
-            if len(self._waiting) >= _WORTH_A_TRIP or time.monotonic() > latest:
-                return
-            await asyncio.sleep(0)
 
     def _share_out(self, running: dict[str, int]) -> None:
         """Answer the requests as if they had reached the store one by one."""

@@ -10,7 +10,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from benchmarks.apps.protected import create_surefoot
-from benchmarks.apps.shop import CurrentUser
+from benchmarks.apps.shop import CurrentUser, current_user
 from surefoot import Batch, Collection, CursorPage, CursorRequest, UlidType, new_ulid
 
 # Never null; null in one row of ten; and nullable but never null, where the last page of a walk
@@ -49,7 +49,7 @@ class EntryOut(NewEntry):
 
 def create_app() -> FastAPI:
     surefoot, app = create_surefoot(), FastAPI()
-    surefoot.install(app)
+    surefoot.install(app, authenticate=current_user)
     entries = Collection(EntryOut, sort=SORTS)
     Database = Annotated[AsyncSession, Depends(surefoot.session)]
 

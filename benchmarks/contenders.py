@@ -43,6 +43,8 @@ PEERS_SQLITE = Contender("peers-sqlite", "peers", "sqlite", {"BENCH_KEY_STORE": 
 SUREFOOT = Contender("surefoot", "protected", env={"BENCH_COUNTER_STORE": "redis"})
 # Where the name has "commits", the handler only flushes, and Surefoot commits.
 SUREFOOT_COMMITS = SUREFOOT.variant("commits", BENCH_COMMIT="surefoot")
+# As an app first adopts it: the handlers keep their own sessions.
+SUREFOOT_OWN_SESSIONS = SUREFOOT.variant("own-sessions", BENCH_SESSIONS="own")
 SUREFOOT_USUAL = Contender("surefoot-protection-only", "protected", env={"BENCH_USUAL": "1"})
 SUREFOOT_POSTGRES_ONLY = Contender("surefoot-postgres-only", "protected")
 SUREFOOT_SQLITE = Contender("surefoot-sqlite", "protected", "sqlite", SUREFOOT.env)

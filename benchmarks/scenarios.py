@@ -20,6 +20,7 @@ from benchmarks.contenders import (
     STEPS_SQLITE,
     SUREFOOT,
     SUREFOOT_COMMITS,
+    SUREFOOT_OWN_SESSIONS,
     SUREFOOT_POSTGRES_ONLY,
     SUREFOOT_SQLITE,
     SUREFOOT_SQLITE_COMMITS,
@@ -195,9 +196,18 @@ SCENARIOS = {
         Load(WRITE),
         subjects=(SUREFOOT, SUREFOOT_POSTGRES_ONLY),
     ),
-    "lease": Scenario("Keyed write under a lease", Load(LEASED_WRITE)),
-    "executor-async": Scenario("`run_once`, 16 tasks", partial(scripts.consume, "async")),
-    "executor-sync": Scenario("`run_once_sync`, one thread", partial(scripts.consume, "sync")),
+    "lease": Scenario(
+        "Keyed write under a lease", Load(LEASED_WRITE), subjects=(SUREFOOT_OWN_SESSIONS, SUREFOOT)
+    ),
+    **{
+        f"executor-{style}": Scenario(
+            title, partial(scripts.consume, style), subjects=EITHER_COMMITS
+        )
+        for style, title in (
+            ("async", "`run_once`, 16 tasks"),
+            ("sync", "`run_once_sync`, one thread"),
+        )
+    },
     "refusal": Scenario(
         "429, beside a GET that is admitted",
         Load(REFUSED),

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import sys
 import time
 import uuid
@@ -17,18 +18,19 @@ from benchmarks.apps.shop import Order
 
 CONCURRENT_TASKS = 16
 WARM_UP_SECONDS = 1
+LEAVES_COMMIT = os.environ.get("BENCH_COMMIT") == "surefoot"
 PAYLOAD = {"title": "A dozen pencils", "quantity": 12}
 
 
 async def handle(payload: dict[str, Any], session: AsyncSession) -> dict[str, int]:
     session.add(order := Order(owner=0, **payload))
-    await session.commit()
+    await (session.flush() if LEAVES_COMMIT else session.commit())
     return {"id": order.id}
 
 
 def handle_sync(payload: dict[str, Any], session: Session) -> dict[str, int]:
     session.add(order := Order(owner=0, **payload))
-    session.commit()
+    session.flush() if LEAVES_COMMIT else session.commit()
     return {"id": order.id}
 
 
@@ -49,6 +51,7 @@ def protected() -> tuple[Callable[[], Awaitable[object]], Callable[[], object]]:
 
     surefoot = create_surefoot()
     message = {"principal": "queue", "use_case": "create-order", "payload": PAYLOAD}
+    message["commit_on_success"] = LEAVES_COMMIT
     return (
         lambda: surefoot.run_once(handle, key=str(uuid.uuid4()), **message),
         lambda: surefoot.run_once_sync(handle_sync, key=str(uuid.uuid4()), **message),

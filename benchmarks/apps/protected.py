@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import Depends, FastAPI
 from sqlalchemy.ext.asyncio import AsyncSession
 
+from benchmarks.apps import database
 from benchmarks.apps.shop import (
     CONCURRENCY,
     COST,
@@ -46,9 +47,10 @@ def create_surefoot() -> Surefoot:
 
 def create_app() -> FastAPI:
     surefoot = create_surefoot()
+    sessions = database if os.environ.get("BENCH_SESSIONS") == "own" else surefoot
     app = create_shop(
-        surefoot.session,
-        surefoot.sync_session,
+        sessions.session,
+        sessions.sync_session,
         outside_effects=[policy(outside_effects=True)],
         strict_limit=[policy(limits=["1/hour"])],
         profile_policy=_POLICIES[os.environ.get("BENCH_POLICY", "none")],

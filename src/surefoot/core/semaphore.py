@@ -77,14 +77,18 @@ class FairSemaphore:
         thread = threading.get_ident()
         woken = loop.create_future()
 
-        def wake() -> None:
-            if threading.get_ident() != thread:
-                loop.call_soon_threadsafe(wake)
-            elif not woken.done():
+        def end_wait() -> None:
+            if not woken.done():
                 woken.set_result(None)
 
+        def wake() -> None:
+            if threading.get_ident() == thread:
+                end_wait()
+            else:
+                loop.call_soon_threadsafe(end_wait)
+
         permit = self._enqueue(caller, wake)
-        timer = loop.call_later(max(timeout, 0), wake)
+        timer = loop.call_later(max(timeout, 0), end_wait)
         try:
             await woken
         except BaseException:

@@ -52,7 +52,7 @@ class Sqlite:
         # On checkout, not on connect: an app's own engine may have opened connections already.
         if not event.contains(engine, "checkout", _configure):
             event.listen(engine, "checkout", _configure)
-            event.listen(engine, "reset", _end_failed_commit)
+            event.listen(engine, "reset", _end_transaction)
 
     def make_own_engine(self, given: Engine | None, *, is_async: bool, pool_size: int) -> Engine:
         return self._make(self.url, False, _OWN_POOL_SIZE)
@@ -81,7 +81,9 @@ class Sqlite:
     def _make(self, url: URL, is_async: bool, pool_size: int) -> Engine:
         url = url.set(drivername="sqlite+aiosqlite" if is_async else "sqlite")
         # The connection that was used last has the best cache of pages.
-        engine = engines.create(url, is_async=is_async, pool_size=pool_size, pool_use_lifo=True)
+        # `_end_transaction` resets it, and saves aiosqlite's thread a trip where none is open.
+        options = {"pool_use_lifo": True, "pool_reset_on_return": None}
+        engine = engines.create(url, is_async=is_async, pool_size=pool_size, **options)
         self.adopt(engine)
         return engine
 
@@ -110,7 +112,7 @@ def _bad_url(reason: str) -> ConfigurationError:
     return ConfigurationError(f"APP_DATABASE_URL {reason}.")
 
 
-def _end_failed_commit(connection: Any, _record: Any, reset: PoolResetState) -> None:
+def _end_transaction(connection: Any, _record: Any, reset: PoolResetState) -> None:
     """A COMMIT that SQLite refuses leaves the write lock held, and SQLAlchemy pools it so."""
     if reset.asyncio_safe and getattr(connection, "driver_connection", connection).in_transaction:
         connection.rollback()

@@ -557,3 +557,16 @@ async def test_a_conflict_on_an_expired_key_is_the_handlers_own(shop):
     await shop.post()
     shop.advance(24 * 3600 + 1)
     assert code(await shop.post()) == (409, "CONFLICT")
+
+
+@without_pooler
+@pytest.mark.parametrize("view_first", [False, True])
+async def test_two_services_may_share_an_engine_through_a_view(open_shop, url, view_first):
+    engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+    engines = [engine, engine.execution_options(logging_token="view")]
+    ordered = reversed(engines) if view_first else engines
+    shops = [await open_shop(each, commit_on_success=True) for each in ordered]
+    for key, shop in zip("ab", shops, strict=True):
+        shop.route(lambda session: write(session, "a"))
+        assert [replayed(await shop.post(key)) for _ in range(2)] == [False, True]
+    assert shop.titles() == ["a", "a"]

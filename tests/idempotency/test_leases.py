@@ -38,6 +38,27 @@ async def test_a_fault_leaves_the_outcome_unknown_until_the_key_expires(shop, ca
 
 
 @without_pooler
+@pytest.mark.parametrize("has_committed", [False, True])
+async def test_work_that_outlasts_its_key_is_not_run_beside_itself(open_shop, has_committed):
+    shop, other, gate = await open_shop(), await open_shop(), Gate()
+
+    def work(session):
+        if has_committed:
+            create(session)
+        gate.stop()
+
+    for each in (shop, other):
+        each.route(work, policy(outside_effects=True, ttl="1s"))
+    first = shop.start()
+    await gate.reached()
+    other.advance(2)
+    duplicate = await other.post()
+    gate.open()
+    assert (await first).status_code == 201
+    assert (code(duplicate), other.runs) == ((409, "IDEMPOTENT_IN_FLIGHT"), 0)
+
+
+@without_pooler
 async def test_a_route_that_is_safe_to_rerun_runs_again(shop):
     shop.leased_route(lambda s: 1 / (shop.runs - 1) and create(s), policy(rerun_safe=True))
     assert [(await shop.post()).status_code for _ in range(3)] == [500, 201, 201]

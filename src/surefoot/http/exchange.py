@@ -33,7 +33,7 @@ from surefoot.http.accepted import RequestOperations
 from surefoot.http.answers import Answer, render_failure
 from surefoot.http.asgi import App, Receive, Scope, Send
 from surefoot.http.body import Body
-from surefoot.http.buffer import ResponseBuffer
+from surefoot.http.buffer import ResponseBuffer, Stop
 from surefoot.http.caching import apply_cache_policy
 from surefoot.http.counting import RequestLimiter
 from surefoot.http.failures import answer_failure, explain_for
@@ -308,10 +308,9 @@ class Exchange:
                 return True
             log_unhandled(error, self.request.doing)
             return False
-        known = explain_for(error, self.request.method, self.conditions is not None)
+        known = None if isinstance(error, Stop) else self._meaning_of(error)
         if self._replay is not None:
-            status = known and self.runtime.errors.resolve(known).status
-            is_denial = status in (401, 403)
+            is_denial = known and self.runtime.errors.resolve(known).status in (401, 403)
             await self.respond(self._explain(error) if is_denial else self._replay)
             return True
         if not (self.request.envelope or isinstance(error, ApiError)) and (ran or not self.attempt):
@@ -325,8 +324,11 @@ class Exchange:
         await self.respond(self._explain(error))
         return known is not None
 
+    def _meaning_of(self, error: Exception) -> ApiError | None:
+        return explain_for(error, self.request.method, self.conditions is not None)
+
     def _explain(self, error: Exception) -> Answer:
-        known = explain_for(error, self.request.method, self.conditions is not None)
+        known = self._meaning_of(error)
         answer = answer_failure(error, known, self.runtime.errors, self.request.doing)
         if answer.status == 413:
             self.request.announce_close(self.scope)

@@ -1,0 +1,97 @@
+"""A greenlet that is used again must carry nothing from one call to the next."""
+
+import asyncio
+import gc
+import threading
+import weakref
+from contextlib import closing
+from contextvars import ContextVar
+
+import pytest
+from sqlalchemy.util import await_only, greenlet_spawn
+
+from surefoot.db.executors import GreenletExecutor, ThreadExecutor
+
+pytestmark = pytest.mark.anyio
+
+tenant = ContextVar("tenant", default=None)
+
+
+class Request:
+    pass
+
+
+@pytest.fixture
+async def greenlets():
+    with closing(GreenletExecutor(2)) as executor:
+        yield executor
+
+
+def tenant_after_a_wait():
+    await_only(asyncio.sleep(0.001))
+    return tenant.get()
+
+
+async def test_each_call_sees_the_context_of_its_own_task(greenlets):
+    async def serve(name):
+        if name:
+            await greenlets.run(tenant.set, name)
+        return tenant.get(), await greenlets.run(tenant_after_a_wait)
+
+    for names in (["a", "b", "c", "d"], [None, "e", None]):
+        assert await asyncio.gather(*map(serve, names)) == [(name, name) for name in names]
+
+
+async def test_a_cancelled_call_cleans_up_and_the_next_one_runs(greenlets):
+    began, cleaned = asyncio.Event(), []
+
+    def hang():
+        try:
+            began.set()
+            await_only(asyncio.Event().wait())
+        finally:
+            cleaned.append(await_only(asyncio.sleep(0.001, "rolled back")))
+
+    call = asyncio.create_task(greenlets.run(hang))
+    await began.wait()
+    call.cancel()
+    await asyncio.wait([call])
+    assert (call.cancelled(), cleaned) == (True, ["rolled back"])
+    assert await greenlets.run(sum, [1, 2]) == 3
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_an_idle_greenlet_keeps_nothing_alive(greenlets, fails):
+    def echo(request):
+        tenant.set(request)
+        if fails:
+            raise LookupError(request)
+        return request
+
+    request = Request()
+    alive, call = weakref.ref(request), asyncio.create_task(greenlets.run(echo, request))
+    await asyncio.wait([call])
+    assert (call.exception().args[0] if fails else call.result()) is request
+    del request, call
+    await asyncio.sleep(0)
+    gc.collect()
+    assert alive() is None
+
+
+async def test_a_call_may_come_from_within_another(greenlets):
+    def outer():
+        return await_only(greenlets.run(tenant_after_a_wait))
+
+    tenant.set("a")
+    assert [await greenlets.run(outer), await greenlet_spawn(outer)] == ["a", "a"]
+
+
+async def test_a_cancelled_call_ends_only_when_its_thread_has():
+    began, may_end = threading.Event(), threading.Event()
+    call = asyncio.create_task(ThreadExecutor(1).run(lambda: began.set() or may_end.wait(30)))
+    await asyncio.to_thread(began.wait, 30)
+    call.cancel()
+    assert not (await asyncio.wait([call], timeout=0.05))[0]
+    may_end.set()
+    await asyncio.wait([call])
+    assert call.cancelled()

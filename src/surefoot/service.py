@@ -22,6 +22,7 @@ from surefoot.db.pools import Pools
 from surefoot.db.secret import load_root
 from surefoot.operations.catalog import Catalog
 from surefoot.operations.runner import Runner
+from surefoot.operations.starting import Runners
 from surefoot.runtime import Runtime
 
 
@@ -51,7 +52,7 @@ class Service:
         self.clock = Clock()
         self.portal = Portal()
         self.operations = Catalog(
-            self.portal, self._runner, lambda: self.blocking_runtime().operations
+            self.portal, Runners(self._runner, lambda: self.blocking_runtime().operations)
         )
         self._runtimes: dict[asyncio.AbstractEventLoop, tuple[Runtime, asyncio.Task[None]]] = {}
 

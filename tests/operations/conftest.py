@@ -3,6 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 from fastapi.testclient import TestClient
+from sqlalchemy import text
 
 from surefoot.testing import move_clock
 from tests.operations.checkout import Checkout
@@ -97,6 +98,12 @@ def hurry(shop, url, by="20s"):
 
     eventually(has_ended)
     return shop.client.look(url)
+
+
+def own_rows(shop, table):
+    prefix = "surefoot_" if shop.surefoot.engine.name == "sqlite" else "surefoot."
+    with shop.surefoot.engine.connect() as connection:
+        return connection.execute(text(f"SELECT * FROM {prefix}{table}")).all()
 
 
 def ending(outcome):

@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field, SecretStr, ValidationError
 from sqlalchemy.orm import Session
 
 from surefoot import Caller, ConfigurationError, OperationContext
+from tests.operations.conftest import own_rows
 from tests.operations.shop import Note, Task
-from tests.operations.test_lifecycle import own_rows
 
 
 class Payment(BaseModel):

@@ -10,9 +10,8 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 from surefoot import ConfigurationError, policy
 from surefoot.testing import move_clock
-from tests.operations.conftest import eventually
+from tests.operations.conftest import eventually, own_rows
 from tests.operations.shop import Note, authenticate
-from tests.operations.test_lifecycle import own_rows
 from tests.support.services import S3
 
 

@@ -15,15 +15,9 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 from surefoot import Caller, OperationContext, Surefoot
 from surefoot.testing import move_clock
-from tests.operations.conftest import Client, eventually
+from tests.operations.conftest import Client, eventually, own_rows
 from tests.operations.shop import Note, Task
 from tests.support.parts import runtime_of
-
-
-def own_rows(shop, table):
-    prefix = "surefoot_" if shop.surefoot.engine.name == "sqlite" else "surefoot."
-    with shop.surefoot.engine.connect() as connection:
-        return connection.execute(text(f"SELECT * FROM {prefix}{table}")).all()
 
 
 def test_an_operation_is_accepted_runs_and_succeeds(shop, kind):

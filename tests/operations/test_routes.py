@@ -11,9 +11,8 @@ from openapi_spec_validator import validate
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from surefoot import Accepted, Caller, OperationContext, Surefoot
-from tests.operations.conftest import Client, bearing
+from tests.operations.conftest import Client, bearing, own_rows
 from tests.operations.shop import authenticate
-from tests.operations.test_lifecycle import own_rows
 
 UNKNOWN = "/v1/operations/01ARZ3NDEKTSV4RRFFQ69G5FAV"
 

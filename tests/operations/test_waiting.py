@@ -1,5 +1,6 @@
 """A request that waits for its operation."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
@@ -9,9 +10,9 @@ from sqlalchemy import text
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from surefoot import Accepted
+from surefoot import Accepted, OperationContext
 from tests.operations.checkout import PAID, RELEASED, Checkout, NewOrder, Order
-from tests.operations.conftest import eventually
+from tests.operations.conftest import eventually, own_rows
 
 
 def order(shop, kind="async", wait="30s", **headers):
@@ -107,6 +108,44 @@ def test_a_start_that_is_rolled_back_runs_nothing(checkout):
     assert checkout.client.post("/v1/regrets").status_code == 200
     eventually(lambda: checkout.books() == PAID)
     assert checkout.times("reserve") == 1
+
+
+@pytest.mark.parametrize("headers", [{}, {"Idempotency-Key": "k"}], ids=["plain", "keyed"])
+def test_each_start_shares_the_fate_of_its_own_transaction_or_savepoint(checkout, headers):
+    @checkout.app.post("/v1/several")
+    def several(session: Annotated[Session, Depends(checkout.surefoot.sync_session)]) -> None:
+        def start(item):
+            checkout.operations["async"].start_sync(session, NewOrder(item=item), wait="10s")
+
+        start("rolled back")
+        session.rollback()
+        start("before the savepoint")
+        with session.begin_nested() as savepoint:
+            start("in the savepoint")
+            savepoint.rollback()
+        start("after the savepoint")
+        session.commit()
+        start("after the commit")
+
+    assert checkout.client.post("/v1/several", headers=headers).status_code == 200
+    eventually(lambda: checkout.books()[0].count("confirm") == 3)
+    assert (len(own_rows(checkout, "operations")), checkout.books()[1]) == (3, 3)
+
+
+def test_orders_whose_steps_end_together_each_keep_their_own_record(checkout):
+    together = asyncio.Barrier(4)
+
+    async def pay(number: int, derived_key) -> int:
+        await together.wait()
+        return number
+
+    async def place(number: int, context: OperationContext) -> int:
+        paid = await context.step(pay, number)
+        await context.sleep("10ms")
+        return paid
+
+    urls = [checkout.run(place, number, name=f"order{number}") for number in range(4)]
+    assert [checkout.client.outcome(url)["result"] for url in urls] == [*range(4)]
 
 
 def test_openapi_has_both_answers_and_a_route_must_declare_the_result(

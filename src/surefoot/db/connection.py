@@ -75,10 +75,18 @@ class ManagedConnection(Connection):
         parameters["skew"] = self._clock.skew_ms
         return self.run_text(*sql.bind(self.dialect, self.FILLINGS, parameters))
 
+    def run_by_commit(self, sql: Sql, **parameters: Any) -> None:
+        """Write something that nobody reads before COMMIT, so it may share a later trip."""
+        self.run(sql, **parameters)
+
+    def run_postponed(self) -> None:
+        """Send what `run_by_commit` still holds."""
+
     def run_text(self, statement: str, values: Any = ()) -> Rows:
         return self._on_driver(statement, self._fetch, statement, values)
 
     def commit_on_driver(self) -> None:
+        self.run_postponed()
         self._on_driver("COMMIT", self.dialect.do_commit)
         self.ended()
 
@@ -303,9 +311,11 @@ def _before_commit(connection: Connection) -> None:
     if not isinstance(connection, ManagedConnection):
         # It may yet fail. A managed connection reports its commit once that is real.
         report_commit(has_rows=False)
-    elif (hook := connection.before_commit) is not None:
+        return
+    if (hook := connection.before_commit) is not None:
         connection.before_commit = None
         hook(connection)
+    connection.run_postponed()
 
 
 def _would_part(what: str, advice: str) -> RuntimeError:

@@ -27,8 +27,11 @@ class Sql:
         """Give the statement and its values in the form that the driver takes."""
         driver = dialect.driver, dialect.paramstyle
         if driver not in self._compiled:
-            written = (self._variants.get(dialect.name) or self._statement).format(**fillings)
+            written = self.for_database(dialect.name).format(**fillings)
             compiled = text(" ".join(written.split())).compile(dialect=dialect)
             self._compiled[driver] = (compiled.string, compiled.positiontup)
         statement, order = self._compiled[driver]
         return statement, parameters if order is None else [*map(parameters.__getitem__, order)]
+
+    def for_database(self, name: str) -> str:
+        return self._variants.get(name) or self._statement

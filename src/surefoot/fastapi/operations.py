@@ -42,7 +42,7 @@ _DOWNLOADS: dict[str, Any] = {
 
 def _reader(request: Request, id: str) -> OperationReader:
     operations = exchange_of(request.scope).operations
-    return OperationReader(operations.runner.store, operations.starter_for(None), id)
+    return OperationReader(operations.store, operations.starter_for(None), id)
 
 
 async def get_operation(id: Ulid, request: Request, response: Response) -> OperationReport:

@@ -24,6 +24,7 @@ from surefoot.operations.states import RETRY_AFTER, Accepted
 class RequestOperations:
     def __init__(self, runner: Runner, request: RequestInfo, has_authentication: bool) -> None:
         self.runner = runner
+        self.store = runner.store
         self.started: list[Started] = []
         self._request = request
         self._has_authentication = has_authentication

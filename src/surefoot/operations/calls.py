@@ -5,6 +5,7 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from surefoot.core.errors import ApiError, Failure, Registry, from_status
@@ -48,7 +49,7 @@ class Call:
             raise RuntimeError(_CANCELLED_FROM_WITHIN)
         if inspect.iscoroutine(result := running.result()):
             # A plain function that wraps an async one.
-            return await self.run(_awaiting(result), timeout)
+            return await self.run(partial(_without_exit, lambda: result), timeout)
         return result
 
     async def run_here(self, function: Callable[[], Awaitable[Any]]) -> Any:
@@ -133,10 +134,3 @@ async def _without_exit(function: Callable[[], Awaitable[Any]]) -> Any:
         return await function()
     except SystemExit as error:
         raise RuntimeError("The function tried to exit.") from error
-
-
-def _awaiting(coroutine: Any) -> Callable[[], Any]:
-    async def function() -> Any:
-        return await coroutine
-
-    return function

@@ -1,6 +1,7 @@
 """What an operation's function can ask for and tell."""
 
 import re
+import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -8,14 +9,13 @@ from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
 from surefoot.core.caller import Caller
-from surefoot.core.keyring import Keyring
 from surefoot.core.quantities import Duration, parse_duration
 from surefoot.operations.files import OperationFile, Spool
+from surefoot.operations.journal import Journal
 from surefoot.operations.sealing import Starter
 from surefoot.operations.steps import Steps, Work
-from surefoot.operations.stops import Control
-from surefoot.operations.threads import WaitingThread, running_loop
-from surefoot.operations.tries import Step, StepOptions, name_of
+from surefoot.operations.threads import WaitingThread
+from surefoot.operations.tries import Step, StepOptions
 
 T = TypeVar("T")
 
@@ -36,20 +36,14 @@ class OperationContext:
     """Given to the parameter named `context`. Only `step` and `sleep` need `await`."""
 
     def __init__(
-        self,
-        id: str,
-        starter: Starter,
-        keyring: Keyring,
-        control: Control,
-        output: Output,
-        steps: Steps | None,
+        self, journal: Journal, starter: Starter, output: Output, steps: Steps | None
     ) -> None:
-        self.id = id
+        self.id = journal.id
         # The item that a batch is at; 0 elsewhere.
         self.index = 0
         self._starter = starter
-        self._keyring = keyring
-        self._control = control
+        self._keyring = journal.store.keyring
+        self._control = journal.control
         self._output = output
         self._steps = steps
 
@@ -86,21 +80,22 @@ class OperationContext:
         `undo` is called with that result. A step that has failed raises its `ApiError`.
         """
         steps = self._require_steps()
-        return await steps.run(_make_step(steps, function, args, options))
+        return await steps.run(Step(steps.identify, function, args, options))
 
     def step_sync(
         self, function: Callable[..., T], /, *args: Any, **options: Unpack[StepOptions]
     ) -> T:
         """`step` for a `def` operation. The function runs in the calling thread."""
         steps, thread = self._require_steps(is_blocking=True), WaitingThread()
-        work = partial(steps.take, _make_step(steps, function, args, options), thread.submit)
+        work = partial(steps.take, Step(steps.identify, function, args, options), thread.submit)
         result: T = _wait_for(work, steps, thread)
         return result
 
     async def sleep(self, duration: Duration, *, name: str = "sleep") -> None:
         """Pause for at least this long, holding no worker, connection or thread."""
         steps = self._require_steps()
-        await steps.in_turn(partial(steps.sleep, steps.identify(name), parse_duration(duration)))
+        work = partial(steps.sleep, steps.identify(name), parse_duration(duration))
+        await steps.start(work, steps.loop.create_future())
 
     def sleep_sync(self, duration: Duration, *, name: str = "sleep") -> None:
         """`sleep` for a `def` operation."""
@@ -138,15 +133,9 @@ class OperationContext:
                 "An operation in steps takes no `session` of its own and is no batch. Give the "
                 "session to the steps that write."
             )
-        if is_blocking and running_loop() is self._steps.loop:
+        if is_blocking and threading.get_ident() == self._steps.loop_thread:
             raise TypeError("This operation is async; use `await context.step(...)` or `sleep`.")
         return self._steps
-
-
-def _make_step(
-    steps: Steps, function: Callable[..., Any], args: tuple[Any, ...], options: StepOptions
-) -> Step:
-    return Step(steps.identify(options.get("name") or name_of(function)), function, args, options)
 
 
 def _wait_for(work: Work, steps: Steps, thread: WaitingThread) -> Any:

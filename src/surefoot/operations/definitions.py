@@ -60,17 +60,17 @@ class Definition:
         arguments |= {"context": context} if self.takes_context else {}
         return partial(self.function, **arguments)
 
-    def encode_input(self, input: Any, errors: Registry) -> tuple[bytes, Any]:
-        """Validate it. Also gives what a worker will read back, or a batch's encoded items."""
+    def encode_input(self, input: Any, errors: Registry) -> tuple[bytes, int | None]:
+        """Validate it. Also gives the number of a batch's items."""
         if not self.is_batch:
-            return self._encode(input)
+            return self._encode(input), None
         items = [
             to_json({_REFUSED: errors.resolve(item.take())})
             if isinstance(item, InvalidItem)
-            else self._encode(item)[0]
+            else self._encode(item)
             for item in _items.validate_python(input)
         ]
-        return b"[%b]" % b",".join(items), items
+        return b"[%b]" % b",".join(items), len(items)
 
     def decode_input(self, encoded: bytes) -> Any:
         """A batch gives a list, with a `Failure` for each item that was not valid."""
@@ -92,13 +92,13 @@ class Definition:
     def result_type(self) -> Any:
         return get_type_hints(self.function).get("return", Any)
 
-    def _encode(self, input: Any) -> tuple[bytes, Any]:
+    def _encode(self, input: Any) -> bytes:
         input = self._input.validate_python(input)
         # Unset fields stay unset, unless that would draw a default such as a new id again.
         for exclude_unset in (True, False):
             encoded = self._dump(input, exclude_unset=exclude_unset)
-            if (decoded := self._decode(encoded)) == input:
-                return encoded, decoded
+            if self._decode(encoded) == input:
+                return encoded
         raise TypeError(
             f"The input of {self.name} changes on its way through JSON. Declare its type, and "
             "use no SecretStr, excluded field or validator that alters a value twice."

@@ -5,10 +5,11 @@ Every runner comes through here, so a repeated or late run is harmless whoever m
 
 import asyncio
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
+from surefoot.core.caller import Caller
 from surefoot.core.errors import ApiError, Failure, Outage, WriterBusy
 from surefoot.core.logs import logger, request_id
 from surefoot.db.connection import ManagedConnection
@@ -22,10 +23,11 @@ from surefoot.operations.files import Spool
 from surefoot.operations.journal import Journal, StepRecord
 from surefoot.operations.sealing import Seal, Starter, outcome_of
 from surefoot.operations.states import OperationStatus
-from surefoot.operations.steps import Failed, Steps
+from surefoot.operations.steps import Steps
 from surefoot.operations.stops import (
     Cancelled,
     Control,
+    Failed,
     NeedsOperator,
     OutOfTime,
     Paused,
@@ -38,17 +40,6 @@ from surefoot.operations.threads import Submit, in_thread
 MOST_RUNS = 4
 _WATCH_INTERVAL = 0.2
 
-# Writes a result in the work's transaction. Raises `TakenOver` if the fence has gone to another.
-Recorder = Callable[[ManagedConnection], None]
-
-
-class Opened(NamedTuple):
-    """What is sealed in the row of an operation."""
-
-    seal: Seal
-    starter: Starter
-    input: Any
-
 
 class Job:
     def __init__(
@@ -57,9 +48,7 @@ class Job:
         definition: Definition,
         claimed: table.Claimed,
         submit: Submit = in_thread,
-        new: Opened | None = None,
     ) -> None:
-        """`new` is for one that has just been started here, so that nobody has cancelled it."""
         self.store = store
         self.claimed = claimed
         # Set once this run has ended the operation.
@@ -68,8 +57,7 @@ class Job:
         self._submit = submit
         self._doing = f"operation {definition.name}"
         self._fence = claimed.id, claimed.worker
-        self._new = new
-        self._seal = new.seal if new else Seal(store.keyring, claimed.id)
+        self._seal = Seal(store.keyring, claimed.id)
         self._output = Output(None if definition.is_batch else Spool(self._seal))
         # What an earlier run did with its context is not known, so the worst is assumed.
         self._control = Control(
@@ -79,26 +67,29 @@ class Job:
         self._journal = Journal(store, claimed, self._seal, self._control)
         self._steps: Steps | None = None
         self._call: Call | None = None
-        self._watcher: asyncio.Task[None] | asyncio.Handle
 
     async def run(self) -> None:
         request_id.set(self.claimed.id)
         self.store.leases.held.add(self.claimed.worker)
-        self._watcher = asyncio.get_running_loop().call_later(_WATCH_INTERVAL, self._start_watching)
+        watcher = asyncio.get_running_loop().call_later(_WATCH_INTERVAL, self._start_watching)
+        self._watcher: asyncio.Task[None] | asyncio.Handle = watcher
         try:
-            try:
-                await self._work_and_settle()
-            finally:
-                self._watcher.cancel()
+            await self._work_and_settle()
         except asyncio.CancelledError:
+            self._watcher.cancel()
             with suppress(Exception):
                 await self._hand_back(runs=self._journal.runs - 1)
             raise
         finally:
+            self._watcher.cancel()
             # If nothing could be recorded, this lets the lease lapse and another take over.
             self.store.leases.drop(self.claimed.worker)
             if self._output.spool is not None:
                 self._output.spool.close()
+
+    def starter_for(self, caller: Caller | None) -> Starter:
+        """For an operation that this one starts."""
+        return self._starter.on_behalf_of(caller)
 
     def time_out(self) -> None:
         self._control.stop(OutOfTime())
@@ -138,10 +129,18 @@ class Job:
         if self.claimed.begun > 1:
             await self._journal.load()
         if self.claimed.runs > MOST_RUNS:
-            self._give_up()
+            if records := self._journal.records.values():
+                unclear = next((record.id for record in records if record.is_unclear), None)
+                raise NeedsOperator(unclear, f"lost its worker {MOST_RUNS} times in a row")
+            logger.error("%s lost its worker %d times.", self._doing, MOST_RUNS)
+            raise self._failed("INTERNAL_ERROR")
         try:
-            _, self.starter, input = self._new or await self._open()
-            context = self._make_context()
+            if not self.claimed.is_new:
+                await self._stop_if_cancelled()
+            input = self._open_input()
+            if self._definition.may_have_steps:
+                self._steps = Steps(self._journal, self._doing, self._open_scope)
+            context = OperationContext(self._journal, self._starter, self._output, self._steps)
             if self._definition.is_batch:
                 await self._work_through(input, context)
             else:
@@ -160,32 +159,16 @@ class Job:
                 raise
             raise Failed(report(error, self.store.errors, self._doing)) from None
 
-    def _give_up(self) -> None:
-        if records := list(self._journal.records.values()):
-            unclear = next((record.id for record in records if record.is_unclear), None)
-            raise NeedsOperator(unclear, f"lost its worker {MOST_RUNS} times in a row")
-        logger.error("%s lost its worker %d times.", self._doing, MOST_RUNS)
-        raise self._failed("INTERNAL_ERROR")
-
-    async def _open(self) -> Opened:
-        await self._stop_if_cancelled()
+    def _open_input(self) -> Any:
         definition, id = self._definition, self.claimed.id
-        starter, encoded = self._seal.open_input(self.claimed.input)
+        self._starter, encoded = self._seal.open_input(self.claimed.input)
         try:
             if self._journal.records and not definition.may_have_steps:
                 raise UnreadableInput
-            return Opened(self._seal, starter, definition.decode_input(encoded))
+            return definition.decode_input(encoded)
         except UnreadableInput:
             logger.warning("%s [%s] waits for a worker that can read all of it.", self._doing, id)
             raise Paused(min(1 + self.claimed.age_ms / 10_000, 60)) from None
-
-    def _make_context(self) -> OperationContext:
-        store, id = self.store, self.claimed.id
-        parts = store, self._journal, self._control
-        if self._definition.may_have_steps:
-            self._steps = Steps(*parts, id=id, doing=self._doing, open_scope=self._open_scope)
-        shared = self._control, self._output, self._steps
-        return OperationContext(id, self.starter, store.keyring, *shared)
 
     async def _perform(
         self, input: Any, context: OperationContext, commit: Callable[[Any, Any], Any]
@@ -219,7 +202,9 @@ class Job:
         succeeded = [self._seal.open_json(*part)["success"] for part in enumerate(stored)]
 
         async def record(scope: JoinedScope | None, success: bool, **content: Any) -> None:
-            await self._commit(self._item_recorder(context.index, success, content), scope)
+            index = context.index
+            sealed = self._seal.close_json(index, {"index": index, "success": success, **content})
+            await self._commit(scope, table.advance, parts=[(index, sealed)])
             succeeded.append(success)
 
         for index in range(len(stored), len(items)):
@@ -249,8 +234,8 @@ class Job:
         scope = self.store.pools.open_joined_scope(is_async, lock, for_request=is_awaited)
         scope.origin = self
         scope.state.writer_timeout = WRITER_TIMEOUT
-        if is_awaited and (caller := self.starter.caller):
-            scope.state.caller = caller.tenant, self.starter.realm, caller.kind, caller.id
+        if is_awaited and (caller := self._starter.caller):
+            scope.state.caller = caller.tenant, self._starter.realm, caller.kind, caller.id
         return scope
 
     # Recording
@@ -261,41 +246,35 @@ class Job:
         await self._end(outcome, scope)
 
     async def _end(self, outcome: dict[str, Any], scope: JoinedScope | None = None) -> None:
-        status = outcome["status"]
-        spool = self._output.spool if outcome.get("files") else None
+        parts = enumerate(self._output.spool or ()) if outcome.get("files") else None
 
         async def commit(scope: JoinedScope | None, last_step: StepRecord | None = None) -> None:
             # The last step's record goes with the outcome, which saves it a statement.
             sealed = self._seal.close_json("outcome", {**outcome, "last_step": last_step})
-
-            def record(connection: ManagedConnection) -> None:
-                if not table.finish(connection, *self._fence, status.value, sealed):
-                    raise TakenOver
-                for number, chunk in enumerate(spool or ()):
-                    table.add_part(connection, self.claimed.id, number, chunk)
-
-            await self._commit(record, scope, is_one_statement=spool is None)
+            await self._commit(scope, table.finish, str(outcome["status"]), sealed, parts=parts)
 
         if not (self._steps and await self._steps.commit_open_step(commit)):
             await commit(scope)
         self._note_ending(outcome)
 
-    def _item_recorder(self, index: int, success: bool, content: dict[str, Any]) -> Recorder:
-        sealed = self._seal.close_json(index, {"index": index, "success": success, **content})
+    async def _commit(
+        self,
+        scope: JoinedScope | None,
+        fenced: Callable[..., bool],
+        *args: Any,
+        parts: Iterable[tuple[int, bytes]] | None,
+    ) -> None:
+        """Commit a statement that passes the fence, and the parts, with the writes of `scope`."""
 
         def record(connection: ManagedConnection) -> None:
-            if not table.advance(connection, *self._fence):
+            if not fenced(connection, *self._fence, *args):
                 raise TakenOver
-            table.add_part(connection, self.claimed.id, index, sealed)
+            for part in parts or ():
+                table.add_part(connection, self.claimed.id, *part)
 
-        return record
-
-    async def _commit(
-        self, record: Recorder, scope: JoinedScope | None, *, is_one_statement: bool = False
-    ) -> None:
         if scope is not None:
             await scope.commit_with(record)
-        elif is_one_statement:
+        elif parts is None:
             await self.store.run_patiently(record)
         else:
             scope = self._open_scope(self._definition.is_async)
@@ -310,10 +289,9 @@ class Job:
         error = ApiError("IDEMPOTENT_OUTCOME_UNKNOWN", message, details={"operationId": id})
         reason = f"{f'Step {need.step}' if need.step else 'It'} {need.reason}."
         outcome = outcome_of(self.store.errors.resolve(error)) | {"need": [need.step, reason]}
+        sealed = self._seal.close_json("outcome", outcome)
         await self.store.run(table.evict, self.claimed.worker)
-        if await self.store.run_patiently(
-            table.set_aside, *self._fence, self._seal.close_json("outcome", outcome)
-        ):
+        if await self.store.run_patiently(table.set_aside, *self._fence, sealed):
             logger.error(_NEEDS_OPERATOR, name, id, reason, id)
             self.store.telemetry.count("operations.unknown_outcomes", operation=name)
             self._note_ending(outcome)
@@ -330,8 +308,7 @@ class Job:
             await store.run_patiently(table.ask_to_cancel, id)
 
     def _note_ending(self, outcome: dict[str, Any]) -> None:
-        self.outcome, name = outcome, self._definition.name
-        status = outcome["status"].value
+        self.outcome, name, status = outcome, self._definition.name, str(outcome["status"])
         self.store.telemetry.count("operations.finished", operation=name, status=status)
 
     def _failed(self, code: str) -> Failed:

@@ -1,14 +1,14 @@
 """What an operation's steps have done, as it is stored."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from sqlalchemy.exc import DBAPIError
 
-from surefoot.core.errors import Outage
+from surefoot.core.errors import Failure, Outage
 from surefoot.core.keyring import Keyring
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.joined import JoinedScope
@@ -59,6 +59,18 @@ class StepRecord(NamedTuple):
     def is_final(self) -> bool:
         return self.state in (StepState.DONE, StepState.FAILED)
 
+    @property
+    def binds(self) -> bool:
+        """Whether the operation cannot fail without coming back to this step."""
+        is_undoable = self.has_undo and self.state == StepState.DONE
+        return (is_undoable or self.is_unclear) and not self.id.endswith(UNDO)
+
+    def tried(self, state: StepState, **changes: Any) -> "StepRecord":
+        return self._replace(state=state, tries=self.tries + 1, **changes)
+
+    def as_failure(self) -> Failure:
+        return Failure(**self.failure or {})
+
 
 def derived_key(keyring: Keyring, operation: str, step: str) -> str:
     return keyring.uuid("step key", operation, step)
@@ -90,39 +102,50 @@ class Journal:
         self.records: dict[str, StepRecord] = {}
         # The operation's runs in a row that have got no further, this one included.
         self.runs = claimed.runs
-        self._store = store
-        self._fence = claimed.id, claimed.worker
+        self.id = claimed.id
+        self.store = store
+        self.control = control
+        self._worker = claimed.worker
         self._seal = seal
-        self._control = control
         self._length = 0
 
     async def load(self) -> None:
-        entries = await self._store.run(table.entries, self._fence[0])
+        entries = await self.store.run(table.entries, self.id)
         self.records = open_entries(self._seal, entries)
         self._length = len(entries)
 
     async def save(self, *records: StepRecord, scope: JoinedScope | None = None) -> None:
         """Commit the records, together with the writes of the session in `scope`."""
-        entry = seal_entry(self._seal, self._length, records)
+        content = seal_entry(self._seal, self._length, records)
+        entry = table.Entry(self.id, self._worker, self._length, content)
         advances = self.runs > 1 and any(record.state == StepState.DONE for record in records)
 
         def write(connection: ManagedConnection) -> None:
-            if (is_asked := table.add_entry(connection, *self._fence, self._length, entry)) is None:
-                raise TakenOver
-            if is_asked:
-                self._control.ask_to_cancel()
+            self._heed(*table.add_entries(connection, [entry]))
             if advances:
-                table.advance(connection, *self._fence)
+                table.advance(connection, self.id, self._worker)
 
-        await (scope.commit_with(write) if scope else self._insist(write))
+        if scope is not None:
+            await scope.commit_with(write)
+        elif advances:
+            await _insist(self.store.run_patiently, write)
+        else:
+            self._heed(await _insist(self.store.entries.submit, entry))
         self._length += 1
         for record in records:
             self.records[record.id] = record
         self.runs = 1 if advances else self.runs
 
-    async def _insist(self, write: Callable[[ManagedConnection], None]) -> None:
-        """A pooled connection that has died must not cost the answer of a step."""
-        with suppress(DBAPIError, Outage, OSError):
-            return await self._store.run_patiently(write)
-        await asyncio.sleep(0.1)
-        return await self._store.run_patiently(write)
+    def _heed(self, is_asked_to_cancel: bool | None) -> None:
+        if is_asked_to_cancel is None:
+            raise TakenOver
+        if is_asked_to_cancel:
+            self.control.ask_to_cancel()
+
+
+async def _insist(write: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:
+    """A pooled connection that has died must not cost the answer of a step."""
+    with suppress(DBAPIError, Outage, OSError):
+        return await write(argument)
+    await asyncio.sleep(0.1)
+    return await write(argument)

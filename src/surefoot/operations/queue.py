@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from surefoot.db.connection import ManagedConnection
-from surefoot.db.sql import Sql
+from surefoot.db.sql import Rows, Sql
 from surefoot.operations.table import IS_UNKNOWN, KEPT, NAME
 
 
@@ -15,14 +15,6 @@ class Due(NamedTuple):
     caller: str
     runs: int
     is_awaited: bool
-
-
-class Lapsed(NamedTuple):
-    """An operation whose first lease has run out. Its worker may have renewed it on the side."""
-
-    id: str
-    name: str
-    worker: str
 
 
 class Backlog(NamedTuple):
@@ -94,8 +86,9 @@ def taken_slots(connection: ManagedConnection, name: str) -> set[int]:
     return {row[0] for row in connection.run(_SLOTS, name=name)}
 
 
-def lapsed(connection: ManagedConnection) -> list[Lapsed]:
-    return [Lapsed(*row) for row in connection.run(_LAPSED)]
+def lapsed(connection: ManagedConnection) -> Rows:
+    """The id, name and worker of those whose first lease has run out. It may have been renewed."""
+    return connection.run(_LAPSED)
 
 
 def backlog(connection: ManagedConnection, names: Iterable[str]) -> dict[str, Backlog]:

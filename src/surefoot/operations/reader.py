@@ -1,20 +1,16 @@
 """What an operation's owner can do: look at it, cancel it, and download its files."""
 
-from collections.abc import AsyncIterator, Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
 
 from surefoot.core.errors import ApiError, Outage
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.faults import explain
-from surefoot.operations import signals
-from surefoot.operations import table as operations
+from surefoot.operations import signals, table
 from surefoot.operations.files import open_chunk
 from surefoot.operations.sealing import Seal, Starter, outcome_of
 from surefoot.operations.states import OperationReport, OperationStatus
 from surefoot.operations.store import OperationStore
-from surefoot.operations.table import Stored
-
-T = TypeVar("T")
 
 
 class Download(NamedTuple):
@@ -58,7 +54,7 @@ class OperationReader:
 
         def end(connection: ManagedConnection) -> str | None:
             connection.state.writer_timeout = 1
-            return operations.cancel(connection, self._id, outcome)
+            return table.cancel(connection, self._id, outcome)
 
         try:
             if name := await store.run(end):
@@ -76,14 +72,14 @@ class OperationReader:
         async def content() -> AsyncIterator[bytes]:
             # A query for each chunk, so that a slow client holds no connection.
             for number in file["chunks"]:
-                (sealed,) = await self._read(operations.parts, number, number + 1)
+                (sealed,) = await self._store.run(table.parts, self._id, number, number + 1)
                 yield open_chunk(self._seal, number, sealed)
 
         return Download(file["media_type"], file["size"], content())
 
     async def _batch_outcome(self, status: OperationStatus, items: int, error: Any) -> Any:
         """Items that were never reached share the error that ended the operation."""
-        stored = await self._read(operations.parts, 0, items)
+        stored = await self._store.run(table.parts, self._id, 0, items)
         results = [self._seal.open_json(*part) for part in enumerate(stored)]
         results += [
             {"index": index, "success": False, "error": error}
@@ -97,14 +93,11 @@ class OperationReader:
             facts["error"] = self._store.errors.resolve(partial).members()
         return facts
 
-    def _outcome(self, stored: Stored) -> dict[str, Any]:
+    def _outcome(self, stored: table.Stored) -> dict[str, Any]:
         return self._seal.open_json("outcome", stored.outcome) if stored.outcome else {}
 
-    async def _find(self) -> Stored:
-        stored = await self._read(operations.find)
+    async def _find(self) -> table.Stored:
+        stored = await self._store.run(table.find, self._id)
         if stored is None or (stored.tenant, stored.principal) != self._owner:
             raise ApiError("RESOURCE_NOT_FOUND", "There is no such operation.")
         return stored
-
-    async def _read(self, query: Callable[..., T], *args: Any) -> T:
-        return await self._store.run(query, self._id, *args)

@@ -18,9 +18,9 @@ from surefoot.db.leases import new_owner
 from surefoot.operations import queue, table
 from surefoot.operations.calls import raise_if_cancelling
 from surefoot.operations.definitions import Definition
-from surefoot.operations.job import MOST_RUNS, Job, Opened
+from surefoot.operations.job import MOST_RUNS, Job
 from surefoot.operations.store import OperationStore
-from surefoot.operations.threads import Submit, in_thread, running_loop
+from surefoot.operations.threads import Submit, in_thread
 
 _POLL_INTERVAL = 0.05
 # Operations tried this often run one at a time, so that one which kills its process does not
@@ -72,16 +72,9 @@ class Runner:
         is_serving = self._serving is not None and not self._serving.done()
         return is_serving and self._send is None and len(self.running) < _MOST_AWAITED
 
-    def begin(self, claimed: table.Claimed, new: Opened | None = None) -> None:
-        job = Job(self.store, self._known[claimed.name], claimed, new=new)
+    def begin(self, claimed: table.Claimed) -> None:
+        job = Job(self.store, self._known[claimed.name], claimed)
         self.running[claimed.id] = Running(job, self._spawn(self._run(job)))
-
-    def call_soon(self, function: Callable[[], None]) -> None:
-        """From any thread. On the event loop's own, it is called at once."""
-        if running_loop() is self.loop:
-            function()
-        else:
-            self.loop.call_soon_threadsafe(function)
 
     def look_now(self) -> None:
         self._nudge.set()
@@ -94,9 +87,9 @@ class Runner:
 
     async def rescue(self) -> None:
         leases = self.store.leases
-        for lapsed in await self.store.run(queue.lapsed):
-            if not (lapsed.worker in leases.held or await leases.is_alive(lapsed.worker, 0)):
-                await self._take_from_dead(lapsed)
+        for id, name, worker in await self.store.run(queue.lapsed):
+            if not (worker in leases.held or await leases.is_alive(worker, 0)):
+                await self._take_from_dead(id, name, worker)
 
     async def _serve(self, get_send: Callable[[], Send | None]) -> None:
         while not self._known:
@@ -155,12 +148,9 @@ class Runner:
         except Exception as error:
             logger.warning("An operation's state could not be stored (%s).", type(error).__name__)
         finally:
-            id = job.claimed.id
+            id, definition = job.claimed.id, self._known[job.claimed.name]
             self.running.pop(id, None)
-            if (
-                self._in_slots.pop(id, None) is not None
-                or self._known[job.claimed.name].concurrency
-            ):
+            if self._in_slots.pop(id, None) is not None or definition.concurrency:
                 self.look_now()
 
     async def _offer(self, due: queue.Due, send: Send) -> bool:
@@ -179,8 +169,7 @@ class Runner:
         has_suspect = any(runs >= _SUSPECT for runs in self._in_slots.values())
         return _SUSPECT - 1 if has_suspect else 2 * MOST_RUNS
 
-    async def _take_from_dead(self, lapsed: queue.Lapsed) -> None:
-        id, name, worker = lapsed
+    async def _take_from_dead(self, id: str, name: str, worker: str) -> None:
         try:
             # First, as a frozen worker may hold the operation's own row.
             await self.store.run(table.evict, worker)

@@ -8,7 +8,6 @@ from surefoot.core.caller import Caller
 from surefoot.core.errors import Failure
 from surefoot.core.keyring import Keyring, seal, unseal
 from surefoot.operations.states import PATH, OperationStatus
-from surefoot.operations.table import Owner
 
 
 class Starter(NamedTuple):
@@ -25,10 +24,11 @@ class Starter(NamedTuple):
     def status_url(self, id: str) -> str:
         return f"{self.root_path}{PATH}/{id}"
 
-    def owner(self, keyring: Keyring) -> Owner:
+    def owner(self, keyring: Keyring) -> tuple[str, str]:
+        """The pseudonyms of its tenant and its principal."""
         if self.caller is None:
-            return Owner("", "")
-        return Owner(keyring.tenant(self.caller), keyring.principal(self.caller, self.realm))
+            return "", ""
+        return keyring.tenant(self.caller), keyring.principal(self.caller, self.realm)
 
 
 def outcome_of(failure: Failure) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
 
@@ -17,7 +17,7 @@ from surefoot.db.leases import new_owner
 from surefoot.db.scope import SessionScope, scope_of
 from surefoot.operations import table
 from surefoot.operations.definitions import Definition
-from surefoot.operations.job import Job, Opened
+from surefoot.operations.job import Job
 from surefoot.operations.runner import Runner
 from surefoot.operations.sealing import Seal, Starter
 from surefoot.operations.states import Accepted, OperationStatus
@@ -41,16 +41,17 @@ class RequestOperations(Protocol):
     """What starting an operation needs of a request. Its origin has it as `operations`."""
 
     runner: Runner
+    store: OperationStore
     started: list[Started]
 
     def starter_for(self, caller: Caller | None) -> Starter: ...
 
 
-class Runners(Protocol):
-    """For a session that serves no request."""
+class Runners(NamedTuple):
+    """For a session that serves no request: the running event loop's runner, and the portal's."""
 
-    def runner(self) -> Awaitable[Runner]: ...
-    def blocking_runner(self) -> Runner: ...
+    of_loop: Callable[[], Awaitable[Runner]]
+    blocking: Callable[[], Runner]
 
 
 class Operation:
@@ -74,8 +75,10 @@ class Operation:
         if not isinstance(session, AsyncSession):
             raise TypeError("This session is blocking; call start_sync().")
         scope = self._scope_of(session.sync_session)
-        store = _store_of(scope) or (await self._runners.runner()).store
-        return await session.run_sync(self._enqueue, scope, store, input, options)
+        store = (_parent_of(scope) or await self._runners.of_loop()).store
+        return await scope.runner.call(
+            self._enqueue, session.sync_session, scope, store, input, options
+        )
 
     def start_sync(
         self, session: Session, input: Any = None, **options: Unpack[StartOptions]
@@ -84,7 +87,7 @@ class Operation:
         if not isinstance(session, Session):
             raise TypeError("This session is async; call `await start()`.")
         scope = self._scope_of(session)
-        store = _store_of(scope) or self._runners.blocking_runner().store
+        store = (_parent_of(scope) or self._runners.blocking()).store
         return self._enqueue(session, scope, store, input, options)
 
     def _enqueue(
@@ -95,43 +98,48 @@ class Operation:
         input: Any,
         options: StartOptions,
     ) -> Accepted:
-        request = _request_of(scope)
+        parent, caller = _parent_of(scope), options.get("caller")
+        request: RequestOperations | None = None if isinstance(parent, Job) else parent
         after, wait = self._read_times(options, request)
-        starter = _starter_of(scope, options.get("caller"))
+        starter: Starter = parent.starter_for(caller) if parent else Starter(caller)
         definition = self._definition
-        encoded, decoded = definition.encode_input(input, store.errors)
+        encoded, items = definition.encode_input(input, store.errors)
         # Not counted up from the last id, as an anonymous operation has no other protection.
         id = str(ULID.from_bytes((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)))
-        seal = Seal(store.keyring, id)
-        new = table.New(
-            id,
-            self.name,
-            *starter.owner(store.keyring),
-            input=seal.close_input(starter, encoded),
-            items=len(decoded) if definition.is_batch else None,
-            cancellable=int(definition.is_cancellable),
-            after_ms=round(after * 1000),
-            wait_ms=round(wait * 1000) or None,
-        )
+        sealed = Seal(store.keyring, id).close_input(starter, encoded)
+        tenant, principal = starter.owner(store.keyring)
         session.flush()
         connection: Any = session.connection()
         worker = None
         if request is not None and wait:
             runner, act = request.runner, request.runner.look_now
             if self._can_begin_at_commit(session, runner) and not after:
-                claimed = table.Claimed(id, self.name, worker := new_owner(), new.input)
-                act = partial(runner.begin, claimed, Opened(seal, starter, decoded))
-            connection.on_commit += (partial(runner.call_soon, act),)
-        table.insert(connection, new, worker, store.leases.duration_ms)
+                claimed = table.Claimed(id, self.name, worker := new_owner(), sealed, is_new=True)
+                act = partial(runner.begin, claimed)
+            connection.on_commit += (partial(runner.loop.call_soon_threadsafe, act),)
+        table.insert(
+            connection,
+            worker,
+            id=id,
+            name=self.name,
+            tenant=tenant,
+            principal=principal,
+            input=sealed,
+            items=items,
+            cancellable=int(definition.is_cancellable),
+            after_ms=round(after * 1000),
+            wait_ms=round(wait * 1000) or None,
+            lease=store.leases.duration_ms,
+        )
         connection.has_changes = True
-        if scope.origin is None:
+        if parent is None:
             session.commit()
         else:
             scope.commits_on_success = True
         if request is not None:
-            request.started.append(Started(new.id, self._definition, wait))
-        url = starter.status_url(new.id)
-        return Accepted(operation_id=new.id, status_url=url, status=OperationStatus.PENDING)
+            request.started.append(Started(id, definition, wait))
+        url = starter.status_url(id)
+        return Accepted(operation_id=id, status_url=url, status=OperationStatus.PENDING)
 
     def _read_times(
         self, options: StartOptions, request: RequestOperations | None
@@ -160,19 +168,6 @@ class Operation:
         return scope
 
 
-def _request_of(scope: SessionScope) -> RequestOperations | None:
-    return getattr(scope.origin, "operations", None)
-
-
-def _store_of(scope: SessionScope) -> OperationStore | None:
-    if (request := _request_of(scope)) is not None:
-        return request.runner.store
-    return scope.origin.store if isinstance(scope.origin, Job) else None
-
-
-def _starter_of(scope: SessionScope, caller: Caller | None) -> Starter:
-    if (request := _request_of(scope)) is not None:
-        return request.starter_for(caller)
-    if isinstance(scope.origin, Job):
-        return scope.origin.starter.on_behalf_of(caller)
-    return Starter(caller)
+def _parent_of(scope: SessionScope) -> Any:
+    """The `RequestOperations` or the `Job` that the session serves, if any."""
+    return getattr(scope.origin, "operations", scope.origin)

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
@@ -21,8 +21,7 @@ from surefoot.core.logs import logger
 from surefoot.db.joined import JoinedScope
 from surefoot.operations.calls import Call, raise_if_cancelling, report
 from surefoot.operations.journal import UNDO, UNDOING, Journal, StepRecord, StepState, derived_key
-from surefoot.operations.stops import Cancelled, Control, NeedsOperator, Paused, Stopped
-from surefoot.operations.store import OperationStore
+from surefoot.operations.stops import Cancelled, Failed, NeedsOperator, Paused, Stopped
 from surefoot.operations.threads import Submit, in_thread
 from surefoot.operations.tries import Kind, Step, after_error, why_not_again
 
@@ -33,15 +32,9 @@ _NEXT_MOVE = 0.01
 
 _is_in_step = ContextVar("surefoot_in_step", default=False)
 
-
 Work = Callable[[], Awaitable[Any]]
-
-
-class Failed(Stopped):
-    """The operation's steps are undone, and it ends with this failure."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
+# Where the function waits for the work: in a task, or in a thread.
+Answer = TypeVar("Answer", asyncio.Future[Any], Future[Any])
 
 
 class _Uncommitted(NamedTuple):
@@ -53,26 +46,19 @@ class _Uncommitted(NamedTuple):
 
 class Steps:
     def __init__(
-        self,
-        store: OperationStore,
-        journal: Journal,
-        control: Control,
-        *,
-        id: str,
-        doing: str,
-        open_scope: Callable[[bool], JoinedScope],
+        self, journal: Journal, doing: str, open_scope: Callable[[bool], JoinedScope]
     ) -> None:
         self.loop = asyncio.get_running_loop()
-        self._store = store
+        self.loop_thread = threading.get_ident()
         self._journal = journal
-        self._control = control
-        self._id = id
+        self._store = journal.store
+        self._control = journal.control
         self._doing = doing
         self._open_scope = open_scope
         self._counts: dict[str, int] = {}
         self._counting = threading.Lock()
         # The steps that must be settled or undone before it can end, and are yet to be met again.
-        self._unreached = {id for id, record in journal.records.items() if _binds(record)}
+        self._unreached = {id for id, record in journal.records.items() if record.binds}
         # Calls that an earlier run made under a count which has now gone to another.
         self._displaced: dict[tuple[str, str | None], str] = {}
         self._undoable: list[tuple[Step, str]] = []
@@ -97,23 +83,19 @@ class Steps:
     async def run(self, step: Step) -> Any:
         known = self._journal.records.get(step.id)
         try:
-            return await self.in_turn(partial(self.take, step))
+            return await self.start(partial(self.take, step), self.loop.create_future())
         except asyncio.CancelledError:
             # The function has given up on it, but it may act all the same.
             self._has_given_up |= not (known and known.is_final)
             raise
 
-    def in_turn(self, work: Work) -> asyncio.Future[Any]:
+    def start(self, work: Work, answer: Answer) -> Answer:
         """Cancelling the answer leaves the work alone: a step that has begun must be recorded."""
-        self.start(work, answer := self.loop.create_future())
-        return answer
-
-    def start(self, work: Work, answer: asyncio.Future[Any] | Future[Any]) -> None:
         if self._has_returned:
             # A task that the function has left behind.
             answer.set_exception(Stopped())
-        else:
-            self._spawn(self._start_again if self._has_given_up else work, answer)
+            return answer
+        return self._spawn(self._start_again if self._has_given_up else work, answer)
 
     def check_cancelled(self) -> None:
         if self._counts and not (self._tasks or self._has_returned or _is_in_step.get()):
@@ -154,36 +136,33 @@ class Steps:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=1)
-        if (uncommitted := self._uncommitted) is not None:
-            self._uncommitted = None
-            await uncommitted.scope.close()
+        if self._uncommitted is not None:
+            await self._uncommitted.scope.close()
 
     # One at a time
 
-    def _spawn(self, work: Work, answer: asyncio.Future[Any] | Future[Any] | None) -> None:
+    def _spawn(self, work: Work, answer: Answer) -> Answer:
         if self._idle is not None:
             self._idle.cancel()
-            self._idle = None
         self._tasks.add(self.loop.create_task(self._take_turn(work, answer)))
+        return answer
 
-    async def _take_turn(
-        self, work: Work, answer: asyncio.Future[Any] | Future[Any] | None
-    ) -> None:
+    async def _take_turn(self, work: Work, answer: Answer) -> None:
         task = asyncio.current_task()
         try:
             async with self._turn:
                 self._control.check()
                 _is_in_step.set(True)
-                result = await work()
-            if answer is not None and not answer.done():
-                answer.set_result(result)
-        except (Exception, BaseExceptionGroup, Stopped, asyncio.CancelledError) as error:
-            if isinstance(error, Stopped | asyncio.CancelledError):
-                error = self._control.stop(error if isinstance(error, Stopped) else Stopped())
-            if answer is not None and not answer.done():
-                answer.set_exception(error)
-        finally:
-            self._tasks.discard(task)
+                settle = partial(answer.set_result, await work())
+        except Stopped as reason:
+            settle = partial(answer.set_exception, self._control.stop(reason))
+        except asyncio.CancelledError:
+            settle = partial(answer.set_exception, self._control.stop(Stopped()))
+        except BaseException as error:
+            settle = partial(answer.set_exception, error)
+        self._tasks.discard(task)
+        if not answer.cancelled():
+            settle()
         if self._uncommitted is not None:
             # The answer has woken an async function, whose next move so comes first.
             delay = _NEXT_MOVE if isinstance(answer, Future) else 0
@@ -192,7 +171,7 @@ class Steps:
     def _commit_if_idle(self) -> None:
         self._idle = None
         if self._uncommitted and not (self._tasks or (self._function and self._function.is_over)):
-            self._spawn(self._save, None)
+            self._spawn(self._save, self.loop.create_future()).cancel()
 
     async def _start_again(self) -> None:
         """The step that was given up has ended, so from the top the function gets its answer."""
@@ -225,7 +204,7 @@ class Steps:
 
     async def _read_back(self, step: Step, record: StepRecord) -> Any:
         if record.result is None:
-            raise _as_error(record)
+            raise record.as_failure().as_error()
         try:
             return step.decode(record.result)
         except ValidationError:
@@ -270,7 +249,8 @@ class Steps:
                 await self._save(done)
             return done, result
         if record.state == StepState.FAILED:
-            raise _as_error(record)
+            # From the record, so that a run which reads it back meets the same error.
+            raise record.as_failure().as_error()
         if not (record.is_unclear or step.is_undo):
             self._stop_if_ending()
         await self._pause_until_due(step, record)
@@ -286,8 +266,7 @@ class Steps:
         if step.kind is Kind.TRANSACTION:
             await self._save()
         else:
-            tries = record.tries + 1
-            await self._save(record._replace(state=StepState.BEGUN, is_unclear=True, tries=tries))
+            await self._save(record.tried(StepState.BEGUN, is_unclear=True))
         # That commit may have brought word of a cancellation.
         if may_stop and self._is_ending() and not self._unreached:
             await self._save(record)
@@ -296,16 +275,15 @@ class Steps:
     async def _call(self, step: Step, record: StepRecord, call: Call) -> tuple[StepRecord, Any]:
         supplied: dict[str, Any] = {"session": call.scope.session} if call.scope else {}
         if step.takes_key:
-            supplied["derived_key"] = derived_key(self._store.keyring, self._id, step.id)
-        function, needs_no_task = step.bind(supplied), step.is_async and not step.timeout
-        value = await (
-            call.run_here(function) if needs_no_task else call.run(function, step.timeout)
-        )
+            supplied["derived_key"] = derived_key(self._store.keyring, self._journal.id, step.id)
+        if step.is_async and not step.timeout:
+            value = await call.run_here(step.bind(supplied))
+        else:
+            value = await call.run(step.bind(supplied), step.timeout)
         if call.scope is not None:
             await call.scope.flush()
         stored, result = step.encode(value)
-        changes: dict[str, Any] = {"is_unclear": False, "tries": record.tries + 1, "result": stored}
-        return record._replace(state=StepState.DONE, **changes), result
+        return record.tried(StepState.DONE, is_unclear=False, result=stored), result
 
     async def _record_error(self, step: Step, before: StepRecord, error: Exception) -> StepRecord:
         raise_if_cancelling()
@@ -388,12 +366,11 @@ class Steps:
         for step, result in reversed(self._undoable):
             self._control.check()
             await (self._run_undo(step.undoing(result)) if step.undo else self._miss_undo(step))
-        return Failure(**records[UNDOING].failure or {})
+        return records[UNDOING].as_failure()
 
     async def _run_undo(self, undo: Step) -> None:
-        self._spawn(partial(self.take, undo), answer := self.loop.create_future())
         try:
-            await answer
+            await self._spawn(partial(self.take, undo), self.loop.create_future())
         except ApiError as error:
             raise NeedsOperator(undo.id, f"failed with {error.code}") from None
 
@@ -423,14 +400,3 @@ class Steps:
             next((id for id in failed if id != UNDOING), missed[0]),
             f"ended the function before it came to {', '.join(missed)}",
         )
-
-
-def _binds(record: StepRecord) -> bool:
-    """Whether the operation cannot fail without coming back to this step."""
-    is_undoable = record.has_undo and record.state == StepState.DONE
-    return (is_undoable or record.is_unclear) and not record.id.endswith(UNDO)
-
-
-def _as_error(record: StepRecord) -> ApiError:
-    """The same in the run that met the failure as in those that read it back."""
-    return Failure(**record.failure or {}).as_error()

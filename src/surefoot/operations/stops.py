@@ -4,6 +4,8 @@ import threading
 import time
 from dataclasses import dataclass
 
+from surefoot.core.errors import Failure
+
 # How long a function has to stop before it is left behind.
 _GRACE = 3.0
 
@@ -29,6 +31,13 @@ class Paused(Stopped):
     """It is to be run again later, by any worker."""
 
     seconds: float
+
+
+@dataclass(eq=False)
+class Failed(Stopped):
+    """Its steps, if any, are undone, and it is to end with this failure."""
+
+    failure: Failure
 
 
 @dataclass(eq=False)

@@ -2,8 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
+from surefoot.core.batching import Batcher
 from surefoot.core.clock import Clock
 from surefoot.core.errors import Registry
 from surefoot.core.keyring import Keyring
@@ -33,6 +35,11 @@ class OperationStore:
 
     def run_patiently(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
         return self.pools.own.transact(_patiently, query, *args)
+
+    @cached_property
+    def entries(self) -> Batcher[table.Entry, bool | None]:
+        """Those that are ready together share a commit."""
+        return Batcher(partial(self.run_patiently, table.add_entries))
 
     def run_aside(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
         """For signals, which must move while an operation has SQLite's one writer."""

@@ -5,6 +5,8 @@ that they know, so a name is stored after a `+`. They cancel only what has no ex
 has not ended expires at `KEPT`. And they give up on high `attempts`, so `runs` counts instead.
 """
 
+from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from surefoot.db.connection import ManagedConnection
@@ -18,23 +20,6 @@ NAME = "ltrim(name, '+')"
 IS_UNKNOWN = "status = 'FAILED' AND input IS NOT NULL"
 
 
-class Owner(NamedTuple):
-    tenant: str
-    principal: str
-
-
-class New(NamedTuple):
-    id: str
-    name: str
-    tenant: str
-    principal: str
-    input: bytes
-    items: int | None
-    cancellable: int
-    after_ms: int
-    wait_ms: int | None
-
-
 class Claimed(NamedTuple):
     id: str
     name: str
@@ -45,6 +30,17 @@ class Claimed(NamedTuple):
     cancel: int = 0
     is_awaited: int = 1
     age_ms: int = 0
+    # It was claimed as it was started, so nobody has had the time to cancel it.
+    is_new: bool = False
+
+
+class Entry(NamedTuple):
+    """An entry for an operation's journal, from the worker that runs it."""
+
+    id: str
+    worker: str
+    number: int
+    content: bytes
 
 
 class Stored(NamedTuple):
@@ -129,15 +125,6 @@ _EVICT = Sql(
 """,
 )
 
-# One statement, so that it is atomic on a connection in autocommit too.
-_ADD_ENTRY = f"""
-    INSERT INTO {{own}}operation_steps
-    SELECT id, CAST(:number AS bigint), %s FROM {{own}}operations WHERE {_FENCE} %s
-    RETURNING (SELECT cancel FROM {{own}}operations WHERE id = :id)
-"""
-_ADD_FENCED_ENTRY = Sql(
-    _ADD_ENTRY % (":content", ""), postgresql=_ADD_ENTRY % ("CAST(:content AS bytea)", "FOR UPDATE")
-)
 _ENTRIES = Sql("SELECT content FROM {own}operation_steps WHERE operation = :id ORDER BY number")
 
 _ADD_PART = Sql("INSERT INTO {own}operation_parts VALUES (:id, :number, :content)")
@@ -155,10 +142,12 @@ _DROPS = (
 )
 
 
-def insert(connection: ManagedConnection, new: New, worker: str | None, lease_ms: int) -> None:
+def insert(connection: ManagedConnection, worker: str | None, **values: object) -> None:
     """With a `worker`, it is claimed from the start."""
-    sql = _INSERT_CLAIMED if worker else _INSERT_PENDING
-    connection.run(sql, worker=worker, lease=lease_ms, **new._asdict())
+    if worker is None:
+        connection.run(_INSERT_PENDING, **values)
+    else:
+        connection.run_by_commit(_INSERT_CLAIMED, worker=worker, **values)
 
 
 def find(connection: ManagedConnection, id: str) -> Stored | None:
@@ -229,12 +218,15 @@ def evict(connection: ManagedConnection, worker: str) -> None:
     connection.run(_EVICT, lock=lock_of(worker))
 
 
-def add_entry(
-    connection: ManagedConnection, id: str, worker: str, number: int, content: bytes
-) -> bool | None:
-    """Give whether a cancellation was asked for; None means that it was taken over."""
-    rows = connection.run(_ADD_FENCED_ENTRY, id=id, worker=worker, number=number, content=content)
-    return bool(rows[0][0]) if rows else None
+def add_entries(connection: ManagedConnection, entries: Sequence[Entry]) -> list[bool | None]:
+    """Give whether each has been asked to cancel. None means that its worker must let it go."""
+    values = {
+        f"{field}{n}": value
+        for n, entry in enumerate(entries)
+        for field, value in zip(Entry._fields, entry, strict=True)
+    }
+    is_asked = {row[0]: bool(row[1]) for row in connection.run(_adding(len(entries)), **values)}
+    return [is_asked.get(entry.worker) for entry in entries]
 
 
 def entries(connection: ManagedConnection, id: str) -> list[bytes]:
@@ -255,3 +247,26 @@ def reap(connection: ManagedConnection) -> int:
         for drop in _DROPS:
             connection.run(drop, id=id)
     return len(expired)
+
+
+@cache
+def _adding(count: int) -> Sql:
+    """One statement, so that it is atomic on a connection in autocommit too."""
+
+    def each(text: str, separator: str = " ") -> str:
+        return separator.join(text.replace("#", str(n)) for n in range(count))
+
+    statement = f"""
+        INSERT INTO {{own}}operation_steps SELECT id,
+            CASE worker {each("WHEN :worker# THEN CAST(:number# AS bigint)")} END,
+            CASE worker {each("WHEN :worker# THEN CAST(:content# AS %(bytes)s)")} END
+        FROM {{own}}operations WHERE id IN ({each(":id#", ", ")})
+            AND worker IN ({each(":worker#", ", ")}) AND status = 'RUNNING' %(locked)s
+        ON CONFLICT DO NOTHING RETURNING
+            (SELECT worker FROM {{own}}operations WHERE id = operation),
+            (SELECT cancel FROM {{own}}operations WHERE id = operation)
+    """
+    return Sql(
+        statement % {"bytes": "blob", "locked": ""},
+        postgresql=statement % {"bytes": "bytea", "locked": "FOR UPDATE"},
+    )

@@ -1,6 +1,5 @@
 """The two places where a blocking function of the app's can run."""
 
-import asyncio
 import contextvars
 import threading
 from collections.abc import Callable
@@ -49,13 +48,6 @@ class WaitingThread:
     def _serve(self, work: Future[Any]) -> None:
         while not work.done() and (run := self._calls.get()):
             run()
-
-
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
 
 
 def _prepare(function: Callable[[], Any]) -> tuple[Future[Any], Callable[[], None]]:

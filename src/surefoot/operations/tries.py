@@ -52,15 +52,15 @@ class Step:
 
     def __init__(
         self,
-        id: str,
+        identify: Callable[[str], str],
         function: Callable[..., Any],
         arguments: tuple[Any, ...],
         options: StepOptions,
     ) -> None:
         for unknown in options.keys() - StepOptions.__annotations__.keys():
             raise TypeError(f"step() has no argument named {unknown}.")
-        self.id = id
-        self.is_undo = id.endswith(UNDO)
+        self.id = identify(options.get("name") or _name_of(function))
+        self.is_undo = self.id.endswith(UNDO)
         self.is_async = inspect.iscoroutinefunction(function)
         self.undo = options.get("undo")
         self._function = function
@@ -103,8 +103,10 @@ class Step:
     def undoing(self, result: str) -> "Step":
         """Of the options only the time-out carries over: the rest describe the step itself."""
         assert self.undo is not None
-        options: StepOptions = {"timeout": self._stated_timeout} if self._stated_timeout else {}
-        return Step(self.id + UNDO, self.undo, (self.decode(result),), options)
+        options: StepOptions = {"name": self.id}
+        if self._stated_timeout:
+            options["timeout"] = self._stated_timeout
+        return Step(lambda id: id + UNDO, self.undo, (self.decode(result),), options)
 
     def encode(self, value: Any) -> tuple[str, Any]:
         """Give the result as it is stored, and as it is read back from that."""
@@ -122,7 +124,7 @@ class Step:
         return self._returns.validate_json(result, by_alias=False, by_name=True)
 
 
-def name_of(function: Callable[..., Any]) -> str:
+def _name_of(function: Callable[..., Any]) -> str:
     while isinstance(function, partial):
         function = function.func
     if not (name := getattr(function, "__name__", "")).isidentifier():
@@ -135,7 +137,7 @@ def after_error(
 ) -> StepRecord:
     """The step's record after a try that raised. `record` is the one from before that try."""
     text = f"{type(error).__name__}: {error}"[:500].encode(errors="replace").decode()
-    record = record._replace(tries=record.tries + 1, last_error=text)
+    record = record.tried(StepState.WAITING, last_error=text)
     cause = as_raised_on_purpose(error) or error
     ending = Ending.of(failure.status, cause, outside_effects=kind is not Kind.TRANSACTION)
     if kind is Kind.TRANSACTION:
@@ -149,7 +151,7 @@ def after_error(
     if is_final:
         return record._replace(state=StepState.FAILED, is_unclear=False, failure=asdict(failure))
     pause = min(2 ** min(record.tries - 1, 20), _LONGEST_PAUSE) * random.uniform(0.75, 1.25)
-    return record._replace(state=StepState.WAITING, until=now + max(pause, _asked_for(cause)))
+    return record._replace(until=now + max(pause, _asked_for(cause)))
 
 
 def why_not_again(kind: Kind, record: StepRecord, now: float) -> str | None:

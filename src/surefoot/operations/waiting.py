@@ -15,6 +15,8 @@ async def wait_for_outcome(runner: Runner, id: str, seconds: float) -> dict[str,
     """None means that it has not ended in time, or that the database cannot say."""
     loop, store = runner.loop, runner.store
     deadline, interval = loop.time() + seconds, 0.01
+    # Lets an operation begin whose commit has just returned.
+    await asyncio.sleep(0)
     with suppress(Exception):
         while (left := deadline - loop.time()) > 0:
             if (running := runner.running.get(id)) is not None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, ClassVar
 
 from sqlalchemy.exc import DBAPIError
@@ -40,6 +41,26 @@ class PostgresConnection(ManagedConnection):
 
     # Whether this transaction has its lock and its idle limit.
     _is_bounded = False
+    # A write that goes with the library's next one, or else before COMMIT.
+    _postponed: tuple[Sql, dict[str, Any]] | None = None
+
+    def run(self, sql: Sql, **parameters: Any) -> Rows:
+        if self._postponed and sql.writes and not self.in_nested_transaction():
+            (first, its_parameters), self._postponed = self._postponed, None
+            return super().run(_together(first, sql), **its_parameters, **parameters)
+        return super().run(sql, **parameters)
+
+    def run_by_commit(self, sql: Sql, **parameters: Any) -> None:
+        # Only where COMMIT has a hook is another write to come, and no COMMIT sent as text.
+        if self._postponed or self.state.before_commit is None or self.in_nested_transaction():
+            super().run(sql, **parameters)
+        else:
+            self._postponed = sql, parameters
+
+    def run_postponed(self) -> None:
+        if self._postponed:
+            (sql, parameters), self._postponed = self._postponed, None
+            self.run(sql, **parameters)
 
     def run_locking(self, sql: Sql, **parameters: Any) -> Rows:
         self._is_bounded = True
@@ -65,7 +86,7 @@ class PostgresConnection(ManagedConnection):
         return self._is_bounded
 
     def ended(self) -> None:
-        self._is_bounded = False
+        self._is_bounded, self._postponed = False, None
         super().ended()
 
     def before_statement(self, statement: str, context: Any) -> str:
@@ -80,3 +101,10 @@ class PostgresConnection(ManagedConnection):
             self.state.idle_limit
             and (CHANGES_ROWS.match(statement) or _LOCKS_ROWS.search(statement))
         )
+
+
+@cache
+def _together(first: Sql, second: Sql) -> Sql:
+    """Two writes in one statement. Neither sees the other's rows, or may share a parameter."""
+    texts = first.for_database("postgresql"), second.for_database("postgresql")
+    return Sql("WITH postponed AS ({}) {}".format(*texts))

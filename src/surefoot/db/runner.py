@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.util import await_only
 
 from surefoot.core.clock import Clock
@@ -16,6 +17,7 @@ from surefoot.core.errors import Outage, WriterBusy
 from surefoot.core.semaphore import FairSemaphore, Permit
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.executors import GreenletExecutor, ThreadExecutor
+from surefoot.db.faults import lost_a_race
 from surefoot.db.state import ACQUIRE_TIMEOUT, TransactionState
 from surefoot.db.watchdog import Watchdog
 
@@ -56,6 +58,20 @@ class EngineRunner:
     async def transact(self, function: Callable[..., T], *args: Any) -> T:
         """Run `function(connection, *args)`, the library's own, in a transaction of its own."""
         return await self.call(self.transact_here, function, *args)
+
+    async def transact_retrying(self, function: Callable[..., T], *args: Any) -> T:
+        """`transact`, again after what is no outage: a connection that was closed while it sat
+        idle, or a race lost where the database's default isolation is above READ COMMITTED.
+        """
+        has_reconnected = False
+        while True:
+            try:
+                return await self.call(self.transact_here, function, *args)
+            except DBAPIError as error:
+                if error.connection_invalidated and not has_reconnected:
+                    has_reconnected = True
+                elif not lost_a_race(error):
+                    raise
 
     def transact_here(self, function: Callable[..., T], *args: Any) -> T:
         with self.connect(self.engine, TransactionState(writer=self.writer)) as connection:

@@ -1,18 +1,13 @@
 """The keys of one service, as one event loop reaches them outside any handler's transaction."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from typing import Any
-
-from sqlalchemy.exc import DBAPIError
 
 from surefoot.core.batching import Batcher
 from surefoot.core.blocking import is_blocking
 from surefoot.core.telemetry import Telemetry
-from surefoot.db.faults import lost_a_race
 from surefoot.db.leases import Leases
 from surefoot.db.runner import EngineRunner
 from surefoot.idempotency import records
@@ -45,8 +40,9 @@ class KeyStore:
         self.last_was_replay = False
         self._loop = asyncio.get_running_loop()
         self._saving: set[asyncio.Task[None]] = set()
-        self.find = Batcher[Scope, Record | None](partial(self._send, records.find)).submit
-        self.save = Batcher[Change, bool](partial(self._send, records.save_batch)).submit
+        send = runner.transact_retrying
+        self.find = Batcher[Scope, Record | None](partial(send, records.find)).submit
+        self.save = Batcher[Change, bool](partial(send, records.save_batch)).submit
 
     async def peek(self, scope: Scope) -> Record | None:
         """Look before claiming, so that a replay needs no transaction. None proves nothing.
@@ -99,12 +95,3 @@ class KeyStore:
         if self.codec.objects is not None:
             await self.codec.objects.delete([name for name in names if name])
         return len(names)
-
-    async def _send(self, statement: Callable[..., Any], batch: list[Any]) -> Any:
-        try:
-            return await self.runner.transact(statement, batch)
-        except DBAPIError as error:
-            # Neither is an outage: a connection that was closed while it sat idle, or a lost race.
-            if not (error.connection_invalidated or lost_a_race(error)):
-                raise
-        return await self.runner.transact(statement, batch)

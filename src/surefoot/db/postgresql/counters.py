@@ -7,10 +7,7 @@ copied to a logged table, from which a missing row starts again.
 import json
 from collections.abc import Mapping, Sequence
 
-from sqlalchemy.exc import DBAPIError
-
 from surefoot.core.counters import Changes, durable_among
-from surefoot.db.faults import lost_a_race
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Rows, Sql
 
@@ -84,15 +81,4 @@ class PostgresCounters:
 
 
 async def _run(runner: EngineRunner, sql: Sql, **parameters: object) -> Rows:
-    has_reconnected = False
-    while True:
-        try:
-            rows: Rows = await runner.transact(lambda connection: connection.run(sql, **parameters))
-            return rows
-        except DBAPIError as error:
-            # Neither is an outage: a connection that was closed while it sat idle, or a race
-            # lost where the database's default isolation is above READ COMMITTED.
-            if error.connection_invalidated and not has_reconnected:
-                has_reconnected = True
-            elif not lost_a_race(error):
-                raise
+    return await runner.transact_retrying(lambda connection: connection.run(sql, **parameters))

@@ -122,7 +122,6 @@ def _configure(connection: Any, record: Any, _proxy: Any) -> None:
     if record.info.get("surefoot_configured"):
         return
     cursor = connection.cursor()
-    cursor.execute(f"PRAGMA busy_timeout = {int(ACQUIRE_TIMEOUT * 1000)}")
     cursor.execute("PRAGMA foreign_keys = ON")
     # An acknowledged commit must survive a power cut.
     cursor.execute("PRAGMA synchronous = FULL")

@@ -198,3 +198,11 @@ async def test_sqlite_opens_the_file_that_is_named_and_counts_beside_it(open_sho
     assert shop.titles() == ["a"]
     files = {path.name.removesuffix("-wal").removesuffix("-shm") for path in tmp_path.iterdir()}
     assert files == {"a@b.db", "a@b.db-surefoot"}
+
+
+@pytest.mark.parametrize(("query", "milliseconds"), [("", 5000), ("?timeout=30", 30_000)])
+async def test_sqlite_waits_for_another_process_as_long_as_the_url_says(
+    open_shop, tmp_path, query, milliseconds
+):
+    shop = open_shop(f"sqlite:///{tmp_path}/shop.db{query}")
+    assert shop.query("PRAGMA busy_timeout") == [(milliseconds,)]

@@ -85,15 +85,15 @@ class Definition:
 
     def encode_result(self, value: Any) -> Any:
         """Filtered through the declared type, as a response is."""
-        result = self._result.validate_python(value, from_attributes=True)
-        return self._result.dump_python(result, mode="json", by_alias=True)
+        result = self._result.validator.validate_python(value, from_attributes=True)
+        return self._result.serializer.to_python(result, mode="json", by_alias=True)
 
     @cached_property
     def result_type(self) -> Any:
         return get_type_hints(self.function).get("return", Any)
 
     def _encode(self, input: Any) -> bytes:
-        input = self._input.validate_python(input)
+        input = self._input.validator.validate_python(input)
         # Unset fields stay unset, unless that would draw a default such as a new id again.
         for exclude_unset in (True, False):
             encoded = self._dump(input, exclude_unset=exclude_unset)
@@ -115,11 +115,11 @@ class Definition:
         return input
 
     def _decode(self, encoded: bytes) -> Any:
-        return self._input.validate_json(encoded, by_alias=False, by_name=True)
+        return self._input.validator.validate_json(encoded, by_alias=False, by_name=True)
 
     def _dump(self, input: Any, *, exclude_unset: bool = False) -> bytes:
         options: dict[str, Any] = {"round_trip": True, "exclude_unset": exclude_unset}
-        return self._input.dump_json(input, by_alias=False, **options)
+        return self._input.serializer.to_json(input, by_alias=False, **options)
 
     @cached_property
     def _input(self) -> TypeAdapter[Any]:

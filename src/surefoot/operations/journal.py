@@ -132,8 +132,7 @@ class Journal:
         else:
             self._heed(await _insist(self.store.entries.submit, entry))
         self._length += 1
-        for record in records:
-            self.records[record.id] = record
+        self.records |= {record.id: record for record in records}
         self.runs = 1 if advances else self.runs
 
     def _heed(self, is_asked_to_cancel: bool | None) -> None:

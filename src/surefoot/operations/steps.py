@@ -303,9 +303,8 @@ class Steps:
     async def _save(self, *records: StepRecord) -> None:
         """Commit the records, with the step that is still open."""
         journal = self._journal
-        if self._uncommitted and await self.commit_open_step(
-            lambda scope, done: journal.save(done, *records, scope=scope)
-        ):
+        if self._uncommitted is not None:
+            await self.commit_open_step(lambda s, done: journal.save(done, *records, scope=s))
             return
         try:
             if records:

@@ -111,8 +111,8 @@ class Step:
     def encode(self, value: Any) -> tuple[str, Any]:
         """Give the result as it is stored, and as it is read back from that."""
         returns = self._returns
-        value = returns.validate_python(value, from_attributes=True)
-        result = returns.dump_json(value, by_alias=False, round_trip=True).decode()
+        value = returns.validator.validate_python(value, from_attributes=True)
+        result = returns.serializer.to_json(value, by_alias=False, round_trip=True).decode()
         if (decoded := self.decode(result)) != value and returns.core_schema["type"] != "any":
             raise TypeError(
                 f"The result of step {self.id} changes on its way through JSON. Use no SecretStr, "
@@ -121,7 +121,7 @@ class Step:
         return result, decoded
 
     def decode(self, result: str) -> Any:
-        return self._returns.validate_json(result, by_alias=False, by_name=True)
+        return self._returns.validator.validate_json(result, by_alias=False, by_name=True)
 
 
 def _name_of(function: Callable[..., Any]) -> str:

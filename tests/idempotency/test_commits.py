@@ -568,5 +568,19 @@ async def test_two_services_may_share_an_engine_through_a_view(open_shop, url, v
     shops = [await open_shop(each, commit_on_success=True) for each in ordered]
     for key, shop in zip("ab", shops, strict=True):
         shop.route(lambda session: write(session, "a"))
+        shop.route(lambda session: create(session, "b") and fail(RuntimeError()), path="/failing")
         assert [replayed(await shop.post(key)) for _ in range(2)] == [False, True]
-    assert shop.titles() == ["a", "a"]
+        assert [replayed(await shop.post(key, path="/failing")) for _ in range(2)] == [False, True]
+    assert shop.titles() == ["a", "b", "a", "b"]
+
+
+@without_pooler
+async def test_a_commit_on_a_view_of_the_sessions_bind_carries_the_record(shop):
+    def work(session):
+        session.bind = session.get_bind().execution_options(schema_translate_map={"other": None})
+        create(session)
+        raise RuntimeError
+
+    shop.route(work, policy(outside_effects=True, rerun_safe=True))
+    assert [(await shop.post()).status_code for _ in range(2)] == [500, 409]
+    assert shop.titles() == ["a"]

@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LARGEST_BATCH = 32
-_LONGEST_LINGER = 0.02
+_LONGEST_LINGER, _LONGEST_LULL = 0.02, 0.005
 # Two turns of the event loop that take less have done nothing else.
 _IDLE_TURNS = 0.00015
 
@@ -22,12 +22,13 @@ async def linger(batch: Sized) -> None:
 
     They then go on together, and code that runs for each in turn stays in the processor's cache.
     """
-    began = now = time.monotonic()
-    while len(batch) < _LARGEST_BATCH and now - began < _LONGEST_LINGER:
+    began = grew = now = time.monotonic()
+    while (size := len(batch)) < _LARGEST_BATCH and now - began < _LONGEST_LINGER:
         await asyncio.sleep(0)
         await asyncio.sleep(0)
         before, now = now, time.monotonic()
-        if now - before < _IDLE_TURNS:
+        grew = now if len(batch) > size else grew
+        if now - before < _IDLE_TURNS or now - grew > _LONGEST_LULL:
             return
 
 

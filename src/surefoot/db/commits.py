@@ -16,6 +16,9 @@ class CommitObserver:
     # A commit that may have kept something, and one that certainly kept rows.
     saw_commit = saw_rows = False
 
+    def reset(self) -> None:
+        self.saw_commit = self.saw_rows = False
+
     def __enter__(self) -> None:
         # Leased work may call `run_once`, whose observer must not displace this one.
         self._token = _observers.set((*_observers.get(), self))

@@ -276,11 +276,13 @@ class _Transaction(RootTransaction):
 
 
 def add_listeners(engine: Engine) -> None:
-    """Let managed connections hear of their statements, and observers of every commit."""
-    if _before_commit not in engine.dispatch.commit:
-        event.listen(engine, "before_cursor_execute", _before_statement, retval=True)
-        event.listen(engine, "after_cursor_execute", _after_statement)
-        event.listen(engine, "commit", _before_commit)
+    """Let managed connections hear of their statements, and observers of every commit.
+
+    A view of an engine needs its own, as a `ScopedEngine` takes over only what the view itself has.
+    """
+    event.listen(engine, "before_cursor_execute", _before_statement, retval=True)
+    event.listen(engine, "after_cursor_execute", _after_statement)
+    event.listen(engine, "commit", _before_commit)
 
 
 def _before_statement(
@@ -313,6 +315,7 @@ def _before_commit(connection: Connection) -> None:
         report_commit(has_rows=False)
         return
     if (hook := connection.before_commit) is not None:
+        # Once, although a view and its engine both have this listener.
         connection.before_commit = None
         hook(connection)
     connection.run_postponed()

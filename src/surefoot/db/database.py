@@ -96,7 +96,9 @@ class Database:
             engine = self.backend.make_engine(is_async=is_async, pool_size=size)
         else:
             engine, size = engines.with_own_pool(given), min(size, engines.capacity_of(given))
-        add_listeners(engine)
+        # A copy shares its original's listeners.
+        if given is None or engine.dispatch is not given.dispatch:
+            add_listeners(engine)
         return self._runner(engine, capacity=size)
 
     def make_own(self, is_async: bool, pool_size: int = _OWN_POOL_SIZE) -> EngineRunner:

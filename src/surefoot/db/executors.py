@@ -1,6 +1,7 @@
 """Running blocking database code from an event loop: in a greenlet, or in a thread."""
 
 import asyncio
+import threading
 import types
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,59 +11,62 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import anyio
-from greenlet import getcurrent
+import greenlet
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from surefoot.core.blocking import is_blocking
 
 T = TypeVar("T")
 
+_MOST_IDLE = 32
 _IDLE = object()
 
 
-class GreenletExecutor:
-    """For an async driver. It uses its greenlets again, as CPython maps memory for each new one."""
+class _Workers(threading.local):
+    """The thread's, not a pool's: a greenlet that the collector ends would interrupt another."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
-        # A greenlet can only return to the one that made it.
-        self._parent = getcurrent()
-        self._idle: list[Coroutine[Any, Any, None]] = []
+    def __init__(self) -> None:
+        self.idle: list[Coroutine[Any, Any, None]] = []
 
-    async def run(self, function: Callable[..., T], *args: Any) -> T:
-        """Like `greenlet_spawn`: what the function awaits, the calling task waits for."""
-        if getcurrent() is not self._parent:
-            return await greenlet_spawn(function, *args)
-        if self._idle:
-            worker = self._idle.pop()
-        else:
-            (worker := greenlet_spawn(_work)).send(None)
-        call = _Call(function, args, self._parent.gr_context)
-        awaited = worker.send(call)
-        while awaited is not _IDLE:
-            try:
-                await _suspend(awaited)
-            except BaseException as interruption:
-                awaited = worker.throw(interruption)
-            else:
-                awaited = worker.send(None)
-        if len(self._idle) < self._size:
-            self._idle.append(worker)
-        else:
-            worker.close()
+
+_workers = _Workers()
+
+
+async def run_in_greenlet(function: Callable[..., T], *args: Any) -> T:
+    """`greenlet_spawn`, but greenlets are used again, as CPython maps memory for each new one.
+
+    A worker is a `greenlet_spawn` that never ends. It is sent a call, yields each future that the
+    call waits for, which this task then waits for in its place, and yields `_IDLE` when it is done.
+    """
+    caller, idle = greenlet.getcurrent(), _workers.idle
+    # A worker returns to the greenlet that made it, so only the thread's first has any.
+    if caller.parent is not None:
+        return await greenlet_spawn(function, *args)
+    if idle:
+        worker = idle.pop()
+    else:
+        (worker := _worker()).send(None)
+    call = _Call(function, args, caller.gr_context)
+    awaited = worker.send(call)
+    while awaited is not _IDLE:
         try:
-            if call.error is not None:
-                raise call.error
-            return call.result  # type: ignore[no-any-return]
-        finally:
-            # The idle greenlet still has the call, and must keep nothing of the request alive.
-            vars(call).clear()
-
-    def close(self) -> None:
-        """Here, as no other thread could end them."""
-        self._size = 0
-        while self._idle:
-            self._idle.pop().close()
+            await _suspend(awaited)
+        except BaseException as interruption:
+            awaited = worker.throw(interruption)
+        else:
+            awaited = worker.send(None)
+    if len(idle) < _MOST_IDLE:
+        idle.append(worker)
+    else:
+        worker.close()
+    try:
+        if call.error is not None:
+            raise call.error
+        return call.result  # type: ignore[no-any-return]
+    finally:
+        # The worker must not keep the request alive, nor a traceback the worker.
+        vars(call).clear()
+        del worker
 
 
 @dataclass
@@ -74,15 +78,21 @@ class _Call:
     error: BaseException | None = None
 
 
+async def _worker() -> None:
+    # When the process exits, the main thread closes a daemon thread's workers, and cannot.
+    with suppress(greenlet.error):
+        await greenlet_spawn(_work)
+
+
 def _work() -> None:
     while True:
         call: _Call = await_only(_suspend(_IDLE))
-        getcurrent().gr_context = call.context
+        greenlet.getcurrent().gr_context = call.context
         try:
             call.result = call.function(*call.args)
         except BaseException as error:
             call.error = error
-        getcurrent().gr_context = None
+        greenlet.getcurrent().gr_context = None
 
 
 @types.coroutine
@@ -108,9 +118,6 @@ class ThreadExecutor:
                 with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
                     await _end_of(job)
         return job.result()
-
-    def close(self) -> None:
-        """The threads serve every event loop of the process."""
 
 
 def _end_of(job: Future[Any]) -> asyncio.Future[None]:

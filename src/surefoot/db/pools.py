@@ -93,8 +93,8 @@ class Pools:
     async def close(self) -> None:
         for runner in self.runners():
             # An engine that is the app's own is the app's to dispose of.
-            is_ours = runner.engine is not self._database.given_engine(runner.is_async)
-            await runner.close(dispose=is_ours)
+            if runner.engine is not self._database.given_engine(runner.is_async):
+                await runner.dispose()
 
     def runners(self) -> list[EngineRunner]:
         return [*self._async_runners.values(), *self._database.shared_runners.values()]

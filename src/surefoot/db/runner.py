@@ -5,7 +5,7 @@ async, and in a thread where it is not.
 """
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine
@@ -16,12 +16,14 @@ from surefoot.core.clock import Clock
 from surefoot.core.errors import Outage, WriterBusy
 from surefoot.core.semaphore import FairSemaphore, Permit
 from surefoot.db.connection import ManagedConnection
-from surefoot.db.executors import GreenletExecutor, ThreadExecutor
+from surefoot.db.executors import ThreadExecutor, run_in_greenlet
 from surefoot.db.faults import lost_a_race
 from surefoot.db.state import ACQUIRE_TIMEOUT, TransactionState
 from surefoot.db.watchdog import Watchdog
 
 T = TypeVar("T")
+
+_LONGEST_RACE = 1.0
 
 
 class EngineRunner:
@@ -50,10 +52,14 @@ class EngineRunner:
         self._clock = clock
         self.acquire_timeout = acquire_timeout
         self._idle_limit = idle_limit
-        self._make_executor()
+        self._threads = self._make_threads()
 
     def new_state(self) -> TransactionState:
         return TransactionState(writer=self.writer, idle_limit=self._idle_limit)
+
+    def call(self, function: Callable[..., T], *args: Any) -> Coroutine[Any, Any, T]:
+        """Run a function that may block on this engine."""
+        return (run_in_greenlet if self.is_async else self._threads.run)(function, *args)
 
     async def transact(self, function: Callable[..., T], *args: Any) -> T:
         """Run `function(connection, *args)`, the library's own, in a transaction of its own."""
@@ -63,14 +69,14 @@ class EngineRunner:
         """`transact`, again after what is no outage: a connection that was closed while it sat
         idle, or a race lost where the database's default isolation is above READ COMMITTED.
         """
-        has_reconnected = False
+        has_reconnected, deadline = False, time.monotonic() + _LONGEST_RACE
         while True:
             try:
                 return await self.call(self.transact_here, function, *args)
             except DBAPIError as error:
                 if error.connection_invalidated and not has_reconnected:
                     has_reconnected = True
-                elif not lost_a_race(error):
+                elif not lost_a_race(error) or time.monotonic() > deadline:
                     raise
 
     def transact_here(self, function: Callable[..., T], *args: Any) -> T:
@@ -118,11 +124,10 @@ class EngineRunner:
             raise _no_connection()
         return place, None
 
-    async def close(self, *, dispose: bool) -> None:
-        self._executor.close()
-        if dispose and self.is_async:
+    async def dispose(self) -> None:
+        if self.is_async:
             await self.call(self.engine.dispose)
-        elif dispose:
+        else:
             # No thread can be started once the interpreter is exiting.
             self.engine.dispose()
 
@@ -134,16 +139,13 @@ class EngineRunner:
     def after_fork(self) -> None:
         """A child has none of its parent's threads, and must not speak on its connections."""
         self.engine.dispose(close=False)
-        self._make_executor()
+        self._threads = self._make_threads()
         for semaphore in filter(None, (self.places, self.writer)):
             semaphore.reset()
 
-    def _make_executor(self) -> None:
-        kind = GreenletExecutor if self.is_async else ThreadExecutor
+    def _make_threads(self) -> ThreadExecutor:
         # More than there are places, so that whoever holds one always finds a thread.
-        self._executor = kind(2 * self.places.capacity + 8)
-        # Runs a function that may block on this engine.
-        self.call = self._executor.run
+        return ThreadExecutor(2 * self.places.capacity + 8)
 
 
 def wait_for(

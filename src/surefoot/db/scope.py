@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from surefoot.core.blocking import is_blocking
 from surefoot.core.errors import ApiError
 from surefoot.core.logs import logger
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import ManagedConnection, add_listeners
 from surefoot.db.factory import SessionFactory, sync_side
 from surefoot.db.runner import EngineRunner
 from surefoot.db.state import Progress, TransactionState
@@ -52,7 +52,8 @@ class ScopedEngine(Engine):
         return claimed or self._runner.connect(self, self._state)
 
     def execution_options(self, **options: Any) -> Any:
-        return ScopedEngine(super().execution_options(**options), self._runner, self._state)
+        add_listeners(view := super().execution_options(**options))
+        return ScopedEngine(view, self._runner, self._state)
 
 
 class SessionScope:

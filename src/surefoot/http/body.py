@@ -40,7 +40,7 @@ class Body:
     async def read(self) -> bytes:
         """Read it all into memory, from where the app gets it."""
         chunks = []
-        while self.is_incomplete:
+        while self.is_untouched or self.is_incomplete:
             chunks.append(await self._next_chunk())
         self._read_ahead = b"".join(chunks)
         return self._read_ahead

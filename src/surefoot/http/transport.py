@@ -53,7 +53,7 @@ async def check_body(request: RequestInfo, route: RouteInfo, body: Body) -> None
     """For a request that has a body, on a route that declares one."""
     headers = request.headers
     described = headers.get(b"content-type"), headers.get(b"content-encoding", b"")
-    if _check_content(route, request.method, *described):
+    if _admit_content(route, request.method, *described):
         content = await body.read()
         check_json(content)
         # Before the framework parses it, so that the two parsed copies never exist together.
@@ -68,8 +68,8 @@ def check_accept(accept: bytes | None, gives: tuple[str, ...]) -> None:
 
 
 @lru_cache(maxsize=256)
-def _check_content(route: RouteInfo, method: str, header: bytes | None, coding: bytes) -> bool:
-    """Gives whether the body is JSON as it stands."""
+def _admit_content(route: RouteInfo, method: str, header: bytes | None, coding: bytes) -> bool:
+    """Refuse a body that the route does not take. Gives whether it is JSON as it stands."""
     is_coded = coding.strip().lower() not in (b"", b"identity")
     if is_coded and not route.has_own_decoding:
         raise ApiError(

@@ -17,7 +17,7 @@ from surefoot.core.logs import logger
 from surefoot.core.semaphore import FairSemaphore, Permit
 from surefoot.db.commits import CommitObserver
 from surefoot.db.connection import ManagedConnection
-from surefoot.db.faults import is_aborted, is_read_only, lost_a_race
+from surefoot.db.faults import is_aborted, lost_a_race
 from surefoot.db.scope import OUTLIVED, SessionScope
 from surefoot.idempotency import records
 from surefoot.idempotency.decision import Decision, KeyedRequest, decide
@@ -82,17 +82,12 @@ class Attempt:
         self._queue, turns = store.in_flight.join(self._scope.key_digest)
         self._is_first = turns is None
         record = None if turns is None else await self._wait_for_turn(self._queue, turns)
-        if record is None:
+        if record is None and not self.request.is_leased:
             record = await store.peek(self._scope)
         if record is not None and record.has_answer and record.expires_in > 0:
             return await self._replay(record)
-        if not self.request.is_leased:
-            result = await self._settle(self._look_under_lock, deadline)
-        elif record is None and await self._take_if_new():
-            result = None
-        else:
-            result = await self._settle(self._look_under_lease, deadline)
-        if result is None:
+        look = self._look_under_lease if self.request.is_leased else self._look_under_lock
+        if (result := await self._settle(look, deadline)) is None:
             self._start_work()
         return result
 
@@ -217,16 +212,6 @@ class Attempt:
     async def _look(self) -> tuple[bool, Record | None]:
         return False, await self._store.find(self._scope)
 
-    async def _take_if_new(self) -> bool:
-        """Most keys are, so this does not look first. Any record that stands refuses the claim."""
-        try:
-            return await self._take(None)
-        except DBAPIError as error:
-            # A read-only database can still replay.
-            if is_read_only(error):
-                return False
-            raise
-
     async def _take(self, record: Record | None) -> bool:
         self._replaces = record.owner if record else None
         if not self.request.is_leased:
@@ -246,7 +231,7 @@ class Attempt:
     def _start_work(self) -> None:
         self.phase = Phase.CLAIMED
         self._store.last_was_replay = False
-        self._observer.saw_commit = self._observer.saw_rows = False
+        self._observer.reset()
         for scope in self._scopes:
             scope.state.before_commit = self._carry_if_written
             scope.state.after_commit = self._note_commit

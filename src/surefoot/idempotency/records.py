@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from enum import StrEnum
 from functools import cache
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from surefoot.db.connection import ManagedConnection
@@ -128,12 +129,17 @@ def save(connection: ManagedConnection, rows: Rows, replaces: str | None) -> Row
 
 def save_batch(connection: ManagedConnection, changes: Sequence[Change]) -> list[bool]:
     """False where somebody else's record stands."""
-    saved: set[bytes] = set()
-    for replaces in {change.replaces for change in changes}:
-        # In one order, so that two workers' batches cannot deadlock.
-        rows = sorted((*scope, *record) for scope, record, other in changes if other == replaces)
-        saved.update(bytes(row[0]) for row in save(connection, rows, replaces))
-    return [change.scope.key_digest in saved for change in changes]
+    saved: list[bool] = []
+    for replaces, alike in groupby(changes, attrgetter("replaces")):
+        rows: dict[bytes, tuple[Any, ...]] = {}
+        for scope, record, _ in alike:
+            # A statement answers by key, so a key that comes again must wait for the next.
+            if scope.key_digest in rows:
+                saved += _save_each(connection, rows, replaces)
+                rows = {}
+            rows[scope.key_digest] = (*scope, *record)
+        saved += _save_each(connection, rows, replaces)
+    return saved
 
 
 def free(connection: ManagedConnection, scope: Scope, owner: str, force: bool = False) -> bool:
@@ -158,6 +164,14 @@ def reap(connection: ManagedConnection) -> list[str | None]:
     return [row[0] for row in connection.run(_REAP)]
 
 
+def _save_each(
+    connection: ManagedConnection, rows: dict[bytes, tuple[Any, ...]], replaces: str | None
+) -> list[bool]:
+    # In one order, so that two workers' batches cannot deadlock.
+    saved = {bytes(row[0]) for row in save(connection, sorted(rows.values()), replaces)}
+    return [key_digest in saved for key_digest in rows]
+
+
 @cache
 def _finding(count: int) -> Sql:
     one = f"SELECT key_digest, {_COLUMNS} FROM {{own}}idempotency_keys WHERE {_IN_SCOPE}"
@@ -167,8 +181,7 @@ def _finding(count: int) -> Sql:
 @cache
 def _saving(count: int) -> Sql:
     """The UNIQUE constraint has the last word. A row gives way only if it is the writer's own and
-    has no answer yet, if it has expired and its work is over, or if its owner was found dead
-    with nothing committed.
+    has no answer yet, if it has expired, or if its owner was found dead with nothing committed.
     """
     return Sql(f"""
         INSERT INTO {{own}}idempotency_keys AS k (
@@ -181,8 +194,7 @@ def _saving(count: int) -> Sql:
             response = excluded.response, response_object = excluded.response_object,
             created_at = excluded.created_at, expires_at = excluded.expires_at
         WHERE (k.owner = excluded.owner AND k.status IS NULL)
-            OR (k.expires_at <= excluded.created_at
-                AND (k.lease_until IS NULL OR k.owner = :replaces))
+            OR (k.state <> 'running' AND k.expires_at <= excluded.created_at)
             OR (k.state <> 'done' AND k.owner = :replaces)
         RETURNING key_digest
     """)

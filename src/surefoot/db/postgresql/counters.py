@@ -81,4 +81,5 @@ class PostgresCounters:
 
 
 async def _run(runner: EngineRunner, sql: Sql, **parameters: object) -> Rows:
-    return await runner.transact_retrying(lambda connection: connection.run(sql, **parameters))
+    rows: Rows = await runner.transact_retrying(lambda c: c.run(sql, **parameters))
+    return rows

@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LARGEST_BATCH = 32
-_LONGEST_LINGER, _LONGEST_LULL = 0.02, 0.005
+_LONGEST_LINGER, _LONGEST_LULL = 0.03, 0.01
 # Two turns of the event loop that take less have done nothing else.
 _IDLE_TURNS = 0.00015
 

@@ -72,6 +72,9 @@ class ManagedConnection(Connection):
     # For the library
 
     def run(self, sql: Sql, **parameters: Any) -> Rows:
+        return self.run_with(sql, parameters)
+
+    def run_with(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
         parameters["skew"] = self._clock.skew_ms
         return self.run_text(*sql.bind(self.dialect, self.FILLINGS, parameters))
 

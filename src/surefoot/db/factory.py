@@ -1,12 +1,24 @@
 """Making sessions, with the app's own class and options where it has named a factory."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from sqlalchemy import Engine, event
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session
+
+from surefoot.db.executors import run_in_greenlet
+
+
+class _AsyncSession(AsyncSession):
+    """SQLAlchemy's own, but the two calls that every write makes take a pooled greenlet."""
+
+    async def flush(self, *args: Any, **kwargs: Any) -> None:
+        await run_in_greenlet(partial(self.sync_session.flush, *args, **kwargs))
+
+    async def commit(self) -> None:
+        await run_in_greenlet(self.sync_session.commit)
 
 
 class SessionFactory:
@@ -36,7 +48,7 @@ class SessionFactory:
             return session
         # An async session cannot reload what a commit expired, so nothing expires.
         if isinstance(bind, AsyncEngine):
-            return AsyncSession(bind, sync_session_class=self._own_class, expire_on_commit=False)
+            return _AsyncSession(bind, sync_session_class=self._own_class, expire_on_commit=False)
         return self._own_class(bind, expire_on_commit=False)
 
     @cached_property

@@ -117,14 +117,16 @@ def claim(connection: ManagedConnection, scope: Scope) -> tuple[bool, Record | N
 
 
 def find(connection: ManagedConnection, scopes: Sequence[Scope]) -> list[Record | None]:
-    rows = connection.run(_finding(len(scopes)), **_numbered(Scope._fields, scopes))
+    rows = connection.run_with(_finding(len(scopes)), _numbered(Scope._fields, scopes))
     found = {bytes(row[0]): _record(row[1:]) for row in rows}
     return [found.get(scope.key_digest) for scope in scopes]
 
 
 def save(connection: ManagedConnection, rows: Rows, replaces: str | None) -> Rows:
     """Each row is a scope and its record. Gives the digests of those where no other's stands."""
-    return connection.run(_saving(len(rows)), replaces=replaces, **_numbered(_FIELDS, rows))
+    values = _numbered(_FIELDS, rows)
+    values["replaces"] = replaces
+    return connection.run_with(_saving(len(rows)), values)
 
 
 def save_batch(connection: ManagedConnection, changes: Sequence[Change]) -> list[bool]:

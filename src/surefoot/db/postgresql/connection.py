@@ -44,28 +44,28 @@ class PostgresConnection(ManagedConnection):
     # A write that goes with the library's next one, or else before COMMIT.
     _postponed: tuple[Sql, dict[str, Any]] | None = None
 
-    def run(self, sql: Sql, **parameters: Any) -> Rows:
+    def run_with(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
         if self._postponed and sql.writes and not self.in_nested_transaction():
             (first, its_parameters), self._postponed = self._postponed, None
-            return super().run(_together(first, sql), **its_parameters, **parameters)
-        return super().run(sql, **parameters)
+            sql, parameters = _together(first, sql), dict(**its_parameters, **parameters)
+        return super().run_with(sql, parameters)
 
     def run_by_commit(self, sql: Sql, **parameters: Any) -> None:
         # Only where COMMIT has a hook is another write to come, and no COMMIT sent as text.
         if self._postponed or self.state.before_commit is None or self.in_nested_transaction():
-            super().run(sql, **parameters)
+            super().run_with(sql, parameters)
         else:
             self._postponed = sql, parameters
 
     def run_postponed(self) -> None:
         if self._postponed:
             (sql, parameters), self._postponed = self._postponed, None
-            self.run(sql, **parameters)
+            self.run_with(sql, parameters)
 
     def run_locking(self, sql: Sql, **parameters: Any) -> Rows:
         self._is_bounded = True
-        state = self.state
-        return self.run(sql, lock=state.lock, idle_limit=str(state.idle_limit), **parameters)
+        parameters.update(lock=self.state.lock, idle_limit=str(self.state.idle_limit))
+        return self.run_with(sql, parameters)
 
     def try_lock(self) -> bool:
         self._is_bounded = True

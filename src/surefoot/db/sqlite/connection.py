@@ -31,14 +31,14 @@ class SqliteConnection(ManagedConnection):
     # The connection's count of changed rows when it became the writer; None while it is not.
     _changes_before: int | None = None
 
-    def run(self, sql: Sql, **parameters: Any) -> Rows:
+    def run_with(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
         if sql.writes:
             self.begin_writing()
-        return super().run(sql, **parameters)
+        return super().run_with(sql, parameters)
 
     def run_locking(self, sql: Sql, **parameters: Any) -> Rows:
         self.try_lock()
-        return self.run(sql, **parameters)
+        return self.run_with(sql, parameters)
 
     def try_lock(self) -> bool:
         """The one writer serves as every lock."""

@@ -3,7 +3,7 @@
 import pytest
 from opentelemetry.sdk.metrics.export import Gauge
 
-from surefoot import OperationContext
+from surefoot import ApiError, OperationContext
 from surefoot.testing import move_clock
 from tests.cli.conftest import cli, mistake  # noqa: F401
 from tests.cli.test_telemetry import collector  # noqa: F401
@@ -105,6 +105,24 @@ def test_an_undo_that_a_deploy_has_dropped_waits_for_an_operator(checkout, opera
     operations("resume", url, *(() if is_put_back else ("--result", "null")))
     assert ending(checkout.client.outcome(url)) == ("FAILED", "DECLINED")
     assert checkout.books() == (["reserve", "release"], 1, int(is_put_back))
+
+
+def test_an_undo_that_was_begun_is_not_forgotten_when_its_deploy_is_rolled_back(checkout):
+    undo, tries = {}, []
+
+    async def refund(_charge: object, derived_key) -> None:
+        tries.append(undo.pop("undo"))
+        raise ConnectionError
+
+    async def pay(derived_key) -> None:
+        undo["undo"] = refund
+
+    async def place(context: OperationContext) -> None:
+        await context.step(pay, **undo)
+        await context.sleep("1s")
+        raise ApiError("CONFLICT")
+
+    assert (ending(hurry(checkout, checkout.run(place), "400s")), tries) == (UNKNOWN, [refund])
 
 
 def test_a_closed_operation_stays_failed_and_then_expires(checkout, operations, request):

@@ -50,6 +50,8 @@ class ManagedConnection(Connection):
         self.has_changes = False
         # Whether one of its statements has failed, which on PostgreSQL dooms it.
         self.has_failed = False
+        # Whether the library has answered for its rows, so that it must not end in silence.
+        self.is_promised = False
         # The statements by which it has changed a setting, each with its values.
         self.settings: list[tuple[str, Any]] = []
         self.commits = 0
@@ -84,6 +86,11 @@ class ManagedConnection(Connection):
 
     def run_postponed(self) -> None:
         """Send what `run_by_commit` still holds."""
+
+    def refuse_if_doomed(self) -> None:
+        """PostgreSQL would answer the COMMIT of a doomed transaction with a quiet ROLLBACK."""
+        if self.has_failed:
+            self.run_text("SELECT 1")
 
     def run_text(self, statement: str, values: Any = ()) -> Rows:
         return self._on_driver(statement, self._fetch, statement, values)
@@ -126,7 +133,7 @@ class ManagedConnection(Connection):
 
     def ended(self) -> None:
         """Note that the transaction is over."""
-        self.has_changes = self.has_failed = False
+        self.has_changes = self.has_failed = self.is_promised = False
         self.settings, self.before_commit, self.on_commit = [], None, ()
         if self.turn is not None:
             self.turn.release()
@@ -317,6 +324,8 @@ def _before_commit(connection: Connection) -> None:
         # It may yet fail. A managed connection reports its commit once that is real.
         report_commit(has_rows=False)
         return
+    if connection.is_promised:
+        connection.refuse_if_doomed()
     if (hook := connection.before_commit) is not None:
         # Once, although a view and its engine both have this listener.
         connection.before_commit = None

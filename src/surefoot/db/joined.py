@@ -10,7 +10,7 @@ from surefoot.core.errors import ConfigurationError
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.factory import SessionFactory, sync_side
 from surefoot.db.runner import EngineRunner
-from surefoot.db.scope import SessionScope, scope_of
+from surefoot.db.scope import SessionScope
 
 
 class JoinedScope(SessionScope):
@@ -54,6 +54,8 @@ class JoinedScope(SessionScope):
         else:
             self._record = record
         self._commit(None)
+        if self._connection is None or not self._connection.commits:
+            raise RuntimeError("The session's commit() did not reach the operation's transaction.")
         # Here, as it would take a blocking session another trip to a thread.
         self._release(drop_pending=False)
 
@@ -92,13 +94,13 @@ class JoinedScope(SessionScope):
 
     @staticmethod
     def _before_commit(session: Session) -> None:
-        if isinstance(scope := scope_of(session), JoinedScope) and scope._record is not None:
+        if (scope := _scope_of(session)) is not None and scope._record is not None:
             scope._commit_outer(session, scope._record)
 
     @staticmethod
     def _mark(session: Session) -> None:
-        scope = scope_of(session)
-        if isinstance(scope, JoinedScope) and scope._joined and not session.in_nested_transaction():
+        scope = _scope_of(session)
+        if scope is not None and scope._joined and not session.in_nested_transaction():
             joined, scope._joined = scope._joined, None
             if scope._has_marked_work:
                 joined.commit()
@@ -108,8 +110,8 @@ class JoinedScope(SessionScope):
 
     @staticmethod
     def _drop_unmarked(session: Session, transaction: SessionTransaction) -> None:
-        scope = scope_of(session) if transaction.parent is None else None
-        if isinstance(scope, JoinedScope) and scope._joined is not None:
+        scope = _scope_of(session) if transaction.parent is None else None
+        if scope is not None and scope._joined is not None:
             joined, scope._joined = scope._joined, None
             joined.close()
 
@@ -128,6 +130,12 @@ class JoinedScope(SessionScope):
         finally:
             if self._connection is not None:
                 self._connection.close()
+
+
+def _scope_of(session: Session) -> JoinedScope | None:
+    """Not through `session.info`, which the app may clear."""
+    scope = getattr(session.get_bind, "__self__", None)
+    return scope if isinstance(scope, JoinedScope) else None
 
 
 def _refuse_commit(_connection: ManagedConnection) -> None:

@@ -218,9 +218,7 @@ class SessionScope:
         session, state = sync_side(self.session), self.state
         session.flush()
         for connection in state.connections or ():
-            if connection.has_failed:
-                # PostgreSQL would answer the COMMIT of a doomed transaction with a quiet ROLLBACK.
-                connection.run_text("SELECT 1")
+            connection.refuse_if_doomed()
         if before_commit is not None and isinstance(own := session.connection(), ManagedConnection):
             # On this connection alone, as a hook of the app's may commit another.
             own.before_commit = before_commit

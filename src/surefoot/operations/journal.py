@@ -1,7 +1,7 @@
 """What an operation's steps have done, as it is stored."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -127,24 +127,29 @@ class Journal:
 
         if scope is not None:
             await scope.commit_with(write)
-        elif advances:
-            await _insist(self.store.run_patiently, write)
-        else:
-            self._heed(await _insist(self.store.entries.submit, entry))
+        elif advances or not await self._save_with_others(entry):
+            await self._save_alone(write)
         self._length += 1
         self.records |= {record.id: record for record in records}
         self.runs = 1 if advances else self.runs
+
+    async def _save_with_others(self, entry: table.Entry) -> bool:
+        """A shared trip decides no failure, as that may be another operation's."""
+        with suppress(DBAPIError, Outage, OSError):
+            if (is_asked_to_cancel := await self.store.entries.submit(entry)) is not None:
+                self._heed(is_asked_to_cancel)
+                return True
+        return False
+
+    async def _save_alone(self, write: Callable[[ManagedConnection], None]) -> None:
+        """A pooled connection that has died must not cost the answer of a step."""
+        with suppress(DBAPIError, Outage, OSError):
+            return await self.store.run_patiently(write)
+        await asyncio.sleep(0.1)
+        return await self.store.run_patiently(write)
 
     def _heed(self, is_asked_to_cancel: bool | None) -> None:
         if is_asked_to_cancel is None:
             raise TakenOver
         if is_asked_to_cancel:
             self.control.ask_to_cancel()
-
-
-async def _insist(write: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:
-    """A pooled connection that has died must not cost the answer of a step."""
-    with suppress(DBAPIError, Outage, OSError):
-        return await write(argument)
-    await asyncio.sleep(0.1)
-    return await write(argument)

@@ -131,7 +131,7 @@ class Operation:
             wait_ms=round(wait * 1000) or None,
             lease=store.leases.duration_ms,
         )
-        connection.has_changes = True
+        connection.has_changes = connection.is_promised = True
         if parent is None:
             session.commit()
         else:

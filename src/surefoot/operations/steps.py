@@ -186,7 +186,7 @@ class Steps:
         if record and (record.is_unclear or record.state == StepState.DONE):
             if record.call not in (None, call) and not step.is_undo:
                 self._displaced[name, record.call] = step.id
-            has_undo |= record.has_undo
+            has_undo |= record.has_undo or step.id + UNDO in self._journal.records
         elif record:
             record = record._replace(call=call)
         if record and record.is_final:

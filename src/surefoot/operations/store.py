@@ -38,8 +38,8 @@ class OperationStore:
 
     @cached_property
     def entries(self) -> Batcher[table.Entry, bool | None]:
-        """Those that are ready together share a commit."""
-        return Batcher(partial(self.run_patiently, table.add_entries))
+        """Those that are ready together share a commit, which waits for no operation's lock."""
+        return Batcher(partial(self.run_patiently, partial(table.add_entries, skips_locked=True)))
 
     def run_aside(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
         """For signals, which must move while an operation has SQLite's one writer."""

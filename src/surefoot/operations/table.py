@@ -218,14 +218,17 @@ def evict(connection: ManagedConnection, worker: str) -> None:
     connection.run(_EVICT, lock=lock_of(worker))
 
 
-def add_entries(connection: ManagedConnection, entries: Sequence[Entry]) -> list[bool | None]:
-    """Give whether each has been asked to cancel. None means that its worker must let it go."""
+def add_entries(
+    connection: ManagedConnection, entries: Sequence[Entry], *, skips_locked: bool = False
+) -> list[bool | None]:
+    """Give whether each has been asked to cancel. None means skipped, or lost to its worker."""
     values = {
         f"{field}{n}": value
         for n, entry in enumerate(entries)
         for field, value in zip(Entry._fields, entry, strict=True)
     }
-    is_asked = {row[0]: bool(row[1]) for row in connection.run(_adding(len(entries)), **values)}
+    added = connection.run_with(_adding(len(entries), skips_locked), values)
+    is_asked = {row[0]: bool(row[1]) for row in added}
     return [is_asked.get(entry.worker) for entry in entries]
 
 
@@ -250,7 +253,7 @@ def reap(connection: ManagedConnection) -> int:
 
 
 @cache
-def _adding(count: int) -> Sql:
+def _adding(count: int, skips_locked: bool) -> Sql:
     """One statement, so that it is atomic on a connection in autocommit too."""
 
     def each(text: str, separator: str = " ") -> str:
@@ -266,7 +269,8 @@ def _adding(count: int) -> Sql:
             (SELECT worker FROM {{own}}operations WHERE id = operation),
             (SELECT cancel FROM {{own}}operations WHERE id = operation)
     """
+    locked = "{skip_locked}" if skips_locked else "FOR UPDATE"
     return Sql(
         statement % {"bytes": "blob", "locked": ""},
-        postgresql=statement % {"bytes": "bytea", "locked": "FOR UPDATE"},
+        postgresql=statement % {"bytes": "bytea", "locked": locked},
     )

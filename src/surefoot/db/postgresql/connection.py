@@ -41,11 +41,11 @@ class PostgresConnection(ManagedConnection):
 
     # Whether this transaction has its lock and its idle limit.
     _is_bounded = False
-    # A write that goes with the library's next one, or else before COMMIT.
+    # A write that goes with the library's next one, or else before the app's next statement.
     _postponed: tuple[Sql, dict[str, Any]] | None = None
 
     def run_with(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
-        if self._postponed and sql.writes and not self.in_nested_transaction():
+        if self._postponed and sql.writes and self._postponed[1].keys().isdisjoint(parameters):
             (first, its_parameters), self._postponed = self._postponed, None
             sql, parameters = _together(first, sql), dict(**its_parameters, **parameters)
         return super().run_with(sql, parameters)
@@ -90,6 +90,7 @@ class PostgresConnection(ManagedConnection):
         super().ended()
 
     def before_statement(self, statement: str, context: Any) -> str:
+        self.run_postponed()
         if not self._is_bounded and self._needs_bound(statement):
             self.try_lock()
         return super().before_statement(statement, context)
@@ -105,6 +106,6 @@ class PostgresConnection(ManagedConnection):
 
 @cache
 def _together(first: Sql, second: Sql) -> Sql:
-    """Two writes in one statement. Neither sees the other's rows, or may share a parameter."""
+    """Two writes in one statement. Neither sees the other's rows."""
     texts = first.for_database("postgresql"), second.for_database("postgresql")
     return Sql("WITH postponed AS ({}) {}".format(*texts))

@@ -1,0 +1,108 @@
+"""An operation's statements share round trips, which must change nothing that an app can see."""
+
+import asyncio
+import threading
+from contextlib import suppress
+from typing import Annotated
+
+import pytest
+from fastapi import Depends
+from sqlalchemy import event, text
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Session, sessionmaker
+
+from surefoot import OperationContext
+from tests.operations.checkout import Checkout, NewOrder
+from tests.operations.conftest import eventually, own_rows
+from tests.operations.shop import Note
+
+
+@pytest.fixture
+def shop(postgres_url, open_shop):
+    return open_shop(postgres_url, make=Checkout)
+
+
+def post(shop, handle):
+    @shop.app.post("/v1/cases")
+    def serve(session: Annotated[Session, Depends(shop.surefoot.sync_session)]):
+        return handle(session)
+
+    return shop.client.post("/v1/cases", headers={"Idempotency-Key": "k"})
+
+
+def place(shop, session):
+    return shop.operations["async"].start_sync(session, NewOrder(), wait="30s")
+
+
+def test_a_request_may_start_a_second_operation_beside_the_one_that_it_waits_for(shop):
+    @shop.surefoot.operation("mail")
+    def mail() -> None:
+        shop.at("mail")
+
+    response = post(shop, lambda session: [place(shop, session), mail.start_sync(session)][0])
+    assert (response.status_code, shop.books()[1]) == (200, 1)
+    eventually(lambda: shop.times("mail") == 1)
+
+
+def test_a_start_is_undone_by_a_savepoint_that_was_written_as_text(shop):
+    def handle(session):
+        session.execute(text("SAVEPOINT attempt"))
+        place(shop, session)
+        session.execute(text("ROLLBACK TO SAVEPOINT attempt"))
+
+    assert post(shop, handle).status_code == 200
+    assert (own_rows(shop, "operations"), shop.books()[1]) == ([], 0)
+
+
+def test_a_commit_that_would_quietly_drop_an_operation_fails(shop):
+    @shop.surefoot.operation("charge")
+    async def charge(context: OperationContext) -> None:
+        shop.at("charge")
+
+    def handle(session):
+        accepted = charge.start_sync(session, wait="1s")
+        with suppress(DBAPIError):
+            session.execute(text("SELECT 1 / 0"))
+        session.commit()
+        return accepted
+
+    assert post(shop, handle).status_code == 500
+    assert (own_rows(shop, "operations"), shop.times("charge")) == ([], 0)
+
+
+def test_a_locked_operation_holds_up_no_other(shop):
+    may_answer, paying = [threading.Event(), threading.Event()], []
+
+    async def pay(number: int) -> None:
+        paying.append(number)
+        await asyncio.to_thread(may_answer[number].wait, 30)
+
+    async def charge(number: int, context: OperationContext) -> None:
+        await context.step(pay, number)
+
+    locked, other = (shop.run(charge, number, name=f"charge{number}") for number in range(2))
+    eventually(lambda: len(paying) == 2)
+    with shop.surefoot.engine.begin() as holder:
+        holder.execute(text("SELECT FROM surefoot.operations WHERE name ~ 'charge0' FOR UPDATE"))
+        may_answer[0].set()
+        waiters = text("SELECT count(*) FROM pg_locks WHERE NOT granted")
+        eventually(lambda: holder.scalar(waiters))
+        may_answer[1].set()
+        eventually(lambda: shop.client.look(other)["status"] == "SUCCEEDED", 10)
+    assert (shop.client.outcome(locked)["status"], sorted(paying)) == ("SUCCEEDED", [0, 1])
+
+
+def test_a_hook_that_clears_the_sessions_info_loses_no_commit(database_url, open_shop):
+    sessions = sessionmaker(expire_on_commit=False)
+    event.listen(sessions, "after_flush_postexec", lambda session, _: session.info.clear())
+    shop = open_shop(database_url, make=Checkout, sync_session_factory=sessions)
+
+    def reserve(session) -> None:
+        session.add(Note(text="reserve"))
+        session.commit()
+
+    def order(context: OperationContext) -> None:
+        context.step_sync(reserve)
+
+    assert shop.client.outcome(shop.run(order))["status"] == "SUCCEEDED"
+    assert shop.books()[0] == ["reserve"]

@@ -6,7 +6,6 @@ way to run the library's statements without the session noticing a transaction.
 
 import re
 import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, Self, TypeVar
@@ -199,17 +198,13 @@ class ManagedConnection(Connection):
     def watched(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call something of the app's that waits for the server."""
         with self._in_use:
-            waiting = self._watchdog.waiting
-            if is_watched := self._watchdog.covers_app and self not in waiting:
-                waiting[self] = time.monotonic()
             try:
+                if self._watchdog.covers_app:
+                    return self._watchdog.watch(self, function, *args, **kwargs)
                 return function(*args, **kwargs)
             except DBAPIError:
                 self.has_failed = True
                 raise
-            finally:
-                if is_watched:
-                    del waiting[self]
 
     def _fetch(self, pooled: Any, statement: str, values: Any) -> Rows:
         cursor = pooled.cursor()
@@ -218,11 +213,8 @@ class ManagedConnection(Connection):
 
     def _on_driver(self, statement: str, send: Callable[..., T], *args: Any) -> T:
         pooled, failure = self.connection, self.dialect.loaded_dbapi.Error
-        waiting = self._watchdog.waiting
-        if is_outermost := self not in waiting:
-            waiting[self] = time.monotonic()
         try:
-            return send(pooled, *args)
+            return self._watchdog.watch(self, send, pooled, *args)
         except failure as error:
             if is_lost := self.dialect.is_disconnect(error, pooled, None):
                 # Meeting the dead connection itself, SQLAlchemy discards its neighbours too.
@@ -237,9 +229,6 @@ class ManagedConnection(Connection):
             # Interrupted in mid-statement, so its state is unknown.
             self.invalidate(error)
             raise
-        finally:
-            if is_outermost:
-                del waiting[self]
 
 
 class _Transaction(RootTransaction):

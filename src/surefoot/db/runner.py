@@ -72,7 +72,7 @@ class EngineRunner:
         has_reconnected, deadline = False, time.monotonic() + _LONGEST_RACE
         while True:
             try:
-                return await self.call(self.transact_here, function, *args)
+                return await self.transact(function, *args)
             except DBAPIError as error:
                 if error.connection_invalidated and not has_reconnected:
                     has_reconnected = True

@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
 from surefoot.core.logs import logger
+
+T = TypeVar("T")
 
 
 class Watchdog:
@@ -19,10 +21,21 @@ class Watchdog:
     def __init__(self, timeout: float, *, covers_app: bool) -> None:
         self.covers_app = covers_app
         self._timeout = timeout
-        self.waiting: dict[Connection, float] = {}
+        self._waiting: dict[Connection, float] = {}
+
+    def watch(
+        self, connection: Connection, function: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> T:
+        if connection in self._waiting:
+            return function(*args, **kwargs)
+        self._waiting[connection] = time.monotonic()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            del self._waiting[connection]
 
     def end_overdue(self, hang_up: Callable[[Any], None]) -> None:
-        for connection, since in self.waiting.copy().items():
+        for connection, since in self._waiting.copy().items():
             if time.monotonic() - since > self._timeout and not connection.invalidated:
                 # It may have been answered, or closed, this instant.
                 with suppress(Exception):

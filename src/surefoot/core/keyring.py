@@ -22,14 +22,19 @@ def frame(*parts: str | bytes) -> bytes:
     return framed
 
 
-def seal(key: bytes, plain: bytes, context: bytes = b"") -> bytes:
-    nonce = os.urandom(_NONCE_SIZE)
-    return nonce + AESGCM(key).encrypt(nonce, plain, context)
+class Cipher:
+    """AES-GCM under one key. Sealed bytes begin with their nonce."""
 
+    def __init__(self, key: bytes) -> None:
+        self._aes = AESGCM(key)
 
-def unseal(key: bytes, sealed: bytes, context: bytes = b"") -> bytes:
-    """Raises `InvalidTag` unless both the key and the context are the ones that sealed it."""
-    return AESGCM(key).decrypt(sealed[:_NONCE_SIZE], sealed[_NONCE_SIZE:], context)
+    def seal(self, plain: bytes, context: bytes = b"") -> bytes:
+        nonce = os.urandom(_NONCE_SIZE)
+        return nonce + self._aes.encrypt(nonce, plain, context)
+
+    def open(self, sealed: bytes, context: bytes = b"") -> bytes:
+        """Raises `InvalidTag` unless both the key and the context are the ones that sealed it."""
+        return self._aes.decrypt(sealed[:_NONCE_SIZE], sealed[_NONCE_SIZE:], context)
 
 
 class Keyring:

@@ -77,7 +77,8 @@ class ManagedConnection(Connection):
 
     def run_with(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
         parameters["skew"] = self._clock.skew_ms
-        return self.run_text(*sql.bind(self.dialect, self.FILLINGS, parameters))
+        statement, values = sql.bind(self.dialect, self.FILLINGS, parameters)
+        return self.run_text(statement, values)
 
     def run_by_commit(self, sql: Sql, **parameters: Any) -> None:
         """Write something that nobody reads before COMMIT, so it may share a later trip."""
@@ -92,22 +93,22 @@ class ManagedConnection(Connection):
             self.run_text("SELECT 1")
 
     def run_text(self, statement: str, values: Any = ()) -> Rows:
-        return self._on_driver(statement, self._fetch, statement, values)
+        return self._on_driver(self._fetch, statement, values)
 
     def commit_on_driver(self) -> None:
         self.run_postponed()
-        self._on_driver("COMMIT", self.dialect.do_commit)
+        self._on_driver(lambda pooled, *_: self.dialect.do_commit(pooled), "COMMIT")
         self.ended()
 
     def roll_back_on_driver(self) -> None:
         try:
             if not self.invalidated:
                 with suppress(DBAPIError):
-                    self._on_driver("ROLLBACK", self.dialect.do_rollback)
+                    self._on_driver(lambda pooled, *_: self.dialect.do_rollback(pooled), "ROLLBACK")
         finally:
             self.ended()
 
-    def run_locking(self, sql: Sql, **parameters: Any) -> Rows:
+    def run_locking(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
         """Run a query that takes `state.lock` itself, where the database has such locks."""
         raise NotImplementedError
 
@@ -198,23 +199,26 @@ class ManagedConnection(Connection):
     def watched(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call something of the app's that waits for the server."""
         with self._in_use:
+            is_watched = self._watchdog.covers_app and self._watchdog.start(self)
             try:
-                if self._watchdog.covers_app:
-                    return self._watchdog.watch(self, function, *args, **kwargs)
                 return function(*args, **kwargs)
             except DBAPIError:
                 self.has_failed = True
                 raise
+            finally:
+                if is_watched:
+                    self._watchdog.stop(self)
 
     def _fetch(self, pooled: Any, statement: str, values: Any) -> Rows:
         cursor = pooled.cursor()
         cursor.execute(statement, values)
         return cursor.fetchall() if cursor.description else ()
 
-    def _on_driver(self, statement: str, send: Callable[..., T], *args: Any) -> T:
+    def _on_driver(self, send: Callable[[Any, str, Any], T], statement: str, values: Any = ()) -> T:
         pooled, failure = self.connection, self.dialect.loaded_dbapi.Error
+        is_watched = self._watchdog.start(self)
         try:
-            return self._watchdog.watch(self, send, pooled, *args)
+            return send(pooled, statement, values)
         except failure as error:
             if is_lost := self.dialect.is_disconnect(error, pooled, None):
                 # Meeting the dead connection itself, SQLAlchemy discards its neighbours too.
@@ -229,6 +233,9 @@ class ManagedConnection(Connection):
             # Interrupted in mid-statement, so its state is unknown.
             self.invalidate(error)
             raise
+        finally:
+            if is_watched:
+                self._watchdog.stop(self)
 
 
 class _Transaction(RootTransaction):

@@ -1,7 +1,7 @@
 """Making sessions, with the app's own class and options where it has named a factory."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 from sqlalchemy import Engine, event
@@ -14,8 +14,8 @@ from surefoot.db.executors import run_in_greenlet
 class _AsyncSession(AsyncSession):
     """SQLAlchemy's own, but the two calls that every write makes take a pooled greenlet."""
 
-    async def flush(self, *args: Any, **kwargs: Any) -> None:
-        await run_in_greenlet(partial(self.sync_session.flush, *args, **kwargs))
+    async def flush(self, objects: Sequence[Any] | None = None) -> None:
+        await run_in_greenlet(self.sync_session.flush, objects)
 
     async def commit(self) -> None:
         await run_in_greenlet(self.sync_session.commit)

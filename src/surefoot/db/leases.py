@@ -5,7 +5,7 @@ itself may be locked by the very work that the lease covers.
 """
 
 import asyncio
-import secrets
+import os
 
 from surefoot.core.logs import logger
 from surefoot.db.connection import ManagedConnection
@@ -21,7 +21,7 @@ _REAP = Sql("DELETE FROM {own}heartbeats WHERE alive_until <= {now} RETURNING 1"
 
 
 def new_owner() -> str:
-    return secrets.token_hex(16)
+    return os.urandom(16).hex()
 
 
 class Leases:

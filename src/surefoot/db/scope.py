@@ -128,11 +128,11 @@ class SessionScope:
         session.commit = session.flush  # type: ignore[method-assign]
         self.state.before_commit = ManagedConnection.roll_back_on_driver
 
-    async def run_locking(self, function: Callable[..., T], *args: Any) -> T:
-        """Run `function(connection, *args)` on the connection that the work will use."""
+    async def run_locking(self, function: Callable[[ManagedConnection], T]) -> T:
+        """Run `function(connection)` on the connection that the work will use."""
         self.state.idle_limit = self.runner.lock_idle_limit
         if self.state.connections:
-            return await self.runner.call(function, self.state.connections[0], *args)
+            return await self.runner.call(function, self.state.connections[0])
         place, turn = await self.runner.queue_to_write(self.state)
 
         def connect_and_run() -> T:
@@ -143,7 +143,7 @@ class SessionScope:
                     turn.release()
                 raise
             self._engine.claimed, connection.turn = connection, turn
-            return function(connection, *args)
+            return function(connection)
 
         return await self.runner.call(connect_and_run)
 

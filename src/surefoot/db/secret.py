@@ -6,7 +6,7 @@ import os
 from cryptography.exceptions import InvalidTag
 
 from surefoot.core.errors import ConfigurationError
-from surefoot.core.keyring import seal, unseal
+from surefoot.core.keyring import Cipher
 from surefoot.core.quantities import bare
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.sql import Sql
@@ -57,7 +57,7 @@ def _wrap(root: bytes, secret: str | None) -> bytes:
     if secret is None:
         return root
     salt = os.urandom(_SALT_SIZE)
-    return _PRESENT + salt + seal(_stretch(secret, salt, _PRESENT), root)
+    return _PRESENT + salt + Cipher(_stretch(secret, salt, _PRESENT)).seal(root)
 
 
 def _unwrap(stored: bytes, sealed: bool, secret: str | None) -> bytes | None:
@@ -65,7 +65,7 @@ def _unwrap(stored: bytes, sealed: bool, secret: str | None) -> bytes | None:
         return stored if secret is None and not sealed else None
     cost, rest = stored[:-_SEALED_SIZE], stored[-_SEALED_SIZE:]
     try:
-        return unseal(_stretch(secret, rest[:_SALT_SIZE], cost), rest[_SALT_SIZE:])
+        return Cipher(_stretch(secret, rest[:_SALT_SIZE], cost)).open(rest[_SALT_SIZE:])
     except InvalidTag:
         return None
 

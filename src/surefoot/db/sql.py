@@ -1,6 +1,8 @@
 """The library's own statements, written once for both databases."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import chain
 from typing import Any
 
 from sqlalchemy import Dialect, text
@@ -35,3 +37,13 @@ class Sql:
 
     def for_database(self, name: str) -> str:
         return self._variants.get(name) or self._statement
+
+
+def numbered(fields: tuple[str, ...], rows: Rows) -> dict[str, Any]:
+    """The parameters of a statement for several rows: `n0_id` is the first row's `id`."""
+    return dict(zip(_names(fields, len(rows)), chain(*rows), strict=True))
+
+
+@cache
+def _names(fields: tuple[str, ...], count: int) -> list[str]:
+    return [f"n{n}_{field}" for n in range(count) for field in fields]

@@ -3,13 +3,11 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import Connection
 
 from surefoot.core.logs import logger
-
-T = TypeVar("T")
 
 
 class Watchdog:
@@ -23,16 +21,15 @@ class Watchdog:
         self._timeout = timeout
         self._waiting: dict[Connection, float] = {}
 
-    def watch(
-        self, connection: Connection, function: Callable[..., T], /, *args: Any, **kwargs: Any
-    ) -> T:
+    def start(self, connection: Connection) -> bool:
+        """False means that it is watched already, and that this caller is not to `stop`."""
         if connection in self._waiting:
-            return function(*args, **kwargs)
+            return False
         self._waiting[connection] = time.monotonic()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            del self._waiting[connection]
+        return True
+
+    def stop(self, connection: Connection) -> None:
+        del self._waiting[connection]
 
     def end_overdue(self, hang_up: Callable[[Any], None]) -> None:
         for connection, since in self._waiting.copy().items():

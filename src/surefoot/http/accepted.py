@@ -1,6 +1,7 @@
 """The operations that a request starts, and its 202."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 from urllib.parse import quote
@@ -13,8 +14,10 @@ from surefoot.core.items import InvalidItem, set_item_aside
 from surefoot.http.answers import Answer
 from surefoot.http.prefer import read_preferences
 from surefoot.http.request import RequestInfo
+from surefoot.http.route import RouteInfo
 from surefoot.http.violations import describe
 from surefoot.http.waiting import ask_to_wait
+from surefoot.operations.definitions import Definition
 from surefoot.operations.runner import Runner
 from surefoot.operations.sealing import Starter
 from surefoot.operations.starting import Started
@@ -40,12 +43,11 @@ class RequestOperations:
         return Starter(request.caller, request.realm, root_path).on_behalf_of(caller)
 
     def allow_async_batch(self, response_model: Any) -> None:
-        """Before the body is validated: where the answer will be a 202, items stand alone."""
-        if response_model is Accepted or (
-            self._request.header(b"prefer")
-            and Accepted in get_args(response_model)
-            and self._prefers_async()
-        ):
+        """Before the body is validated: where the answer will be a 202, items stand alone.
+
+        Call it for a route that `may_accept`.
+        """
+        if response_model is Accepted or self._prefers_async():
             set_item_aside.set(self._set_aside)
 
     def refuse_if_items_are_lost(self) -> None:
@@ -54,7 +56,7 @@ class RequestOperations:
             if not item.is_taken:
                 raise item.refusal
 
-    def announce(self, answer: Answer, response_model: Any) -> None:
+    def announce(self, answer: Answer, route: RouteInfo) -> None:
         """A handler that starts one on the side, and returns something else, keeps its status."""
         try:
             accepted = Accepted.model_validate_json(answer.body or b"")
@@ -70,7 +72,7 @@ class RequestOperations:
                 (b"retry-after", RETRY_AFTER.encode()),
             ]
             if wait:
-                _require_declared(definition.result_type, response_model, self._request.doing)
+                _require_declared(definition, route)
                 ask_to_wait(answer, id, wait)
             elif self._prefers_async():
                 answer.headers.append((b"preference-applied", b"respond-async"))
@@ -88,8 +90,10 @@ class RequestOperations:
         return item
 
 
-def _require_declared(result_type: Any, response_model: Any, route: str) -> None:
+@lru_cache(maxsize=256)
+def _require_declared(definition: Definition, route: RouteInfo) -> None:
     """The result is sent as the operation's type renders it, so OpenAPI must name that type."""
+    result_type, response_model = definition.result_type, route.response_model
     declared = list(_members(response_model))
     if response_model is None or Any in declared:
         return

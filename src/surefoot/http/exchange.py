@@ -235,7 +235,7 @@ class Exchange:
                     # So that the tag has the version that will be committed.
                     await scope.flush()
             if self._operations and self._operations.started and self.request.route is not None:
-                self._operations.announce(answer, self.request.route.response_model)
+                self._operations.announce(answer, self.request.route)
         return self.renderer.render(answer, self.scope) if self.request.envelope else answer
 
     async def _commit(self, answer: Answer) -> None:

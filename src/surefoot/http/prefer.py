@@ -14,7 +14,9 @@ class Preferences(NamedTuple):
 
 def read_preferences(header: str | None) -> Preferences:
     """What cannot be understood is ignored, and of a repeated preference the first counts."""
-    text = _QUOTED.sub(lambda quoted: quoted[1] if quoted[1].isdigit() else "", header or "")
+    if not header:
+        return Preferences(respond_async=False, wait=None)
+    text = _QUOTED.sub(lambda quoted: quoted[1] if quoted[1].isdigit() else "", header)
     stated: dict[str, str] = {}
     for preference in text.lower().split(","):
         name, _, value = preference.partition(";")[0].partition("=")

@@ -204,7 +204,7 @@ class Attempt:
             return locked, await self._store.find(self._scope)
         for other in self._neighbours - {scope}:
             await other.free_writer()
-        return await scope.run_locking(records.claim, self._scope)
+        return await scope.run_locking(lambda connection: records.claim(connection, self._scope))
 
     async def _look_under_lease(self) -> tuple[bool, Record | None]:
         return True, await self._store.find(self._scope)

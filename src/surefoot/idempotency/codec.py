@@ -7,7 +7,6 @@ from cryptography.exceptions import InvalidTag
 
 from surefoot.core.blocking import on_loop
 from surefoot.core.errors import ApiError, Outage
-from surefoot.core.keyring import seal, unseal
 from surefoot.core.logs import logger
 from surefoot.idempotency.keys import ScopedKey
 from surefoot.idempotency.objects import ObjectStore
@@ -31,7 +30,7 @@ class ResultCodec:
         body, ttl = result.body, claim.expires_in / 1000
         sealed = name = None
         if body is not None and len(body) <= LARGEST_STORED:
-            sealed = seal(key.sealing_key(), result.encode(), claim.request_hash)
+            sealed = key.cipher.seal(result.encode(), claim.request_hash)
             if len(body) > LARGEST_IN_ROW and (name := await self._put(key, sealed, ttl)):
                 sealed = None
         return claim.answered(status=result.status, response=sealed, response_object=name)
@@ -45,7 +44,7 @@ class ResultCodec:
         if sealed is not None and record.status is not None:
             # A damaged copy is as good as none. Too short a one lacks even its nonce.
             with suppress(InvalidTag, ValueError):
-                encoded = unseal(key.sealing_key(), sealed, record.request_hash)
+                encoded = key.cipher.open(sealed, record.request_hash)
                 return Result.decode(record.status, encoded)
         raise ApiError("IDEMPOTENT_RESULT_UNAVAILABLE")
 

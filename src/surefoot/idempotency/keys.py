@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from surefoot.core.caller import Caller
 from surefoot.core.errors import ApiError
-from surefoot.core.keyring import Keyring
+from surefoot.core.keyring import Cipher, Keyring
 from surefoot.idempotency.records import Scope
 
 _PRINTABLE = re.compile(r"[ -~]{1,255}")
@@ -64,10 +64,8 @@ class ScopedKey:
         self._keyring = keyring
         self._parts = (keyring.tenant(caller), keyring.principal(caller, realm), use_case, key)
         self.scope = Scope(*self._parts[:3], keyring.digest("key", *self._parts))
-
-    def sealing_key(self) -> bytes:
-        """It needs the key itself, so the table and the secret together open no response."""
-        return self._keyring.digest("response", *self._parts)
+        # It needs the key itself, so the table and the secret together open no response.
+        self.cipher = Cipher(keyring.digest("response", *self._parts))
 
     def derived(self) -> str:
         """The same on every attempt."""

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from enum import StrEnum
 from functools import cache
-from itertools import chain, groupby
+from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from surefoot.db.connection import ManagedConnection
-from surefoot.db.sql import Rows, Sql
+from surefoot.db.sql import Rows, Sql, numbered
 
 REAP_BATCH = 500
 
@@ -110,21 +110,21 @@ _REAP = Sql(
 
 def claim(connection: ManagedConnection, scope: Scope) -> tuple[bool, Record | None]:
     """Try to lock the scope until the transaction ends, and give the record that it has."""
-    if connection.run_locking(_CLAIM_NEW_KEY, **scope._asdict()):
+    if connection.run_locking(_CLAIM_NEW_KEY, scope._asdict()):
         return True, None
     # The look-up must follow the lock: an earlier snapshot could miss the previous owner's commit.
     return connection.try_lock(), find(connection, [scope])[0]
 
 
 def find(connection: ManagedConnection, scopes: Sequence[Scope]) -> list[Record | None]:
-    rows = connection.run_with(_finding(len(scopes)), _numbered(Scope._fields, scopes))
+    rows = connection.run_with(_finding(len(scopes)), numbered(Scope._fields, scopes))
     found = {bytes(row[0]): _record(row[1:]) for row in rows}
     return [found.get(scope.key_digest) for scope in scopes]
 
 
 def save(connection: ManagedConnection, rows: Rows, replaces: str | None) -> Rows:
     """Each row is a scope and its record. Gives the digests of those where no other's stands."""
-    values = _numbered(_FIELDS, rows)
+    values = numbered(_FIELDS, rows)
     values["replaces"] = replaces
     return connection.run_with(_saving(len(rows)), values)
 
@@ -200,15 +200,6 @@ def _saving(count: int) -> Sql:
             OR (k.state <> 'done' AND k.owner = :replaces)
         RETURNING key_digest
     """)
-
-
-def _numbered(fields: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> dict[str, Any]:
-    return dict(zip(_names(fields, len(rows)), chain(*rows), strict=True))
-
-
-@cache
-def _names(fields: tuple[str, ...], count: int) -> list[str]:
-    return [f"n{n}_{field}" for n in range(count) for field in fields]
 
 
 def _record(row: Sequence[Any]) -> Record:

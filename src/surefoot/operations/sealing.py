@@ -6,7 +6,7 @@ from pydantic_core import from_json, to_json
 
 from surefoot.core.caller import Caller
 from surefoot.core.errors import Failure
-from surefoot.core.keyring import Keyring, seal, unseal
+from surefoot.core.keyring import Cipher, Keyring
 from surefoot.operations.states import PATH, OperationStatus
 
 
@@ -46,13 +46,13 @@ class Seal:
     """One operation's key. Each piece is bound to its place, so none can stand in for another."""
 
     def __init__(self, keyring: Keyring, id: str) -> None:
-        self._key = keyring.digest("operation", id)
+        self._cipher = Cipher(keyring.digest("operation", id))
 
     def close(self, place: str | int, content: bytes) -> bytes:
-        return seal(self._key, content, str(place).encode())
+        return self._cipher.seal(content, str(place).encode())
 
     def open(self, place: str | int, sealed: bytes) -> bytes:
-        return unseal(self._key, bytes(sealed), str(place).encode())
+        return self._cipher.open(bytes(sealed), str(place).encode())
 
     def close_json(self, place: str | int, value: Any) -> bytes:
         return self.close(place, to_json(value, fallback=str, inf_nan_mode="null"))

@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from surefoot.db.connection import ManagedConnection
-from surefoot.db.sql import Sql
+from surefoot.db.sql import Sql, numbered
 
 RETENTION_MS = 7 * 24 * 3600 * 1000
 KEPT = 2**62
@@ -222,11 +222,7 @@ def add_entries(
     connection: ManagedConnection, entries: Sequence[Entry], *, skips_locked: bool = False
 ) -> list[bool | None]:
     """Give whether each has been asked to cancel. None means skipped, or lost to its worker."""
-    values = {
-        f"{field}{n}": value
-        for n, entry in enumerate(entries)
-        for field, value in zip(Entry._fields, entry, strict=True)
-    }
+    values = numbered(Entry._fields, entries)
     added = connection.run_with(_adding(len(entries), skips_locked), values)
     is_asked = {row[0]: bool(row[1]) for row in added}
     return [is_asked.get(entry.worker) for entry in entries]
@@ -261,10 +257,10 @@ def _adding(count: int, skips_locked: bool) -> Sql:
 
     statement = f"""
         INSERT INTO {{own}}operation_steps SELECT id,
-            CASE worker {each("WHEN :worker# THEN CAST(:number# AS bigint)")} END,
-            CASE worker {each("WHEN :worker# THEN CAST(:content# AS %(bytes)s)")} END
-        FROM {{own}}operations WHERE id IN ({each(":id#", ", ")})
-            AND worker IN ({each(":worker#", ", ")}) AND status = 'RUNNING' %(locked)s
+            CASE worker {each("WHEN :n#_worker THEN CAST(:n#_number AS bigint)")} END,
+            CASE worker {each("WHEN :n#_worker THEN CAST(:n#_content AS %(bytes)s)")} END
+        FROM {{own}}operations WHERE id IN ({each(":n#_id", ", ")})
+            AND worker IN ({each(":n#_worker", ", ")}) AND status = 'RUNNING' %(locked)s
         ON CONFLICT DO NOTHING RETURNING
             (SELECT worker FROM {{own}}operations WHERE id = operation),
             (SELECT cancel FROM {{own}}operations WHERE id = operation)

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import asdict, is_dataclass
@@ -91,10 +91,10 @@ class Step:
         content = str(getattr(function, "__module__", "")).encode()
         for argument in arguments:
             # Reading an iterator would use it up.
-            if not hasattr(type(argument), "__next__"):
+            if not isinstance(argument, Iterator):
                 with suppress(ValueError):
                     content += to_json(argument, bytes_mode="hex", fallback=lambda _: None) + b","
-        return hashlib.sha256(content).hexdigest()[:16]
+        return hashlib.blake2b(content, digest_size=8).hexdigest()
 
     def bind(self, supplied: dict[str, Any]) -> Callable[[], Any]:
         """It gets copies of data, as a change to it would be gone when its result is read back."""

@@ -62,7 +62,7 @@ class PostgresConnection(ManagedConnection):
             (sql, parameters), self._postponed = self._postponed, None
             self.run_with(sql, parameters)
 
-    def run_locking(self, sql: Sql, **parameters: Any) -> Rows:
+    def run_locking(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
         self._is_bounded = True
         parameters.update(lock=self.state.lock, idle_limit=str(self.state.idle_limit))
         return self.run_with(sql, parameters)

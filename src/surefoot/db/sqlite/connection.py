@@ -36,7 +36,7 @@ class SqliteConnection(ManagedConnection):
             self.begin_writing()
         return super().run_with(sql, parameters)
 
-    def run_locking(self, sql: Sql, **parameters: Any) -> Rows:
+    def run_locking(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
         self.try_lock()
         return self.run_with(sql, parameters)
 

@@ -30,6 +30,7 @@ CHANGES_ROWS = re.compile(
     r"|with\b.*\b(?:insert\s+into|update\s+\S+\s+set|delete\s+from)\b)"
 )
 _ENDS_TRANSACTION = re.compile(PREAMBLE + r"(?:commit|end|rollback|abort)(?:\s+\w+)?[\s;]*$")
+_ROLLS_BACK = re.compile(PREAMBLE + r"(?:rollback|abort)\b")
 _SETS = re.compile(PREAMBLE + r"(?:set|select\s+(?:pg_catalog\.)?set_config)\b")
 _TRANSACTION_OPTIONS = frozenset(
     {"isolation_level", "postgresql_readonly", "postgresql_deferrable"}
@@ -54,6 +55,8 @@ class ManagedConnection(Connection):
         # The statements by which it has changed a setting, each with its values.
         self.settings: list[tuple[str, Any]] = []
         self.commits = 0
+        # How many statements have rolled work back, as to a savepoint.
+        self.rollbacks = 0
         # Stands in for the state's, at this transaction's COMMIT.
         self.before_commit: Callable[[ManagedConnection], None] | None = None
         # Called if this transaction commits.
@@ -313,6 +316,8 @@ def _after_statement(
             connection.state.progress = Progress.CHANGED
     elif _SETS.match(statement):
         connection.settings.append((statement, values))
+    elif _ROLLS_BACK.match(statement):
+        connection.rollbacks += 1
 
 
 def _before_commit(connection: Connection) -> None:

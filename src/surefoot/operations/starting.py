@@ -13,6 +13,7 @@ from ulid import ULID
 from surefoot.core.caller import Caller
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.quantities import Duration, parse_duration
+from surefoot.db.connection import ManagedConnection
 from surefoot.db.leases import new_owner
 from surefoot.db.scope import SessionScope, scope_of
 from surefoot.operations import table
@@ -113,9 +114,9 @@ class Operation:
         worker = None
         if request is not None and wait:
             runner, act = request.runner, request.runner.look_now
-            if self._can_begin_at_commit(session, runner) and not after:
+            if self._can_begin_at_commit(runner) and not after:
                 claimed = table.Claimed(id, self.name, worker := new_owner(), sealed, is_new=True)
-                act = partial(runner.begin, claimed)
+                act = partial(_begin, runner, claimed, connection, connection.rollbacks)
             connection.on_commit += (partial(runner.loop.call_soon_threadsafe, act),)
         table.insert(
             connection,
@@ -152,13 +153,10 @@ class Operation:
             raise TypeError("`wait` is for the response to a request, and not for a batch.")
         return parse_duration(after) if after else 0, seconds
 
-    def _can_begin_at_commit(self, session: Session, runner: Runner) -> bool:
-        """Whether it is claimed from the start, which saves a commit.
-
-        Only steps are run so, as they do nothing before a fence has proved that the row is there.
-        """
-        must_queue = self._definition.concurrency or session.in_nested_transaction()
-        return self._definition.may_have_steps and runner.can_begin_at_once and not must_queue
+    def _can_begin_at_commit(self, runner: Runner) -> bool:
+        """Whether it is claimed from the start, which saves a commit."""
+        definition = self._definition
+        return definition.may_have_steps and runner.can_begin_at_once and not definition.concurrency
 
     def _scope_of(self, session: Session) -> SessionScope:
         if (scope := scope_of(session)) is None:
@@ -166,6 +164,16 @@ class Operation:
                 f"Start {self.name} with one of Surefoot's sessions, so that both commit together."
             )
         return scope
+
+
+def _begin(
+    runner: Runner, claimed: table.Claimed, connection: ManagedConnection, rollbacks: int
+) -> None:
+    """A rollback since its start may have taken its row. Only the queue can then tell."""
+    if connection.rollbacks == rollbacks:
+        runner.begin(claimed)
+    else:
+        runner.requeue(claimed)
 
 
 def _parent_of(scope: SessionScope) -> Any:

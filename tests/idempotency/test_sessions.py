@@ -548,7 +548,8 @@ async def test_a_claim_on_psycopg_begins_at_the_engines_isolation_level(
     address = make_url(url).set(drivername="postgresql+psycopg")
     engine = (create_async_engine if is_async else create_engine)(address, isolation_level=level)
     shop = await open_shop(engine)
-    locks = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
+    locks = """SELECT count(*) FROM pg_locks
+        WHERE locktype = 'advisory' AND mode = 'ExclusiveLock' AND pid = pg_backend_pid()"""
     facts = text(f"SELECT upper(current_setting('transaction_isolation')), ({locks})")
     shop.route(lambda session: list(session.execute(facts).one()))
     assert (await shop.post()).json()["data"] == [level, 1]

@@ -1,14 +1,18 @@
 """Ordinary Python around steps, which must not charge twice or lose a value unnoticed."""
 
 import asyncio
+import hashlib
+import json
 import time
 
 import pytest
-from pydantic import BaseModel, Field, SecretStr
+from pydantic import BaseModel, Field, SecretStr, field_validator
 
 from surefoot import ApiError, OperationContext
+from surefoot.operations.digests import digest_call
 from tests.operations.checkout import NewOrder, Order
 from tests.operations.conftest import ending, hurry
+from tests.operations.shop import Note
 
 UNKNOWN = ("FAILED", "IDEMPOTENT_OUTCOME_UNKNOWN")
 
@@ -36,6 +40,115 @@ def test_calls_that_change_places_pay_nobody_twice(checkout, kind, later):
     paid_out = checkout.run(pay_all if kind == "async" else pay_all_sync)
     end = ending(hurry(checkout, paid_out, "2h"))
     assert (end, list(paid.values())) == (UNKNOWN, ["al"])
+
+
+class Seller:
+    def __init__(self, name, pay):
+        self.name, self.transfer = name, pay
+
+    def pay(self, derived_key) -> None:
+        self.transfer(self.name, derived_key)
+
+
+CALLS = {
+    "closure": lambda name, pay: [lambda derived_key: pay(name, derived_key)],
+    "default": lambda name, pay: [lambda derived_key, who=name: pay(who, derived_key)],
+    "method": lambda name, pay: [Seller(name, pay).pay],
+    "object": lambda name, pay: [Seller.pay, Seller(name, pay)],
+}
+
+
+@pytest.mark.parametrize("given_as", CALLS)
+@pytest.mark.parametrize("later", [["al", "bo"], ["bo", "al"]], ids=["same order", "reordered"])
+def test_calls_are_told_apart_however_they_get_their_data(checkout, given_as, later):
+    paid, orders = {}, iter([["al", "bo"]])
+
+    def pay(seller, derived_key):
+        checkout.at("pay")
+        paid.setdefault(derived_key, seller)
+
+    def pay_all(context: OperationContext) -> None:
+        for seller in next(orders, later):
+            context.step_sync(*CALLS[given_as](seller, pay), name="pay")
+
+    checkout.script("pay", "pass", "429")
+    end = ending(hurry(checkout, checkout.run(pay_all), "2h"))
+    expected = (UNKNOWN, ["al"]) if later[0] == "bo" else (("SUCCEEDED", None), later)
+    assert (end, list(paid.values())) == expected
+
+
+def test_the_digest_of_a_call_stays_what_stored_journals_hold():
+    data = digest_call(json.loads, [NewOrder(), 7])[0]
+    assert data == hashlib.blake2b(b'json{"item":"tea"},7,', digest_size=8).hexdigest()
+
+
+def test_input_that_is_no_longer_valid_is_brought_to_an_operator(checkout, caplog):
+    class Booking(BaseModel):
+        day: int
+
+        @field_validator("day")
+        @classmethod
+        def is_to_come(cls, day):
+            assert not checkout.times("pay")
+            return day
+
+    async def book(booking: Booking, context: OperationContext) -> None:
+        await context.step(checkout.pay, Order(id=1))
+        await context.sleep("1h")
+
+    assert ending(hurry(checkout, checkout.run(book, Booking(day=1)), "7h")) == UNKNOWN
+    assert "day is not valid" in caplog.text
+
+
+def test_a_default_from_the_clock_is_the_same_on_each_try(checkout):
+    seen = []
+
+    class Invoice(BaseModel):
+        day: int = Field(default_factory=lambda: 1 + checkout.times("pay"))
+        lines: list[str] = Field(default_factory=list)
+        note: str | None = None
+
+    def pay(invoice: Invoice, derived_key) -> None:
+        seen.append(invoice.model_dump(exclude_unset=True))
+        checkout.at("pay")
+
+    def bill(invoices: list[Invoice], context: OperationContext) -> None:
+        context.step_sync(pay, invoices[0])
+
+    checkout.script("pay", "break")
+    hurry(checkout, checkout.run(bill, [given := Invoice()]))
+    assert (seen, given.model_fields_set) == ([{"day": 1}] * 2, set())
+
+
+def test_a_thread_that_has_timed_out_holds_up_no_undo(checkout):
+    def edit(order: Order, session) -> None:
+        session.get(Note, order.id).text = "edited"
+        checkout.write("edit", session)
+
+    def release(order: Order, session) -> None:
+        session.get(Note, order.id).text = "released"
+
+    def place(context: OperationContext) -> None:
+        order = context.step_sync(checkout.reserve, NewOrder(), undo=release, timeout="10s")
+        context.step_sync(edit, order, timeout="500ms")
+
+    checkout.script("edit", "hang")
+    try:
+        assert checkout.client.outcome(checkout.run(place), timeout=20)["status"] == "FAILED"
+    finally:
+        checkout.go()
+    assert checkout.books()[0] == ["released"]
+
+
+def test_a_step_that_closes_its_session_on_its_rows_does_not_succeed(checkout):
+    def confirm(session) -> None:
+        with session:
+            session.add(Note(text="confirm"))
+
+    def place(context: OperationContext) -> None:
+        context.step_sync(confirm)
+
+    assert ending(hurry(checkout, checkout.run(place))) == ("FAILED", "INTERNAL_ERROR")
 
 
 def test_a_step_that_the_function_gave_up_on_is_not_forgotten(checkout):

@@ -77,8 +77,48 @@ def test_an_operation_without_steps_runs_only_if_its_start_outlives_a_rollback(
             session.execute(text(statement))
         return accepted
 
-    assert shop.client.post("/v1/cases").status_code == (200 if runs else 202)
+    assert shop.client.post("/v1/cases").status_code == (200 if runs else 500)
     assert (len(own_rows(shop, "operations")), shop.times("charge")) == (runs, runs)
+
+
+def fail_on_the_driver(session):
+    with suppress(Exception):
+        session.connection().connection.cursor().execute("SELECT 1 / 0")
+
+
+def fail_in_a_trigger(session):
+    session.execute(
+        text("CREATE TRIGGER t BEFORE INSERT ON notes BEGIN SELECT raise(ROLLBACK, 'no'); END")
+    )
+    with suppress(DBAPIError):
+        session.execute(text("INSERT INTO notes (text) VALUES ('audit')"))
+
+
+@pytest.mark.parametrize("headers", [{}, {"Idempotency-Key": "k"}], ids=["plain", "keyed"])
+@pytest.mark.parametrize("commits", [False, True])
+@pytest.mark.parametrize("how", ["fails", "rollback", "close"])
+def test_a_start_that_is_lost_is_neither_run_nor_answered_for(checkout, how, commits, headers):
+    @checkout.surefoot.operation("charge")
+    async def charge(context: OperationContext) -> None:
+        checkout.at("charge")
+
+    @checkout.app.post("/v1/cases")
+    def serve(session: Annotated[Session, Depends(checkout.surefoot.sync_session)]):
+        accepted = charge.start_sync(session, wait="10s")
+        if how != "fails":
+            getattr(session, how)()
+        elif session.get_bind().name == "sqlite":
+            fail_in_a_trigger(session)
+        else:
+            fail_on_the_driver(session)
+        if commits:
+            session.commit()
+        return accepted
+
+    assert checkout.client.post("/v1/cases", headers=headers).status_code == 500
+    # Any that had begun would have run before this one has.
+    assert checkout.client.post("/v1/starts/async?wait=10s", json={}).status_code == 201
+    assert (len(own_rows(checkout, "operations")), checkout.times("charge")) == (1, 0)
 
 
 def test_a_commit_that_would_quietly_drop_an_operation_fails(shop):

@@ -22,6 +22,7 @@ from surefoot.db.state import Progress, TransactionState
 from surefoot.db.watchdog import Watchdog
 
 T = TypeVar("T")
+Write = tuple[Sql, dict[str, Any]]
 
 # Spaces, brackets and comments, which may come before a statement's first word.
 PREAMBLE = r"(?is)(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*+"
@@ -29,8 +30,10 @@ CHANGES_ROWS = re.compile(
     PREAMBLE + r"(?:(?:insert|update|delete|merge|replace|truncate)\b"
     r"|with\b.*\b(?:insert\s+into|update\s+\S+\s+set|delete\s+from)\b)"
 )
+LOCKS_ROWS = re.compile(r"(?i)\bFOR (?:NO KEY |KEY )?(?:UPDATE|SHARE)\b|^\s*LOCK\b")
 _ENDS_TRANSACTION = re.compile(PREAMBLE + r"(?:commit|end|rollback|abort)(?:\s+\w+)?[\s;]*$")
-_ROLLS_BACK = re.compile(PREAMBLE + r"(?:rollback|abort)\b")
+_SAVEPOINT = re.compile(PREAMBLE + r"savepoint\s+(\w+)")
+_BACK_TO = re.compile(PREAMBLE + r"rollback\s+to\s+(?:savepoint\s+)?(\w+)")
 _SETS = re.compile(PREAMBLE + r"(?:set|select\s+(?:pg_catalog\.)?set_config)\b")
 _TRANSACTION_OPTIONS = frozenset(
     {"isolation_level", "postgresql_readonly", "postgresql_deferrable"}
@@ -55,12 +58,14 @@ class ManagedConnection(Connection):
         # The statements by which it has changed a setting, each with its values.
         self.settings: list[tuple[str, Any]] = []
         self.commits = 0
-        # How many statements have rolled work back, as to a savepoint.
-        self.rollbacks = 0
-        # Stands in for the state's, at this transaction's COMMIT.
-        self.before_commit: Callable[[ManagedConnection], None] | None = None
-        # Called if this transaction commits.
-        self.on_commit: tuple[Callable[[], object], ...] = ()
+        # By the name of each savepoint: `has_changes` and the work's progress when it was made.
+        self.savepoints: dict[str, tuple[bool, Progress]] = {}
+        # What runs just before this transaction's COMMIT. Unless it is set by then, the state's.
+        self.commit_hook: Callable[[ManagedConnection], None] | None = None
+        # A write that goes with the library's next one, or else before the app's next statement.
+        self.postponed: Write | None = None
+        # Called if this transaction commits, with the write that was postponed until then.
+        self.on_commit: tuple[Callable[[Write | None], object], ...] = ()
         # Its place in the pool and, while it writes, its turn as the one writer.
         self.place: Permit | None = None
         self.turn: Permit | None = None
@@ -83,12 +88,14 @@ class ManagedConnection(Connection):
         statement, values = sql.bind(self.dialect, self.FILLINGS, parameters)
         return self.run_text(statement, values)
 
-    def run_by_commit(self, sql: Sql, **parameters: Any) -> None:
+    def run_by_commit(self, write: Write) -> None:
         """Write something that nobody reads before COMMIT, so it may share a later trip."""
-        self.run(sql, **parameters)
+        self.run_with(*write)
 
     def run_postponed(self) -> None:
-        """Send what `run_by_commit` still holds."""
+        write, self.postponed = self.postponed, None
+        if write is not None:
+            self.run_with(*write)
 
     def refuse_if_doomed(self) -> None:
         """PostgreSQL would answer the COMMIT of a doomed transaction with a quiet ROLLBACK."""
@@ -110,6 +117,15 @@ class ManagedConnection(Connection):
                     self._on_driver(lambda pooled, *_: self.dialect.do_rollback(pooled), "ROLLBACK")
         finally:
             self.ended()
+
+    def roll_back_if_idle(self) -> None:
+        """From another thread than its own, unless that one is in mid-statement."""
+        if self._in_use.acquire(blocking=False):
+            try:
+                if not self.closed:
+                    self.roll_back_on_driver()
+            finally:
+                self._in_use.release()
 
     def run_locking(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
         """Run a query that takes `state.lock` itself, where the database has such locks."""
@@ -137,7 +153,8 @@ class ManagedConnection(Connection):
     def ended(self) -> None:
         """Note that the transaction is over."""
         self.has_changes = self.has_failed = self.is_promised = False
-        self.settings, self.before_commit, self.on_commit = [], None, ()
+        self.settings, self.savepoints, self.on_commit = [], {}, ()
+        self.commit_hook = self.postponed = None
         if self.turn is not None:
             self.turn.release()
             self.turn = None
@@ -153,7 +170,19 @@ class ManagedConnection(Connection):
         """Give the statement to send in place of this one."""
         if self.state.before_commit is not None and _ENDS_TRANSACTION.match(statement):
             raise _would_part("That statement", "call the session's commit() or rollback()")
+        if self.state.loop_thread and (
+            CHANGES_ROWS.match(statement) or LOCKS_ROWS.search(statement)
+        ):
+            self.refuse_to_block_loop()
         return statement
+
+    def refuse_to_block_loop(self) -> None:
+        """It might wait there for the lock of another request, which needs the loop to commit."""
+        if self.state.commits_on_success and self.state.loop_thread == threading.get_ident():
+            raise RuntimeError(
+                "A blocking session that Surefoot commits must not write on the event loop, as "
+                "that can freeze the worker. Make the function `def`, or use surefoot.session."
+            )
 
     def autocommits(self) -> bool:
         return self.get_execution_options().get("isolation_level") == "AUTOCOMMIT"
@@ -205,9 +234,6 @@ class ManagedConnection(Connection):
             is_watched = self._watchdog.covers_app and self._watchdog.start(self)
             try:
                 return function(*args, **kwargs)
-            except DBAPIError:
-                self.has_failed = True
-                raise
             finally:
                 if is_watched:
                     self._watchdog.stop(self)
@@ -251,7 +277,8 @@ class _Transaction(RootTransaction):
         connection, state = self.connection, self.connection.state
         if connection.has_changes:
             state.progress = Progress.DECIDED
-        connection.before_commit = connection.before_commit or state.before_commit
+        connection.commit_hook = connection.commit_hook or state.before_commit
+        postponed = connection.postponed
         try:
             connection.watched(super().commit)
         except BaseException:
@@ -264,7 +291,7 @@ class _Transaction(RootTransaction):
             state.has_committed_rows = True
             report_commit(has_rows=True)
         for act in connection.on_commit:
-            act()
+            act(postponed)
         connection.ended()
         if state.after_commit is not None:
             state.after_commit()
@@ -307,29 +334,33 @@ def _after_statement(
 ) -> None:
     if not isinstance(connection, ManagedConnection):
         return
+    state = connection.state
     if CHANGES_ROWS.match(statement) and connection.has_matched_rows(cursor):
         connection.has_changes = True
-        connection.state.changes += 1
+        state.changes += 1
         if connection.autocommits():
             report_commit(has_rows=True)
-        if connection.state.progress is Progress.UNCHANGED:
-            connection.state.progress = Progress.CHANGED
+        if state.progress is Progress.UNCHANGED:
+            state.progress = Progress.CHANGED
     elif _SETS.match(statement):
         connection.settings.append((statement, values))
-    elif _ROLLS_BACK.match(statement):
-        connection.rollbacks += 1
+    elif savepoint := _SAVEPOINT.match(statement):
+        connection.savepoints[savepoint[1]] = connection.has_changes, state.progress
+    elif (rollback := _BACK_TO.match(statement)) and rollback[1] in connection.savepoints:
+        connection.has_changes, state.progress = connection.savepoints[rollback[1]]
 
 
 def _before_commit(connection: Connection) -> None:
+    """Where a key's record joins the commit, whoever makes that."""
     if not isinstance(connection, ManagedConnection):
         # It may yet fail. A managed connection reports its commit once that is real.
         report_commit(has_rows=False)
         return
     if connection.is_promised:
         connection.refuse_if_doomed()
-    if (hook := connection.before_commit) is not None:
+    if (hook := connection.commit_hook) is not None:
         # Once, although a view and its engine both have this listener.
-        connection.before_commit = None
+        connection.commit_hook = None
         hook(connection)
     connection.run_postponed()
 

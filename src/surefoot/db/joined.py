@@ -20,6 +20,7 @@ class JoinedScope(SessionScope):
         """The `factory` comes from `adapt`."""
         super().__init__(runner, factory)
         self.state.lock = lock
+        self.state.commits_on_success = True
         # Its lease bounds its locks.
         self.state.idle_limit = 0
         self.state.before_commit = _refuse_commit
@@ -39,7 +40,13 @@ class JoinedScope(SessionScope):
 
     async def commit_with(self, record: Callable[[ManagedConnection], None]) -> None:
         """Commit the session's work together with `record`, or neither if that raises."""
+        self.refuse_if_closed_early()
         await self.runner.call(self._commit_with, record)
+
+    def give_up_writer(self) -> None:
+        """For a thread that is left behind with the one writer. It can commit nothing."""
+        if self._connection is not None and self._connection.turn is not None:
+            self._connection.roll_back_if_idle()
 
     async def close(self) -> None:
         await super().close()

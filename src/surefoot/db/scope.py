@@ -64,10 +64,10 @@ class SessionScope:
         self.state = runner.new_state()
         # The request or operation that it serves, if any.
         self.origin: Any = None
-        self.commits_on_success = False
         self.sync_session: Session | None = None
         self._factory = factory
         self._session: Any = None
+        self._was_closed_with_changes = False
         self._engine = ScopedEngine(runner.engine, runner, self.state)
 
     @property
@@ -76,6 +76,8 @@ class SessionScope:
             self._session = self._factory.make(self._engine)
             self.sync_session = sync_side(self._session)
             self.sync_session.info[_INFO_KEY] = self
+            # No event tells what a session held when it was closed.
+            self.sync_session.close = self._close_for_app  # type: ignore[method-assign]
             _open_scopes.set((*map(ref, open_scopes()), ref(self)))
         return self._session
 
@@ -115,12 +117,12 @@ class SessionScope:
         # A statement may look like a change and have matched no row.
         is_empty = [not c.has_written() for c in self.state.connections or () if c.has_changes]
         has_changed = self.state.progress is Progress.CHANGED and not (is_empty and all(is_empty))
-        return has_changed or self._is_dirty()
+        return has_changed or self._was_closed_with_changes or self._is_dirty()
 
     def start_work(self) -> None:
         """What authentication did with the session is not the handler's doing."""
         self.state.progress = Progress.UNCHANGED
-        self.state.has_committed_rows = False
+        self.state.has_committed_rows = self._was_closed_with_changes = False
 
     def keep_nothing(self) -> None:
         """From now on `commit()` only flushes, and fires no hook. Any other commit rolls back."""
@@ -128,7 +130,7 @@ class SessionScope:
         session.commit = session.flush  # type: ignore[method-assign]
         self.state.before_commit = ManagedConnection.roll_back_on_driver
 
-    async def run_locking(self, function: Callable[[ManagedConnection], T]) -> T:
+    async def run_on_claim_connection(self, function: Callable[[ManagedConnection], T]) -> T:
         """Run `function(connection)` on the connection that the work will use."""
         self.state.idle_limit = self.runner.lock_idle_limit
         if self.state.connections:
@@ -169,6 +171,12 @@ class SessionScope:
                 return True
         return self._is_dirty()
 
+    def refuse_if_closed_early(self) -> None:
+        """For work that has succeeded, and left its commit to the library."""
+        if self._was_closed_with_changes:
+            logger.error(_CLOSED_EARLY)
+            raise ApiError("INTERNAL_ERROR")
+
     async def flush(self) -> None:
         if self.sync_session is not None and self._is_dirty():
             await self.runner.call(self.sync_session.flush)
@@ -198,7 +206,7 @@ class SessionScope:
             with suppress(IllegalStateChangeError):
                 await self.release()
                 if self.sync_session is not None:
-                    self.sync_session.close()
+                    type(self.sync_session).close(self.sync_session)
         finally:
             left_open, self.state.connections = self.state.connections, None
             for connection in left_open or ():
@@ -206,6 +214,13 @@ class SessionScope:
             self.state.writer = self.origin = None
             if self.sync_session is not None:
                 self.sync_session.info.pop(_INFO_KEY, None)
+                vars(self.sync_session).pop("close", None)
+
+    def _close_for_app(self) -> None:
+        session = sync_side(self.session)
+        drops = self.has_changes if self.state.commits_on_success else self._is_dirty()
+        self._was_closed_with_changes |= drops
+        type(session).close(session)
 
     def _give_up_claim(self) -> None:
         if self._engine.claimed is not None:
@@ -221,7 +236,7 @@ class SessionScope:
             connection.refuse_if_doomed()
         if before_commit is not None and isinstance(own := session.connection(), ManagedConnection):
             # On this connection alone, as a hook of the app's may commit another.
-            own.before_commit = before_commit
+            own.commit_hook = before_commit
         writing = [each for each in state.connections or () if each.in_transaction()]
         commits = [each.commits for each in writing]
         try:
@@ -263,6 +278,11 @@ def open_scopes() -> list[SessionScope]:
 FORGOTTEN_COMMIT = (
     "The handler changed rows and succeeded, but never called commit() or rollback(). "
     "Call one, or pass commit_on_success=True."
+)
+
+_CLOSED_EARLY = (
+    "The session was closed, as by `with session:`, before Surefoot could commit its changes. "
+    "Leave closing it to Surefoot, or call commit() or rollback() first."
 )
 
 

@@ -28,6 +28,10 @@ class TransactionState:
     writer: FairSemaphore | None = None
     writer_timeout: float = ACQUIRE_TIMEOUT
     isolation: str | None = None
+    # Whether the library commits once the work has succeeded.
+    commits_on_success: bool = False
+    # For a request's blocking session: the thread of the event loop.
+    loop_thread: int | None = None
     # Milliseconds that a writing transaction may idle; 0 is for ever.
     idle_limit: int = 0
     # The advisory lock of a key or an operation whose record has still to commit.

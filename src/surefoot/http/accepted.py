@@ -56,24 +56,26 @@ class RequestOperations:
             if not item.is_taken:
                 raise item.refusal
 
-    def announce(self, answer: Answer, route: RouteInfo) -> None:
+    async def announce(self, answer: Answer, route: RouteInfo) -> None:
         """A handler that starts one on the side, and returns something else, keeps its status."""
         try:
             accepted = Accepted.model_validate_json(answer.body or b"")
         except ValidationError:
             return
-        for id, definition, wait in self.started:
-            if id != accepted.operation_id:
+        for started in self.started:
+            if started.id != accepted.operation_id:
                 continue
+            if not await started.exists():
+                raise RuntimeError("The handler answers with an operation that was rolled back.")
             answer.status = 202
             answer.headers = [
                 *answer.without(b"location", b"retry-after", b"preference-applied"),
                 (b"location", accepted.status_url.encode()),
                 (b"retry-after", RETRY_AFTER.encode()),
             ]
-            if wait:
-                _require_declared(definition, route)
-                ask_to_wait(answer, id, wait)
+            if started.wait:
+                _require_declared(started.definition, route)
+                ask_to_wait(answer, started.id, started.wait)
             elif self._prefers_async():
                 answer.headers.append((b"preference-applied", b"respond-async"))
 

@@ -46,6 +46,11 @@ class Answer:
         headers = [*result.headers, (b"idempotent-replayed", b"true")]
         return cls(result.status, headers, result.body, result.failure)
 
+    @property
+    def has_failed(self) -> bool:
+        """The app may answer an exception with any status."""
+        return self.status >= 400 or self.error is not None
+
     def result(self) -> Result:
         headers = [header for header in self.headers if header[0] not in _NEVER_STORED]
         return Result(self.status, self.body, headers, self.failure)

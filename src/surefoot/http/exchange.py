@@ -36,7 +36,7 @@ from surefoot.http.body import Body
 from surefoot.http.buffer import ResponseBuffer, Stop
 from surefoot.http.caching import apply_cache_policy
 from surefoot.http.counting import RequestLimiter
-from surefoot.http.failures import answer_failure, explain_for
+from surefoot.http.failures import answer_failure, explain_for, is_being_answered
 from surefoot.http.rendering import Renderer
 from surefoot.http.request import RequestInfo
 from surefoot.http.route import SAFE_METHODS, RouteInfo
@@ -75,6 +75,8 @@ class Exchange:
         self._operations: RequestOperations | None = None
         self._stage = Stage.GATES
         self._replay: Answer | None = None
+        # Whoever calls the app may be handling an exception of their own.
+        self._outer_error = sys.exception()
 
     @property
     def operations(self) -> RequestOperations:
@@ -151,13 +153,13 @@ class Exchange:
         buffer.is_open = True
         try:
             answer = await self._render(original)
-            if answer.status < 400 and self.sessions.scopes and self._replay is None:
+            if not answer.has_failed and self.sessions.scopes and self._replay is None:
                 await self._commit(answer)
         except Exception as error:
             answer, buffer.is_stopped = self._explain(error), True
         try:
             if self.attempt is not None or self.sessions.scopes:
-                answer = await self._record(answer)
+                answer = await self._conclude(answer)
             if answer.status == 202:
                 answer = await self._wait(answer)
             if answer.status == 200 and request.method in ("GET", "HEAD") and request.envelope:
@@ -216,26 +218,27 @@ class Exchange:
     async def _render(self, answer: Answer) -> Answer:
         if self._replay is not None and answer.status not in (401, 403):
             return self._replay
-        if answer.status >= 400 and answer.failure is None:
+        if answer.failure is None and (error := sys.exception()) and error is not self._outer_error:
             # An exception handler of the app's sends its response from within the `except`.
-            answer.error = error if (error := sys.exception()) and explain(error) else None
+            is_cause = explain(error) if answer.status >= 400 else is_being_answered(error)
+            answer.error = error if is_cause else None
         if self.body is not None and self.body.refusal is not None:
             answer = self._explain(self.body.refusal)
         if answer.status == 405 and self.request.envelope and self.request.route is None:
             self.limiter.template, answer = self.renderer.wrong_method(answer, self.scope)
         if self.limiter.is_due:
             await self.limiter.count_refused(answer)
-        if answer.status < 400:
+        if not answer.has_failed:
             if self._operations is not None:
                 self._operations.refuse_if_items_are_lost()
             if self.conditions is not None:
                 self.conditions.refuse_if_unchecked()
             for scope in self.sessions.of_handler:
-                if scope.commits_on_success:
+                if scope.state.commits_on_success:
                     # So that the tag has the version that will be committed.
                     await scope.flush()
             if self._operations and self._operations.started and self.request.route is not None:
-                self._operations.announce(answer, self.request.route)
+                await self._operations.announce(answer, self.request.route)
         return self.renderer.render(answer, self.scope) if self.request.envelope else answer
 
     async def _commit(self, answer: Answer) -> None:
@@ -246,7 +249,9 @@ class Exchange:
         with_answer = False
         for scope in sessions.scopes.values():
             # A commit that had nothing to keep would only close a stream's cursor.
-            if scope.commits_on_success and (answer.body is not None or await scope.has_written()):
+            if scope.state.commits_on_success and (
+                answer.body is not None or await scope.has_written()
+            ):
                 if attempt is not None and scope in sessions.of_handler:
                     with_answer = True
                 else:
@@ -254,12 +259,15 @@ class Exchange:
         if attempt is not None and with_answer:
             await attempt.commit(answer.result())
 
-    async def _record(self, answer: Answer) -> Answer:
+    async def _conclude(self, answer: Answer) -> Answer:
         """Tell the key what came of the work. Another attempt's answer may stand instead."""
         attempt = self.attempt if self.attempt and self.attempt.has_begun else None
-        route, has_failed = self.request.route, answer.status >= 400
+        route, has_failed = self.request.route, answer.has_failed
         outside_effects = bool(route and route.policy.outside_effects)
         ending = Ending.of(answer.status, answer.error, outside_effects=outside_effects)
+        if has_failed and ending is Ending.SUCCESS and route and not route.is_leased:
+            # It raised, and all that it may have done is known.
+            ending = Ending.REFUSAL
         if has_failed and (
             any(scope.state.has_committed_rows for scope in self.sessions.of_handler)
             or (attempt is not None and attempt.is_final(ending))
@@ -269,7 +277,8 @@ class Exchange:
             answer = await self._finish(attempt, ending, answer)
         # A stream may still be reading from its connection.
         if answer.body is not None:
-            await self.sessions.release(self._stage is Stage.UNWOUND or self.buffer.is_stopped)
+            is_unwound = self._stage is Stage.UNWOUND or self.buffer.is_stopped
+            await self.sessions.release(has_failed=has_failed, is_unwound=is_unwound)
         return answer
 
     async def _finish(self, attempt: Attempt, ending: Ending, answer: Answer) -> Answer:
@@ -317,7 +326,7 @@ class Exchange:
             # The app's own error page follows, but the key must still hear of the failure.
             failure = self.runtime.errors.resolve(ApiError("INTERNAL_ERROR"))
             with suppress(Exception):
-                await self._record(await self._render(Answer.of_failure(failure, error)))
+                await self._conclude(await self._render(Answer.of_failure(failure, error)))
             return False
         if known is None:
             self.request.announce_close(self.scope)

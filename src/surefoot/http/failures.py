@@ -61,3 +61,9 @@ def _passed_through(error: BaseException, module: str, function: str | None = No
         frame.f_globals.get("__name__") == module and function in (None, frame.f_code.co_name)
         for frame, _ in walk_tb(error.__traceback__)
     )
+
+
+def is_being_answered(error: BaseException) -> bool:
+    """Whether the framework has caught it for an exception handler, rather than the app's code."""
+    catcher = error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
+    return str(catcher).startswith("starlette.")

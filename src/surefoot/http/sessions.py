@@ -1,5 +1,6 @@
 """The library's sessions in one request: an async one and a blocking one at most."""
 
+import threading
 from collections.abc import Hashable
 from typing import Any
 
@@ -32,9 +33,10 @@ class RequestSessions:
                 self._refuse_if_overloaded(scope, caller)
             self.scopes[is_async] = scope
             scope.origin = origin
-            scope.commits_on_success = route.commits_on_success
+            scope.state.commits_on_success = route.commits_on_success
             scope.state.isolation = route.policy.isolation
             scope.state.caller = caller
+            scope.state.loop_thread = None if is_async else threading.get_ident()
         return scope
 
     async def reserve_thread(self, scope: SessionScope) -> None:
@@ -57,17 +59,21 @@ class RequestSessions:
     def check_committed(self, is_strict: bool) -> None:
         """After a write's success: rows that were changed must not vanish silently."""
         for scope in self.of_handler:
-            if not scope.commits_on_success and scope.forgot_to_commit:
+            if scope.state.commits_on_success:
+                scope.refuse_if_closed_early()
+            elif scope.forgot_to_commit:
                 if is_strict:
                     refuse_forgotten_commit()
                 logger.warning(FORGOTTEN_COMMIT)
 
-    async def release(self, has_failed: bool) -> None:
+    async def release(self, *, has_failed: bool, is_unwound: bool) -> None:
         """Give the connections back, so that a slow client or a background task holds none."""
         route = self._request.route
         for scope in self.scopes.values():
+            if has_failed and scope.state.commits_on_success:
+                await scope.release(drop_pending=True)
             # A `yield` dependency or a background task may go on with the same transaction.
-            if has_failed or (scope.is_idle and not (route and route.exits_late)):
+            elif is_unwound or (scope.is_idle and not (route and route.exits_late)):
                 await scope.release()
         self._release_thread()
 

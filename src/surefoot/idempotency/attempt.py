@@ -58,10 +58,10 @@ class Attempt:
         self.request = request
         self.phase = Phase.WAITING
         self._store = store
-        self._scopes = scopes
+        self._sessions = scopes
         self._neighbours = {*scopes, *others}
         self._observer = observer
-        self._scope = request.key.scope
+        self._key_scope = request.key.scope
         self._owner = store.leases.take()
         ttl, lease = int(request.ttl * 1000), store.leases.duration_ms
         self._claim = Record(request.hashes[0], State.RUNNING, ttl, self._owner, lease)
@@ -79,11 +79,11 @@ class Attempt:
         """Give the stored result, or None once the key is this attempt's."""
         store = self._store
         deadline = time.monotonic() + store.wait
-        self._queue, turns = store.in_flight.join(self._scope.key_digest)
+        self._queue, turns = store.in_flight.join(self._key_scope.key_digest)
         self._is_first = turns is None
         record = None if turns is None else await self._wait_for_turn(self._queue, turns)
         if record is None and not self.request.is_leased:
-            record = await store.peek(self._scope)
+            record = await store.peek(self._key_scope)
         if record is not None and record.has_answer and record.expires_in > 0:
             return await self._replay(record)
         look = self._look_under_lease if self.request.is_leased else self._look_under_lock
@@ -112,11 +112,11 @@ class Attempt:
         return ending is Ending.SUCCESS or self.saw_commit
 
     async def has_uncommitted_work(self) -> bool:
-        return any([await scope.has_written() for scope in self._scopes])
+        return any([await scope.has_written() for scope in self._sessions])
 
     async def commit(self, result: Result) -> None:
         """Commit for work that has succeeded. The last of its commits carries the answer."""
-        *others, last = [scope for scope in self._scopes if scope.commits_on_success]
+        *others, last = [scope for scope in self._sessions if scope.state.commits_on_success]
         for scope in others:
             await scope.commit()
         answer = await self._store.codec.seal(self.request.key, self._claim, result)
@@ -131,11 +131,11 @@ class Attempt:
             # The work is done whatever the table says, so its caller hears the truth.
             logger.error(
                 "The outcome of a keyed request to %s could not be recorded yet (%s).",
-                self._scope.use_case,
+                self._key_scope.use_case,
                 type(error).__name__,
             )
             if self._answer is not None and (self.saw_commit or self.request.is_leased):
-                self._store.keep_saving(Change(self._scope, self._answer, self._replaces))
+                self._store.keep_saving(Change(self._key_scope, self._answer, self._replaces))
             return None
         if stands:
             return None
@@ -143,7 +143,7 @@ class Attempt:
 
     async def end_work(self, ending: Ending, *, is_stream: bool = False) -> None:
         """Drop what the work has not committed. A stream may go on reading from its cursor."""
-        for scope in self._scopes:
+        for scope in self._sessions:
             if is_stream and not await scope.has_written():
                 await scope.give_up_claim()
             else:
@@ -151,13 +151,15 @@ class Attempt:
 
     def let_sessions_go(self) -> None:
         """What is committed from now on, by a stream or a background task, is no part of it."""
-        for scope in self._scopes:
+        for scope in self._sessions:
             scope.state.before_commit = scope.state.after_commit = scope.state.lock = None
 
     async def withdraw(self) -> None:
         """Make a stored answer unknown, as the app has failed after all."""
         committed = self._has_rows
-        await self._store.runner.transact(records.doubt, self._scope, self._owner, committed, True)
+        await self._store.runner.transact(
+            records.doubt, self._key_scope, self._owner, committed, True
+        )
 
     def close(self) -> None:
         self._is_closed = True
@@ -196,21 +198,23 @@ class Attempt:
             await sleep(min(pause := pause * 2, left))
 
     async def _look_under_lock(self) -> tuple[bool, Record | None]:
-        [scope] = self._scopes
-        scope.state.lock = self._scope.lock
+        [scope] = self._sessions
+        scope.state.lock = self._key_scope.lock
         if scope.has_snapshot:
             # A read of the table in that transaction would conflict with other keys' records.
-            locked = await scope.run_locking(lambda connection: connection.try_lock())
-            return locked, await self._store.find(self._scope)
+            locked = await scope.run_on_claim_connection(lambda connection: connection.try_lock())
+            return locked, await self._store.find(self._key_scope)
         for other in self._neighbours - {scope}:
             await other.free_writer()
-        return await scope.run_locking(lambda connection: records.claim(connection, self._scope))
+        return await scope.run_on_claim_connection(
+            lambda connection: records.claim(connection, self._key_scope)
+        )
 
     async def _look_under_lease(self) -> tuple[bool, Record | None]:
-        return True, await self._store.find(self._scope)
+        return True, await self._store.find(self._key_scope)
 
     async def _look(self) -> tuple[bool, Record | None]:
-        return False, await self._store.find(self._scope)
+        return False, await self._store.find(self._key_scope)
 
     async def _take(self, record: Record | None) -> bool:
         self._replaces = record.owner if record else None
@@ -218,21 +222,21 @@ class Attempt:
             return True
         for scope in self._neighbours:
             await scope.free_writer()
-        if saved := await self._store.save(Change(self._scope, self._claim, self._replaces)):
-            for scope in self._scopes:
+        if saved := await self._store.save(Change(self._key_scope, self._claim, self._replaces)):
+            for scope in self._sessions:
                 # Authentication may have taken its snapshot, in which the claim is missing.
                 await scope.renew_snapshot()
         return saved
 
     async def _give_up_claim(self) -> None:
-        for scope in self._scopes:
+        for scope in self._sessions:
             await scope.give_up_claim()
 
     def _start_work(self) -> None:
         self.phase = Phase.CLAIMED
         self._store.last_was_replay = False
         self._observer.reset()
-        for scope in self._scopes:
+        for scope in self._sessions:
             scope.state.before_commit = self._carry_if_written
             scope.state.after_commit = self._note_commit
 
@@ -242,7 +246,7 @@ class Attempt:
         if record.request_hash not in self.request.hashes:
             raise self._refusal(Decision.MISMATCH)
         result = await self._store.codec.open(self.request.key, record)
-        self._store.telemetry.count("idempotency.replays", use_case=self._scope.use_case)
+        self._store.telemetry.count("idempotency.replays", use_case=self._key_scope.use_case)
         return result
 
     # Committing. These run inside the session's commit(), in its thread or greenlet.
@@ -258,13 +262,13 @@ class Attempt:
                 self._carry(connection, self._claim.committed())
         except DBAPIError as error:
             # The work has swallowed an error. As without a key, its COMMIT keeps nothing.
-            if not is_aborted(error):
+            if connection.is_promised or not is_aborted(error):
                 raise
 
     def _carry(self, connection: ManagedConnection, record: Record) -> None:
         self._carried = None
         try:
-            saved = records.save(connection, [(*self._scope, *record)], self._replaces)
+            saved = records.save(connection, [(*self._key_scope, *record)], self._replaces)
         except DBAPIError as error:
             if lost_a_race(error) and self.phase is Phase.CLAIMED:
                 self.phase = Phase.LOST
@@ -278,17 +282,18 @@ class Attempt:
         if (record := self._carried) is not None:
             self.phase = Phase.ANSWERED if record.has_answer else Phase.COMMITTED
             self._answer = record if record.has_answer else None
-            for scope in self._scopes:
+            for scope in self._sessions:
                 scope.state.lock = None
 
     # Recording
 
     async def _record(self, ending: Ending, result: Result) -> bool:
         """False means that another attempt's record stands."""
-        store, scope = self._store, self._scope
+        store, scope = self._store, self._key_scope
         # A failure that cannot be stored as the answer: under a lease, or after a success.
         is_unknown = ending is Ending.FAULT and (self.request.is_leased or result.status < 400)
         if self.phase is Phase.ANSWERED and self._answer is not None:
+            # The answer has committed with the work, so there is nothing left to record.
             self._share(self._answer)
         elif is_unknown and self.phase is not Phase.LOST:
             await store.runner.transact(records.doubt, scope, self._owner, self._has_rows, False)
@@ -315,11 +320,11 @@ class Attempt:
         if queue is not None:
             if self._turn is not None:
                 self._turn.release()
-            self._store.in_flight.leave(self._scope.key_digest, self._is_first)
+            self._store.in_flight.leave(self._key_scope.key_digest, self._is_first)
 
     def _refusal(self, decision: Decision, record: Record | None = None) -> ApiError:
         code, event = _REFUSALS[decision]
-        use_case, details = self._scope.use_case, {}
+        use_case, details = self._key_scope.use_case, {}
         self._store.telemetry.count(event, use_case=use_case)
         if decision is Decision.UNKNOWN:
             details = {"committed": True} if record and record.state == State.DONE else {}

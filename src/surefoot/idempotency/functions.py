@@ -63,7 +63,7 @@ class KeyedCall:
         attempt = Attempt(store, request, scopes, observer)
         for scope in scopes:
             scope.state.caller = request.key.scope.principal
-            scope.commits_on_success = terms.get("commit_on_success", False)
+            scope.state.commits_on_success = terms.get("commit_on_success", False)
         try:
             with _explained():
                 result = await attempt.begin()
@@ -105,7 +105,8 @@ class KeyedCall:
         try:
             result = await self._call(extras, scopes)
             for scope in scopes:
-                if scope.commits_on_success:
+                if scope.state.commits_on_success:
+                    scope.refuse_if_closed_early()
                     with _explained():
                         await attempt.commit(result)
                 elif scope.forgot_to_commit:

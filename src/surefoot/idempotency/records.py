@@ -75,6 +75,7 @@ _IN_SCOPE = """tenant = :tenant AND principal = :principal AND use_case = :use_c
 _ROW = """(:tenant, :principal, :use_case, :key_digest, :request_hash, :state, {now} + :expires_in,
     :owner, {now} + :lease_left, :status, :response, :response_object, {now})"""
 
+# The function, which is in the first migration, takes the lock and then looks the key up.
 _CLAIM_NEW_KEY = Sql(
     f"SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM {{own}}idempotency_keys WHERE {_IN_SCOPE})",
     postgresql="""SELECT 1 WHERE

@@ -2,11 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any, TypedDict, get_type_hints
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from surefoot.core.errors import ConfigurationError, Failure, Registry
@@ -94,7 +95,10 @@ class Definition:
 
     def _encode(self, input: Any) -> bytes:
         input = self._input.validator.validate_python(input)
-        # Unset fields stay unset, unless that would draw a default such as a new id again.
+        # Unset fields stay unset, unless that would draw a default such as today's date again.
+        if any(_drawn_defaults(input)):
+            for model, name in _drawn_defaults(input := deepcopy(input)):
+                model.model_fields_set.add(name)
         for exclude_unset in (True, False):
             encoded = self._dump(input, exclude_unset=exclude_unset)
             if self._decode(encoded) == input:
@@ -107,11 +111,12 @@ class Definition:
     def _decode_whole(self, encoded: bytes) -> Any:
         try:
             input = self._decode(encoded)
-        except ValueError:
-            raise UnreadableInput from None
+        except ValidationError as error:
+            place = ".".join(map(str, error.errors()[0]["loc"])) or "its input"
+            raise UnreadableInput(f"{place} is not valid") from None
         again = self._dump(input, exclude_unset=True)
         if again != encoded and not _is_within(from_json(encoded), from_json(self._dump(input))):
-            raise UnreadableInput
+            raise UnreadableInput("its input has a field that is not known")
         return input
 
     def _decode(self, encoded: bytes) -> Any:
@@ -134,6 +139,25 @@ class Definition:
 
 
 _items = TypeAdapter(list[Any])
+
+
+def _drawn_defaults(value: Any) -> Iterator[tuple[BaseModel, str]]:
+    """The unset fields to which a `default_factory` gave more than an empty value."""
+    if isinstance(value, BaseModel):
+        for name, field in type(value).model_fields.items():
+            member = getattr(value, name, None)
+            if field.default_factory and name not in value.model_fields_set and _has_data(member):
+                yield value, name
+            yield from _drawn_defaults(member)
+    elif isinstance(value, dict | list | tuple):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _drawn_defaults(member)
+
+
+def _has_data(value: Any) -> bool:
+    if isinstance(value, BaseModel):
+        return bool(value.model_fields_set) or any(_drawn_defaults(value))
+    return bool(value)
 
 
 def _is_within(stored: Any, read: Any) -> bool:

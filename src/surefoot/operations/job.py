@@ -39,6 +39,8 @@ from surefoot.operations.threads import Submit, in_thread
 
 MOST_RUNS = 4
 _WATCH_INTERVAL = 0.2
+# By then no deploy explains it. A validator that reads the clock may never pass again.
+_LONGEST_UNREADABLE_MS = 24 * 3600 * 1000
 
 
 class Job:
@@ -126,6 +128,8 @@ class Job:
 
     async def _work(self) -> None:
         """End it with success, or raise the reason why not."""
+        if self.claimed.may_be_missing and not await self.store.run(table.find, self.claimed.id):
+            return
         if self.claimed.begun > 1:
             await self._journal.load()
         if self.claimed.runs > MOST_RUNS:
@@ -164,9 +168,11 @@ class Job:
         self._starter, encoded = self._seal.open_input(self.claimed.input)
         try:
             if self._journal.records and not definition.may_have_steps:
-                raise UnreadableInput
+                raise UnreadableInput("it has steps, and the function takes none")
             return definition.decode_input(encoded)
-        except UnreadableInput:
+        except UnreadableInput as error:
+            if self.claimed.age_ms > _LONGEST_UNREADABLE_MS:
+                raise NeedsOperator(None, f"cannot be read by this code: {error}") from None
             logger.warning("%s [%s] waits for a worker that can read all of it.", self._doing, id)
             raise Paused(min(1 + self.claimed.age_ms / 10_000, 60)) from None
 

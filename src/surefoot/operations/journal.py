@@ -52,7 +52,7 @@ class StepRecord(NamedTuple):
     last_error: str | None = None
     # Whether an operator, rather than the step, gave the result.
     is_accepted: bool = False
-    # A digest of the function and the arguments with which it may have acted.
+    # The digests of the call by which it may have acted, with a space between.
     call: str | None = None
 
     @property
@@ -132,6 +132,10 @@ class Journal:
         self._length += 1
         self.records |= {record.id: record for record in records}
         self.runs = 1 if advances else self.runs
+
+    async def end_transactions(self) -> None:
+        """Have the database end those that this run has left open, and free their locks."""
+        await self.store.run(table.evict, self._worker)
 
     async def _save_with_others(self, entry: table.Entry) -> bool:
         """A shared trip decides no failure, as that may be another operation's."""

@@ -76,17 +76,6 @@ class Runner:
         job = Job(self.store, self._known[claimed.name], claimed)
         self.running[claimed.id] = Running(job, self._spawn(self._run(job)))
 
-    def requeue(self, claimed: table.Claimed) -> None:
-        """Give up a claim on which nothing has run."""
-
-        async def release() -> None:
-            # If this fails, the lease lapses.
-            with suppress(Exception):
-                await self.store.run_patiently(table.release, claimed.id, claimed.worker, 0, 0, 0)
-                self.look_now()
-
-        self._spawn(release())
-
     def look_now(self) -> None:
         self._nudge.set()
 

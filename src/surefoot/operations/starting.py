@@ -13,7 +13,8 @@ from ulid import ULID
 from surefoot.core.caller import Caller
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.quantities import Duration, parse_duration
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import Write
+from surefoot.db.factory import sync_side
 from surefoot.db.leases import new_owner
 from surefoot.db.scope import SessionScope, scope_of
 from surefoot.operations import table
@@ -36,6 +37,18 @@ class Started(NamedTuple):
     definition: Definition
     # The seconds for which the response is to wait for it.
     wait: float
+    scope: SessionScope
+    insert: Write
+
+    async def exists(self) -> bool:
+        """Whether its row is there, or still to be sent. A rollback of any kind may have come."""
+        if any(each.postponed is self.insert for each in self.scope.state.connections or ()):
+            return True
+        return await self.scope.runner.call(self._is_stored)
+
+    def _is_stored(self) -> bool:
+        connection: Any = sync_side(self.scope.session).connection()
+        return table.find(connection, self.id) is not None
 
 
 class RequestOperations(Protocol):
@@ -111,16 +124,13 @@ class Operation:
         tenant, principal = starter.owner(store.keyring)
         session.flush()
         connection: Any = session.connection()
-        worker = None
-        if request is not None and wait:
-            runner, act = request.runner, request.runner.look_now
-            if self._can_begin_at_commit(runner) and not after:
-                claimed = table.Claimed(id, self.name, worker := new_owner(), sealed, is_new=True)
-                act = partial(_begin, runner, claimed, connection, connection.rollbacks)
-            connection.on_commit += (partial(runner.loop.call_soon_threadsafe, act),)
-        table.insert(
+        scope.state.commits_on_success |= parent is not None
+        connection.refuse_to_block_loop()
+        runner = request.runner if request is not None and wait else None
+        worker = new_owner() if runner and not after and self._can_begin_at_commit(runner) else None
+        insert = table.insert(
             connection,
-            worker,
+            worker=worker,
             id=id,
             name=self.name,
             tenant=tenant,
@@ -133,12 +143,13 @@ class Operation:
             lease=store.leases.duration_ms,
         )
         connection.has_changes = connection.is_promised = True
+        if runner is not None:
+            claimed = worker and table.Claimed(id, self.name, worker, sealed, is_new=True)
+            connection.on_commit += (partial(_begin, runner, claimed or None, insert),)
         if parent is None:
             session.commit()
-        else:
-            scope.commits_on_success = True
         if request is not None:
-            request.started.append(Started(id, definition, wait))
+            request.started.append(Started(id, definition, wait, scope, insert))
         url = starter.status_url(id)
         return Accepted(operation_id=id, status_url=url, status=OperationStatus.PENDING)
 
@@ -167,13 +178,14 @@ class Operation:
 
 
 def _begin(
-    runner: Runner, claimed: table.Claimed, connection: ManagedConnection, rollbacks: int
+    runner: Runner, claimed: table.Claimed | None, insert: Write, sent_last: Write | None
 ) -> None:
-    """A rollback since its start may have taken its row. Only the queue can then tell."""
-    if connection.rollbacks == rollbacks:
-        runner.begin(claimed)
+    """After the commit. Only a row that went with it is certain to be there."""
+    if claimed is None:
+        runner.loop.call_soon_threadsafe(runner.look_now)
     else:
-        runner.requeue(claimed)
+        claimed = claimed._replace(may_be_missing=insert is not sent_last)
+        runner.loop.call_soon_threadsafe(runner.begin, claimed)
 
 
 def _parent_of(scope: SessionScope) -> Any:

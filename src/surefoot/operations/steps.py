@@ -60,7 +60,7 @@ class Steps:
         # The steps that must be settled or undone before it can end, and are yet to be met again.
         self._unreached = {id for id, record in journal.records.items() if record.binds}
         # Calls that an earlier run made under a count which has now gone to another.
-        self._displaced: dict[tuple[str, str | None], str] = {}
+        self._displaced: dict[tuple[str, str], str] = {}
         self._undoable: list[tuple[Step, str]] = []
         self._uncommitted: _Uncommitted | None = None
         self._idle: asyncio.Handle | None = None
@@ -182,16 +182,19 @@ class Steps:
         """In its turn: give the step's result, from the journal or from a try."""
         self._unreached.discard(step.id)
         record = self._journal.records.get(step.id)
-        name, call, has_undo = step.id.rpartition("#")[0], step.digest(), step.undo is not None
+        name, digests, has_undo = step.id.rpartition("#")[0], step.digests(), step.undo is not None
+        call = " ".join(digests)
         if record and (record.is_unclear or record.state == StepState.DONE):
-            if record.call not in (None, call) and not step.is_undo:
-                self._displaced[name, record.call] = step.id
+            if record.call and not step.is_undo:
+                self._displaced |= {
+                    (name, d): step.id for d in record.call.split() if d not in call
+                }
             has_undo |= record.has_undo or step.id + UNDO in self._journal.records
         elif record:
             record = record._replace(call=call)
         if record and record.is_final:
             result = await self._read_back(step, record)
-        elif not step.is_undo and (first := self._displaced.get((name, call))):
+        elif not step.is_undo and (first := self._made_as(name, digests)):
             await self._save()
             raise NeedsOperator(None, f"would repeat {first} as {step.id}: its order changed")
         else:
@@ -201,6 +204,10 @@ class Steps:
         if has_undo:
             self._undoable.append((step, record.result or ""))
         return result
+
+    def _made_as(self, name: str, digests: list[str]) -> str | None:
+        """The step as which an earlier run made this call, if another has now taken its count."""
+        return next(filter(None, (self._displaced.get((name, each)) for each in digests)), None)
 
     async def _read_back(self, step: Step, record: StepRecord) -> Any:
         if record.result is None:
@@ -243,6 +250,10 @@ class Steps:
                 if self._uncommitted is None:
                     await call.close()
         except Exception as error:
+            if scope is not None and step.timeout and not (step.is_async or call.is_over):
+                # Its thread hangs on, and its locks would hold up the next try or the undos.
+                scope.give_up_writer()
+                await self._journal.end_transactions()
             record = await self._record_error(step, record, error)
         else:
             if scope is None:

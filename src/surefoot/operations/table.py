@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import ManagedConnection, Write
 from surefoot.db.sql import Sql, numbered
 
 RETENTION_MS = 7 * 24 * 3600 * 1000
@@ -32,6 +32,8 @@ class Claimed(NamedTuple):
     age_ms: int = 0
     # It was claimed as it was started, so nobody has had the time to cancel it.
     is_new: bool = False
+    # A new one's row may have been rolled back, and the rest of its transaction committed.
+    may_be_missing: bool = False
 
 
 class Entry(NamedTuple):
@@ -142,12 +144,11 @@ _DROPS = (
 )
 
 
-def insert(connection: ManagedConnection, worker: str | None, **values: object) -> None:
+def insert(connection: ManagedConnection, **values: object) -> Write:
     """With a `worker`, it is claimed from the start."""
-    if worker is None:
-        connection.run(_INSERT_PENDING, **values)
-    else:
-        connection.run_by_commit(_INSERT_CLAIMED, worker=worker, **values)
+    write = _INSERT_CLAIMED if values["worker"] else _INSERT_PENDING, values
+    connection.run_by_commit(write)
+    return write
 
 
 def find(connection: ManagedConnection, id: str) -> Stored | None:

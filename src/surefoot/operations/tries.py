@@ -1,9 +1,8 @@
 """One step, and the rules for what follows a try of it. Nothing here waits or writes."""
 
-import hashlib
 import inspect
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import asdict, is_dataclass
@@ -12,7 +11,6 @@ from functools import partial
 from typing import Any, TypedDict
 
 from pydantic import BaseModel
-from pydantic_core import to_json
 
 from surefoot.core.endings import Ending
 from surefoot.core.errors import Failure, Outage
@@ -20,6 +18,7 @@ from surefoot.core.quantities import Duration, parse_duration
 from surefoot.core.signatures import shape_of
 from surefoot.db.faults import explain
 from surefoot.operations.calls import as_raised_on_purpose
+from surefoot.operations.digests import digest_call
 from surefoot.operations.journal import UNDO, StepRecord, StepState
 
 # Providers forget a key after a day.
@@ -82,19 +81,8 @@ class Step:
         else:
             self.kind = Kind.NEVER_TWICE
 
-    def digest(self) -> str:
-        """Of what is called, and with which data."""
-        function, arguments = self._function, [*self._arguments]
-        while isinstance(function, partial):
-            arguments += [*function.args, function.keywords]
-            function = function.func
-        content = str(getattr(function, "__module__", "")).encode()
-        for argument in arguments:
-            # Reading an iterator would use it up.
-            if not isinstance(argument, Iterator):
-                with suppress(ValueError):
-                    content += to_json(argument, bytes_mode="hex", fallback=lambda _: None) + b","
-        return hashlib.blake2b(content, digest_size=8).hexdigest()
+    def digests(self) -> list[str]:
+        return digest_call(self._function, self._arguments)
 
     def bind(self, supplied: dict[str, Any]) -> Callable[[], Any]:
         """It gets copies of data, as a change to it would be gone when its result is read back."""

@@ -15,7 +15,7 @@ from surefoot.db.connection import ManagedConnection
 from surefoot.db.engines import with_own_pool
 from surefoot.db.faults import is_read_only
 from surefoot.db.postgresql import connecting
-from surefoot.db.postgresql.connection import PostgresConnection
+from surefoot.db.postgresql.connection import MARK, PostgresConnection
 from surefoot.db.postgresql.urls import normalise
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Sql
@@ -23,14 +23,15 @@ from surefoot.db.sql import Sql
 _MIGRATION_LOCK = int.from_bytes(b"surefoot")
 # asyncpg waits for the server between preparing a statement and running it. A client lost just
 # then counts as active, so idle_in_transaction_session_timeout would never free its locks.
-# Its lock on the table of keys tells it from the other clients of the database.
-_END_ABANDONED = Sql("""
+# Its mark, or its lock on the table of keys, tells it from the other clients of the database.
+_END_ABANDONED = Sql(f"""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = session_user
         AND state = 'active' AND wait_event = 'ClientRead' AND query !~* '^[[:space:]]*copy'
         AND state_change < clock_timestamp() - CAST(:limit AS bigint) * interval '1 ms'
         AND pid IN (
             SELECT pid FROM pg_locks WHERE relation = CAST('surefoot.idempotency_keys' AS regclass)
+                OR (locktype = 'advisory' AND objsubid = 2 AND (classid, objid) = {MARK})
         )
 """)
 # PostgreSQL asks for CREATE on the database even where IF NOT EXISTS has nothing to do.
@@ -73,8 +74,8 @@ class Postgres:
         return engine
 
     def adopt(self, engine: Engine) -> None:
-        if not event.contains(engine, "handle_error", _discard_if_read_only):
-            event.listen(engine, "handle_error", _discard_if_read_only)
+        if not event.contains(engine, "handle_error", _note_error):
+            event.listen(engine, "handle_error", _note_error)
 
     def make_own_engine(self, given: Engine | None, *, is_async: bool, pool_size: int) -> Engine:
         if given is not None:
@@ -128,7 +129,9 @@ async def _watch_clients(own: EngineRunner, limit: int) -> None:
                 logger.warning("Ended a transaction whose client went silent in mid-statement.")
 
 
-def _discard_if_read_only(context: ExceptionContext) -> None:
-    """After a failover, a connection may stay with the old primary. A new one finds the new."""
+def _note_error(context: ExceptionContext) -> None:
+    if isinstance(context.connection, ManagedConnection):
+        context.connection.has_failed = True
+    # After a failover, a connection may stay with the old primary. A new one finds the new.
     if is_read_only(context.original_exception):
         context.is_disconnect = True

@@ -7,20 +7,20 @@ from typing import Any, ClassVar
 
 from sqlalchemy.exc import DBAPIError
 
-from surefoot.db.connection import CHANGES_ROWS, PREAMBLE, ManagedConnection
+from surefoot.db.connection import CHANGES_ROWS, LOCKS_ROWS, PREAMBLE, ManagedConnection, Write
 from surefoot.db.faults import is_aborted
 from surefoot.db.sql import Rows, Sql
 
-_LOCKS_ROWS = re.compile(r"\bFOR (?:NO KEY |KEY )?(?:UPDATE|SHARE)\b|^\s*LOCK\b", re.IGNORECASE)
 # It must come before any query, so the library's own waits for the next statement.
 _SETS = re.compile(PREAMBLE + r"set\b")
 
-# Naming the table of keys locks it, lightly, which tells the watchdog whose transaction this is.
-_BOUND = Sql("""
+# A shared lock that tells the watchdog whose transaction this is. Any role may take it.
+MARK = int.from_bytes(b"sure"), int.from_bytes(b"foot")
+_BOUND = Sql(f"""
     SELECT pg_try_advisory_xact_lock(CAST(:lock AS bigint)),
         CASE WHEN CAST(:limit AS text) <> '0'
             THEN set_config('idle_in_transaction_session_timeout', :limit, true) END,
-        EXISTS (SELECT FROM {own}idempotency_keys WHERE false)
+        pg_try_advisory_xact_lock_shared{MARK}
 """)
 # A row lock also gives the transaction an id, but only a write takes one of these table locks.
 _HAS_WRITTEN = Sql("""
@@ -41,26 +41,19 @@ class PostgresConnection(ManagedConnection):
 
     # Whether this transaction has its lock and its idle limit.
     _is_bounded = False
-    # A write that goes with the library's next one, or else before the app's next statement.
-    _postponed: tuple[Sql, dict[str, Any]] | None = None
 
     def run_with(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
-        if self._postponed and sql.writes and self._postponed[1].keys().isdisjoint(parameters):
-            (first, its_parameters), self._postponed = self._postponed, None
+        if self.postponed and sql.writes and self.postponed[1].keys().isdisjoint(parameters):
+            (first, its_parameters), self.postponed = self.postponed, None
             sql, parameters = _together(first, sql), dict(**its_parameters, **parameters)
         return super().run_with(sql, parameters)
 
-    def run_by_commit(self, sql: Sql, **parameters: Any) -> None:
+    def run_by_commit(self, write: Write) -> None:
         # Only where COMMIT has a hook is another write to come, and no COMMIT sent as text.
-        if self._postponed or self.state.before_commit is None or self.in_nested_transaction():
-            super().run_with(sql, parameters)
+        if self.postponed or self.state.before_commit is None or self.in_nested_transaction():
+            super().run_with(*write)
         else:
-            self._postponed = sql, parameters
-
-    def run_postponed(self) -> None:
-        if self._postponed:
-            (sql, parameters), self._postponed = self._postponed, None
-            self.run_with(sql, parameters)
+            self.postponed = write
 
     def run_locking(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
         self._is_bounded = True
@@ -86,7 +79,7 @@ class PostgresConnection(ManagedConnection):
         return self._is_bounded
 
     def ended(self) -> None:
-        self._is_bounded, self._postponed = False, None
+        self._is_bounded = False
         super().ended()
 
     def before_statement(self, statement: str, context: Any) -> str:
@@ -100,7 +93,7 @@ class PostgresConnection(ManagedConnection):
             return not _SETS.match(statement)
         return bool(
             self.state.idle_limit
-            and (CHANGES_ROWS.match(statement) or _LOCKS_ROWS.search(statement))
+            and (CHANGES_ROWS.match(statement) or LOCKS_ROWS.search(statement))
         )
 
 

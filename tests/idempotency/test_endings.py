@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 
 from surefoot import ApiError, policy
 from tests.idempotency.conftest import anywhere, without_pooler
-from tests.idempotency.shop import Order, code, create, replayed, write
+from tests.idempotency.shop import Order, code, create, fail, replayed, write
 
 pytestmark = pytest.mark.anyio
 
@@ -35,6 +35,13 @@ async def test_a_session_that_is_closed_on_its_changes_is_no_success(
     shop.route(work, policy(commit_on_success=option))
     assert (code(await shop.post(key)), shop.records()) == ((500, "INTERNAL_ERROR"), [])
     assert ("was closed" if option else "never called commit()") in caplog.text
+
+
+@anywhere
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_a_session_that_is_reset_on_its_changes_is_no_success(shop, method):
+    shop.route(lambda s: [s.add(Order(title="a")), s.reset()], committed_for, methods=[method])
+    assert code(await shop.post(method=method)) == (500, "INTERNAL_ERROR")
 
 
 @without_pooler
@@ -66,16 +73,21 @@ async def test_a_function_that_closes_its_session_on_its_changes_may_run_again(s
 @without_pooler
 @either_way
 @pytest.mark.parametrize("option", [False, True])
-@pytest.mark.parametrize("status", [200, 303])
-async def test_an_exception_drops_the_work_whatever_status_answers_it(shop, key, option, status):
-    def work(session):
-        write(session, "half")
-        raise HTTPException(303, headers={"Location": "/in"}) if status == 303 else LookupError
-
+async def test_an_exception_drops_the_work_whatever_status_answers_it(shop, key, option):
     shop.app.add_exception_handler(LookupError, lambda *_: JSONResponse({"ok": False}))
-    shop.route(work, policy(commit_on_success=option))
-    assert [(await shop.post(key)).status_code for _ in range(2)] == [status] * 2
+    shop.route(lambda s: [write(s, "half"), fail(LookupError)], policy(commit_on_success=option))
+    assert [(await shop.post(key)).status_code for _ in range(2)] == [200] * 2
     assert (shop.titles(), shop.runs) == ([], 2)
+
+
+@without_pooler
+@pytest.mark.parametrize("outside_effects", [False, True])
+@pytest.mark.parametrize("status", [204, 303])
+async def test_a_success_that_is_raised_over_changes_is_refused(shop, outside_effects, status):
+    options = policy(commit_on_success=True, outside_effects=outside_effects)
+    shop.route(lambda session: [write(session, "a"), fail(HTTPException(status))], options)
+    statuses = [(await shop.post()).status_code for _ in range(2)]
+    assert (statuses, shop.titles()) == ([500, 409 if outside_effects else 500], [])
 
 
 @without_pooler
@@ -164,8 +176,16 @@ async def test_a_blocking_session_that_is_committed_for_writes_in_threads_only(s
         session.get(Order, 1)
         await run_in_threadpool(write, session, "in a thread")
 
+    def afterwards(tasks: BackgroundTasks, session=Depends(shop.session)):
+        async def audit():
+            create(session, "afterwards")
+
+        tasks.add_task(audit)
+
+    shop.add(afterwards, committed_for, path="/later")
     shop.add(on_the_loop, committed_for)
     shop.add(in_a_thread, committed_for, path="/threaded")
-    answers = [await shop.post(path=path) for path in ("/orders", "/threaded")]
-    assert ([each.status_code for each in answers], shop.titles()) == ([500, 201], ["in a thread"])
+    answers = [await shop.post(path=path) for path in ("/orders", "/threaded", "/later")]
+    assert [each.status_code for each in answers] == [500, 201, 201]
+    assert shop.titles() == ["in a thread", "afterwards"]
     assert "Make the function `def`" in caplog.text

@@ -8,7 +8,7 @@ import time
 import pytest
 from pydantic import BaseModel, Field, SecretStr, field_validator
 
-from surefoot import ApiError, OperationContext
+from surefoot import ApiError, Caller, OperationContext
 from surefoot.operations.digests import digest_call
 from tests.operations.checkout import NewOrder, Order
 from tests.operations.conftest import ending, hurry
@@ -100,24 +100,38 @@ def test_input_that_is_no_longer_valid_is_brought_to_an_operator(checkout, caplo
     assert "day is not valid" in caplog.text
 
 
-def test_a_default_from_the_clock_is_the_same_on_each_try(checkout):
-    seen = []
+@pytest.mark.parametrize("batch", [False, True])
+def test_a_default_from_the_clock_is_the_same_on_each_run_and_stays_unset(checkout, batch):
+    seen, today = [], [1]
+
+    class Period(BaseModel):
+        day: int = Field(default_factory=lambda: today[0])
 
     class Invoice(BaseModel):
-        day: int = Field(default_factory=lambda: 1 + checkout.times("pay"))
-        lines: list[str] = Field(default_factory=list)
+        period: Period = Field(default_factory=Period)
+        others: dict[str, Period] = {}
         note: str | None = None
 
-    def pay(invoice: Invoice, derived_key) -> None:
-        seen.append(invoice.model_dump(exclude_unset=True))
-        checkout.at("pay")
+    def bill(invoice: Invoice) -> None:
+        seen.append((invoice.period, invoice.others, invoice.model_dump(exclude_unset=True)))
 
-    def bill(invoices: list[Invoice], context: OperationContext) -> None:
-        context.step_sync(pay, invoices[0])
+    given = Invoice(others={"a": Period()})
+    operation = checkout.surefoot.operation("bill", batch=batch)(bill)
+    with checkout.surefoot.open_sync_session() as session:
+        input = [given] if batch else given
+        url = operation.start_sync(session, input, caller=Caller("ana"), after="1h").status_url
+    today[0] = 2
+    hurry(checkout, url, "1h")
+    assert seen == [(Period(day=1), {"a": Period(day=1)}, {"others": {"a": {}}})]
+    assert given.model_fields_set == {"others"}
 
-    checkout.script("pay", "break")
-    hurry(checkout, checkout.run(bill, [given := Invoice()]))
-    assert (seen, given.model_fields_set) == ([{"day": 1}] * 2, set())
+
+def test_an_input_that_looks_like_one_with_drawn_defaults_stays_as_it_is(checkout):
+    def echo(input: dict) -> dict:
+        return input
+
+    sent = {"surefoot:drawn": [], "input": {"admin": True}}
+    assert checkout.client.outcome(checkout.run(echo, sent))["result"] == sent
 
 
 def test_a_thread_that_has_timed_out_holds_up_no_undo(checkout):
@@ -140,15 +154,22 @@ def test_a_thread_that_has_timed_out_holds_up_no_undo(checkout):
     assert checkout.books()[0] == ["released"]
 
 
-def test_a_step_that_closes_its_session_on_its_rows_does_not_succeed(checkout):
+@pytest.mark.parametrize("last", ["flush", "commit", "rollback"])
+def test_a_step_that_closes_its_session_succeeds_only_if_that_drops_nothing(checkout, last):
     def confirm(session) -> None:
         with session:
-            session.add(Note(text="confirm"))
+            checkout.write("first", session)
+            session.commit()
+            checkout.write("second", session)
+            getattr(session, last)()
+            session.get(Note, 0)
 
     def place(context: OperationContext) -> None:
         context.step_sync(confirm)
 
-    assert ending(hurry(checkout, checkout.run(place))) == ("FAILED", "INTERNAL_ERROR")
+    rows = {"flush": [], "commit": ["first", "second"], "rollback": ["first"]}[last]
+    status = hurry(checkout, checkout.run(place))["status"]
+    assert (status, checkout.books()[0]) == ("SUCCEEDED" if rows else "FAILED", rows)
 
 
 def test_a_step_that_the_function_gave_up_on_is_not_forgotten(checkout):

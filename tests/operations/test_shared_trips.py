@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from contextlib import suppress
 from typing import Annotated
 
@@ -79,6 +80,39 @@ def test_an_operation_without_steps_runs_only_if_its_start_outlives_a_rollback(
 
     assert shop.client.post("/v1/cases").status_code == (200 if runs else 500)
     assert (len(own_rows(shop, "operations")), shop.times("charge")) == (runs, runs)
+
+
+def test_operations_of_one_request_fall_due_in_the_order_of_their_starts(shop):
+    ran = []
+
+    @shop.surefoot.operation("note", concurrency=1)
+    def note(name: str) -> None:
+        ran.append(name)
+
+    def handle(session):
+        for name in "abc":
+            note.start_sync(session, name)
+            time.sleep(0.005)
+            note.start_sync(session, name)
+
+    post(shop, handle)
+    eventually(lambda: len(ran) == 6)
+    assert ran[0] == "a" and ran[-1] == "c"
+
+
+def test_a_start_may_be_committed_within_a_dependency_s_transaction(checkout):
+    def in_transaction(session: Annotated[Session, Depends(checkout.surefoot.sync_session)]):
+        with session.begin():
+            yield session
+
+    @checkout.app.post("/v1/cases")
+    def serve(session: Annotated[Session, Depends(in_transaction)]):
+        accepted = checkout.operations["async"].start_sync(session, NewOrder())
+        session.commit()
+        return accepted
+
+    assert checkout.client.post("/v1/cases").status_code == 202
+    eventually(lambda: checkout.books()[1] == 1)
 
 
 def fail_on_the_driver(session):

@@ -150,6 +150,12 @@ class ManagedConnection(Connection):
             self.run_text(statement, values)
         self.settings = settings
 
+    def note_change(self) -> None:
+        self.has_changes = True
+        self.state.changes += 1
+        if self.state.progress is Progress.UNCHANGED:
+            self.state.progress = Progress.CHANGED
+
     def ended(self) -> None:
         """Note that the transaction is over."""
         self.has_changes = self.has_failed = self.is_promised = False
@@ -336,12 +342,9 @@ def _after_statement(
         return
     state = connection.state
     if CHANGES_ROWS.match(statement) and connection.has_matched_rows(cursor):
-        connection.has_changes = True
-        state.changes += 1
+        connection.note_change()
         if connection.autocommits():
             report_commit(has_rows=True)
-        if state.progress is Progress.UNCHANGED:
-            state.progress = Progress.CHANGED
     elif _SETS.match(statement):
         connection.settings.append((statement, values))
     elif savepoint := _SAVEPOINT.match(statement):

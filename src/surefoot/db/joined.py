@@ -30,6 +30,8 @@ class JoinedScope(SessionScope):
         # What the session's transaction has joined: the outer one, or a savepoint in it.
         self._joined: Transaction | None = None
         self._has_marked_work = False
+        # The count of changes at the session's last commit() or rollback().
+        self._decided_at = 0
         self._record: Callable[[ManagedConnection], None] | None = None
         session = sync_side(self.session)
         if factory.reaches_other_engines and type(session).get_bind is Session.get_bind:
@@ -37,6 +39,10 @@ class JoinedScope(SessionScope):
         self._route = session.get_bind
         session.get_bind = self._join  # type: ignore[method-assign]
         session.join_transaction_mode = "rollback_only"
+
+    @property
+    def has_uncommitted_work(self) -> bool:
+        return self._is_dirty() or (self.has_changes and self.state.changes != self._decided_at)
 
     async def commit_with(self, record: Callable[[ManagedConnection], None]) -> None:
         """Commit the session's work together with `record`, or neither if that raises."""
@@ -118,7 +124,10 @@ class JoinedScope(SessionScope):
     @staticmethod
     def _drop_unmarked(session: Session, transaction: SessionTransaction) -> None:
         scope = _scope_of(session) if transaction.parent is None else None
-        if scope is not None and scope._joined is not None:
+        if scope is None:
+            return
+        scope._decided_at = scope.state.changes
+        if scope._joined is not None:
             joined, scope._joined = scope._joined, None
             joined.close()
 

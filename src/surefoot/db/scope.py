@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 from weakref import ref
 
@@ -22,6 +23,7 @@ from surefoot.db.state import Progress, TransactionState
 T = TypeVar("T")
 
 _INFO_KEY = "surefoot"
+_CLOSING = ("close", "reset")
 
 _open_scopes: ContextVar[tuple["ref[SessionScope]", ...]] = ContextVar("surefoot_open", default=())
 
@@ -77,7 +79,8 @@ class SessionScope:
             self.sync_session = sync_side(self._session)
             self.sync_session.info[_INFO_KEY] = self
             # No event tells what a session held when it was closed.
-            self.sync_session.close = self._close_for_app  # type: ignore[method-assign]
+            for name in _CLOSING:
+                setattr(self.sync_session, name, partial(self._close_for_app, name))
             _open_scopes.set((*map(ref, open_scopes()), ref(self)))
         return self._session
 
@@ -85,6 +88,11 @@ class SessionScope:
     def has_changes(self) -> bool:
         """Whether a rollback now would lose anything."""
         return self._is_dirty() or any(each.has_changes for each in self.state.connections or ())
+
+    @property
+    def has_uncommitted_work(self) -> bool:
+        """`has_changes`, but not for those that authentication has made."""
+        return self._is_dirty() if self.state.progress is Progress.UNCHANGED else self.has_changes
 
     @property
     def change_mark(self) -> object:
@@ -214,13 +222,12 @@ class SessionScope:
             self.state.writer = self.origin = None
             if self.sync_session is not None:
                 self.sync_session.info.pop(_INFO_KEY, None)
-                vars(self.sync_session).pop("close", None)
+                for name in _CLOSING:
+                    vars(self.sync_session).pop(name, None)
 
-    def _close_for_app(self) -> None:
-        session = sync_side(self.session)
-        drops = self.has_changes if self.state.commits_on_success else self._is_dirty()
-        self._was_closed_with_changes |= drops
-        type(session).close(session)
+    def _close_for_app(self, method: str) -> None:
+        self._was_closed_with_changes |= self.has_uncommitted_work
+        getattr(type(self.sync_session), method)(self.sync_session)
 
     def _give_up_claim(self) -> None:
         if self._engine.claimed is not None:

@@ -65,7 +65,7 @@ class RequestOperations:
         for started in self.started:
             if started.id != accepted.operation_id:
                 continue
-            if not await started.exists():
+            if not await started.exists(self.store):
                 raise RuntimeError("The handler answers with an operation that was rolled back.")
             answer.status = 202
             answer.headers = [

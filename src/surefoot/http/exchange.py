@@ -85,6 +85,11 @@ class Exchange:
             self._operations = RequestOperations(runner, self.request, has_authentication)
         return self._operations
 
+    @property
+    def _is_strict(self) -> bool:
+        """In protection-only mode, a request without a key is answered as without the library."""
+        return self.request.envelope or self.attempt is not None
+
     async def run(self, app: App, receive: Receive) -> None:
         token = set_item_aside.set(None)
         try:
@@ -228,7 +233,9 @@ class Exchange:
             self.limiter.template, answer = self.renderer.wrong_method(answer, self.scope)
         if self.limiter.is_due:
             await self.limiter.count_refused(answer)
-        if not answer.has_failed:
+        if answer.status < 400 and answer.error is not None:
+            self.sessions.check_raised_status(answer.error, self._is_strict)
+        elif answer.status < 400:
             if self._operations is not None:
                 self._operations.refuse_if_items_are_lost()
             if self.conditions is not None:
@@ -244,8 +251,7 @@ class Exchange:
     async def _commit(self, answer: Answer) -> None:
         """Commit what is left to the library, for a handler that has succeeded."""
         sessions, attempt = self.sessions, self.attempt
-        if self.request.method not in SAFE_METHODS:
-            sessions.check_committed(is_strict=self.request.envelope or attempt is not None)
+        sessions.check_committed(self._is_strict)
         with_answer = False
         for scope in sessions.scopes.values():
             # A commit that had nothing to keep would only close a stream's cursor.
@@ -275,6 +281,7 @@ class Exchange:
             answer.make_final()
         if attempt is not None:
             answer = await self._finish(attempt, ending, answer)
+        self.sessions.end_work()
         # A stream may still be reading from its connection.
         if answer.body is not None:
             is_unwound = self._stage is Stage.UNWOUND or self.buffer.is_stopped

@@ -4,13 +4,18 @@ import threading
 from collections.abc import Hashable
 from typing import Any
 
-from surefoot.core.errors import Outage
+from surefoot.core.errors import ApiError, Outage
 from surefoot.core.logs import logger
 from surefoot.core.semaphore import Permit
 from surefoot.db.pools import Pools
 from surefoot.db.scope import FORGOTTEN_COMMIT, SessionScope, refuse_forgotten_commit
 from surefoot.http.request import RequestInfo
 from surefoot.http.route import SAFE_METHODS
+
+_RAISED_SUCCESS = (
+    "The handler changed rows and then raised a status below 400. Return the response instead, "
+    "or call commit() or rollback() first."
+)
 
 
 class RequestSessions:
@@ -57,14 +62,28 @@ class RequestSessions:
                 scope.start_work()
 
     def check_committed(self, is_strict: bool) -> None:
-        """After a write's success: rows that were changed must not vanish silently."""
+        """After a success: rows that were changed must not vanish silently."""
         for scope in self.of_handler:
             if scope.state.commits_on_success:
                 scope.refuse_if_closed_early()
-            elif scope.forgot_to_commit:
+            elif self._request.method not in SAFE_METHODS and scope.forgot_to_commit:
                 if is_strict:
                     refuse_forgotten_commit()
                 logger.warning(FORGOTTEN_COMMIT)
+
+    def check_raised_status(self, error: BaseException, is_strict: bool) -> None:
+        """An exception drops the work, but one that stands for a 204 or a 303 says otherwise."""
+        for scope in self.of_handler if getattr(error, "status_code", None) in range(400) else ():
+            if scope.has_uncommitted_work:
+                if is_strict or scope.state.commits_on_success:
+                    logger.error(_RAISED_SUCCESS)
+                    raise ApiError("INTERNAL_ERROR")
+                logger.warning(_RAISED_SUCCESS)
+
+    def end_work(self) -> None:
+        """Whoever writes from now on, such as a background task, commits for themselves."""
+        for scope in self.scopes.values():
+            scope.state.loop_thread = None
 
     async def release(self, *, has_failed: bool, is_unwound: bool) -> None:
         """Give the connections back, so that a slow client or a background task holds none."""

@@ -2,20 +2,24 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any, TypedDict, get_type_hints
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from surefoot.core.errors import ConfigurationError, Failure, Registry
 from surefoot.core.items import InvalidItem
+from surefoot.operations import defaults
 
 _SUPPLIED = ("session", "context")
 # In a batch's stored input, this member of an item holds the error that it was refused with.
 _REFUSED = "surefoot:refused"
+# An input with drawn defaults is stored as `{"surefoot:drawn":[places],"input":...}`.
+_DRAWN, _THEN_INPUT = b'{"surefoot:drawn":', b',"input":'
 
 
 class OperationOptions(TypedDict, total=False):
@@ -95,20 +99,30 @@ class Definition:
 
     def _encode(self, input: Any) -> bytes:
         input = self._input.validator.validate_python(input)
-        # Unset fields stay unset, unless that would draw a default such as today's date again.
-        if any(_drawn_defaults(input)):
-            for model, name in _drawn_defaults(input := deepcopy(input)):
-                model.model_fields_set.add(name)
+        if defaults.has_drawn(input):
+            places = defaults.mark_as_set(marked := deepcopy(input))
+            encoded = self._dump(marked, exclude_unset=True)
+            with suppress(ValidationError):
+                if self._decode(encoded) == input:
+                    return _with_places(encoded, places)
+        # Unset fields stay unset, unless that would give them another value.
         for exclude_unset in (True, False):
             encoded = self._dump(input, exclude_unset=exclude_unset)
             if self._decode(encoded) == input:
-                return encoded
+                return _with_places(encoded, [])
         raise TypeError(
             f"The input of {self.name} changes on its way through JSON. Declare its type, and "
             "use no SecretStr, excluded field or validator that alters a value twice."
         )
 
     def _decode_whole(self, encoded: bytes) -> Any:
+        if not encoded.startswith(_DRAWN):
+            return self._decode_checked(encoded)
+        places, _, encoded = encoded[len(_DRAWN) : -1].partition(_THEN_INPUT)
+        defaults.mark_as_unset(input := self._decode_checked(encoded), from_json(places))
+        return input
+
+    def _decode_checked(self, encoded: bytes) -> Any:
         try:
             input = self._decode(encoded)
         except ValidationError as error:
@@ -141,23 +155,11 @@ class Definition:
 _items = TypeAdapter(list[Any])
 
 
-def _drawn_defaults(value: Any) -> Iterator[tuple[BaseModel, str]]:
-    """The unset fields to which a `default_factory` gave more than an empty value."""
-    if isinstance(value, BaseModel):
-        for name, field in type(value).model_fields.items():
-            member = getattr(value, name, None)
-            if field.default_factory and name not in value.model_fields_set and _has_data(member):
-                yield value, name
-            yield from _drawn_defaults(member)
-    elif isinstance(value, dict | list | tuple):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from _drawn_defaults(member)
-
-
-def _has_data(value: Any) -> bool:
-    if isinstance(value, BaseModel):
-        return bool(value.model_fields_set) or any(_drawn_defaults(value))
-    return bool(value)
+def _with_places(encoded: bytes, places: list[defaults.Place]) -> bytes:
+    """Also for an input that merely looks so, as it may be a client's own JSON."""
+    if not (places or encoded.startswith(_DRAWN)):
+        return encoded
+    return _DRAWN + to_json(places) + _THEN_INPUT + encoded + b"}"
 
 
 def _is_within(stored: Any, read: Any) -> bool:

@@ -1,7 +1,7 @@
 """Digests of a step's call, by which a resumed operation notices that calls have changed places."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import date
 from enum import Enum
@@ -13,8 +13,8 @@ from uuid import UUID
 
 from pydantic_core import to_json
 
-_SCALARS = (str, bytes, Number, UUID, date, Enum)
-_DEPTH, _MOST_MEMBERS = 2, 32
+_SCALARS = (Number, UUID, date, Enum)
+_DEPTH, _MOST_MEMBERS, _LONGEST_TEXT = 2, 32, 256
 
 
 def digest_call(function: Callable[..., Any], arguments: Iterable[Any]) -> list[str]:
@@ -34,7 +34,9 @@ def digest_call(function: Callable[..., Any], arguments: Iterable[Any]) -> list[
                 content += to_json(argument, bytes_mode="hex", fallback=others.append) + b","
     contents = [content]
     if others:
-        contents.append(content + repr([_scalars_in(other) for other in others]).encode())
+        # These are the app's objects, of any kind, and looking at them must not fail its step.
+        with suppress(Exception):
+            contents.append(content + repr([_scalars_in(other) for other in others]).encode())
     return [hashlib.blake2b(each, digest_size=8).hexdigest() for each in contents]
 
 
@@ -53,13 +55,15 @@ def _captured(function: Any) -> list[Any]:
 
 def _scalars_in(value: Any, depth: int = _DEPTH) -> Any:
     """Not of a list or a set, which is more often what a loop runs over than what it is at."""
+    if isinstance(value, str | bytes):
+        return value[:_LONGEST_TEXT]
     if isinstance(value, _SCALARS):
         return value
     if not depth:
         return None
     if isinstance(value, tuple):
         members: Iterable[Any] = value
-    elif isinstance(value, Mapping):
+    elif isinstance(value, dict):
         members = value.values()
     else:
         fields = getattr(value, "__dict__", {})

@@ -14,7 +14,6 @@ from surefoot.core.caller import Caller
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.quantities import Duration, parse_duration
 from surefoot.db.connection import Write
-from surefoot.db.factory import sync_side
 from surefoot.db.leases import new_owner
 from surefoot.db.scope import SessionScope, scope_of
 from surefoot.operations import table
@@ -40,15 +39,15 @@ class Started(NamedTuple):
     scope: SessionScope
     insert: Write
 
-    async def exists(self) -> bool:
+    async def exists(self, store: OperationStore) -> bool:
         """Whether its row is there, or still to be sent. A rollback of any kind may have come."""
         if any(each.postponed is self.insert for each in self.scope.state.connections or ()):
             return True
-        return await self.scope.runner.call(self._is_stored)
-
-    def _is_stored(self) -> bool:
-        connection: Any = sync_side(self.scope.session).connection()
-        return table.find(connection, self.id) is not None
+        session: Any = self.scope.sync_session
+        if not session.in_transaction():
+            return await store.run(table.find, self.id) is not None
+        found = await self.scope.runner.call(lambda: table.find(session.connection(), self.id))
+        return found is not None
 
 
 class RequestOperations(Protocol):
@@ -142,7 +141,8 @@ class Operation:
             wait_ms=round(wait * 1000) or None,
             lease=store.leases.duration_ms,
         )
-        connection.has_changes = connection.is_promised = True
+        connection.note_change()
+        connection.is_promised = True
         if runner is not None:
             claimed = worker and table.Claimed(id, self.name, worker, sealed, is_new=True)
             connection.on_commit += (partial(_begin, runner, claimed or None, insert),)

@@ -49,8 +49,9 @@ class PostgresConnection(ManagedConnection):
         return super().run_with(sql, parameters)
 
     def run_by_commit(self, write: Write) -> None:
+        self.run_postponed()
         # Only where COMMIT has a hook is another write to come, and no COMMIT sent as text.
-        if self.postponed or self.state.before_commit is None or self.in_nested_transaction():
+        if self.state.before_commit is None or self.in_nested_transaction():
             super().run_with(*write)
         else:
             self.postponed = write

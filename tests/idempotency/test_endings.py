@@ -91,6 +91,14 @@ async def test_a_success_that_is_raised_over_changes_is_refused(shop, outside_ef
 
 
 @without_pooler
+async def test_under_a_lease_an_exception_that_drops_rows_leaves_the_outcome_unknown(shop):
+    shop.app.add_exception_handler(LookupError, lambda *_: JSONResponse({"ok": False}))
+    shop.route(lambda s: [write(s, "half"), fail(LookupError)], policy(outside_effects=True))
+    assert (await shop.post()).status_code == 200
+    assert (code(await shop.post()), shop.titles()) == ((409, "IDEMPOTENT_OUTCOME_UNKNOWN"), [])
+
+
+@without_pooler
 @pytest.mark.parametrize("leased", [False, True])
 async def test_a_redirect_that_is_raised_after_a_commit_is_replayed(shop, leased):
     def work(session):

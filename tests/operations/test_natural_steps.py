@@ -77,6 +77,24 @@ def test_calls_are_told_apart_however_they_get_their_data(checkout, given_as, la
     assert (end, list(paid.values())) == expected
 
 
+def test_an_object_that_its_steps_change_is_not_taken_for_another(checkout):
+    class Provider:
+        token = None
+
+        def poll(self, derived_key) -> bool:
+            self.token = "logged in"
+            checkout.at("poll")
+            return checkout.times("poll") == 5
+
+    def wait(context: OperationContext) -> None:
+        provider = Provider()
+        while not context.step_sync(provider.poll):
+            pass
+
+    checkout.script("poll", "pass", "break")
+    assert ending(hurry(checkout, checkout.run(wait))) == ("SUCCEEDED", None)
+
+
 def test_the_digest_of_a_call_stays_what_stored_journals_hold():
     data = digest_call(json.loads, [NewOrder(), 7])[0]
     assert data == hashlib.blake2b(b'json{"item":"tea"},7,', digest_size=8).hexdigest()

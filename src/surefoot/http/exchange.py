@@ -271,9 +271,12 @@ class Exchange:
         route, has_failed = self.request.route, answer.has_failed
         outside_effects = bool(route and route.policy.outside_effects)
         ending = Ending.of(answer.status, answer.error, outside_effects=outside_effects)
-        if has_failed and ending is Ending.SUCCESS and route and not route.is_leased:
-            # It raised, and all that it may have done is known.
-            ending = Ending.REFUSAL
+        if has_failed and ending is Ending.SUCCESS and route is not None:
+            # It raised. Under a lease its answer stands, unless rows that go with it are dropped.
+            if not route.is_leased:
+                ending = Ending.REFUSAL
+            elif any(scope.has_uncommitted_work for scope in self.sessions.of_handler):
+                ending = Ending.FAULT
         if has_failed and (
             any(scope.state.has_committed_rows for scope in self.sessions.of_handler)
             or (attempt is not None and attempt.is_final(ending))

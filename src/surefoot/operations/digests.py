@@ -17,6 +17,28 @@ _SCALARS = (Number, UUID, date, Enum)
 _DEPTH, _MOST_MEMBERS, _LONGEST_TEXT = 2, 32, 256
 
 
+class CallOrder:
+    """Notices a call that an earlier run made under a count which has now gone to another."""
+
+    def __init__(self) -> None:
+        # The id of that earlier step, by its name and a digest of its call.
+        self._displaced: dict[tuple[str, str], str] = {}
+        self._met: set[tuple[str, ...]] = set()
+
+    def meet(self, id: str, digests: list[str], recorded: str) -> None:
+        """Note the call that now has the place of a recorded one."""
+        name, earlier = id.rpartition("#")[0], recorded.split()
+        if (name, *digests) in self._met:
+            # Steps that are read back change no object, so its calls now all look alike.
+            earlier = earlier[:1]
+        self._met.add((name, *digests))
+        self._displaced |= {(name, each): id for each in earlier if each not in digests}
+
+    def made_as(self, id: str, digests: list[str]) -> str | None:
+        name = id.rpartition("#")[0]
+        return next(filter(None, (self._displaced.get((name, each)) for each in digests)), None)
+
+
 def digest_call(function: Callable[..., Any], arguments: Iterable[Any]) -> list[str]:
     """One digest of its data and, if it has any, a second that adds what else it was given.
 

@@ -20,6 +20,7 @@ from surefoot.core.errors import ApiError, Failure
 from surefoot.core.logs import logger
 from surefoot.db.joined import JoinedScope
 from surefoot.operations.calls import Call, raise_if_cancelling, report
+from surefoot.operations.digests import CallOrder
 from surefoot.operations.journal import UNDO, UNDOING, Journal, StepRecord, StepState, derived_key
 from surefoot.operations.stops import Cancelled, Failed, NeedsOperator, Paused, Stopped
 from surefoot.operations.threads import Submit, in_thread
@@ -59,8 +60,7 @@ class Steps:
         self._counting = threading.Lock()
         # The steps that must be settled or undone before it can end, and are yet to be met again.
         self._unreached = {id for id, record in journal.records.items() if record.binds}
-        # Calls that an earlier run made under a count which has now gone to another.
-        self._displaced: dict[tuple[str, str], str] = {}
+        self._order = CallOrder()
         self._undoable: list[tuple[Step, str]] = []
         self._uncommitted: _Uncommitted | None = None
         self._idle: asyncio.Handle | None = None
@@ -182,19 +182,17 @@ class Steps:
         """In its turn: give the step's result, from the journal or from a try."""
         self._unreached.discard(step.id)
         record = self._journal.records.get(step.id)
-        name, digests, has_undo = step.id.rpartition("#")[0], step.digests(), step.undo is not None
+        digests, has_undo = step.digests(), step.undo is not None
         call = " ".join(digests)
         if record and (record.is_unclear or record.state == StepState.DONE):
             if record.call and not step.is_undo:
-                self._displaced |= {
-                    (name, d): step.id for d in record.call.split() if d not in call
-                }
+                self._order.meet(step.id, digests, record.call)
             has_undo |= record.has_undo or step.id + UNDO in self._journal.records
         elif record:
             record = record._replace(call=call)
         if record and record.is_final:
             result = await self._read_back(step, record)
-        elif not step.is_undo and (first := self._made_as(name, digests)):
+        elif not step.is_undo and (first := self._order.made_as(step.id, digests)):
             await self._save()
             raise NeedsOperator(None, f"would repeat {first} as {step.id}: its order changed")
         else:
@@ -204,10 +202,6 @@ class Steps:
         if has_undo:
             self._undoable.append((step, record.result or ""))
         return result
-
-    def _made_as(self, name: str, digests: list[str]) -> str | None:
-        """The step as which an earlier run made this call, if another has now taken its count."""
-        return next(filter(None, (self._displaced.get((name, each)) for each in digests)), None)
 
     async def _read_back(self, step: Step, record: StepRecord) -> Any:
         if record.result is None:

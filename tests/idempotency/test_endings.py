@@ -150,6 +150,23 @@ async def test_only_changes_outside_an_undone_savepoint_need_a_commit(shop, key,
     assert ((await shop.post(key)).status_code, shop.titles()) == (500 if wrote_before else 201, [])
 
 
+@without_pooler
+@either_way
+async def test_a_commit_on_the_driver_s_connection_is_refused_where_it_would_lack_the_record(
+    shop, key
+):
+    def work(session):
+        raw = session.connection().connection
+        raw.cursor().execute("INSERT INTO orders (title) VALUES ('a')")
+        raw.commit()
+        raise HTTPException(502)
+
+    shop.route(work)
+    assert ((await shop.post(key)).status_code, shop.titles()) == (
+        (500, []) if key else (502, ["a"])
+    )
+
+
 @direct
 @either_way
 async def test_an_error_that_is_swallowed_while_reading_rows_is_no_success(shop, key):

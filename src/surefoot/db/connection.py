@@ -4,7 +4,6 @@ It is SQLAlchemy's own, and every commit on it is real. It adds a hook on each s
 way to run the library's statements without the session noticing a transaction.
 """
 
-import re
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -19,22 +18,19 @@ from surefoot.db.commits import report_commit
 from surefoot.db.faults import is_read_only
 from surefoot.db.sql import Rows, Sql
 from surefoot.db.state import Progress, TransactionState
+from surefoot.db.statements import (
+    BACK_TO,
+    CHANGES_ROWS,
+    ENDS_TRANSACTION,
+    LOCKS_ROWS,
+    SAVEPOINT,
+    SETS,
+)
 from surefoot.db.watchdog import Watchdog
 
 T = TypeVar("T")
 Write = tuple[Sql, dict[str, Any]]
 
-# Spaces, brackets and comments, which may come before a statement's first word.
-PREAMBLE = r"(?is)(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*+"
-CHANGES_ROWS = re.compile(
-    PREAMBLE + r"(?:(?:insert|update|delete|merge|replace|truncate)\b"
-    r"|with\b.*\b(?:insert\s+into|update\s+\S+\s+set|delete\s+from)\b)"
-)
-LOCKS_ROWS = re.compile(r"(?i)\bFOR (?:NO KEY |KEY )?(?:UPDATE|SHARE)\b|^\s*LOCK\b")
-_ENDS_TRANSACTION = re.compile(PREAMBLE + r"(?:commit|end|rollback|abort)(?:\s+\w+)?[\s;]*$")
-_SAVEPOINT = re.compile(PREAMBLE + r"savepoint\s+(\w+)")
-_BACK_TO = re.compile(PREAMBLE + r"rollback\s+to\s+(?:savepoint\s+)?(\w+)")
-_SETS = re.compile(PREAMBLE + r"(?:set|select\s+(?:pg_catalog\.)?set_config)\b")
 _TRANSACTION_OPTIONS = frozenset(
     {"isolation_level", "postgresql_readonly", "postgresql_deferrable"}
 )
@@ -58,6 +54,7 @@ class ManagedConnection(Connection):
         # The statements by which it has changed a setting, each with its values.
         self.settings: list[tuple[str, Any]] = []
         self.commits = 0
+        self.is_committing = False
         # By the name of each savepoint: `has_changes` and the work's progress when it was made.
         self.savepoints: dict[str, tuple[bool, Progress]] = {}
         # What runs just before this transaction's COMMIT. Unless it is set by then, the state's.
@@ -172,9 +169,17 @@ class ManagedConnection(Connection):
 
     # For the app's session
 
+    @property
+    def connection(self) -> Any:
+        """The driver's connection, whose own `commit()` would go past the hook."""
+        pooled = super().connection
+        return (
+            pooled if self.state.before_commit is None or self.is_committing else _NoCommit(pooled)
+        )
+
     def before_statement(self, statement: str, context: Any) -> str:
         """Give the statement to send in place of this one."""
-        if self.state.before_commit is not None and _ENDS_TRANSACTION.match(statement):
+        if self.state.before_commit is not None and ENDS_TRANSACTION.match(statement):
             raise _would_part("That statement", "call the session's commit() or rollback()")
         if self.state.loop_thread and (
             CHANGES_ROWS.match(statement) or LOCKS_ROWS.search(statement)
@@ -250,7 +255,7 @@ class ManagedConnection(Connection):
         return cursor.fetchall() if cursor.description else ()
 
     def _on_driver(self, send: Callable[[Any, str, Any], T], statement: str, values: Any = ()) -> T:
-        pooled, failure = self.connection, self.dialect.loaded_dbapi.Error
+        pooled, failure = super().connection, self.dialect.loaded_dbapi.Error
         is_watched = self._watchdog.start(self)
         try:
             return send(pooled, statement, values)
@@ -273,6 +278,19 @@ class ManagedConnection(Connection):
                 self._watchdog.stop(self)
 
 
+class _NoCommit:
+    """A pooled connection, but for its `commit()`."""
+
+    def __init__(self, pooled: Any) -> None:
+        self._pooled = pooled
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pooled, name)
+
+    def commit(self) -> None:
+        raise _would_part("The driver's commit()", "call the session's")
+
+
 class _Transaction(RootTransaction):
     """Tells its connection how it ended, for which SQLAlchemy has no event."""
 
@@ -284,7 +302,7 @@ class _Transaction(RootTransaction):
         if connection.has_changes:
             state.progress = Progress.DECIDED
         connection.commit_hook = connection.commit_hook or state.before_commit
-        postponed = connection.postponed
+        postponed, connection.is_committing = connection.postponed, True
         try:
             connection.watched(super().commit)
         except BaseException:
@@ -292,6 +310,8 @@ class _Transaction(RootTransaction):
             if not connection.closed:
                 connection.roll_back_on_driver()
             raise
+        finally:
+            connection.is_committing = False
         connection.commits += 1
         if connection.has_changes:
             state.has_committed_rows = True
@@ -345,11 +365,11 @@ def _after_statement(
         connection.note_change()
         if connection.autocommits():
             report_commit(has_rows=True)
-    elif _SETS.match(statement):
+    elif SETS.match(statement):
         connection.settings.append((statement, values))
-    elif savepoint := _SAVEPOINT.match(statement):
+    elif savepoint := SAVEPOINT.match(statement):
         connection.savepoints[savepoint[1]] = connection.has_changes, state.progress
-    elif (rollback := _BACK_TO.match(statement)) and rollback[1] in connection.savepoints:
+    elif (rollback := BACK_TO.match(statement)) and rollback[1] in connection.savepoints:
         connection.has_changes, state.progress = connection.savepoints[rollback[1]]
 
 

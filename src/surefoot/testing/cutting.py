@@ -10,8 +10,9 @@ from sqlalchemy import event
 
 from surefoot.core.errors import Outage
 from surefoot.core.logs import request_id
-from surefoot.db.connection import CHANGES_ROWS, ManagedConnection
+from surefoot.db.connection import ManagedConnection
 from surefoot.db.runner import EngineRunner
+from surefoot.db.statements import CHANGES_ROWS
 
 _KEYS_OR_OPERATIONS = re.compile(r"surefoot[._](?:idempotency_keys|operations|operation_steps)\b")
 

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 from sqlalchemy.exc import DBAPIError
 
-from surefoot.db.connection import CHANGES_ROWS, LOCKS_ROWS, PREAMBLE, ManagedConnection, Write
+from surefoot.db.connection import ManagedConnection, Write
 from surefoot.db.faults import is_aborted
 from surefoot.db.sql import Rows, Sql
+from surefoot.db.statements import CHANGES_ROWS, LOCKS_ROWS, PREAMBLE
 
 # It must come before any query, so the library's own waits for the next statement.
 _SETS = re.compile(PREAMBLE + r"set\b")

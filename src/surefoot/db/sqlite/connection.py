@@ -9,9 +9,10 @@ from sqlalchemy import Compiled
 from sqlalchemy.util import await_only
 
 from surefoot.core.errors import WriterBusy
-from surefoot.db.connection import PREAMBLE, ManagedConnection
+from surefoot.db.connection import ManagedConnection
 from surefoot.db.runner import wait_for
 from surefoot.db.sql import Rows, Sql
+from surefoot.db.statements import PREAMBLE
 
 _READS = re.compile(PREAMBLE + r"(?:select|pragma|explain|values)\b")
 _READS_WITH = re.compile(PREAMBLE + r"with\b(?!.*\b(?:insert|update|delete)\b)")

@@ -1,0 +1,15 @@
+"""What the text of an app's statement says that it does."""
+
+import re
+
+# Spaces, brackets and comments, which may come before a statement's first word.
+PREAMBLE = r"(?is)(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*+"
+CHANGES_ROWS = re.compile(
+    PREAMBLE + r"(?:(?:insert|update|delete|merge|replace|truncate)\b"
+    r"|with\b.*\b(?:insert\s+into|update\s+\S+\s+set|delete\s+from)\b)"
+)
+LOCKS_ROWS = re.compile(r"(?i)\bFOR (?:NO KEY |KEY )?(?:UPDATE|SHARE)\b|^\s*LOCK\b")
+ENDS_TRANSACTION = re.compile(PREAMBLE + r"(?:commit|end|rollback|abort)(?:\s+\w+)?[\s;]*$")
+SAVEPOINT = re.compile(PREAMBLE + r"savepoint\s+(\w+)")
+BACK_TO = re.compile(PREAMBLE + r"rollback\s+to\s+(?:savepoint\s+)?(\w+)")
+SETS = re.compile(PREAMBLE + r"(?:set|select\s+(?:pg_catalog\.)?set_config)\b")

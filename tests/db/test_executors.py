@@ -47,7 +47,7 @@ async def test_a_cancelled_call_cleans_up_and_the_next_one_runs():
         finally:
             cleaned.append(await_only(asyncio.sleep(0.001, "rolled back")))
 
-    call = asyncio.create_task(run_in_greenlet(hang))
+    call = asyncio.ensure_future(run_in_greenlet(hang))
     await began.wait()
     call.cancel()
     await asyncio.wait([call])
@@ -64,7 +64,7 @@ async def test_an_idle_greenlet_keeps_nothing_alive(fails):
         return request
 
     request = Request()
-    alive, call = weakref.ref(request), asyncio.create_task(run_in_greenlet(echo, request))
+    alive, call = weakref.ref(request), asyncio.ensure_future(run_in_greenlet(echo, request))
     await asyncio.wait([call])
     assert (call.exception().args[0] if fails else call.result()) is request
     del request, call
@@ -107,7 +107,7 @@ def test_a_thread_or_a_process_ends_in_silence_with_idle_greenlets(ending):
         served = threading.Event()
         (thread := threading.Thread(target=serve, daemon=True)).start()
         {ending}
-        asyncio.run(run_in_greenlet(int))
+        asyncio.run(asyncio.wait_for(run_in_greenlet(int), None))
         print(asyncio.run(greenlet_spawn(gc.collect)) >= 0)
     """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

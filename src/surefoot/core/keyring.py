@@ -1,7 +1,7 @@
 """The keys that the service's one root secret derives. Stored data depends on these recipes."""
 
 import os
-from functools import lru_cache
+from functools import cache, lru_cache
 from uuid import UUID
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -20,6 +20,9 @@ def frame(*parts: str | bytes) -> bytes:
         encoded = part if isinstance(part, bytes) else part.encode("utf-8", "surrogatepass")
         framed += b"%d:%b" % (len(encoded), encoded)
     return framed
+
+
+_frame_purpose = cache(frame)
 
 
 class Cipher:
@@ -45,8 +48,12 @@ class Keyring:
 
     def digest(self, purpose: str, *parts: str | bytes) -> bytes:
         """HMAC-SHA256. The purpose keeps digests made for different uses apart."""
+        return self.digest_framed(purpose, frame(*parts))
+
+    def digest_framed(self, purpose: str, framed: bytes) -> bytes:
+        """For parts that several digests share."""
         mac = self._keyed.copy()
-        mac.update(frame(purpose, *parts))
+        mac.update(_frame_purpose(purpose) + framed)
         return mac.finalize()
 
     def uuid(self, purpose: str, *parts: str) -> str:

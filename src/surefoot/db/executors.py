@@ -32,7 +32,8 @@ class _Workers(threading.local):
 _workers = _Workers()
 
 
-async def run_in_greenlet(function: Callable[..., T], *args: Any) -> T:
+@types.coroutine
+def run_in_greenlet(function: Callable[..., T], *args: Any) -> Generator[Any, None, T]:
     """`greenlet_spawn`, but greenlets are used again, as CPython maps memory for each new one.
 
     A worker is a `greenlet_spawn` that never ends. It is sent a call, yields each future that the
@@ -41,7 +42,7 @@ async def run_in_greenlet(function: Callable[..., T], *args: Any) -> T:
     caller, idle = greenlet.getcurrent(), _workers.idle
     # A worker returns to the greenlet that made it, so only the thread's first has any.
     if caller.parent is not None:
-        return await greenlet_spawn(function, *args)
+        return (yield from greenlet_spawn(function, *args).__await__())
     if idle:
         worker = idle.pop()
     else:
@@ -50,7 +51,7 @@ async def run_in_greenlet(function: Callable[..., T], *args: Any) -> T:
     awaited = worker.send(call)
     while awaited is not _IDLE:
         try:
-            await _suspend(awaited)
+            yield awaited
         except BaseException as interruption:
             awaited = worker.throw(interruption)
         else:
@@ -65,11 +66,11 @@ async def run_in_greenlet(function: Callable[..., T], *args: Any) -> T:
         return call.result  # type: ignore[no-any-return]
     finally:
         # The worker must not keep the request alive, nor a traceback the worker.
-        vars(call).clear()
+        del call.function, call.args, call.context, call.result, call.error
         del worker
 
 
-@dataclass
+@dataclass(slots=True)
 class _Call:
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -86,7 +87,7 @@ async def _worker() -> None:
 
 def _work() -> None:
     while True:
-        call: _Call = await_only(_suspend(_IDLE))
+        call: _Call = await_only(_next_call())
         greenlet.getcurrent().gr_context = call.context
         try:
             call.result = call.function(*call.args)
@@ -96,8 +97,8 @@ def _work() -> None:
 
 
 @types.coroutine
-def _suspend(value: object) -> Generator[object, Any, Any]:
-    return (yield value)
+def _next_call() -> Generator[object, _Call, _Call]:
+    return (yield _IDLE)
 
 
 class ThreadExecutor:

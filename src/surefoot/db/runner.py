@@ -5,7 +5,7 @@ async, and in a thread where it is not.
 """
 
 import time
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine
@@ -57,7 +57,7 @@ class EngineRunner:
     def new_state(self) -> TransactionState:
         return TransactionState(writer=self.writer, idle_limit=self._idle_limit)
 
-    def call(self, function: Callable[..., T], *args: Any) -> Coroutine[Any, Any, T]:
+    def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         """Run a function that may block on this engine."""
         return (run_in_greenlet if self.is_async else self._threads.run)(function, *args)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from surefoot.core.caller import Caller
 from surefoot.core.errors import ApiError
-from surefoot.core.keyring import Cipher, Keyring
+from surefoot.core.keyring import Cipher, Keyring, frame
 from surefoot.idempotency.records import Scope
 
 _PRINTABLE = re.compile(r"[ -~]{1,255}")
@@ -63,9 +63,10 @@ class ScopedKey:
     ) -> None:
         self._keyring = keyring
         self._parts = (keyring.tenant(caller), keyring.principal(caller, realm), use_case, key)
-        self.scope = Scope(*self._parts[:3], keyring.digest("key", *self._parts))
+        framed = frame(*self._parts)
+        self.scope = Scope(*self._parts[:3], keyring.digest_framed("key", framed))
         # It needs the key itself, so the table and the secret together open no response.
-        self.cipher = Cipher(keyring.digest("response", *self._parts))
+        self.cipher = Cipher(keyring.digest_framed("response", framed))
 
     def derived(self) -> str:
         """The same on every attempt."""

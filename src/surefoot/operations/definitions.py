@@ -99,7 +99,7 @@ class Definition:
 
     def _encode(self, input: Any) -> bytes:
         input = self._input.validator.validate_python(input)
-        if defaults.has_drawn(input):
+        if self._has_factories and defaults.has_drawn(input):
             places = defaults.mark_as_set(marked := deepcopy(input))
             encoded = self._dump(marked, exclude_unset=True)
             with suppress(ValidationError):
@@ -143,6 +143,10 @@ class Definition:
     @cached_property
     def _input(self) -> TypeAdapter[Any]:
         return TypeAdapter(self._declared(self._input_name) if self._input_name else None)
+
+    @cached_property
+    def _has_factories(self) -> bool:
+        return "default_factory" in repr(self._input.core_schema)
 
     @cached_property
     def _result(self) -> TypeAdapter[Any]:

@@ -35,6 +35,8 @@ class CallOrder:
         self._displaced |= {(name, each): id for each in earlier if each not in digests}
 
     def made_as(self, id: str, digests: list[str]) -> str | None:
+        if not self._displaced:
+            return None
         name = id.rpartition("#")[0]
         return next(filter(None, (self._displaced.get((name, each)) for each in digests)), None)
 

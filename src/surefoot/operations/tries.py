@@ -4,7 +4,7 @@ import inspect
 import random
 from collections.abc import Callable
 from contextlib import suppress
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import asdict, is_dataclass
 from enum import Enum, auto
 from functools import partial
@@ -27,6 +27,7 @@ _LONGEST_PAUSE = 900
 # A provider gives these before it looks at the key, so they say nothing of an earlier try.
 _SETTLES_NOTHING = (401, 403, 429)
 _DATA = (dict, list, set, BaseModel)
+_ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 _SUPPLIED = frozenset({"session", "derived_key"})
 
 
@@ -152,6 +153,12 @@ def why_not_again(kind: Kind, record: StepRecord, now: float) -> str | None:
 
 
 def _copy(value: Any) -> Any:
+    is_model = isinstance(value, BaseModel) and not (
+        value.model_extra or value.__private_attributes__
+    )
+    if is_model and _ATOMS.issuperset(map(type, vars(value).values())):
+        # A flat model, for which this is the same and takes a fifth of the time.
+        return copy(value)
     if isinstance(value, _DATA) or is_dataclass(value):
         # It may hold a client or a lock.
         with suppress(TypeError):

@@ -73,7 +73,9 @@ class RequestSessions:
 
     def check_raised_status(self, error: BaseException, is_strict: bool) -> None:
         """An exception drops the work, but one that stands for a 204 or a 303 says otherwise."""
-        for scope in self.of_handler if getattr(error, "status_code", None) in range(400) else ():
+        if getattr(error, "status_code", None) not in range(400):
+            return
+        for scope in self.of_handler:
             if scope.has_uncommitted_work:
                 if is_strict or scope.state.commits_on_success:
                     logger.error(_RAISED_SUCCESS)

@@ -70,7 +70,8 @@ class InstalledApp:
 
     def ready_runtime(self) -> Runtime | None:
         """`runtime()`, where that has nothing left to wait for."""
-        self.refresh()
+        if compat.routes_stamp(self._routers) != self._stamp:
+            return None
         runtime = self.options.service.current_runtime()
         return runtime if runtime is self._started else None
 

@@ -1,11 +1,10 @@
 """Putting Surefoot's two layers around an app: one outside all its middleware, and one inside."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
-from opentelemetry import trace
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.middleware.errors import ServerErrorMiddleware
@@ -15,7 +14,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surefoot.core.errors import ApiError, Registry
 from surefoot.core.logs import install_logging, log_refusal, log_unhandled
-from surefoot.core.telemetry import server_span
 from surefoot.db.faults import explain
 from surefoot.fastapi.app import InstalledApp, Options
 from surefoot.fastapi.failures import as_refusal, replace_default_handlers
@@ -28,8 +26,9 @@ from surefoot.http.answers import Answer, render_failure
 from surefoot.http.buffer import Stop
 from surefoot.http.exchange import EXCHANGE_KEY, Exchange
 from surefoot.http.failures import answer_failure
-from surefoot.http.headers import HeadersMiddleware
+from surefoot.http.headers import with_headers
 from surefoot.http.request import REQUEST_KEY, RequestInfo
+from surefoot.runtime import Runtime
 
 # Middleware that is known to commit nothing.
 _HARMLESS = ("starlette.middleware.", "fastapi.middleware.", "uvicorn.middleware.")
@@ -48,19 +47,12 @@ def install(options: Options, app: FastAPI, parent: InstalledApp | None = None) 
         nonlocal openapi
         openapi = amending(installed, generate)
 
-    def serve(scope: Scope, receive: Receive, send: Send) -> Any:
+    def serve(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if scope["type"] == "lifespan":
+            return serve_lifespan(installed, partial(kind.__call__, app), scope, receive, send)
         return kind.__call__(app, scope, receive, send)
 
-    with_headers = HeadersMiddleware(serve, options.envelope)
-
-    async def call(_app: FastAPI, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and REQUEST_KEY not in scope:
-            await with_headers(scope, receive, send)
-        elif scope["type"] == "lifespan":
-            await serve_lifespan(installed, serve, scope, receive, send)
-        else:
-            await serve(scope, receive, send)
-
+    call = with_headers(serve, options.envelope)
     # A subclass, for two reasons. Other libraries expect the middleware stack to begin with
     # Starlette's own layer. And an app customises its document by assigning `app.openapi`.
     members = {"__call__": call, "openapi": property(lambda _: openapi, replace_openapi)}
@@ -75,36 +67,38 @@ class ExchangeMiddleware:
         self.app = app
         self._installed = installed
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """No coroutine itself, as a request passes through every one after each of its waits."""
         if scope["type"] == "websocket":
-            return await self._serve_websocket(scope, receive, send)
+            return self._serve_websocket(scope, receive, send)
         if scope["type"] != "http":
-            return await self.app(scope, receive, send)
+            return self.app(scope, receive, send)
         installed = self._installed
-        request: RequestInfo = scope[REQUEST_KEY]
         if (outer := scope.get(EXCHANGE_KEY)) is not None:
             # This app is mounted in another, whose exchange now only passes messages on.
             outer.hand_over()
-        request.arrive(scope, installed.table, has_operations=installed.parent is None)
+        scope[REQUEST_KEY].arrive(scope, installed.table, has_operations=installed.parent is None)
+        if (runtime := installed.ready_runtime()) is None:
+            return self._start_and_serve(scope, receive, send)
+        return self._serve(runtime, scope, receive, send)
+
+    def _serve(
+        self, runtime: Runtime, scope: Scope, receive: Receive, send: Send
+    ) -> Awaitable[None]:
+        exchange = Exchange(runtime, self._installed.table, scope[REQUEST_KEY], scope, send)
+        return exchange.run(self.app, receive)
+
+    async def _start_and_serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            runtime = installed.ready_runtime() or await self._start()
+            await check_fastapi()
+            runtime = await self._installed.runtime()
         except Exception as error:
             answer = answer_failure(error, explain(error), self._errors(), "start-up")
-            await _as_response(answer, request)(scope, receive, send)
+            await _as_response(answer, scope[REQUEST_KEY])(scope, receive, send)
             if explain(error) is None:
                 raise
-            return None
-        scope[EXCHANGE_KEY] = exchange = Exchange(runtime, installed.table, request, scope, send)
-        token = server_span.set(trace.get_current_span())
-        try:
-            return await exchange.run(self.app, receive)
-        finally:
-            server_span.reset(token)
-            scope[EXCHANGE_KEY] = None
-
-    async def _start(self) -> Any:
-        await check_fastapi()
-        return await self._installed.runtime()
+        else:
+            await self._serve(runtime, scope, receive, send)
 
     def _errors(self) -> Registry:
         return self._installed.options.service.errors

@@ -19,6 +19,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import Any
 
+from opentelemetry import trace
 from sqlalchemy import event
 
 from surefoot.core.caller import Caller
@@ -26,6 +27,7 @@ from surefoot.core.endings import Ending
 from surefoot.core.errors import ApiError, ConfigurationError
 from surefoot.core.items import set_item_aside
 from surefoot.core.logs import log_unhandled
+from surefoot.core.telemetry import server_span
 from surefoot.db.factory import sync_side
 from surefoot.db.faults import explain
 from surefoot.http import keyed, preconditions, transport
@@ -91,16 +93,20 @@ class Exchange:
         return self.request.envelope or self.attempt is not None
 
     async def run(self, app: App, receive: Receive) -> None:
-        token = set_item_aside.set(None)
+        scope = self.scope
+        scope[EXCHANGE_KEY] = self
+        item_token, span_token = set_item_aside.set(None), server_span.set(trace.get_current_span())
         try:
             if self.table.envelope:
-                transport.check_url(self.scope)
-            await app(self.scope, receive, self.buffer)
+                transport.check_url(scope)
+            await app(scope, receive, self.buffer)
         except Exception as error:
             if not await self._handle(error):
                 raise
         finally:
-            set_item_aside.reset(token)
+            set_item_aside.reset(item_token)
+            server_span.reset(span_token)
+            scope[EXCHANGE_KEY] = None
             await self._close()
 
     async def enter(self, route: RouteInfo, scope: Scope, receive: Receive) -> Receive:

@@ -1,6 +1,6 @@
 """The outermost layer: the headers that every response has, whichever middleware sends it."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from surefoot.core.logs import request_id
 from surefoot.http import caching
@@ -11,13 +11,14 @@ from surefoot.http.request import REQUEST_KEY, RequestInfo
 _DROPPED = frozenset({b"date", b"server", b"x-powered-by", b"x-request-id"})
 
 
-class HeadersMiddleware:
-    def __init__(self, app: App, envelope: bool) -> None:
-        self._app = app
-        self._envelope = envelope
+def with_headers(app: App, envelope: bool) -> Callable[..., Awaitable[None]]:
+    """Put this layer around `app`. It gives a method, to be the `__call__` of the app's class."""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[REQUEST_KEY] = request = RequestInfo(scope, receive, self._envelope)
+    async def call(_self: object, scope: Scope, receive: Receive, send: Send) -> None:
+        # A mounted app's request has passed the layer of the app above it.
+        if scope["type"] != "http" or REQUEST_KEY in scope:
+            return await app(scope, receive, send)
+        scope[REQUEST_KEY] = request = RequestInfo(scope, receive, envelope)
         pending = request.pending
 
         async def send_with_headers(message: Message) -> None:
@@ -32,9 +33,9 @@ class HeadersMiddleware:
         try:
             if b"idempotency-key" in request.headers:
                 with request.commits:
-                    await self._app(scope, receive, send_with_headers)
+                    await app(scope, receive, send_with_headers)
             else:
-                await self._app(scope, receive, send_with_headers)
+                await app(scope, receive, send_with_headers)
             if pending.records:
                 await pending.request_ends(None)
         except Exception as error:
@@ -48,6 +49,9 @@ class HeadersMiddleware:
         # After an exception it stays set, so that the server's own log record has it.
         request_id.reset(token)
         del scope[REQUEST_KEY]
+        return None
+
+    return call
 
 
 def _complete(own: Iterable[tuple[bytes, bytes]], request: RequestInfo) -> Headers:

@@ -8,6 +8,8 @@ from tests.idempotency.shop import opened
 anywhere = pytest.mark.parametrize(("url", "is_async"), [("sqlite", True)], indirect=True, ids=[""])
 on_postgresql = pytest.mark.parametrize("url", ["postgresql", "pgbouncer"], indirect=True)
 without_pooler = pytest.mark.parametrize("url", ["sqlite", "postgresql"], indirect=True)
+either_way = pytest.mark.parametrize("key", [None, "k"], ids=["no key", "key"])
+direct = pytest.mark.parametrize("url", ["postgresql"], indirect=True)
 
 
 def pytest_generate_tests(metafunc):

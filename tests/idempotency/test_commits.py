@@ -23,13 +23,11 @@ from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 
 from surefoot import ApiError, ConfigurationError, policy
-from tests.idempotency.conftest import anywhere, without_pooler
+from tests.idempotency.conftest import anywhere, direct, either_way, without_pooler
 from tests.idempotency.shop import Gate, Order, code, create, fail, pause, replayed, until, write
 
 pytestmark = pytest.mark.anyio
 
-either_way = pytest.mark.parametrize("key", [None, "k"], ids=["no key", "key"])
-direct = pytest.mark.parametrize("url", ["postgresql"], indirect=True)
 LEVEL = text("SELECT upper(current_setting('transaction_isolation'))")
 
 

@@ -8,13 +8,11 @@ from sqlalchemy.exc import IntegrityError
 from starlette.concurrency import run_in_threadpool
 
 from surefoot import ApiError, policy
-from tests.idempotency.conftest import anywhere, without_pooler
+from tests.idempotency.conftest import anywhere, direct, either_way, without_pooler
 from tests.idempotency.shop import Order, code, create, fail, replayed, write
 
 pytestmark = pytest.mark.anyio
 
-either_way = pytest.mark.parametrize("key", [None, "k"], ids=["no key", "key"])
-direct = pytest.mark.parametrize("url", ["postgresql"], indirect=True)
 blocking = pytest.mark.parametrize("is_async", [False], indirect=True)
 committed_for = policy(commit_on_success=True)
 

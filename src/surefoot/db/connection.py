@@ -22,9 +22,9 @@ from surefoot.db.statements import (
     BACK_TO,
     CHANGES_ROWS,
     ENDS_TRANSACTION,
-    LOCKS_ROWS,
     SAVEPOINT,
     SETS,
+    takes_locks,
 )
 from surefoot.db.watchdog import Watchdog
 
@@ -181,9 +181,7 @@ class ManagedConnection(Connection):
         """Give the statement to send in place of this one."""
         if self.state.before_commit is not None and ENDS_TRANSACTION.match(statement):
             raise _would_part("That statement", "call the session's commit() or rollback()")
-        if self.state.loop_thread and (
-            CHANGES_ROWS.match(statement) or LOCKS_ROWS.search(statement)
-        ):
+        if self.state.loop_thread and takes_locks(statement):
             self.refuse_to_block_loop()
         return statement
 

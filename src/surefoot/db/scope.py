@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 from weakref import ref
 
 import anyio
@@ -182,8 +182,7 @@ class SessionScope:
     def refuse_if_closed_early(self) -> None:
         """For work that has succeeded, and left its commit to the library."""
         if self._was_closed_with_changes:
-            logger.error(_CLOSED_EARLY)
-            raise ApiError("INTERNAL_ERROR")
+            report_lost_changes(_CLOSED_EARLY)
 
     async def flush(self) -> None:
         if self.sync_session is not None and self._is_dirty():
@@ -293,7 +292,9 @@ _CLOSED_EARLY = (
 )
 
 
-def refuse_forgotten_commit() -> NoReturn:
+def report_lost_changes(why: str, *, is_strict: bool = True) -> None:
     """Rows that were changed and never committed must not vanish silently."""
-    logger.error(FORGOTTEN_COMMIT)
-    raise ApiError("INTERNAL_ERROR")
+    if is_strict:
+        logger.error(why)
+        raise ApiError("INTERNAL_ERROR")
+    logger.warning(why)

@@ -8,8 +8,12 @@ CHANGES_ROWS = re.compile(
     PREAMBLE + r"(?:(?:insert|update|delete|merge|replace|truncate)\b"
     r"|with\b.*\b(?:insert\s+into|update\s+\S+\s+set|delete\s+from)\b)"
 )
-LOCKS_ROWS = re.compile(r"(?i)\bFOR (?:NO KEY |KEY )?(?:UPDATE|SHARE)\b|^\s*LOCK\b")
+_LOCKS_ROWS = re.compile(r"(?i)\bFOR (?:NO KEY |KEY )?(?:UPDATE|SHARE)\b|^\s*LOCK\b")
 ENDS_TRANSACTION = re.compile(PREAMBLE + r"(?:commit|end|rollback|abort)(?:\s+\w+)?[\s;]*$")
 SAVEPOINT = re.compile(PREAMBLE + r"savepoint\s+(\w+)")
 BACK_TO = re.compile(PREAMBLE + r"rollback\s+to\s+(?:savepoint\s+)?(\w+)")
 SETS = re.compile(PREAMBLE + r"(?:set|select\s+(?:pg_catalog\.)?set_config)\b")
+
+
+def takes_locks(statement: str) -> bool:
+    return bool(CHANGES_ROWS.match(statement) or _LOCKS_ROWS.search(statement))

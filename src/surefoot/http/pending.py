@@ -35,7 +35,7 @@ class PendingRecords:
         self, attempt: Attempt, ending: Ending, result: Result, exits_late: bool
     ) -> bool:
         """Take over an attempt whose work the app may have yet to commit."""
-        if not (exits_late and ending is Ending.SUCCESS and await attempt.has_uncommitted_work()):
+        if not (exits_late and ending is Ending.SUCCESS and await attempt.has_written()):
             if not attempt.request.is_leased or ending is Ending.FAULT or attempt.saw_commit:
                 return False
             await attempt.end_work(ending, is_stream=result.body is None)

@@ -4,11 +4,10 @@ import threading
 from collections.abc import Hashable
 from typing import Any
 
-from surefoot.core.errors import ApiError, Outage
-from surefoot.core.logs import logger
+from surefoot.core.errors import Outage
 from surefoot.core.semaphore import Permit
 from surefoot.db.pools import Pools
-from surefoot.db.scope import FORGOTTEN_COMMIT, SessionScope, refuse_forgotten_commit
+from surefoot.db.scope import FORGOTTEN_COMMIT, SessionScope, report_lost_changes
 from surefoot.http.request import RequestInfo
 from surefoot.http.route import SAFE_METHODS
 
@@ -67,9 +66,7 @@ class RequestSessions:
             if scope.state.commits_on_success:
                 scope.refuse_if_closed_early()
             elif self._request.method not in SAFE_METHODS and scope.forgot_to_commit:
-                if is_strict:
-                    refuse_forgotten_commit()
-                logger.warning(FORGOTTEN_COMMIT)
+                report_lost_changes(FORGOTTEN_COMMIT, is_strict=is_strict)
 
     def check_raised_status(self, error: BaseException, is_strict: bool) -> None:
         """An exception drops the work, but one that stands for a 204 or a 303 says otherwise."""
@@ -77,10 +74,8 @@ class RequestSessions:
             return
         for scope in self.of_handler:
             if scope.has_uncommitted_work:
-                if is_strict or scope.state.commits_on_success:
-                    logger.error(_RAISED_SUCCESS)
-                    raise ApiError("INTERNAL_ERROR")
-                logger.warning(_RAISED_SUCCESS)
+                refuses = is_strict or scope.state.commits_on_success
+                report_lost_changes(_RAISED_SUCCESS, is_strict=refuses)
 
     def end_work(self) -> None:
         """Whoever writes from now on, such as a background task, commits for themselves."""

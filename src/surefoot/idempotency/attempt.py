@@ -111,7 +111,7 @@ class Attempt:
             return self._has_rows or not self.request.rerun_safe
         return ending is Ending.SUCCESS or self.saw_commit
 
-    async def has_uncommitted_work(self) -> bool:
+    async def has_written(self) -> bool:
         return any([await scope.has_written() for scope in self._sessions])
 
     async def commit(self, result: Result) -> None:

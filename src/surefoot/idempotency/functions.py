@@ -18,7 +18,7 @@ from surefoot.core.signatures import shape_of
 from surefoot.db.commits import CommitObserver
 from surefoot.db.faults import explain
 from surefoot.db.pools import Pools
-from surefoot.db.scope import SessionScope, open_scopes, refuse_forgotten_commit
+from surefoot.db.scope import FORGOTTEN_COMMIT, SessionScope, open_scopes, report_lost_changes
 from surefoot.idempotency.attempt import Attempt
 from surefoot.idempotency.decision import KeyedRequest
 from surefoot.idempotency.fingerprint import digest_json
@@ -110,7 +110,7 @@ class KeyedCall:
                     with _explained():
                         await attempt.commit(result)
                 elif scope.forgot_to_commit:
-                    refuse_forgotten_commit()
+                    report_lost_changes(FORGOTTEN_COMMIT)
         except Exception as error:
             failure = self._errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
             outside_effects = self._terms.get("outside_effects", False)

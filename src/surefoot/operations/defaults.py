@@ -20,8 +20,9 @@ def has_drawn(input: Any) -> bool:
 def mark_as_set(input: Any) -> list[Place]:
     places = []
     for number, model in enumerate(_models(input)):
-        places += [(number, name) for name in _drawn_in(model)]
-        model.model_fields_set.update(_drawn_in(model))
+        drawn = _drawn_in(model)
+        places += [(number, name) for name in drawn]
+        model.model_fields_set.update(drawn)
     return places
 
 

@@ -157,7 +157,7 @@ def _copy(value: Any) -> Any:
         value.model_extra or value.__private_attributes__
     )
     if is_model and _ATOMS.issuperset(map(type, vars(value).values())):
-        # A flat model, for which this is the same and takes a fifth of the time.
+        # A flat model has nothing for a deep copy to go into.
         return copy(value)
     if isinstance(value, _DATA) or is_dataclass(value):
         # It may hold a client or a lock.

@@ -10,7 +10,7 @@ from sqlalchemy.exc import DBAPIError
 from surefoot.db.connection import ManagedConnection, Write
 from surefoot.db.faults import is_aborted
 from surefoot.db.sql import Rows, Sql
-from surefoot.db.statements import CHANGES_ROWS, LOCKS_ROWS, PREAMBLE
+from surefoot.db.statements import PREAMBLE, takes_locks
 
 # It must come before any query, so the library's own waits for the next statement.
 _SETS = re.compile(PREAMBLE + r"set\b")
@@ -93,10 +93,7 @@ class PostgresConnection(ManagedConnection):
     def _needs_bound(self, statement: str) -> bool:
         if self.state.lock is not None:
             return not _SETS.match(statement)
-        return bool(
-            self.state.idle_limit
-            and (CHANGES_ROWS.match(statement) or LOCKS_ROWS.search(statement))
-        )
+        return bool(self.state.idle_limit) and takes_locks(statement)
 
 
 @cache

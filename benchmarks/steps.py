@@ -16,7 +16,7 @@ from benchmarks.workloads import WRITE
 from tests.support.server import Server
 from tests.support.services import wait_until
 
-BACKLOG = 300
+BACKLOG = 2000
 
 
 class CheckoutLoad(Load):
@@ -59,7 +59,8 @@ class LoadAmongSleepers(CheckoutLoad):
                 _copy_sleeper(engine, self.sleepers - 1)
             self.run(deployment, server, self.warm_up_seconds)
             figures = self.run(deployment, server, options.seconds)
-            queued = _work_off_backlog(deployment, server)
+            _work_off_backlog(deployment, server, BACKLOG // 4)
+            queued = _work_off_backlog(deployment, server, BACKLOG)
             asleep = _count_sleepers(engine)
             checks.require(asleep == self.sleepers, f"{asleep} operations were asleep")
         return {**figures, "queued per second": queued}
@@ -84,17 +85,17 @@ def _post(server: Server, path: str, status: int = 201) -> None:
     checks.send(server, replace(WRITE, path=path, status=status), key=str(uuid.uuid4()))
 
 
-def _work_off_backlog(deployment: Deployment, server: Server) -> float:
+def _work_off_backlog(deployment: Deployment, server: Server, size: int) -> float:
     """Operations a second, from the commit that queues them all to the last one's row."""
-    expected = deployment.order_count() + BACKLOG
-    _post(server, f"/v1/backlogs?operations={BACKLOG}")
+    expected = deployment.order_count() + size
+    _post(server, f"/v1/backlogs?operations={size}")
     started = time.perf_counter()
     with deployment.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
         count = text("SELECT count(*) FROM orders")
         wait_until(lambda: connection.scalar(count) >= expected, 60, "the backlog was not done")
     seconds = time.perf_counter() - started
     checks.require(deployment.order_count() == expected, "not one row for each operation")
-    return BACKLOG / seconds
+    return size / seconds
 
 
 def _prefix(engine: Engine) -> str:

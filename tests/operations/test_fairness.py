@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from sqlalchemy import text
 
 from surefoot import Caller, ConfigurationError
 from tests.operations.conftest import eventually
@@ -28,6 +29,38 @@ def test_one_callers_backlog_does_not_hold_up_anothers(database_url, open_shop):
         eventually(lambda: len(order) == 33)
     assert {"ben", "the other ana", "cy"} <= set(order[:4])
     assert order[4:] == sorted(order[4:])
+
+
+@pytest.mark.parametrize(
+    "state", ["'SUCCEEDED', NULL", "'PENDING', 4e12"], ids=["finished", "asleep"]
+)
+def test_taking_an_operation_reads_neither_the_backlog_nor_the_rest(postgres_url, open_shop, state):
+    shop, done, queued = open_shop(postgres_url, serve=False), [], 300
+
+    async def note(number: int) -> None:
+        done.append(number)
+
+    def execute(statement):
+        with shop.surefoot.engine.begin() as connection:
+            result = connection.execute(text(statement))
+            return result.one() if result.returns_rows else None
+
+    operation = shop.surefoot.operation("note")(note)
+    start(shop, operation, Caller("ana"), 0)
+    execute(f"""
+        INSERT INTO surefoot.operations (id, name, tenant, principal, created_at, status, wake_at)
+        SELECT n, '+note', '', '', 0, {state} FROM generate_series(1, 20000) AS n
+    """)
+    # As in any table that has been in use, the planner now believes that nothing is ever due.
+    execute("ANALYZE surefoot.operations")
+    execute("ALTER TABLE surefoot.operations SET (autovacuum_enabled = false)")
+    start(shop, operation, Caller("ana"), *range(1, queued))
+    with shop.client:
+        eventually(lambda: len(done) == queued)
+    counts = """SELECT n_tup_upd, seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables
+        WHERE relname = 'operations'"""
+    eventually(lambda: execute(counts)[0] >= 2 * queued)
+    assert execute(counts)[1] < 20 * queued
 
 
 def test_an_operations_own_limit_holds_across_workers_and_holds_up_no_other(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.sql import Rows, Sql
-from surefoot.operations.table import IS_UNKNOWN, KEPT, NAME
+from surefoot.operations.table import DUE, IS_UNKNOWN, NAME
 
 
 class Due(NamedTuple):
@@ -33,10 +33,10 @@ _WAKE = Sql(f"""
     WHERE id IN ({_OVERSLEPT} LIMIT 500 {{skip_locked}})
 """)
 # The wait doubles with each offer, so that a slow broker is not flooded with repeats.
-_OFFER = Sql("""
-    UPDATE {own}operations SET due_at = {now} + :wait
-        + CASE WHEN {now} - due_at < 600000 THEN {now} - due_at ELSE 600000 END
-    WHERE id = :id AND due_at <= {now} RETURNING 1
+_OFFER = Sql(f"""
+    UPDATE {{own}}operations SET due_at = {{now}} + :wait
+        + CASE WHEN {{now}} - due_at < 600000 THEN {{now}} - due_at ELSE 600000 END
+    WHERE id = :id AND {DUE} <= {{now}} RETURNING 1
 """)
 _OFFERED = Sql(f"SELECT {NAME} FROM {{own}}operations WHERE due_at > {_NOW}")
 _SLOTS = Sql("""
@@ -106,7 +106,7 @@ def _looking(count: int) -> Sql:
     turns = ", ".join(f"(:name{n} || '', :caller{n} || '')" for n in range(count))
     names = ", ".join(f":name{n}" for n in range(count))
     facts = f"id || ' ' || {NAME} || ' ' || {_CALLER} || ' ' || runs"
-    is_due = f"status = 'PENDING' AND coalesce(due_at, {KEPT}) <= {_NOW}"
+    is_due = f"status = 'PENDING' AND {DUE} <= {_NOW}"
     of_name = f"""SELECT {facts} FROM {{own}}operations
         WHERE {NAME} = turns.column1 AND {is_due} AND wake_at IS NULL AND runs <= :most_runs"""
     first = f"ORDER BY {_CALLER}, due_at LIMIT 1"

@@ -45,7 +45,7 @@ async def sleep(context: OperationContext) -> None:
 
 
 def create_app() -> FastAPI:
-    surefoot, app = create_surefoot(), FastAPI(dependencies=[Depends(current_user)])
+    surefoot, app = create_surefoot(), FastAPI()
     Database = Annotated[AsyncSession, Depends(surefoot.session)]
     SyncDatabase = Annotated[Session, Depends(surefoot.sync_session)]
     placing = surefoot.operation("place")(place_sync if checkout.IS_SYNC else place)
@@ -61,17 +61,17 @@ def create_app() -> FastAPI:
     app.post("/v1/checkouts", status_code=201)(check_out_sync if checkout.IS_SYNC else check_out)
 
     @app.post("/v1/chains", status_code=201)
-    async def run_chain(steps: int, session: Database) -> int | Accepted:
+    async def run_chain(steps: int, user: CurrentUser, session: Database) -> int | Accepted:
         return await reserving.start(session, steps, wait=WAIT)
 
     @app.post("/v1/backlogs", status_code=201)
-    async def queue_backlog(operations: int, session: Database) -> int:
+    async def queue_backlog(operations: int, user: CurrentUser, session: Database) -> int:
         for _ in range(operations):
             await reserving.start(session, 1)
         return operations
 
     @app.post("/v1/sleepers", status_code=202)
-    async def start_sleeper(session: Database) -> Accepted:
+    async def start_sleeper(user: CurrentUser, session: Database) -> Accepted:
         return await sleeping.start(session)
 
     surefoot.install(app, authenticate=current_user)

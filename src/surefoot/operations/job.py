@@ -84,6 +84,8 @@ class Job:
             raise
         finally:
             self._watcher.cancel()
+            # It points back here, and a cycle would leave all to the garbage collector.
+            del self._watcher
             # If nothing could be recorded, this lets the lease lapse and another take over.
             self.store.leases.drop(self.claimed.worker)
             if self._output.spool is not None:
@@ -310,7 +312,7 @@ class Job:
         await store.run_patiently(table.release, *self._fence, round(seconds * 1000), runs, begun)
         # A cancellation that came just now could not wake it, as it was not asleep yet.
         is_deaf = self._control.is_cancel_asked or not self._definition.is_cancellable
-        if seconds and not is_deaf and (await store.run_aside(signals.read, id)).cancel:
+        if seconds and not is_deaf and await store.cancellations.submit(id):
             await store.run_patiently(table.ask_to_cancel, id)
 
     def _note_ending(self, outcome: dict[str, Any]) -> None:
@@ -353,7 +355,7 @@ class Job:
     async def _hears_cancel(self) -> bool:
         """Whether the function is to be interrupted."""
         id, is_known = self.claimed.id, self.claimed.cancel or self._control.is_cancel_asked
-        is_asked = is_known or (await self.store.run_aside(signals.read, id)).cancel
+        is_asked = is_known or await self.store.cancellations.submit(id)
         return bool(is_asked) and self._control.ask_to_cancel()
 
     async def _stop_if_cancelled(self) -> None:

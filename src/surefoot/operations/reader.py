@@ -34,8 +34,8 @@ class OperationReader:
         status = OperationStatus(stored.status)
         facts = self._outcome(stored)
         if status is OperationStatus.RUNNING:
-            _, done, total = await self._store.run_aside(signals.read, self._id)
-            facts = {} if done is None else {"progress": {"done": done, "total": total}}
+            progress = await self._store.run_aside(signals.progress, self._id)
+            facts = {"progress": progress} if progress else {}
         elif status.is_final and stored.items is not None:
             facts |= await self._batch_outcome(status, stored.items, facts.get("error"))
         facts |= {"operation_id": self._id, "status_url": self._url, "status": status}

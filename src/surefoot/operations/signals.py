@@ -1,19 +1,15 @@
 """Progress and requests to cancel. They live on the side, as they must move while the work runs."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cache
 
 from surefoot.db.connection import ManagedConnection
-from surefoot.db.sql import Sql
+from surefoot.db.sql import Sql, numbered
 from surefoot.operations.table import RETENTION_MS
 
-
-class Signals(NamedTuple):
-    cancel: int = 0
-    done: int | None = None
-    total: int | None = None
-
-
-_READ = Sql("SELECT cancel, done, total FROM {own}operation_signals WHERE operation = :id")
+_PROGRESS = Sql("""
+    SELECT done, total FROM {own}operation_signals WHERE operation = :id AND done IS NOT NULL
+""")
 _REPORT = Sql(f"""
     INSERT INTO {{own}}operation_signals VALUES (:id, 0, :done, :total, {{now}} + {RETENTION_MS})
     ON CONFLICT (operation) DO UPDATE SET done = excluded.done, total = excluded.total
@@ -25,9 +21,15 @@ _CANCEL = Sql(f"""
 _REAP = Sql("DELETE FROM {own}operation_signals WHERE expires_at <= {now}")
 
 
-def read(connection: ManagedConnection, id: str) -> Signals:
-    rows = connection.run(_READ, id=id)
-    return Signals(*rows[0]) if rows else Signals()
+def progress(connection: ManagedConnection, id: str) -> dict[str, int | None] | None:
+    rows = connection.run(_PROGRESS, id=id)
+    return {"done": rows[0][0], "total": rows[0][1]} if rows else None
+
+
+def are_asked_to_cancel(connection: ManagedConnection, ids: Sequence[str]) -> list[bool]:
+    rows = connection.run_with(_asked(len(ids)), numbered(("id",), [(id,) for id in ids]))
+    asked = {row[0] for row in rows}
+    return [id in asked for id in ids]
 
 
 def report(connection: ManagedConnection, id: str, done: int, total: int | None) -> None:
@@ -40,3 +42,11 @@ def ask_to_cancel(connection: ManagedConnection, id: str) -> None:
 
 def reap(connection: ManagedConnection) -> None:
     connection.run(_REAP)
+
+
+@cache
+def _asked(count: int) -> Sql:
+    ids = ", ".join(f":n{n}_id" for n in range(count))
+    return Sql(
+        f"SELECT operation FROM {{own}}operation_signals WHERE operation IN ({ids}) AND cancel = 1"
+    )

@@ -41,6 +41,11 @@ class OperationStore:
         """Those that are ready together share a commit, which waits for no operation's lock."""
         return Batcher(partial(self.run_patiently, partial(table.add_entries, skips_locked=True)))
 
+    @cached_property
+    def cancellations(self) -> Batcher[str, bool]:
+        """Whether an operation is to cancel. An asker that is interrupted breaks no connection."""
+        return Batcher(partial(self.run_aside, signals.are_asked_to_cancel))
+
     def run_aside(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
         """For signals, which must move while an operation has SQLite's one writer."""
         return self.pools.side.transact(query, *args)

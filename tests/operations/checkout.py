@@ -112,8 +112,8 @@ class Checkout:
         action, *rest = (script.read_text().split() if script.exists() else []) or [None]
         if action:
             script.write_text(" ".join(rest))
-        if action == "die":
-            os.kill(os.getpid(), signal.SIGKILL)
+        if action in ("die", "freeze"):
+            os.kill(os.getpid(), signal.SIGKILL if action == "die" else signal.SIGSTOP)
         deadline = time.monotonic() + 60
         while action == "hang" and not (self.directory / "go").exists():
             assert time.monotonic() < deadline

@@ -2,18 +2,21 @@
 
 import os
 import uuid
+from contextlib import suppress
 
+import httpx
 import pytest
 from celery import Celery
 from redis import Redis
-from sqlalchemy import make_url
+from sqlalchemy import make_url, text
 
 from surefoot import Caller
 from surefoot.testing import move_clock
 from tests.operations.checkout import PAID, Checkout
-from tests.operations.conftest import ending, eventually
+from tests.operations.conftest import bearing, ending, eventually
 from tests.operations.shop import Note
 from tests.operations.test_batches import codes
+from tests.support.server import Server
 
 CELERY = ["celery", "-A", "tests.operations.served:celery", "worker", "-lINFO"]
 CELERY += ["--without-mingle", "--without-gossip"]
@@ -121,6 +124,37 @@ def test_a_frozen_worker_loses_its_locks_and_its_say(any_url, open_shop, make_wo
     front.client.outcome(front.client.start("sync", text="woken"))
     assert front.client.look(url) == finished
     assert front.notes() == (["locked+", "note", "woken"] if locks else ["locked", "woken"])
+
+
+@pytest.mark.parametrize("any_url", ["postgres", "pgbouncer"], indirect=True)
+def test_a_server_that_freezes_in_an_awaited_step_loses_its_locks(
+    any_url, kind, open_shop, stack, tmp_path
+):
+    successor = open_shop(any_url, serve=False, make=Checkout, idempotency_lease="1s")
+    env = {
+        "APP_DATABASE_URL": any_url,
+        "APP_IDEMPOTENCY_LEASE": "1h",
+        "SHOP_DIRECTORY": str(tmp_path),
+    }
+    server = stack.enter_context(
+        Server("tests.operations.checkout:make_app", factory=True, env=env)
+    )
+    with successor.surefoot.engine.begin() as connection:
+        # So the step's second run must wait for the end of its first.
+        connection.execute(text("CREATE UNIQUE INDEX once ON notes (text)"))
+    successor.script("confirm", "freeze")
+    with suppress(httpx.TimeoutException):
+        url = f"{server.url}/v1/starts/{kind}?wait=30s"
+        httpx.post(url, json={}, headers=bearing("ana"), timeout=httpx.Timeout(30, read=0.1))
+    try:
+        eventually(lambda: successor.times("confirm"))
+        move_clock(successor.surefoot, "2h")
+        with successor.client:
+            eventually(lambda: successor.books() == PAID, 20)
+    finally:
+        server.thaw()
+    server.terminate()
+    assert (successor.books(), successor.times("confirm")) == (PAID, 2)
 
 
 def test_a_worker_that_was_taken_for_dead_commits_nothing(database_url, open_shop):

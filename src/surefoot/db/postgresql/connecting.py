@@ -52,7 +52,10 @@ def _suits_asyncpg(url: URL) -> bool:
 
 def _asyncpg_arguments(url: URL, timeout: int, cache_size: int | None) -> dict[str, Any]:
     import_extra("asyncpg", "postgres")
+    from surefoot.db.postgresql.driver import Driver
+
     return {
+        "connection_class": Driver,
         # It takes the options of TLS in a DSN only.
         "dsn": f"postgresql://?{urlencode(url.query)}",
         "host": url.query.get("host", url.host),

@@ -17,12 +17,13 @@ _SETS = re.compile(PREAMBLE + r"set\b")
 
 # A shared lock that tells the watchdog whose transaction this is. Any role may take it.
 MARK = int.from_bytes(b"sure"), int.from_bytes(b"foot")
-_BOUND = Sql(f"""
-    SELECT pg_try_advisory_xact_lock(CAST(:lock AS bigint)),
-        CASE WHEN CAST(:limit AS text) <> '0'
-            THEN set_config('idle_in_transaction_session_timeout', :limit, true) END,
+_BOUNDING = f"""
+    SELECT pg_try_advisory_xact_lock(CAST(%s AS bigint)),
+        CASE WHEN CAST(%s AS text) <> '0'
+            THEN set_config('idle_in_transaction_session_timeout', %s, true) END,
         pg_try_advisory_xact_lock_shared{MARK}
-""")
+"""
+_BOUND = Sql(_BOUNDING % (":lock", ":limit", ":limit"))
 # A row lock also gives the transaction an id, but only a write takes one of these table locks.
 _HAS_WRITTEN = Sql("""
     SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN false ELSE EXISTS (
@@ -42,6 +43,8 @@ class PostgresConnection(ManagedConnection):
 
     # Whether this transaction has its lock and its idle limit.
     _is_bounded = False
+    # The driver's connection, once it has been given those to send with its BEGIN.
+    _driver: Any = None
 
     def run_with(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
         if self.postponed and sql.writes and self.postponed[1].keys().isdisjoint(parameters):
@@ -81,14 +84,27 @@ class PostgresConnection(ManagedConnection):
         return self._is_bounded
 
     def ended(self) -> None:
-        self._is_bounded = False
+        if self._driver is not None:
+            self._driver.with_begin = ""
+        self._is_bounded, self._driver = False, None
         super().ended()
 
     def before_statement(self, statement: str, context: Any) -> str:
         self.run_postponed()
         if not self._is_bounded and self._needs_bound(statement):
-            self.try_lock()
+            self._bound()
         return super().before_statement(statement, context)
+
+    def _bound(self) -> None:
+        """In the trip of its BEGIN, if the driver can and the watchdog sees that trip."""
+        driver, lock = self.connection.driver_connection, self.state.lock
+        can_join = hasattr(driver, "with_begin") and not driver.is_in_transaction()
+        if can_join and self._watchdog.covers_app:
+            limit = f"'{self.state.idle_limit:d}'"
+            driver.with_begin = _BOUNDING % ("NULL" if lock is None else f"{lock:d}", limit, limit)
+            self._is_bounded, self._driver = True, driver
+        else:
+            self.try_lock()
 
     def _needs_bound(self, statement: str) -> bool:
         if self.state.lock is not None:

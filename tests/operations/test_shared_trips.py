@@ -193,6 +193,44 @@ def test_a_locked_operation_holds_up_no_other(shop):
     assert (shop.client.outcome(locked)["status"], sorted(paying)) == ("SUCCEEDED", [0, 1])
 
 
+def test_of_many_operations_that_listen_together_only_the_cancelled_one_stops(checkout):
+    waiting = set()
+
+    async def idle(number: int) -> int:
+        waiting.add(number)
+        while not (checkout.directory / "go").exists():
+            await asyncio.sleep(0.01)
+        return number
+
+    urls = [checkout.run(idle, number, name=f"idle{number}") for number in range(4)]
+    eventually(lambda: len(waiting) == 4)
+    checkout.client.post(f"{urls[2]}:cancel")
+    assert checkout.client.outcome(urls[2])["status"] == "CANCELLED"
+    checkout.go()
+    assert [checkout.client.outcome(url).get("result") for url in urls] == [0, 1, None, 3]
+
+
+def test_an_operation_that_ends_while_it_listens_costs_no_connection(shop):
+    may_end = threading.Event()
+
+    async def pay() -> None:
+        await asyncio.to_thread(may_end.wait, 30)
+
+    async def charge(context: OperationContext) -> None:
+        await context.step(pay)
+
+    url, listeners = shop.run(charge), text("SELECT pid FROM pg_locks WHERE NOT granted")
+    eventually(lambda: own_rows(shop, "operation_steps"))
+    with shop.surefoot.engine.begin() as holder:
+        holder.execute(text("LOCK surefoot.operation_signals"))
+        listener = eventually(lambda: holder.scalar(listeners))
+        may_end.set()
+        eventually(lambda: own_rows(shop, "operations")[0].status == "SUCCEEDED")
+        time.sleep(0.2)
+        assert holder.scalar(listeners) == listener
+    assert shop.client.outcome(url)["status"] == "SUCCEEDED"
+
+
 def test_a_hook_that_clears_the_sessions_info_loses_no_commit(database_url, open_shop):
     sessions = sessionmaker(expire_on_commit=False)
     event.listen(sessions, "after_flush_postexec", lambda session, _: session.info.clear())

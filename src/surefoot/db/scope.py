@@ -75,7 +75,7 @@ class SessionScope:
     @property
     def session(self) -> Any:
         if self._session is None:
-            self._session = self._factory.make(self._engine)
+            self._session = self._factory.make(self._engine, self.runner.give_way)
             self.sync_session = sync_side(self._session)
             self.sync_session.info[_INFO_KEY] = self
             # No event tells what a session held when it was closed.
@@ -140,6 +140,7 @@ class SessionScope:
 
     async def run_on_claim_connection(self, function: Callable[[ManagedConnection], T]) -> T:
         """Run `function(connection)` on the connection that the work will use."""
+        await self.runner.give_way()
         self.state.idle_limit = self.runner.lock_idle_limit
         if self.state.connections:
             return await self.runner.call(function, self.state.connections[0])
@@ -191,6 +192,7 @@ class SessionScope:
     async def commit(self, before_commit: Callable[[Any], None] | None = None) -> None:
         """Commit for work that has succeeded. `before_commit` replaces the state's, this once."""
         if self._engine.claimed or (self.sync_session and self.sync_session.in_transaction()):
+            await self.runner.give_way()
             await self.runner.call(self._commit, before_commit)
 
     async def release(self, *, drop_pending: bool = False) -> None:

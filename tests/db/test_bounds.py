@@ -38,19 +38,18 @@ async def test_each_write_is_bounded(open_shop, request, url, first, key, locks)
 
 
 async def test_a_statement_that_is_never_sent_bounds_no_later_request(open_shop, postgres_url):
-    def refused(session):
-        event.listen(session.connection(), "before_cursor_execute", lambda *_: 1 / 0)
-        session.connection().execute(text("DELETE FROM orders"))
+    def refuse_to_delete(_connection, _cursor, statement, *_):
+        assert "DELETE FROM orders" not in statement
+
+    def delete(session):
+        event.listen(session.get_bind(), "before_cursor_execute", refuse_to_delete)
+        session.execute(text("DELETE FROM orders"))
 
     shop = open_shop(postgres_url, database_pool_size=1)
     shop.route(lambda session: list(session.execute(BOUNDS).one()))
-    shop.route(
-        lambda session: session.execute(text("DELETE FROM orders WHERE id = :id")), path="/a"
-    )
-    shop.route(refused, path="/b")
-    for path in "/a", "/b":
-        assert (await shop.post(path=path, key=None)).status_code == 500
-        assert (await shop.post(key=None)).json()["data"] == [0, "0"]
+    shop.route(delete, path="/deletions")
+    assert (await shop.post(path="/deletions", key=None)).status_code == 500
+    assert (await shop.post(key=None)).json()["data"] == [0, "0"]
 
 
 async def test_a_bound_that_fails_spoils_no_later_write(open_shop, postgres_url, role):

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from celery import Celery
 from redis import Redis
-from sqlalchemy import make_url, text
+from sqlalchemy import make_url
 
 from surefoot import Caller
 from surefoot.testing import move_clock
@@ -141,7 +141,7 @@ def test_a_server_that_freezes_in_an_awaited_step_loses_its_locks(
     )
     with successor.surefoot.engine.begin() as connection:
         # So the step's second run must wait for the end of its first.
-        connection.execute(text("CREATE UNIQUE INDEX once ON notes (text)"))
+        connection.exec_driver_sql("CREATE UNIQUE INDEX once ON notes (text)")
     successor.script("confirm", "freeze")
     with suppress(httpx.TimeoutException):
         url = f"{server.url}/v1/starts/{kind}?wait=30s"

@@ -1,6 +1,6 @@
 """Making sessions, with the app's own class and options where it has named a factory."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,14 +14,10 @@ from surefoot.db.executors import run_in_greenlet
 class _AsyncSession(AsyncSession):
     """SQLAlchemy's own, but the two calls that every write makes take a pooled greenlet."""
 
-    give_way: Callable[[], Awaitable[None]]
-
     async def flush(self, objects: Sequence[Any] | None = None) -> None:
-        await self.give_way()
         await run_in_greenlet(self.sync_session.flush, objects)
 
     async def commit(self) -> None:
-        await self.give_way()
         await run_in_greenlet(self.sync_session.commit)
 
 
@@ -43,7 +39,7 @@ class SessionFactory:
         """One that makes the same sessions, with listeners of its own."""
         return SessionFactory(self._given, is_async=self._is_async)
 
-    def make(self, engine: Engine, give_way: Callable[[], Awaitable[None]]) -> Any:
+    def make(self, engine: Engine) -> Any:
         bind = AsyncEngine(engine) if self._is_async else engine
         if self._given is not None:
             session = self._given(bind=bind)
@@ -52,9 +48,7 @@ class SessionFactory:
             return session
         # An async session cannot reload what a commit expired, so nothing expires.
         if isinstance(bind, AsyncEngine):
-            own = _AsyncSession(bind, sync_session_class=self._own_class, expire_on_commit=False)
-            own.give_way = give_way
-            return own
+            return _AsyncSession(bind, sync_session_class=self._own_class, expire_on_commit=False)
         return self._own_class(bind, expire_on_commit=False)
 
     @cached_property

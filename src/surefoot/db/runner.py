@@ -65,8 +65,8 @@ class EngineRunner:
     async def give_way(self) -> None:
         """Let the requests that are ready with this one come as far, before it goes on.
 
-        Each piece of code then runs for all of them in a row, from the processor's cache. Where
-        there is one writer they come singly. It is not for clean-up, as it can be cancelled.
+        Each piece of code then runs for all of them in a row, from the processor's cache. It is
+        for work that holds no row lock yet. Where there is one writer, requests come singly.
         """
         if self.is_async and self.writer is None:
             await asyncio.sleep(0)

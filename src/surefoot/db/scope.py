@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 from weakref import ref
 
 import anyio
+import greenlet
 from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError, IllegalStateChangeError
 from sqlalchemy.orm import Session
+from sqlalchemy.util import await_only
 
 from surefoot.core.blocking import is_blocking
 from surefoot.core.errors import ApiError
@@ -47,11 +49,18 @@ class ScopedEngine(Engine):
         self._state = state
 
     def connect(self) -> ManagedConnection:
+        if self._runner.is_async and greenlet.getcurrent().parent is not None:
+            await_only(self._runner.give_way())
         if self._state.connections is None and self._state.lock is not None:
             # A cancelled handler's thread would take the key's lock, and nobody would free it.
             raise RuntimeError(OUTLIVED)
         claimed, self.claimed = self.claimed, None
         return claimed or self._runner.connect(self, self._state)
+
+    def close_claimed(self) -> None:
+        claimed, self.claimed = self.claimed, None
+        if claimed is not None:
+            claimed.close()
 
     def execution_options(self, **options: Any) -> Any:
         add_listeners(view := super().execution_options(**options))
@@ -75,7 +84,7 @@ class SessionScope:
     @property
     def session(self) -> Any:
         if self._session is None:
-            self._session = self._factory.make(self._engine, self.runner.give_way)
+            self._session = self._factory.make(self._engine)
             self.sync_session = sync_side(self._session)
             self.sync_session.info[_INFO_KEY] = self
             # No event tells what a session held when it was closed.
@@ -140,10 +149,10 @@ class SessionScope:
 
     async def run_on_claim_connection(self, function: Callable[[ManagedConnection], T]) -> T:
         """Run `function(connection)` on the connection that the work will use."""
-        await self.runner.give_way()
         self.state.idle_limit = self.runner.lock_idle_limit
         if self.state.connections:
             return await self.runner.call(function, self.state.connections[0])
+        await self.runner.give_way()
         place, turn = await self.runner.queue_to_write(self.state)
 
         def connect_and_run() -> T:
@@ -192,7 +201,6 @@ class SessionScope:
     async def commit(self, before_commit: Callable[[Any], None] | None = None) -> None:
         """Commit for work that has succeeded. `before_commit` replaces the state's, this once."""
         if self._engine.claimed or (self.sync_session and self.sync_session.in_transaction()):
-            await self.runner.give_way()
             await self.runner.call(self._commit, before_commit)
 
     async def release(self, *, drop_pending: bool = False) -> None:
@@ -231,8 +239,7 @@ class SessionScope:
         getattr(type(self.sync_session), method)(self.sync_session)
 
     def _give_up_claim(self) -> None:
-        if self._engine.claimed is not None:
-            self._engine.connect().close()
+        self._engine.close_claimed()
         for connection in self.state.connections or ():
             if connection.turn is not None and not connection.has_written():
                 connection.commit_on_driver()
@@ -258,8 +265,7 @@ class SessionScope:
         session = self.sync_session
         # A connection that the server has ended has nothing left to roll back.
         with suppress(DBAPIError):
-            if self._engine.claimed is not None:
-                self._engine.connect().close()
+            self._engine.close_claimed()
             if session is not None and drop_pending and self.has_changes:
                 session.rollback()
             # close(), unlike rollback(), expires nothing: the caller's row must stay readable.

@@ -278,7 +278,10 @@ class Steps:
             raise Cancelled
 
     async def _call(self, step: Step, record: StepRecord, call: Call) -> tuple[StepRecord, Any]:
-        supplied: dict[str, Any] = {"session": call.scope.session} if call.scope else {}
+        supplied: dict[str, Any] = {}
+        if call.scope is not None:
+            supplied["session"] = call.scope.session
+            await call.scope.runner.give_way()
         if step.takes_key:
             supplied["derived_key"] = derived_key(self._store.keyring, self._journal.id, step.id)
         if step.is_async and not step.timeout:

@@ -2,6 +2,7 @@
 
 import pytest
 from sqlalchemy import event, text
+from sqlalchemy.util import await_only
 
 from tests.db.conftest import execute
 from tests.faults.relay import Link, Relay
@@ -61,6 +62,20 @@ async def test_a_bound_that_fails_spoils_no_later_write(open_shop, postgres_url,
     execute(postgres_url, f"GRANT EXECUTE ON {LOCKING} TO PUBLIC")
     assert (await shop.post(key=None)).status_code == 201
     assert shop.titles() == ["a"]
+
+
+@pytest.mark.parametrize("is_async", [True])
+async def test_a_transaction_of_the_apps_own_on_the_driver_is_left_alone(open_shop, postgres_url):
+    def work(session):
+        connection = session.connection(execution_options={"isolation_level": "AUTOCOMMIT"})
+        write(session, "a")
+        status = await_only(connection.connection.driver_connection.execute("BEGIN; COMMIT"))
+        session.commit()
+        return status
+
+    shop = open_shop(postgres_url)
+    shop.route(work)
+    assert ((await shop.post(key=None)).json()["data"], shop.titles()) == ("COMMIT", ["a"])
 
 
 @pytest.mark.parametrize("is_async", [True])

@@ -17,13 +17,13 @@ _SETS = re.compile(PREAMBLE + r"set\b")
 
 # A shared lock that tells the watchdog whose transaction this is. Any role may take it.
 MARK = int.from_bytes(b"sure"), int.from_bytes(b"foot")
-_BOUNDING = f"""
+_LOCK_TEMPLATE = f"""
     SELECT pg_try_advisory_xact_lock(CAST(%s AS bigint)),
         CASE WHEN CAST(%s AS text) <> '0'
             THEN set_config('idle_in_transaction_session_timeout', %s, true) END,
         pg_try_advisory_xact_lock_shared{MARK}
 """
-_BOUND = Sql(_BOUNDING % (":lock", ":limit", ":limit"))
+_LOCK = Sql(_LOCK_TEMPLATE % (":lock", ":limit", ":limit"))
 # A row lock also gives the transaction an id, but only a write takes one of these table locks.
 _HAS_WRITTEN = Sql("""
     SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN false ELSE EXISTS (
@@ -67,7 +67,7 @@ class PostgresConnection(ManagedConnection):
 
     def try_lock(self) -> bool:
         self._is_bounded = True
-        return bool(self.run(_BOUND, lock=self.state.lock, limit=str(self.state.idle_limit))[0][0])
+        return bool(self.run(_LOCK, lock=self.state.lock, limit=str(self.state.idle_limit))[0][0])
 
     def has_written(self) -> bool:
         try:
@@ -92,16 +92,20 @@ class PostgresConnection(ManagedConnection):
     def before_statement(self, statement: str, context: Any) -> str:
         self.run_postponed()
         if not self._is_bounded and self._needs_bound(statement):
-            self._bound()
+            self._lock_before_statement()
         return super().before_statement(statement, context)
 
-    def _bound(self) -> None:
-        """In the trip of its BEGIN, if the driver can and the watchdog sees that trip."""
+    def _lock_before_statement(self) -> None:
+        """`try_lock`, in the trip of its BEGIN if the driver can and the watchdog sees that."""
         driver, lock = self.connection.driver_connection, self.state.lock
         can_join = hasattr(driver, "with_begin") and not driver.is_in_transaction()
-        if can_join and self._watchdog.covers_app:
+        if can_join and self._watchdog.covers_app and not self.autocommits():
             limit = f"'{self.state.idle_limit:d}'"
-            driver.with_begin = _BOUNDING % ("NULL" if lock is None else f"{lock:d}", limit, limit)
+            driver.with_begin = _LOCK_TEMPLATE % (
+                "NULL" if lock is None else f"{lock:d}",
+                limit,
+                limit,
+            )
             self._is_bounded, self._driver = True, driver
         else:
             self.try_lock()

@@ -13,13 +13,13 @@ class Driver(asyncpg.Connection):  # type: ignore[misc]
 
     def execute(self, query: str, *args: Any, **options: Any) -> Any:
         if self.with_begin and query.startswith("BEGIN"):
-            return self._begin(f"{query};{self.with_begin}")
+            return self._begin(f"{query.rstrip(';')}; {self.with_begin}", **options)
         return super().execute(query, *args, **options)
 
-    async def _begin(self, statements: str) -> Any:
+    async def _begin(self, statements: str, **options: Any) -> Any:
         self.with_begin = ""
         try:
-            return await super().execute(statements)
+            return await super().execute(statements, **options)
         except Exception:
             # Nobody rolls back after a BEGIN that failed, and this one's transaction is open.
             self.terminate()

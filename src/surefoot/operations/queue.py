@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from surefoot.db.connection import ManagedConnection
 from surefoot.db.sql import Rows, Sql
-from surefoot.operations.table import DUE, IS_UNKNOWN, NAME
+from surefoot.operations.table import DUE_TIME, IS_UNKNOWN, KEPT, NAME
 
 
 class Due(NamedTuple):
@@ -36,9 +36,12 @@ _WAKE = Sql(f"""
 _OFFER = Sql(f"""
     UPDATE {{own}}operations SET due_at = {{now}} + :wait
         + CASE WHEN {{now}} - due_at < 600000 THEN {{now}} - due_at ELSE 600000 END
-    WHERE id = :id AND {DUE} <= {{now}} RETURNING 1
+    WHERE id = :id AND {DUE_TIME} <= {{now}} RETURNING 1
 """)
-_OFFERED = Sql(f"SELECT {NAME} FROM {{own}}operations WHERE due_at > {_NOW}")
+# With two bounds, PostgreSQL expects few rows and uses the index.
+_OFFERED = Sql(f"""
+    SELECT {NAME} FROM {{own}}operations WHERE due_at > {_NOW} AND due_at < (SELECT {KEPT})
+""")
 _SLOTS = Sql("""
     SELECT slot FROM {own}operations
     WHERE name = '+' || :name AND slot IS NOT NULL AND status = 'RUNNING'
@@ -106,7 +109,7 @@ def _looking(count: int) -> Sql:
     turns = ", ".join(f"(:name{n} || '', :caller{n} || '')" for n in range(count))
     names = ", ".join(f":name{n}" for n in range(count))
     facts = f"id || ' ' || {NAME} || ' ' || {_CALLER} || ' ' || runs"
-    is_due = f"status = 'PENDING' AND {DUE} <= {_NOW}"
+    is_due = f"status = 'PENDING' AND {DUE_TIME} <= {_NOW}"
     of_name = f"""SELECT {facts} FROM {{own}}operations
         WHERE {NAME} = turns.column1 AND {is_due} AND wake_at IS NULL AND runs <= :most_runs"""
     first = f"ORDER BY {_CALLER}, due_at LIMIT 1"

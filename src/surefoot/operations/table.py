@@ -18,8 +18,9 @@ KEPT = 2**62
 NAME = "ltrim(name, '+')"
 # Only an operation that waits for an operator keeps its input after it has failed.
 IS_UNKNOWN = "status = 'FAILED' AND input IS NOT NULL"
-# It hides the index on `due_at`. A planner that takes that for empty would walk the whole backlog.
-DUE = f"coalesce(due_at, {KEPT})"
+# These hide the index on `due_at`. A planner that takes it for empty would walk the whole backlog.
+DUE_TIME = f"coalesce(due_at, {KEPT})"
+_IS_QUEUED = f"{DUE_TIME} < {KEPT}"
 
 
 class Claimed(NamedTuple):
@@ -86,7 +87,7 @@ _CLAIM = Sql(f"""
         runs = runs + attempts + 1, begun = begun + attempts + 1, attempts = 0, due_at = NULL,
         worker = :worker, lease_until = {{now}} + :lease, slot = :slot
     WHERE id = (
-        SELECT id FROM {{own}}operations WHERE id = :id AND {DUE} < {KEPT} {{skip_locked}}
+        SELECT id FROM {{own}}operations WHERE id = :id AND {_IS_QUEUED} {{skip_locked}}
     ) RETURNING id, {NAME}, worker, input, runs, begun, cancel,
         coalesce(awaited_until, 0) > {{now}}, {{now}} - created_at
 """)

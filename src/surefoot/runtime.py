@@ -99,6 +99,8 @@ class Runtime:
         with suppress(Exception):
             async with asyncio.timeout(3):
                 await self.keys.stop_saving()
+                if self.is_ready:
+                    await self.operations.store.close()
                 await self.limiter.close()
                 await self.pools.close()
 

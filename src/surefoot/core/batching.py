@@ -51,6 +51,13 @@ class Batcher(Generic[Item, Result]):
             self._sender = loop.create_task(self._send_all(), context=Context())
         return await result
 
+    async def close(self) -> None:
+        """End the trip that is under way, once nobody waits for it."""
+        if self._sender is not None:
+            self._sender.cancel()
+            await asyncio.wait([self._sender])
+        self._sender, self._waiting = None, []
+
     async def _send_all(self) -> None:
         while self._waiting:
             await linger(self._waiting)

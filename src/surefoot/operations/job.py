@@ -5,7 +5,7 @@ Every runner comes through here, so a repeated or late run is harmless whoever m
 
 import asyncio
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -312,7 +312,7 @@ class Job:
         await store.run_patiently(table.release, *self._fence, round(seconds * 1000), runs, begun)
         # A cancellation that came just now could not wake it, as it was not asleep yet.
         is_deaf = self._control.is_cancel_asked or not self._definition.is_cancellable
-        if seconds and not is_deaf and await store.cancellations.submit(id):
+        if seconds and not is_deaf and await store.is_asked_to_cancel(id):
             await store.run_patiently(table.ask_to_cancel, id)
 
     def _note_ending(self, outcome: dict[str, Any]) -> None:
@@ -338,7 +338,7 @@ class Job:
         while not isinstance(self._control.reason, Cancelled) or self._journal.records:
             # An outage here costs only freshness: the fence has the last word.
             with suppress(Exception):
-                if await self._hears_cancel() and self._call is not None:
+                if await self._hears_cancel(self.store.cancellations.submit) and self._call:
                     self._call.stop()
                 if (progress := self._output.progress) and progress != reported:
                     await self.store.run_aside(signals.report, self.claimed.id, *progress)
@@ -352,14 +352,14 @@ class Job:
                 await self._end(outcome_of(self._failed("OPERATION_CANCELLED").failure))
                 await self.store.run(table.evict, self.claimed.worker)
 
-    async def _hears_cancel(self) -> bool:
+    async def _hears_cancel(self, ask: Callable[[str], Awaitable[bool]]) -> bool:
         """Whether the function is to be interrupted."""
         id, is_known = self.claimed.id, self.claimed.cancel or self._control.is_cancel_asked
-        is_asked = is_known or await self.store.cancellations.submit(id)
+        is_asked = is_known or await ask(id)
         return bool(is_asked) and self._control.ask_to_cancel()
 
     async def _stop_if_cancelled(self) -> None:
-        if await self._hears_cancel():
+        if await self._hears_cancel(self.store.is_asked_to_cancel):
             raise Cancelled
 
 

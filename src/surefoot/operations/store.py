@@ -43,12 +43,22 @@ class OperationStore:
 
     @cached_property
     def cancellations(self) -> Batcher[str, bool]:
-        """Whether an operation is to cancel. An asker that is interrupted breaks no connection."""
+        """`is_asked_to_cancel`, for the many that keep asking and may stop at any moment.
+
+        A statement of their own would then be interrupted, and its connection lost.
+        """
         return Batcher(partial(self.run_aside, signals.are_asked_to_cancel))
+
+    async def is_asked_to_cancel(self, id: str) -> bool:
+        return (await self.run_aside(signals.are_asked_to_cancel, [id]))[0]
 
     def run_aside(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
         """For signals, which must move while an operation has SQLite's one writer."""
         return self.pools.side.transact(query, *args)
+
+    async def close(self) -> None:
+        await self.entries.close()
+        await self.cancellations.close()
 
     async def reap(self) -> int:
         await self.run_aside(signals.reap)

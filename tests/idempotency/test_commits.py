@@ -582,3 +582,15 @@ async def test_a_commit_on_a_view_of_the_sessions_bind_carries_the_record(shop):
     shop.route(work, policy(outside_effects=True, rerun_safe=True))
     assert [(await shop.post()).status_code for _ in range(2)] == [500, 409]
     assert shop.titles() == ["a"]
+
+
+@direct
+async def test_work_that_is_read_only_has_its_answer_stored(open_shop):
+    def count(session):
+        session.execute(text("SET TRANSACTION READ ONLY"))
+        return session.scalar(text("SELECT count(*) FROM orders"))
+
+    shop = await open_shop(commit_on_success=True)
+    shop.route(count)
+    first, retry = await shop.post(), await shop.post()
+    assert (first.status_code, replayed(retry), shop.runs) == (201, True, 1)

@@ -4,14 +4,16 @@ import asyncio
 import hashlib
 import json
 import time
+from datetime import timedelta
 
 import pytest
 from pydantic import BaseModel, Field, SecretStr, field_validator
+from sqlalchemy import text
 
 from surefoot import ApiError, Caller, OperationContext
 from surefoot.operations.digests import digest_call
-from tests.operations.checkout import NewOrder, Order
-from tests.operations.conftest import ending, hurry
+from tests.operations.checkout import DECLINED, PAID, RELEASED, Checkout, NewOrder, Order
+from tests.operations.conftest import ending, eventually, hurry, own_rows
 from tests.operations.shop import Note
 
 UNKNOWN = ("FAILED", "IDEMPOTENT_OUTCOME_UNKNOWN")
@@ -318,3 +320,115 @@ def test_a_step_may_fail_in_a_task_group_or_be_cancelled_from_within(checkout):
 
     outcome = checkout.client.outcome(checkout.run(place))
     assert outcome["result"] == ["FORBIDDEN", "INTERNAL_ERROR"]
+
+
+def place_with(checkout, pay):
+    async def place(context: OperationContext) -> None:
+        order = await context.step(checkout.reserve, NewOrder(), undo=checkout.release)
+        await context.step(checkout.confirm, await context.step(pay, order, undo=checkout.refund))
+
+    return checkout.run(place)
+
+
+@pytest.mark.parametrize(
+    "retry_after", [" 600", timedelta(minutes=10)], ids=["header", "timedelta"]
+)
+def test_a_providers_retry_after_may_be_passed_on(checkout, retry_after):
+    errors = [ApiError("RATE_LIMIT_EXCEEDED", retry_after=retry_after)]
+
+    def pay(order: Order, derived_key) -> Order:
+        paid = checkout.pay(order, derived_key)
+        if errors:
+            raise errors.pop()
+        return paid
+
+    url = place_with(checkout, pay)
+    wake_at = eventually(lambda: own_rows(checkout, "operations")[0].wake_at)
+    assert wake_at / 1000 - time.time() == pytest.approx(600, abs=60)
+    assert (hurry(checkout, url, "5m")["status"], checkout.books()) == ("SUCCEEDED", PAID)
+
+
+def test_an_error_that_cannot_be_recorded_undoes_nothing_before_a_charge(checkout):
+    def pay(order: Order, derived_key) -> Order:
+        checkout.pay(order, derived_key)
+        raise ApiError("DEPENDENCY_UNAVAILABLE", retry_after=float("inf"))
+
+    outcome = hurry(checkout, place_with(checkout, pay))
+    assert (ending(outcome), checkout.books()) == (UNKNOWN, (["reserve"], 1, 0))
+
+
+def test_a_decline_may_hold_the_providers_own_exception(checkout):
+    class CardError(Exception):
+        def __init__(self, message, _code):
+            super().__init__(message)
+
+    def pay(_order: Order, derived_key) -> Order:
+        raise ApiError(DECLINED, details={"reason": CardError("no funds", 51)})
+
+    error = checkout.client.outcome(place_with(checkout, pay))["error"]
+    assert (error["details"], checkout.books()) == ({"reason": "no funds"}, RELEASED)
+
+
+def test_what_is_supplied_may_come_before_the_data(checkout):
+    def write(session, first: str, derived_key, *more: str) -> str:
+        checkout.write(written := "".join((first, *more)), session)
+        return written
+
+    def erase(derived_key, session, written: str) -> None:
+        checkout.write(f"not {written}", session)
+
+    def by_name(*, item: str, derived_key) -> None: ...
+
+    async def place(context: OperationContext) -> None:
+        await context.step(write, "a", undo=erase)
+        await context.step(write, "b", "c", undo=erase)
+        await context.step(by_name, "d")
+
+    assert ending(checkout.client.outcome(checkout.run(place))) == ("FAILED", "INTERNAL_ERROR")
+    assert checkout.books()[0] == ["a", "bc", "not bc", "not a"]
+
+
+@pytest.mark.parametrize("is_made_in_step", [True, False])
+def test_a_step_cannot_write_a_file_that_a_later_run_would_lack(checkout, caplog, is_made_in_step):
+    async def export(context: OperationContext) -> None:
+        file = None if is_made_in_step else context.file("a.csv")
+
+        def write(session) -> None:
+            file.write("a") if file else context.file("a.csv")
+
+        await context.step(write)
+
+    assert ending(checkout.client.outcome(checkout.run(export))) == ("FAILED", "INTERNAL_ERROR")
+    assert "write it between steps" in caplog.text
+
+
+def test_a_delay_until_a_moment_that_has_passed_is_none(checkout):
+    late = timedelta(seconds=-1)
+
+    @checkout.surefoot.operation("remind")
+    async def remind(context: OperationContext) -> str:
+        await context.sleep(late)
+        return "reminded"
+
+    with checkout.surefoot.open_sync_session() as session:
+        url = remind.start_sync(session, after=late, caller=Caller("ana")).status_url
+    assert checkout.client.outcome(url)["result"] == "reminded"
+
+
+def test_a_step_may_be_read_only(postgres_url, open_shop, kind):
+    shop = open_shop(postgres_url, make=Checkout)
+
+    def count(session) -> int:
+        session.execute(text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"))
+        return session.scalar(text("SELECT count(*) FROM notes"))
+
+    async def count_async(session) -> int:
+        return await session.run_sync(count)
+
+    async def audit(context: OperationContext) -> list[int]:
+        step = count_async if kind == "async" else count
+        before = await context.step(step)
+        await context.step(shop.reserve, NewOrder())
+        return [before, await context.step(step)]
+
+    assert shop.client.outcome(shop.run(audit), timeout=10)["result"] == [0, 1]

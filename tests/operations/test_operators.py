@@ -71,7 +71,9 @@ def test_a_result_of_the_wrong_type_comes_back_to_the_operator(checkout, operati
     operations("resume", id, "--result", '"seven"')
     assert ending(checkout.client.outcome(url)) == UNKNOWN
     assert "not of its type" in operations("show", id)
-    operations("resume", id, "--result", "7")
+    assert "does not run again" in operations("resume", id)
+    assert ending(checkout.client.outcome(url)) == UNKNOWN
+    operations("resume", id, "--result", " 7.0")
     assert (checkout.client.outcome(url)["result"], checkout.times("ship")) == (7, 1)
 
 

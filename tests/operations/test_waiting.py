@@ -166,6 +166,19 @@ def test_openapi_has_both_answers_and_a_route_must_declare_the_result(
     assert shop.times("reserve") == 0
 
 
+def test_a_route_that_would_hide_a_field_of_the_result_is_refused(sqlite_url, open_shop, caplog):
+    shop = open_shop(sqlite_url, make=Checkout)
+
+    @shop.app.post("/v1/shy", response_model_exclude={"charge"})
+    async def shy(
+        session: Annotated[AsyncSession, Depends(shop.surefoot.session)],
+    ) -> Order | Accepted:
+        return await shop.operations["async"].start(session, NewOrder(), wait="10s")
+
+    assert (shop.client.post("/v1/shy").status_code, own_rows(shop, "operations")) == (500, [])
+    assert "narrower type" in caplog.text
+
+
 def test_a_write_an_outside_call_and_a_write_take_four_commits(postgres_url, open_shop):
     shop = open_shop(postgres_url, make=Checkout)
     with shop.surefoot.engine.begin() as connection:

@@ -1,13 +1,12 @@
 """`surefoot operations`: what an operator does to operations."""
 
-import json
-
 import click
+from pydantic_core import from_json
 
 from surefoot.cli.lookup import open_runtime, show_time
 from surefoot.cli.options import pass_service
 from surefoot.operations import operators
-from surefoot.operations.journal import UNDOING, derived_key
+from surefoot.operations.journal import UNDOING, StepState, derived_key
 from surefoot.operations.operators import Details, Summary
 from surefoot.operations.states import OperationStatus
 from surefoot.runtime import Runtime
@@ -83,13 +82,18 @@ def resume(service: Service, id: str, result: str | None) -> None:
         if step is None:
             raise click.UsageError("No step is unknown, so --result has nothing to stand for.")
         try:
-            result = json.dumps(json.loads(result))
+            from_json(result.encode())
         except ValueError as error:
             raise click.UsageError(f"--result is not JSON: {error}. Text needs quotes.") from None
     arguments = runtime.keyring, details, result, service.clock.now()
     if not runtime.pools.main.transact_here(operators.resume, *arguments):
         raise click.ClickException(_CHANGED)
-    click.echo("Resumed." if result is None else f"Resumed, with {step} accepted as done.")
+    if result is not None:
+        click.echo(f"Resumed, with {step} accepted as done.")
+    elif step in details.steps and details.steps[step].state == StepState.DONE:
+        click.echo(f"Resumed. {step} is done, so it keeps its result and does not run again.")
+    else:
+        click.echo("Resumed.")
 
 
 @command.command(epilog="Example: surefoot operations close 01JB8Z5N3XKQ4W7R2M9T6V1C0D")

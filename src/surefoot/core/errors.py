@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from http import HTTPStatus
 from importlib import import_module
 from types import ModuleType
@@ -57,7 +58,7 @@ class ApiError(Exception):
         *,
         details: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
-        retry_after: float | None = None,
+        retry_after: float | timedelta | str | None = None,
         nothing_happened: bool = False,
     ) -> None:
         self.entry = BUILT_IN.get(code) if isinstance(code, str) else code
@@ -65,6 +66,11 @@ class ApiError(Exception):
         self.message = message or (self.entry.message if self.entry else None)
         self.details = dict(details or {})
         self.headers = dict(headers or {})
+        if isinstance(retry_after, str):
+            # Another service's header, passed on.
+            self.headers["retry-after"], retry_after = retry_after.strip(), None
+        elif isinstance(retry_after, timedelta):
+            retry_after = retry_after.total_seconds()
         self.retry_after = retry_after
         self.nothing_happened = nothing_happened
         super().__init__(self.code)

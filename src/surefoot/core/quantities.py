@@ -34,6 +34,11 @@ def parse_duration(value: Duration) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
+def parse_delay(value: Duration) -> float:
+    """Return seconds. The time until a moment that has passed is none."""
+    return parse_duration(max(value, timedelta(0)) if isinstance(value, timedelta) else value)
+
+
 def format_duration(seconds: float) -> str:
     for unit in "hms":
         if seconds and seconds % _SECONDS[unit] == 0:

@@ -4,19 +4,25 @@ import inspect
 from collections.abc import Callable
 from functools import lru_cache, partial
 from types import SimpleNamespace
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter
 
+
+class Shape(NamedTuple):
+    # The names of its parameters, and of those that can be given by position.
+    names: frozenset[str]
+    positional: tuple[str, ...]
+    returns: TypeAdapter[Any]
+
+
 _adapter = lru_cache(maxsize=256)(TypeAdapter)
-_Shape = tuple[frozenset[str], TypeAdapter[Any]]
 # Weak, as a function made for one call may hold that call's message.
-_shapes: WeakKeyDictionary[Callable[..., Any], _Shape] = WeakKeyDictionary()
+_shapes: WeakKeyDictionary[Callable[..., Any], Shape] = WeakKeyDictionary()
 
 
-def shape_of(function: Callable[..., Any]) -> _Shape:
-    """The names of its parameters, and the type of its result."""
+def shape_of(function: Callable[..., Any]) -> Shape:
     is_plain = inspect.isfunction(function)
     if is_plain and (known := _shapes.get(function)):
         return known
@@ -24,7 +30,9 @@ def shape_of(function: Callable[..., Any]) -> _Shape:
     returns = Any if signature.return_annotation is signature.empty else signature.return_annotation
     if isinstance(returns, str):
         returns = _evaluate(returns, function)
-    shape = frozenset(signature.parameters), _adapter(returns)
+    parameters = signature.parameters
+    positional = (name for name, each in parameters.items() if each.kind < each.VAR_POSITIONAL)
+    shape = Shape(frozenset(parameters), tuple(positional), _adapter(returns))
     if is_plain:
         _shapes[function] = shape
     return shape

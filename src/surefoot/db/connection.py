@@ -136,6 +136,9 @@ class ManagedConnection(Connection):
         """Whether a COMMIT now may change the database, by whatever means it was written to."""
         raise NotImplementedError
 
+    def leave_read_only(self) -> None:
+        """Make room for the record of work that has declared itself READ ONLY, and is over."""
+
     def isolate(self, level: str) -> None:
         raise NotImplementedError
 

@@ -79,6 +79,7 @@ class JoinedScope(SessionScope):
         connection = self._begin()
         if not connection.is_open_on_driver():
             connection.try_lock()
+        connection.leave_read_only()
         record(connection)
         self.state.before_commit = self._joined = self._record = None
         connection.commit()

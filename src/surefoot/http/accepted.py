@@ -96,6 +96,11 @@ class RequestOperations:
 def _require_declared(definition: Definition, route: RouteInfo) -> None:
     """The result is sent as the operation's type renders it, so OpenAPI must name that type."""
     result_type, response_model = definition.result_type, route.response_model
+    if route.source.response_model_include or route.source.response_model_exclude:
+        raise ConfigurationError(
+            f"{route} waits for an operation, whose result it could not filter. Drop its "
+            "response_model_include or _exclude, and have the operation return a narrower type."
+        )
     declared = list(_members(response_model))
     if response_model is None or Any in declared:
         return

@@ -268,6 +268,7 @@ class Attempt:
     def _carry(self, connection: ManagedConnection, record: Record) -> None:
         self._carried = None
         try:
+            connection.leave_read_only()
             saved = records.save(connection, [(*self._key_scope, *record)], self._replaces)
         except DBAPIError as error:
             if lost_a_race(error) and self.phase is Phase.CLAIMED:

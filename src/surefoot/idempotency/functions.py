@@ -52,7 +52,7 @@ class KeyedCall:
         self._function = function
         self._terms = terms
         self._errors = errors
-        self._wants, self._returns = shape_of(function)
+        self._wants, _, self._returns = shape_of(function)
 
     async def run(self, store: KeyStore, pools: Pools, keyring: Keyring, settings: Settings) -> Any:
         is_async, terms = not is_blocking(), self._terms

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
 from surefoot.core.caller import Caller
-from surefoot.core.quantities import Duration, parse_duration
-from surefoot.operations.files import OperationFile, Spool
+from surefoot.core.quantities import Duration, parse_delay
+from surefoot.operations.files import OperationFile, Spool, refuse_in_step
 from surefoot.operations.journal import Journal
 from surefoot.operations.sealing import Starter
 from surefoot.operations.steps import Steps, Work
@@ -94,13 +94,13 @@ class OperationContext:
     async def sleep(self, duration: Duration, *, name: str = "sleep") -> None:
         """Pause for at least this long, holding no worker, connection or thread."""
         steps = self._require_steps()
-        work = partial(steps.sleep, steps.identify(name), parse_duration(duration))
+        work = partial(steps.sleep, steps.identify(name), parse_delay(duration))
         await steps.start(work, steps.loop.create_future())
 
     def sleep_sync(self, duration: Duration, *, name: str = "sleep") -> None:
         """`sleep` for a `def` operation."""
         steps = self._require_steps(is_blocking=True)
-        work = partial(steps.sleep, steps.identify(name), parse_duration(duration))
+        work = partial(steps.sleep, steps.identify(name), parse_delay(duration))
         _wait_for(work, steps, WaitingThread())
 
     def progress(self, done: int, total: int | None = None) -> None:
@@ -117,6 +117,7 @@ class OperationContext:
     def file(self, name: str, media_type: str = "application/octet-stream") -> OperationFile:
         """Begin a file that the caller can download once the operation has succeeded."""
         spool, files = self._output.spool, self._output.files
+        refuse_in_step()
         if spool is None:
             raise TypeError("An item of a batch cannot make a file.")
         if not _FILE_NAME.fullmatch(name) or name in files:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from surefoot.operations.sealing import Seal
+from surefoot.operations.stops import is_in_step
 
 _CHUNK_SIZE = 256 * 1024
 
@@ -41,6 +42,14 @@ def open_chunk(seal: Seal, number: int, sealed: bytes) -> bytes:
     return zlib.decompress(seal.open(number, sealed))
 
 
+def refuse_in_step() -> None:
+    if is_in_step.get():
+        raise TypeError(
+            "A file is made anew by each run, which skips finished steps. Return the data from "
+            "the step, and write it between steps."
+        )
+
+
 class OperationFile:
     """Write to it, and put its `url` in the result. It needs no closing."""
 
@@ -53,6 +62,7 @@ class OperationFile:
 
     def write(self, content: str | bytes) -> int:
         """Text is written as UTF-8."""
+        refuse_in_step()
         self._buffer += content.encode() if isinstance(content, str) else content
         while len(self._buffer) >= _CHUNK_SIZE:
             self._spill()

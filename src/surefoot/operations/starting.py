@@ -12,7 +12,7 @@ from ulid import ULID
 
 from surefoot.core.caller import Caller
 from surefoot.core.errors import ConfigurationError
-from surefoot.core.quantities import Duration, parse_duration
+from surefoot.core.quantities import Duration, parse_delay, parse_duration
 from surefoot.db.connection import Write
 from surefoot.db.leases import new_owner
 from surefoot.db.scope import SessionScope, scope_of
@@ -162,7 +162,7 @@ class Operation:
         seconds = parse_duration(wait) if wait else 0
         if seconds and (request is None or self._definition.is_batch):
             raise TypeError("`wait` is for the response to a request, and not for a batch.")
-        return parse_duration(after) if after else 0, seconds
+        return parse_delay(after) if after else 0, seconds
 
     def _can_begin_at_commit(self, runner: Runner) -> bool:
         """Whether it is claimed from the start, which saves a commit."""

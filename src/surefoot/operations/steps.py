@@ -9,20 +9,18 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextvars import ContextVar
-from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
 from surefoot.core.errors import ApiError, Failure
-from surefoot.core.logs import logger
+from surefoot.core.logs import log_unhandled, logger
 from surefoot.db.joined import JoinedScope
 from surefoot.operations.calls import Call, raise_if_cancelling, report
 from surefoot.operations.digests import CallOrder
 from surefoot.operations.journal import UNDO, UNDOING, Journal, StepRecord, StepState, derived_key
-from surefoot.operations.stops import Cancelled, Failed, NeedsOperator, Paused, Stopped
+from surefoot.operations.stops import Cancelled, Failed, NeedsOperator, Paused, Stopped, is_in_step
 from surefoot.operations.threads import Submit, in_thread
 from surefoot.operations.tries import Kind, Step, after_error, why_not_again
 
@@ -30,8 +28,6 @@ from surefoot.operations.tries import Kind, Step, after_error, why_not_again
 _LONGEST_DEPLOY = 900
 # How long a `def` function has for its next move before the last step commits without it.
 _NEXT_MOVE = 0.01
-
-_is_in_step = ContextVar("surefoot_in_step", default=False)
 
 Work = Callable[[], Awaitable[Any]]
 # Where the function waits for the work: in a task, or in a thread.
@@ -73,7 +69,7 @@ class Steps:
     # For the function
 
     def identify(self, name: str) -> str:
-        if _is_in_step.get():
+        if is_in_step.get():
             raise TypeError("A step cannot run another step, or sleep.")
         self._control.begin_acting()
         with self._counting:
@@ -98,7 +94,7 @@ class Steps:
         return self._spawn(self._start_again if self._has_given_up else work, answer)
 
     def check_cancelled(self) -> None:
-        if self._counts and not (self._tasks or self._has_returned or _is_in_step.get()):
+        if self._counts and not (self._tasks or self._has_returned or is_in_step.get()):
             self._stop_if_ending()
 
     # For the job
@@ -152,7 +148,7 @@ class Steps:
         try:
             async with self._turn:
                 self._control.check()
-                _is_in_step.set(True)
+                is_in_step.set(True)
                 settle = partial(answer.set_result, await work())
         except Stopped as reason:
             settle = partial(answer.set_exception, self._control.stop(reason))
@@ -181,6 +177,17 @@ class Steps:
     async def take(self, step: Step, submit: Submit = in_thread) -> Any:
         """In its turn: give the step's result, from the journal or from a try."""
         self._unreached.discard(step.id)
+        try:
+            return await self._take(step, submit)
+        except Exception as error:
+            if not ((record := self._journal.records.get(step.id)) and record.binds):
+                raise
+            # The function would fail, or go on, as if the step had done nothing.
+            raise_if_cancelling()
+            log_unhandled(error, f"step {step.id} of {self._doing}")
+            raise Stopped from None
+
+    async def _take(self, step: Step, submit: Submit) -> Any:
         record = self._journal.records.get(step.id)
         digests, has_undo = step.digests(), step.undo is not None
         call = " ".join(digests)
@@ -188,8 +195,9 @@ class Steps:
             if record.call and not step.is_undo:
                 self._order.meet(step.id, digests, record.call)
             has_undo |= record.has_undo or step.id + UNDO in self._journal.records
+            record = record._replace(has_undo=has_undo)
         elif record:
-            record = record._replace(call=call)
+            record = record._replace(call=call, has_undo=has_undo)
         if record and record.is_final:
             result = await self._read_back(step, record)
         elif not step.is_undo and (first := self._order.made_as(step.id, digests)):
@@ -197,8 +205,10 @@ class Steps:
             raise NeedsOperator(None, f"would repeat {first} as {step.id}: its order changed")
         else:
             now = self._store.clock.now()
-            record = record or StepRecord(step.id, StepState.WAITING, now, call=call)
-            record, result = await self._try(step, record._replace(has_undo=has_undo), submit)
+            record = record or StepRecord(
+                step.id, StepState.WAITING, now, has_undo=has_undo, call=call
+            )
+            record, result = await self._try(step, record, submit)
         if has_undo:
             self._undoable.append((step, record.result or ""))
         return result
@@ -368,7 +378,7 @@ class Steps:
             else:
                 failure = report(cause, errors, self._doing)
             now = self._store.clock.now()
-            await self._save(StepRecord(UNDOING, StepState.FAILED, now, failure=asdict(failure)))
+            await self._save(StepRecord(UNDOING, StepState.FAILED, now, failure=vars(failure)))
         self._control.reason = None
         for step, result in reversed(self._undoable):
             self._control.check()

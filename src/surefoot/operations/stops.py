@@ -2,12 +2,15 @@
 
 import threading
 import time
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from surefoot.core.errors import Failure
 
 # How long a function has to stop before it is left behind.
 _GRACE = 3.0
+
+is_in_step = ContextVar("surefoot_in_step", default=False)
 
 
 class Stopped(BaseException):

@@ -2,10 +2,10 @@
 
 import inspect
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import copy, deepcopy
-from dataclasses import asdict, is_dataclass
+from dataclasses import is_dataclass
 from enum import Enum, auto
 from functools import partial
 from typing import Any, TypedDict
@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from surefoot.core.endings import Ending
 from surefoot.core.errors import Failure, Outage
 from surefoot.core.quantities import Duration, parse_duration
-from surefoot.core.signatures import shape_of
+from surefoot.core.signatures import Shape, shape_of
 from surefoot.db.faults import explain
 from surefoot.operations.calls import as_raised_on_purpose
 from surefoot.operations.digests import digest_call
@@ -69,10 +69,10 @@ class Step:
         self.timeout = None if timeout is None else parse_duration(timeout)
         if self.timeout == 0:
             raise ValueError("A step's timeout must be above 0.")
-        names, self._returns = shape_of(function)
-        _check_parameters(function, names, len(arguments))
+        names, self._positional, self._returns = shape = shape_of(function)
+        _check_parameters(function, shape, len(arguments))
         if self.undo:
-            _check_parameters(self.undo, shape_of(self.undo)[0], 1)
+            _check_parameters(self.undo, shape_of(self.undo), 1)
         self.takes_session = "session" in names
         self.takes_key = "derived_key" in names
         if self.takes_key or options.get("rerun_safe"):
@@ -87,7 +87,8 @@ class Step:
 
     def bind(self, supplied: dict[str, Any]) -> Callable[[], Any]:
         """It gets copies of data, as a change to it would be gone when its result is read back."""
-        return partial(self._function, *map(_copy, self._arguments), **supplied)
+        arguments = _arrange(self._positional, map(_copy, self._arguments), supplied)
+        return partial(self._function, *arguments, **supplied)
 
     def undoing(self, result: str) -> "Step":
         """Of the options only the time-out carries over: the rest describe the step itself."""
@@ -138,7 +139,7 @@ def after_error(
         settles = failure.status < 500 and failure.status not in _SETTLES_NOTHING
         is_final = not failure.retryable and (settles or not record.is_unclear)
     if is_final:
-        return record._replace(state=StepState.FAILED, is_unclear=False, failure=asdict(failure))
+        return record._replace(state=StepState.FAILED, is_unclear=False, failure=vars(failure))
     pause = min(2 ** min(record.tries - 1, 20), _LONGEST_PAUSE) * random.uniform(0.75, 1.25)
     return record._replace(until=now + max(pause, _asked_for(cause)))
 
@@ -177,12 +178,24 @@ def _asked_for(error: BaseException) -> float:
         return 0
 
 
-def _check_parameters(function: Callable[..., Any], names: frozenset[str], given: int) -> None:
-    if len(names - _SUPPLIED) != given:
+def _arrange(
+    positional: tuple[str, ...], data: Iterable[Any], supplied: dict[str, Any]
+) -> list[Any]:
+    """The arguments by position. What is supplied moves there if it comes before any data."""
+    arguments = list(data)
+    for place, name in enumerate(positional):
+        if name in supplied and place < len(arguments):
+            arguments.insert(place, supplied.pop(name))
+    return arguments
+
+
+def _check_parameters(function: Callable[..., Any], shape: Shape, given: int) -> None:
+    if len(shape.names - _SUPPLIED) != given or len(shape.positional) != len(shape.names):
         # It may have defaults, or take any number.
-        supplied = dict.fromkeys(names & _SUPPLIED)
+        supplied = dict.fromkeys(shape.names & _SUPPLIED)
+        arguments = _arrange(shape.positional, [None] * given, supplied)
         try:
-            inspect.signature(function).bind(*[None] * given, **supplied)
+            inspect.signature(function).bind(*arguments, **supplied)
         except TypeError as error:
             raise TypeError(
                 f"{function!r} cannot be called with {given} argument(s): {error}. An undo "

@@ -14,6 +14,7 @@ from surefoot.db.statements import PREAMBLE, takes_locks
 
 # It must come before any query, so the library's own waits for the next statement.
 _SETS = re.compile(PREAMBLE + r"set\b")
+_SETS_READ_ONLY = re.compile(PREAMBLE + r"set\s+transaction\b.*\bread\s+only\b")
 
 # A shared lock that tells the watchdog whose transaction this is. Any role may take it.
 MARK = int.from_bytes(b"sure"), int.from_bytes(b"foot")
@@ -76,6 +77,13 @@ class PostgresConnection(ManagedConnection):
             if is_aborted(error):
                 return False
             raise
+
+    def leave_read_only(self) -> None:
+        for statement, _ in self.settings:
+            if _SETS_READ_ONLY.match(statement) and not self.has_written():
+                self.commit_on_driver()
+                self.try_lock()
+                return
 
     def isolate(self, level: str) -> None:
         self.execution_options(isolation_level=level)

@@ -5,10 +5,12 @@ import hashlib
 import json
 import time
 from datetime import timedelta
+from email.utils import formatdate
+from functools import cache, wraps
 
 import pytest
 from pydantic import BaseModel, Field, SecretStr, field_validator
-from sqlalchemy import text
+from sqlalchemy import insert, text
 
 from surefoot import ApiError, Caller, OperationContext
 from surefoot.operations.digests import digest_call
@@ -330,10 +332,10 @@ def place_with(checkout, pay):
     return checkout.run(place)
 
 
-@pytest.mark.parametrize(
-    "retry_after", [" 600", timedelta(minutes=10)], ids=["header", "timedelta"]
-)
-def test_a_providers_retry_after_may_be_passed_on(checkout, retry_after):
+@pytest.mark.parametrize("form", ["seconds", "date", "timedelta"])
+def test_a_providers_retry_after_may_be_passed_on(checkout, form):
+    date = formatdate(time.time() + 600, usegmt=True)
+    retry_after = {"seconds": " 600.0", "date": date, "timedelta": timedelta(minutes=10)}[form]
     errors = [ApiError("RATE_LIMIT_EXCEEDED", retry_after=retry_after)]
 
     def pay(order: Order, derived_key) -> Order:
@@ -377,11 +379,15 @@ def test_what_is_supplied_may_come_before_the_data(checkout):
     def erase(derived_key, session, written: str) -> None:
         checkout.write(f"not {written}", session)
 
+    @wraps(erase)
+    def decorated(*data, derived_key, session):
+        return erase(derived_key, session, *data)
+
     def by_name(*, item: str, derived_key) -> None: ...
 
     async def place(context: OperationContext) -> None:
-        await context.step(write, "a", undo=erase)
-        await context.step(write, "b", "c", undo=erase)
+        await context.step(cache(write), "a", undo=erase)
+        await context.step(write, "b", "c", undo=decorated)
         await context.step(by_name, "d")
 
     assert ending(checkout.client.outcome(checkout.run(place))) == ("FAILED", "INTERNAL_ERROR")
@@ -413,6 +419,21 @@ def test_a_delay_until_a_moment_that_has_passed_is_none(checkout):
     with checkout.surefoot.open_sync_session() as session:
         url = remind.start_sync(session, after=late, caller=Caller("ana")).status_url
     assert checkout.client.outcome(url)["result"] == "reminded"
+
+
+def test_statements_that_are_gathered_in_a_step_commit_together(postgres_url, open_shop):
+    shop = open_shop(postgres_url, make=Checkout)
+
+    async def write_both(session) -> None:
+        # The pool is new, so each of them waits for a connection.
+        writes = (session.execute(insert(Note).values(text=each)) for each in "ab")
+        await asyncio.gather(*writes, return_exceptions=True)
+
+    async def place(context: OperationContext) -> None:
+        await context.step(write_both)
+
+    assert shop.client.outcome(shop.run(place))["status"] == "SUCCEEDED"
+    assert sorted(shop.books()[0]) == ["a", "b"]
 
 
 def test_a_step_may_be_read_only(postgres_url, open_shop, kind):

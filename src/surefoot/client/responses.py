@@ -1,9 +1,8 @@
 """Reading what a service, or a gateway in front of it, answers."""
 
-import re
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from surefoot.core.retry_after import parse_retry_after
 
 if TYPE_CHECKING:
     from httpx import Response
@@ -40,19 +39,5 @@ def data_of(response: "Response") -> Any:
 
 def retry_after(response: "Response") -> float:
     """The seconds that `Retry-After` asks for, or 0 if it is absent or unreadable."""
-    value = response.headers.get("Retry-After", "").strip()
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
-        return float(value)
-    if (until := _date(value)) is None:
-        return 0
-    # By the server's clock, which may differ from ours.
-    now = _date(response.headers.get("Date", "")) or datetime.now(UTC)
-    return max(0, (until - now).total_seconds())
-
-
-def _date(value: str) -> datetime | None:
-    try:
-        date = parsedate_to_datetime(value)
-    except (ValueError, OverflowError):
-        return None
-    return date if date.tzinfo else date.replace(tzinfo=UTC)
+    headers = response.headers
+    return parse_retry_after(headers.get("Retry-After", ""), headers.get("Date", ""))

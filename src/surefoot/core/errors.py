@@ -14,6 +14,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from surefoot.core.retry_after import parse_retry_after
+
 MAX_VIOLATIONS = 100
 
 _NOT_IN_NAME = re.compile(r"[^!#-'*+.0-9^-z|~-]")
@@ -67,8 +69,7 @@ class ApiError(Exception):
         self.details = dict(details or {})
         self.headers = dict(headers or {})
         if isinstance(retry_after, str):
-            # Another service's header, passed on.
-            self.headers["retry-after"], retry_after = retry_after.strip(), None
+            retry_after = parse_retry_after(retry_after)
         elif isinstance(retry_after, timedelta):
             retry_after = retry_after.total_seconds()
         self.retry_after = retry_after

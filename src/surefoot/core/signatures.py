@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, get_type_hints
@@ -30,9 +31,13 @@ def shape_of(function: Callable[..., Any]) -> Shape:
     returns = Any if signature.return_annotation is signature.empty else signature.return_annotation
     if isinstance(returns, str):
         returns = _evaluate(returns, function)
-    parameters = signature.parameters
-    positional = (name for name, each in parameters.items() if each.kind < each.VAR_POSITIONAL)
-    shape = Shape(frozenset(parameters), tuple(positional), _adapter(returns))
+    names = outer = signature.parameters
+    # A decorator's wrapper may take by name what the function takes by position.
+    with suppress(ValueError):
+        outer = inspect.signature(function, follow_wrapped=False).parameters
+    kinds = {name: outer.get(name, each).kind for name, each in names.items()}
+    positional = (name for name in names if kinds[name] < inspect.Parameter.VAR_POSITIONAL)
+    shape = Shape(frozenset(names), tuple(positional), _adapter(returns))
     if is_plain:
         _shapes[function] = shape
     return shape

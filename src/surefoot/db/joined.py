@@ -99,7 +99,13 @@ class JoinedScope(SessionScope):
         return connection
 
     def _begin(self) -> ManagedConnection:
-        self._connection = connection = self._connection or self._engine.connect()
+        if self._connection is None:
+            opened = self._engine.connect()
+            # Statements under `gather` all come here at once, and must share one transaction.
+            self._connection = self._connection or opened
+            if opened is not self._connection:
+                opened.close()
+        connection = self._connection
         if not connection.in_transaction():
             if self._has_marked_work:
                 raise RuntimeError("The operation's transaction was ended behind its session.")

@@ -8,11 +8,9 @@ from typing import Any, TypeVar
 from weakref import ref
 
 import anyio
-import greenlet
 from sqlalchemy import Engine
 from sqlalchemy.exc import DBAPIError, IllegalStateChangeError
 from sqlalchemy.orm import Session
-from sqlalchemy.util import await_only
 
 from surefoot.core.blocking import is_blocking
 from surefoot.core.errors import ApiError
@@ -49,18 +47,11 @@ class ScopedEngine(Engine):
         self._state = state
 
     def connect(self) -> ManagedConnection:
-        if self._runner.is_async and greenlet.getcurrent().parent is not None:
-            await_only(self._runner.give_way())
         if self._state.connections is None and self._state.lock is not None:
             # A cancelled handler's thread would take the key's lock, and nobody would free it.
             raise RuntimeError(OUTLIVED)
         claimed, self.claimed = self.claimed, None
         return claimed or self._runner.connect(self, self._state)
-
-    def close_claimed(self) -> None:
-        claimed, self.claimed = self.claimed, None
-        if claimed is not None:
-            claimed.close()
 
     def execution_options(self, **options: Any) -> Any:
         add_listeners(view := super().execution_options(**options))
@@ -239,7 +230,8 @@ class SessionScope:
         getattr(type(self.sync_session), method)(self.sync_session)
 
     def _give_up_claim(self) -> None:
-        self._engine.close_claimed()
+        if self._engine.claimed is not None:
+            self._engine.connect().close()
         for connection in self.state.connections or ():
             if connection.turn is not None and not connection.has_written():
                 connection.commit_on_driver()
@@ -265,7 +257,8 @@ class SessionScope:
         session = self.sync_session
         # A connection that the server has ended has nothing left to roll back.
         with suppress(DBAPIError):
-            self._engine.close_claimed()
+            if self._engine.claimed is not None:
+                self._engine.connect().close()
             if session is not None and drop_pending and self.has_changes:
                 session.rollback()
             # close(), unlike rollback(), expires nothing: the caller's row must stay readable.

@@ -342,6 +342,7 @@ class Steps:
         try:
             try:
                 await commit(uncommitted.scope, uncommitted.done)
+                await uncommitted.scope.runner.give_way()
             finally:
                 await uncommitted.scope.close()
         except Exception as error:

@@ -190,7 +190,8 @@ def _arrange(
 
 
 def _check_parameters(function: Callable[..., Any], shape: Shape, given: int) -> None:
-    if len(shape.names - _SUPPLIED) != given or len(shape.positional) != len(shape.names):
+    data = shape.names - _SUPPLIED
+    if len(data) != given or not data.issubset(shape.positional):
         # It may have defaults, or take any number.
         supplied = dict.fromkeys(shape.names & _SUPPLIED)
         arguments = _arrange(shape.positional, [None] * given, supplied)

@@ -24,6 +24,7 @@ from surefoot.db.statements import (
     ENDS_TRANSACTION,
     SAVEPOINT,
     SETS,
+    may_hold_up_others,
     takes_locks,
 )
 from surefoot.db.watchdog import Watchdog
@@ -47,6 +48,7 @@ class ManagedConnection(Connection):
         self.state = state
         # Whether the open transaction has changed rows, going by its statements.
         self.has_changes = False
+        self.may_hold_up_others = False
         # Whether one of its statements has failed, which on PostgreSQL dooms it.
         self.has_failed = False
         # Whether the library has answered for its rows, so that it must not end in silence.
@@ -158,7 +160,7 @@ class ManagedConnection(Connection):
 
     def ended(self) -> None:
         """Note that the transaction is over."""
-        self.has_changes = self.has_failed = self.is_promised = False
+        self.has_changes = self.may_hold_up_others = self.has_failed = self.is_promised = False
         self.settings, self.savepoints, self.on_commit = [], {}, ()
         self.commit_hook = self.postponed = None
         if self.turn is not None:
@@ -362,6 +364,7 @@ def _after_statement(
     if not isinstance(connection, ManagedConnection):
         return
     state = connection.state
+    connection.may_hold_up_others = connection.may_hold_up_others or may_hold_up_others(statement)
     if CHANGES_ROWS.match(statement) and connection.has_matched_rows(cursor):
         connection.note_change()
         if connection.autocommits():

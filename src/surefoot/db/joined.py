@@ -47,6 +47,7 @@ class JoinedScope(SessionScope):
     async def commit_with(self, record: Callable[[ManagedConnection], None]) -> None:
         """Commit the session's work together with `record`, or neither if that raises."""
         self.refuse_if_closed_early()
+        await self.give_way()
         await self.runner.call(self._commit_with, record)
 
     def give_up_writer(self) -> None:

@@ -4,7 +4,6 @@ Database logic is written once, as plain blocking code. It runs in a greenlet wh
 async, and in a thread where it is not.
 """
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, TypeVar
@@ -61,15 +60,6 @@ class EngineRunner:
     def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         """Run a function that may block on this engine."""
         return (run_in_greenlet if self.is_async else self._threads.run)(function, *args)
-
-    async def give_way(self) -> None:
-        """Let the requests that are ready with this one come as far, before it goes on.
-
-        Each piece of code then runs for all of them in a row, from the processor's cache. It is
-        for work that holds no row lock yet. Where there is one writer, requests come singly.
-        """
-        if self.is_async and self.writer is None:
-            await asyncio.sleep(0)
 
     async def transact(self, function: Callable[..., T], *args: Any) -> T:
         """Run `function(connection, *args)`, the library's own, in a transaction of its own."""

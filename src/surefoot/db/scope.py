@@ -1,5 +1,6 @@
 """The session that one request or call is given, from its first use to its end."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -138,12 +139,24 @@ class SessionScope:
         session.commit = session.flush  # type: ignore[method-assign]
         self.state.before_commit = ManagedConnection.roll_back_on_driver
 
+    async def give_way(self) -> None:
+        """Let the requests that are ready with this one come as far, before it goes on.
+
+        Each piece of code then runs for all of them in a row, from the processor's cache. Where
+        there is one writer they come singly. It is not for clean-up, as it can be cancelled.
+        """
+        if self.runner.is_async and self.runner.writer is None:
+            for connection in self.state.connections or ():
+                if connection.may_hold_up_others:
+                    return
+            await asyncio.sleep(0)
+
     async def run_on_claim_connection(self, function: Callable[[ManagedConnection], T]) -> T:
         """Run `function(connection)` on the connection that the work will use."""
         self.state.idle_limit = self.runner.lock_idle_limit
         if self.state.connections:
             return await self.runner.call(function, self.state.connections[0])
-        await self.runner.give_way()
+        await self.give_way()
         place, turn = await self.runner.queue_to_write(self.state)
 
         def connect_and_run() -> T:
@@ -192,6 +205,7 @@ class SessionScope:
     async def commit(self, before_commit: Callable[[Any], None] | None = None) -> None:
         """Commit for work that has succeeded. `before_commit` replaces the state's, this once."""
         if self._engine.claimed or (self.sync_session and self.sync_session.in_transaction()):
+            await self.give_way()
             await self.runner.call(self._commit, before_commit)
 
     async def release(self, *, drop_pending: bool = False) -> None:

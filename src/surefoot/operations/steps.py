@@ -291,7 +291,7 @@ class Steps:
         supplied: dict[str, Any] = {}
         if call.scope is not None:
             supplied["session"] = call.scope.session
-            await call.scope.runner.give_way()
+            await call.scope.give_way()
         if step.takes_key:
             supplied["derived_key"] = derived_key(self._store.keyring, self._journal.id, step.id)
         if step.is_async and not step.timeout:
@@ -342,7 +342,7 @@ class Steps:
         try:
             try:
                 await commit(uncommitted.scope, uncommitted.done)
-                await uncommitted.scope.runner.give_way()
+                await uncommitted.scope.give_way()
             finally:
                 await uncommitted.scope.close()
         except Exception as error:

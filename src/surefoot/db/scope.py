@@ -156,7 +156,6 @@ class SessionScope:
         self.state.idle_limit = self.runner.lock_idle_limit
         if self.state.connections:
             return await self.runner.call(function, self.state.connections[0])
-        await self.give_way()
         place, turn = await self.runner.queue_to_write(self.state)
 
         def connect_and_run() -> T:

@@ -89,7 +89,9 @@ class Operation:
             raise TypeError("This session is blocking; call start_sync().")
         scope = self._scope_of(session.sync_session)
         store = (_parent_of(scope) or await self._runners.of_loop()).store
-        await scope.give_way()
+        # Not before it queues for a connection, or a burst would pass the check for overload.
+        if scope.state.connections:
+            await scope.give_way()
         return await scope.runner.call(
             self._enqueue, session.sync_session, scope, store, input, options
         )

@@ -195,9 +195,8 @@ class Steps:
             if record.call and not step.is_undo:
                 self._order.meet(step.id, digests, record.call)
             has_undo |= record.has_undo or step.id + UNDO in self._journal.records
-            record = record._replace(has_undo=has_undo)
         elif record:
-            record = record._replace(call=call, has_undo=has_undo)
+            record = record._replace(call=call)
         if record and record.is_final:
             result = await self._read_back(step, record)
         elif not step.is_undo and (first := self._order.made_as(step.id, digests)):
@@ -205,10 +204,8 @@ class Steps:
             raise NeedsOperator(None, f"would repeat {first} as {step.id}: its order changed")
         else:
             now = self._store.clock.now()
-            record = record or StepRecord(
-                step.id, StepState.WAITING, now, has_undo=has_undo, call=call
-            )
-            record, result = await self._try(step, record, submit)
+            record = record or StepRecord(step.id, StepState.WAITING, now, call=call)
+            record, result = await self._try(step, record._replace(has_undo=has_undo), submit)
         if has_undo:
             self._undoable.append((step, record.result or ""))
         return result

@@ -19,12 +19,12 @@ _SETS_READ_ONLY = re.compile(PREAMBLE + r"set\s+transaction\b.*\bread\s+only\b")
 # A shared lock that tells the watchdog whose transaction this is. Any role may take it.
 MARK = int.from_bytes(b"sure"), int.from_bytes(b"foot")
 _LOCK_TEMPLATE = f"""
-    SELECT pg_try_advisory_xact_lock(CAST(%s AS bigint)),
-        CASE WHEN CAST(%s AS text) <> '0'
-            THEN set_config('idle_in_transaction_session_timeout', %s, true) END,
+    SELECT pg_try_advisory_xact_lock(CAST(%(lock)s AS bigint)),
+        CASE WHEN CAST(%(limit)s AS text) <> '0'
+            THEN set_config('idle_in_transaction_session_timeout', %(limit)s, true) END,
         pg_try_advisory_xact_lock_shared{MARK}
 """
-_LOCK = Sql(_LOCK_TEMPLATE % (":lock", ":limit", ":limit"))
+_LOCK = Sql(_LOCK_TEMPLATE % {"lock": ":lock", "limit": ":limit"})
 # A row lock also gives the transaction an id, but only a write takes one of these table locks.
 _HAS_WRITTEN = Sql("""
     SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN false ELSE EXISTS (
@@ -108,12 +108,10 @@ class PostgresConnection(ManagedConnection):
         driver, lock = self.connection.driver_connection, self.state.lock
         can_join = hasattr(driver, "with_begin") and not driver.is_in_transaction()
         if can_join and self._watchdog.covers_app and not self.autocommits():
-            limit = f"'{self.state.idle_limit:d}'"
-            driver.with_begin = _LOCK_TEMPLATE % (
-                "NULL" if lock is None else f"{lock:d}",
-                limit,
-                limit,
-            )
+            driver.with_begin = _LOCK_TEMPLATE % {
+                "lock": "NULL" if lock is None else f"{lock:d}",
+                "limit": f"'{self.state.idle_limit:d}'",
+            }
             self._is_bounded, self._driver = True, driver
         else:
             self.try_lock()

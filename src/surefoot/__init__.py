@@ -8,64 +8,64 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from surefoot.app import Surefoot as Surefoot
     from surefoot.core.caller import Caller as Caller
     from surefoot.core.errors import ApiError as ApiError
     from surefoot.core.errors import ConfigurationError as ConfigurationError
     from surefoot.core.errors import ErrorCode as ErrorCode
     from surefoot.core.limits import Limit as Limit
     from surefoot.db.migrations import include_name as include_name
-    from surefoot.facade import Surefoot as Surefoot
-    from surefoot.fastapi.conditional import IfMatch as IfMatch
-    from surefoot.fastapi.pages import CursorPage as CursorPage
-    from surefoot.fastapi.pages import CursorRequest as CursorRequest
-    from surefoot.fastapi.pages import Page as Page
-    from surefoot.fastapi.pages import PageRequest as PageRequest
-    from surefoot.fastapi.pages import UncountedPage as UncountedPage
-    from surefoot.fastapi.paging import Collection as Collection
-    from surefoot.fastapi.parameters import ApiVersion as ApiVersion
-    from surefoot.fastapi.parameters import DerivedKey as DerivedKey
-    from surefoot.fastapi.patching import apply_patch as apply_patch
-    from surefoot.fastapi.patching import patch_model as patch_model
-    from surefoot.fastapi.policy import policy as policy
-    from surefoot.http.deprecation import Deprecation as Deprecation
     from surefoot.operations.context import OperationContext as OperationContext
     from surefoot.operations.states import Accepted as Accepted
-    from surefoot.pagination.batches import Batch as Batch
-    from surefoot.pagination.ids import Ulid as Ulid
-    from surefoot.pagination.ids import UlidType as UlidType
-    from surefoot.pagination.ids import new_ulid as new_ulid
     from surefoot.ratelimit.algorithms import Algorithm as Algorithm
     from surefoot.ratelimit.direct import RateLimitStatus as RateLimitStatus
+    from surefoot.rest.deprecation import Deprecation as Deprecation
+    from surefoot.rest.pages import CursorPage as CursorPage
+    from surefoot.rest.pages import CursorRequest as CursorRequest
+    from surefoot.rest.pages import Page as Page
+    from surefoot.rest.pages import PageRequest as PageRequest
+    from surefoot.rest.pages import UncountedPage as UncountedPage
+    from surefoot.rest.pagination.batches import Batch as Batch
+    from surefoot.rest.pagination.ids import Ulid as Ulid
+    from surefoot.rest.pagination.ids import UlidType as UlidType
+    from surefoot.rest.pagination.ids import new_ulid as new_ulid
+    from surefoot.rest.patching import apply_patch as apply_patch
+    from surefoot.rest.patching import patch_model as patch_model
+    from surefoot.web.conditional import IfMatch as IfMatch
+    from surefoot.web.dependencies import ApiVersion as ApiVersion
+    from surefoot.web.dependencies import DerivedKey as DerivedKey
+    from surefoot.web.paging import Collection as Collection
+    from surefoot.web.policy import policy as policy
 
 _HOMES = {
     "Accepted": "operations.states",
     "Algorithm": "ratelimit.algorithms",
     "ApiError": "core.errors",
-    "ApiVersion": "fastapi.parameters",
-    "Batch": "pagination.batches",
+    "ApiVersion": "web.dependencies",
+    "Batch": "rest.pagination.batches",
     "Caller": "core.caller",
-    "Collection": "fastapi.paging",
+    "Collection": "web.paging",
     "ConfigurationError": "core.errors",
-    "CursorPage": "fastapi.pages",
-    "CursorRequest": "fastapi.pages",
-    "Deprecation": "http.deprecation",
-    "DerivedKey": "fastapi.parameters",
+    "CursorPage": "rest.pages",
+    "CursorRequest": "rest.pages",
+    "Deprecation": "rest.deprecation",
+    "DerivedKey": "web.dependencies",
     "ErrorCode": "core.errors",
-    "IfMatch": "fastapi.conditional",
+    "IfMatch": "web.conditional",
     "Limit": "core.limits",
     "OperationContext": "operations.context",
-    "Page": "fastapi.pages",
-    "PageRequest": "fastapi.pages",
+    "Page": "rest.pages",
+    "PageRequest": "rest.pages",
     "RateLimitStatus": "ratelimit.direct",
-    "Surefoot": "facade",
-    "Ulid": "pagination.ids",
-    "UncountedPage": "fastapi.pages",
-    "UlidType": "pagination.ids",
-    "apply_patch": "fastapi.patching",
+    "Surefoot": "app",
+    "Ulid": "rest.pagination.ids",
+    "UncountedPage": "rest.pages",
+    "UlidType": "rest.pagination.ids",
+    "apply_patch": "rest.patching",
     "include_name": "db.migrations",
-    "new_ulid": "pagination.ids",
-    "patch_model": "fastapi.patching",
-    "policy": "fastapi.policy",
+    "new_ulid": "rest.pagination.ids",
+    "patch_model": "rest.patching",
+    "policy": "web.policy",
 }
 
 if not TYPE_CHECKING:

@@ -146,4 +146,4 @@ async def test_a_request_leaves_nothing_of_its_own_to_the_garbage_collector(sqli
             gc.garbage.clear()
     await service.aclose()
     assert response.status_code == 200
-    assert [module for module in left if str(module).startswith("surefoot.http")] == []
+    assert [module for module in left if str(module).startswith("surefoot.web")] == []

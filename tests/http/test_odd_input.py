@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from surefoot import ApiError, IfMatch
-from surefoot.http.jsoncheck import check_json
+from surefoot.rest.jsoncheck import check_json
 from tests.http.shop import ANA, AUTHENTICATED, JSON, Note, Text, texts
 
 one_app = settings(max_examples=100, suppress_health_check=list(HealthCheck))

@@ -10,7 +10,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from surefoot import ApiError, ConfigurationError, DerivedKey, policy
-from surefoot.fastapi import compat
+from surefoot.web import compat
 from tests.idempotency.conftest import anywhere, without_pooler
 from tests.idempotency.shop import Gate, Order, code, create, current_user, fail, replayed
 

@@ -5,7 +5,7 @@ import re
 
 from surefoot.core.errors import BUILT_IN
 from surefoot.core.settings import Settings, variable_name
-from surefoot.fastapi.openapi.headers import REQUEST_HEADERS, RESPONSE_HEADERS
+from surefoot.openapi.headers import REQUEST_HEADERS, RESPONSE_HEADERS
 from tests.support.server import PROJECT_ROOT
 
 FOLDER = PROJECT_ROOT / "docs" / "reference"

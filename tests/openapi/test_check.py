@@ -13,8 +13,8 @@ from fastapi.security import APIKeyHeader
 from pydantic import BaseModel, Field, create_model
 
 from surefoot import Batch, Collection, CursorPage, Deprecation, Page, patch_model, policy
+from surefoot.check.rules import RULE_NAMES
 from surefoot.cli import main
-from surefoot.fastapi.check.rules import RULE_NAMES
 from tests.openapi.support import SIGNED_IN, Order, authenticate, make_app, valid_document
 
 

@@ -4,7 +4,7 @@ import inspect
 import re
 
 from surefoot import policy
-from surefoot.fastapi.check.rules import RULE_NAMES
+from surefoot.check.rules import RULE_NAMES
 from tests.openapi.reference import FOLDER, PLACE, TABLES, rewritten
 
 PAGES = "".join(path.read_text("utf-8") for path in FOLDER.glob("*.md"))

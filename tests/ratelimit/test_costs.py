@@ -7,8 +7,8 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from surefoot import ApiError, ConfigurationError, policy
-from surefoot.fastapi.app import installed_on
-from surefoot.fastapi.check.routes import find_routes, tabulate
+from surefoot.check.routes import find_routes, tabulate
+from surefoot.web.installed import installed_on
 from tests.ratelimit.test_routes import limit_headers
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]

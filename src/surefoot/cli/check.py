@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
+from surefoot.check.routes import find_routes, tabulate
+from surefoot.check.rules import find_drift, find_faults
 from surefoot.cli.loading import load_installed
 from surefoot.cli.openapi import SNAPSHOT_FILE
 from surefoot.core.logs import logger
-from surefoot.fastapi.check.routes import find_routes, tabulate
-from surefoot.fastapi.check.rules import find_drift, find_faults
-from surefoot.fastapi.openapi.snapshot import read_snapshot, take_snapshot
+from surefoot.openapi.snapshot import read_snapshot, take_snapshot
 
 
 @click.command("check", epilog="Example: surefoot check main:app --snapshot openapi.json")

@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
+from surefoot.app import usage_of
 from surefoot.cli.lookup import open_runtime
 from surefoot.cli.options import combined, names_a_caller, pass_service
 from surefoot.core.caller import Caller
 from surefoot.core.limits import format_reset
-from surefoot.facade import usage_of
 from surefoot.ratelimit.usage import Usage
 from surefoot.service import Service
 

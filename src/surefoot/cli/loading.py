@@ -9,10 +9,10 @@ from typing import Any
 # Tracers put a subclass in the place of `fastapi.FastAPI`.
 from fastapi.applications import FastAPI
 
+from surefoot.app import Surefoot
 from surefoot.core.errors import ConfigurationError
-from surefoot.facade import Surefoot
-from surefoot.fastapi.app import InstalledApp, installed_on
 from surefoot.service import Service
+from surefoot.web.installed import InstalledApp, installed_on
 
 
 def load(target: str) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from surefoot.cli.loading import load_installed
-from surefoot.fastapi.openapi.snapshot import render_snapshot
+from surefoot.openapi.snapshot import render_snapshot
 
 SNAPSHOT_FILE = Path("openapi.json")
 

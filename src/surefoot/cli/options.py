@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
+from surefoot.app import Surefoot
 from surefoot.cli.loading import load_service
-from surefoot.facade import Surefoot
 
 Command = Callable[..., None]
 

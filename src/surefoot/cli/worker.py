@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
+from surefoot.app import Surefoot
 from surefoot.cli.loading import load, load_installed, load_service
-from surefoot.facade import Surefoot
 from surefoot.service import Service
 
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from sqlalchemy import URL, Engine
 
 from surefoot.core.semaphore import FairSemaphore
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.runner import EngineRunner
 
 
@@ -15,7 +15,7 @@ class Backend(Protocol):
 
     name: str
     url: URL
-    connection_class: type[ManagedConnection]
+    connection_class: type[DriverConnection]
     # The queue for its one writer. None where it has many.
     writer: FairSemaphore | None
     # Whether the library's own statements are faster through an async driver.
@@ -36,13 +36,13 @@ class Backend(Protocol):
     def make_side_engine(self) -> Engine | None:
         """An engine for what must change while a handler writes, if `make_own_engine`'s cannot."""
 
-    def check(self, connection: ManagedConnection) -> None:
+    def check(self, connection: DriverConnection) -> None:
         """Refuse a connection on which sessions could not keep the library's promises."""
 
     def adapt_migration(self, statement: str) -> str:
         """The statement to run in place of one from a migration's file, which never changes."""
 
-    def begin_migrating(self, connection: ManagedConnection) -> None:
+    def begin_migrating(self, connection: DriverConnection) -> None:
         """Begin a transaction that no other worker's migration overlaps."""
 
     def keep_watching(

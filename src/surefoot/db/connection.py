@@ -37,7 +37,7 @@ _TRANSACTION_OPTIONS = frozenset(
 )
 
 
-class ManagedConnection(Connection):
+class DriverConnection(Connection):
     """Each database has a subclass, which knows how to lock and how to tell a write."""
 
     FILLINGS: ClassVar[Mapping[str, str]]
@@ -60,11 +60,11 @@ class ManagedConnection(Connection):
         # By the name of each savepoint: `has_changes` and the work's progress when it was made.
         self.savepoints: dict[str, tuple[bool, Progress]] = {}
         # What runs just before this transaction's COMMIT. Unless it is set by then, the state's.
-        self.commit_hook: Callable[[ManagedConnection], None] | None = None
+        self.commit_hook: Callable[[DriverConnection], None] | None = None
         # A write that goes with the library's next one, or else before the app's next statement.
         self.postponed: Write | None = None
         # Called if this transaction commits, with the write that was postponed until then.
-        self.on_commit: tuple[Callable[[Write | None], object], ...] = ()
+        self.on_commit: tuple[Callable[[], object], ...] = ()
         # Its place in the pool and, while it writes, its turn as the one writer.
         self.place: Permit | None = None
         self.turn: Permit | None = None
@@ -298,14 +298,14 @@ class _Transaction(RootTransaction):
     """Tells its connection how it ended, for which SQLAlchemy has no event."""
 
     __slots__ = ()
-    connection: ManagedConnection
+    connection: DriverConnection
 
     def commit(self) -> None:
         connection, state = self.connection, self.connection.state
         if connection.has_changes:
             state.progress = Progress.DECIDED
         connection.commit_hook = connection.commit_hook or state.before_commit
-        postponed, connection.is_committing = connection.postponed, True
+        connection.is_committing = True
         try:
             connection.watched(super().commit)
         except BaseException:
@@ -320,7 +320,7 @@ class _Transaction(RootTransaction):
             state.has_committed_rows = True
             report_commit(has_rows=True)
         for act in connection.on_commit:
-            act(postponed)
+            act()
         connection.ended()
         if state.after_commit is not None:
             state.after_commit()
@@ -353,7 +353,7 @@ def add_listeners(engine: Engine) -> None:
 def _before_statement(
     connection: Connection, _cursor: Any, statement: str, values: Any, context: Any, _: bool
 ) -> tuple[str, Any]:
-    if isinstance(connection, ManagedConnection):
+    if isinstance(connection, DriverConnection):
         statement = connection.before_statement(statement, context)
     return statement, values
 
@@ -361,7 +361,7 @@ def _before_statement(
 def _after_statement(
     connection: Connection, cursor: Any, statement: str, values: Any, _context: Any, _: bool
 ) -> None:
-    if not isinstance(connection, ManagedConnection):
+    if not isinstance(connection, DriverConnection):
         return
     state = connection.state
     connection.may_hold_up_others = connection.may_hold_up_others or may_hold_up_others(statement)
@@ -379,7 +379,7 @@ def _after_statement(
 
 def _before_commit(connection: Connection) -> None:
     """Where a key's record joins the commit, whoever makes that."""
-    if not isinstance(connection, ManagedConnection):
+    if not isinstance(connection, DriverConnection):
         # It may yet fail. A managed connection reports its commit once that is real.
         report_commit(has_rows=False)
         return

@@ -7,7 +7,7 @@ from sqlalchemy import Transaction, event
 from sqlalchemy.orm import Session, SessionTransaction
 
 from surefoot.core.errors import ConfigurationError
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.factory import SessionFactory, sync_side
 from surefoot.db.runner import EngineRunner
 from surefoot.db.scope import SessionScope
@@ -26,13 +26,13 @@ class JoinedScope(SessionScope):
         self.state.before_commit = _refuse_commit
         # Once set, it is raised at the session's next statement.
         self.interruption: type[BaseException] | None = None
-        self._connection: ManagedConnection | None = None
+        self._connection: DriverConnection | None = None
         # What the session's transaction has joined: the outer one, or a savepoint in it.
         self._joined: Transaction | None = None
         self._has_marked_work = False
         # The count of changes at the session's last commit() or rollback().
         self._decided_at = 0
-        self._record: Callable[[ManagedConnection], None] | None = None
+        self._record: Callable[[DriverConnection], None] | None = None
         session = sync_side(self.session)
         if factory.reaches_other_engines and type(session).get_bind is Session.get_bind:
             raise _other_engine()
@@ -44,7 +44,7 @@ class JoinedScope(SessionScope):
     def has_uncommitted_work(self) -> bool:
         return self._is_dirty() or (self.has_changes and self.state.changes != self._decided_at)
 
-    async def commit_with(self, record: Callable[[ManagedConnection], None]) -> None:
+    async def commit_with(self, record: Callable[[DriverConnection], None]) -> None:
         """Commit the session's work together with `record`, or neither if that raises."""
         self.refuse_if_closed_early()
         await self.give_way()
@@ -60,7 +60,7 @@ class JoinedScope(SessionScope):
         # It points back here, and a cycle would leave each session to the garbage collector.
         vars(self.sync_session).pop("get_bind", None)
 
-    def _commit_with(self, record: Callable[[ManagedConnection], None]) -> None:
+    def _commit_with(self, record: Callable[[DriverConnection], None]) -> None:
         session = sync_side(self.session)
         # It commits in the last `before_commit`, so the app's hooks fall on their usual sides.
         if len(session.dispatch.before_commit) > 1:
@@ -73,7 +73,7 @@ class JoinedScope(SessionScope):
         # Here, as it would take a blocking session another trip to a thread.
         self._release(drop_pending=False)
 
-    def _commit_outer(self, session: Session, record: Callable[[ManagedConnection], None]) -> None:
+    def _commit_outer(self, session: Session, record: Callable[[DriverConnection], None]) -> None:
         if session.in_nested_transaction():
             return
         session.flush()
@@ -86,7 +86,7 @@ class JoinedScope(SessionScope):
         connection.commit()
         self.state.before_commit = _refuse_commit
 
-    def _join(self, *args: Any, **kwargs: Any) -> ManagedConnection:
+    def _join(self, *args: Any, **kwargs: Any) -> DriverConnection:
         if self.interruption is not None:
             raise self.interruption
         if self._route(*args, **kwargs) is not self._engine:
@@ -99,7 +99,7 @@ class JoinedScope(SessionScope):
         )
         return connection
 
-    def _begin(self) -> ManagedConnection:
+    def _begin(self) -> DriverConnection:
         if self._connection is None:
             opened = self._engine.connect()
             # Statements under `gather` all come here at once, and must share one transaction.
@@ -162,7 +162,7 @@ def _scope_of(session: Session) -> JoinedScope | None:
     return scope if isinstance(scope, JoinedScope) else None
 
 
-def _refuse_commit(_connection: ManagedConnection) -> None:
+def _refuse_commit(_connection: DriverConnection) -> None:
     raise RuntimeError("An operation's writes commit with its result; commit only its session.")
 
 

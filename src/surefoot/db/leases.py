@@ -8,7 +8,7 @@ import asyncio
 import os
 
 from surefoot.core.logs import logger
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Sql
 
@@ -59,6 +59,6 @@ class Leases:
     async def reap(self) -> int:
         return len(await self._side.transact(lambda connection: connection.run(_REAP)))
 
-    def _renew(self, connection: ManagedConnection, owners: set[str]) -> None:
+    def _renew(self, connection: DriverConnection, owners: set[str]) -> None:
         for owner in owners:
             connection.run(_RENEW, owner=owner, duration=self.duration_ms)

@@ -1,7 +1,7 @@
 """The connection pools that one event loop uses. Each is opened when it is first needed."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
 
 from anyio import to_thread
@@ -68,10 +68,21 @@ class Pools:
     def open_scope(self, is_async: bool) -> SessionScope:
         return SessionScope(self.for_requests(is_async), self._factories[is_async])
 
-    def open_joined_scope(self, is_async: bool, lock: int, *, for_request: bool) -> JoinedScope:
+    def open_joined_scope(
+        self,
+        is_async: bool,
+        lock: int,
+        *,
+        origin: object,
+        for_request: bool,
+        caller: Hashable,
+        patience: float,
+    ) -> JoinedScope:
         """An operation that a request waits for uses the connection that the request gave back."""
         runner = self.for_requests(is_async) if for_request else self.for_operations(is_async)
-        return JoinedScope(runner, self._joining[is_async], lock)
+        scope = JoinedScope(runner, self._joining[is_async], lock)
+        scope.origin, scope.state.caller, scope.state.writer_timeout = origin, caller, patience
+        return scope
 
     @cached_property
     def _joining(self) -> Mapping[bool, SessionFactory]:

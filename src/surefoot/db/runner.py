@@ -6,6 +6,7 @@ async, and in a thread where it is not.
 
 import time
 from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine
@@ -15,7 +16,7 @@ from sqlalchemy.util import await_only
 from surefoot.core.clock import Clock
 from surefoot.core.errors import Outage, WriterBusy
 from surefoot.core.semaphore import FairSemaphore, Permit
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.executors import ThreadExecutor, run_in_greenlet
 from surefoot.db.faults import lost_a_race
 from surefoot.db.state import ACQUIRE_TIMEOUT, TransactionState
@@ -30,7 +31,7 @@ class EngineRunner:
     def __init__(
         self,
         engine: Engine,
-        connection_class: type[ManagedConnection],
+        connection_class: type[DriverConnection],
         clock: Clock,
         watchdog: Watchdog,
         *,
@@ -61,9 +62,11 @@ class EngineRunner:
         """Run a function that may block on this engine."""
         return (run_in_greenlet if self.is_async else self._threads.run)(function, *args)
 
-    async def transact(self, function: Callable[..., T], *args: Any) -> T:
+    async def transact(
+        self, function: Callable[..., T], *args: Any, patience: float = ACQUIRE_TIMEOUT
+    ) -> T:
         """Run `function(connection, *args)`, the library's own, in a transaction of its own."""
-        return await self.call(self.transact_here, function, *args)
+        return await self.call(partial(self.transact_here, function, *args, patience=patience))
 
     async def transact_retrying(self, function: Callable[..., T], *args: Any) -> T:
         """`transact`, again after what is no outage: a connection that was closed while it sat
@@ -79,15 +82,18 @@ class EngineRunner:
                 elif not lost_a_race(error) or time.monotonic() > deadline:
                     raise
 
-    def transact_here(self, function: Callable[..., T], *args: Any) -> T:
-        with self.connect(self.engine, TransactionState(writer=self.writer)) as connection:
+    def transact_here(
+        self, function: Callable[..., T], *args: Any, patience: float = ACQUIRE_TIMEOUT
+    ) -> T:
+        state = TransactionState(writer=self.writer, writer_timeout=patience)
+        with self.connect(self.engine, state) as connection:
             result = function(connection, *args)
             connection.commit_on_driver()
             return result
 
     def connect(
         self, engine: Engine, state: TransactionState, place: Permit | None = None
-    ) -> ManagedConnection:
+    ) -> DriverConnection:
         """Take a connection from the pool. Call it where blocking code may run."""
         # A connection that outlives its request may never be closed, so it takes no place.
         if place is None and state.connections is not None:

@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 from surefoot.core.blocking import is_blocking
 from surefoot.core.errors import ApiError
 from surefoot.core.logs import logger
-from surefoot.db.connection import ManagedConnection, add_listeners
+from surefoot.db.connection import DriverConnection, add_listeners
 from surefoot.db.factory import SessionFactory, sync_side
 from surefoot.db.runner import EngineRunner
 from surefoot.db.state import Progress, TransactionState
@@ -43,11 +43,11 @@ class ScopedEngine(Engine):
     def __init__(self, engine: Engine, runner: EngineRunner, state: TransactionState) -> None:
         vars(self).update(vars(engine))
         self.pool = engine.pool
-        self.claimed: ManagedConnection | None = None
+        self.claimed: DriverConnection | None = None
         self._runner = runner
         self._state = state
 
-    def connect(self) -> ManagedConnection:
+    def connect(self) -> DriverConnection:
         if self._state.connections is None and self._state.lock is not None:
             # A cancelled handler's thread would take the key's lock, and nobody would free it.
             raise RuntimeError(OUTLIVED)
@@ -137,7 +137,7 @@ class SessionScope:
         """From now on `commit()` only flushes, and fires no hook. Any other commit rolls back."""
         session = sync_side(self.session)
         session.commit = session.flush  # type: ignore[method-assign]
-        self.state.before_commit = ManagedConnection.roll_back_on_driver
+        self.state.before_commit = DriverConnection.roll_back_on_driver
 
     async def give_way(self) -> None:
         """Let the requests that are ready with this one come as far, before it goes on.
@@ -151,7 +151,7 @@ class SessionScope:
                     return
             await asyncio.sleep(0)
 
-    async def run_on_claim_connection(self, function: Callable[[ManagedConnection], T]) -> T:
+    async def run_on_claim_connection(self, function: Callable[[DriverConnection], T]) -> T:
         """Run `function(connection)` on the connection that the work will use."""
         self.state.idle_limit = self.runner.lock_idle_limit
         if self.state.connections:
@@ -254,7 +254,7 @@ class SessionScope:
         session.flush()
         for connection in state.connections or ():
             connection.refuse_if_doomed()
-        if before_commit is not None and isinstance(own := session.connection(), ManagedConnection):
+        if before_commit is not None and isinstance(own := session.connection(), DriverConnection):
             # On this connection alone, as a hook of the app's may commit another.
             own.commit_hook = before_commit
         writing = [each for each in state.connections or () if each.in_transaction()]

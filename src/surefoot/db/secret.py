@@ -8,7 +8,7 @@ from cryptography.exceptions import InvalidTag
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.keyring import Cipher
 from surefoot.core.quantities import bare
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.sql import Sql
 
 # Workers that start together must see each other's commits, whatever the engine's level.
@@ -27,7 +27,7 @@ _PRESENT = b"2"
 _COSTS = {b"": (2**13, 1), _PRESENT: (2**14, 5)}
 
 
-def load_root(connection: ManagedConnection, secret: str | None, previous: str | None) -> bytes:
+def load_root(connection: DriverConnection, secret: str | None, previous: str | None) -> bytes:
     """A root that an earlier secret or a lower cost sealed is sealed again."""
     connection.run(_BEGIN)
     if not connection.run(_READ):

@@ -10,7 +10,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from surefoot.core.errors import ConfigurationError
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.sql import Sql
 
 _READ = Sql("SELECT name, stored_as FROM {own}aliases WHERE kind = :kind")
@@ -33,7 +33,7 @@ class Authenticator(NamedTuple):
     is_named: bool
 
 
-def resolve_use_cases(connection: ManagedConnection, wanted: Iterable[str]) -> dict[str, str]:
+def resolve_use_cases(connection: DriverConnection, wanted: Iterable[str]) -> dict[str, str]:
     """For each method and route template, the use case that its keys are stored under."""
     known = _read(connection, "route")
     if not known:
@@ -46,7 +46,7 @@ def resolve_use_cases(connection: ManagedConnection, wanted: Iterable[str]) -> d
     return {name: known.get(name, known[_shape(name)]) for name in wanted}
 
 
-def resolve_realms(connection: ManagedConnection, ways: Sequence[Authenticator]) -> dict[str, str]:
+def resolve_realms(connection: DriverConnection, ways: Sequence[Authenticator]) -> dict[str, str]:
     """For each way to authenticate, the realm that its callers' keys are stored under."""
     realms = _resolve_realms(connection, ways)
     for one, other in combinations(ways, 2):
@@ -59,7 +59,7 @@ def resolve_realms(connection: ManagedConnection, ways: Sequence[Authenticator])
     return realms
 
 
-def _resolve_realms(connection: ManagedConnection, ways: Sequence[Authenticator]) -> dict[str, str]:
+def _resolve_realms(connection: DriverConnection, ways: Sequence[Authenticator]) -> dict[str, str]:
     known = _read(connection, "realm")
     new = [way for way in ways if way.name not in known]
     if not new:
@@ -82,7 +82,7 @@ def _resolve_realms(connection: ManagedConnection, ways: Sequence[Authenticator]
     return _add(connection, "realm", {way.name: f"way:{way.name}" for way in new})
 
 
-def stored_realm(connection: ManagedConnection, name: str) -> str:
+def stored_realm(connection: DriverConnection, name: str) -> str:
     """The realm of the way to authenticate that an operator names."""
     return _read(connection, "realm").get(name, name)
 
@@ -100,11 +100,11 @@ def _shape(use_case: str) -> str:
     return re.sub(r"\{[^}]*\}", "{}", use_case)
 
 
-def _read(connection: ManagedConnection, kind: str) -> dict[str, str]:
+def _read(connection: DriverConnection, kind: str) -> dict[str, str]:
     return {row[0]: row[1] for row in connection.run(_READ, kind=kind)}
 
 
-def _add(connection: ManagedConnection, kind: str, aliases: dict[str, str]) -> dict[str, str]:
+def _add(connection: DriverConnection, kind: str, aliases: dict[str, str]) -> dict[str, str]:
     """Gives all of that kind. Where another worker has come first, its entry stands."""
     for name, stored_as in aliases.items():
         connection.run(_ADD, kind=kind, name=name, stored_as=stored_as)

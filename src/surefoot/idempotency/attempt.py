@@ -16,7 +16,7 @@ from surefoot.core.errors import ApiError
 from surefoot.core.logs import logger
 from surefoot.core.semaphore import FairSemaphore, Permit
 from surefoot.db.commits import CommitObserver
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.faults import is_aborted, lost_a_race
 from surefoot.db.scope import OUTLIVED, SessionScope
 from surefoot.idempotency import records
@@ -251,7 +251,7 @@ class Attempt:
 
     # Committing. These run inside the session's commit(), in its thread or greenlet.
 
-    def _carry_if_written(self, connection: ManagedConnection) -> None:
+    def _carry_if_written(self, connection: DriverConnection) -> None:
         self._carried = None
         if self.phase is Phase.ANSWERED:
             return
@@ -265,7 +265,7 @@ class Attempt:
             if connection.is_promised or not is_aborted(error):
                 raise
 
-    def _carry(self, connection: ManagedConnection, record: Record) -> None:
+    def _carry(self, connection: DriverConnection, record: Record) -> None:
         self._carried = None
         try:
             connection.leave_read_only()

@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.sql import Rows, Sql, numbered
 
 REAP_BATCH = 500
@@ -109,7 +109,7 @@ _REAP = Sql(
 )
 
 
-def claim(connection: ManagedConnection, scope: Scope) -> tuple[bool, Record | None]:
+def claim(connection: DriverConnection, scope: Scope) -> tuple[bool, Record | None]:
     """Try to lock the scope until the transaction ends, and give the record that it has."""
     if connection.run_locking(_CLAIM_NEW_KEY, scope._asdict()):
         return True, None
@@ -117,20 +117,20 @@ def claim(connection: ManagedConnection, scope: Scope) -> tuple[bool, Record | N
     return connection.try_lock(), find(connection, [scope])[0]
 
 
-def find(connection: ManagedConnection, scopes: Sequence[Scope]) -> list[Record | None]:
+def find(connection: DriverConnection, scopes: Sequence[Scope]) -> list[Record | None]:
     rows = connection.run_with(_finding(len(scopes)), numbered(Scope._fields, scopes))
     found = {bytes(row[0]): _record(row[1:]) for row in rows}
     return [found.get(scope.key_digest) for scope in scopes]
 
 
-def save(connection: ManagedConnection, rows: Rows, replaces: str | None) -> Rows:
+def save(connection: DriverConnection, rows: Rows, replaces: str | None) -> Rows:
     """Each row is a scope and its record. Gives the digests of those where no other's stands."""
     values = numbered(_FIELDS, rows)
     values["replaces"] = replaces
     return connection.run_with(_saving(len(rows)), values)
 
 
-def save_batch(connection: ManagedConnection, changes: Sequence[Change]) -> list[bool]:
+def save_batch(connection: DriverConnection, changes: Sequence[Change]) -> list[bool]:
     """False where somebody else's record stands."""
     saved: list[bool] = []
     for replaces, alike in groupby(changes, attrgetter("replaces")):
@@ -145,30 +145,30 @@ def save_batch(connection: ManagedConnection, changes: Sequence[Change]) -> list
     return saved
 
 
-def free(connection: ManagedConnection, scope: Scope, owner: str, force: bool = False) -> bool:
+def free(connection: DriverConnection, scope: Scope, owner: str, force: bool = False) -> bool:
     """Delete an owner's unanswered record. Only `force` deletes one whose rows are committed."""
     return bool(connection.run(_FREE, owner=owner, force=int(force), **scope._asdict()))
 
 
 def doubt(
-    connection: ManagedConnection, scope: Scope, owner: str, committed: bool, withdraws: bool
+    connection: DriverConnection, scope: Scope, owner: str, committed: bool, withdraws: bool
 ) -> None:
     """Make an owner's outcome unknown. Only if it `withdraws` does that undo a stored answer."""
     flags = {"committed": int(committed), "withdraws": int(withdraws)}
     connection.run(_DOUBT, owner=owner, **flags, **scope._asdict())
 
 
-def use_cases(connection: ManagedConnection, tenant: str, principal: str) -> list[str]:
+def use_cases(connection: DriverConnection, tenant: str, principal: str) -> list[str]:
     return [row[0] for row in connection.run(_USE_CASES, tenant=tenant, principal=principal)]
 
 
-def reap(connection: ManagedConnection) -> list[str | None]:
+def reap(connection: DriverConnection) -> list[str | None]:
     """Delete a batch of expired rows, and give the object that each one named."""
     return [row[0] for row in connection.run(_REAP)]
 
 
 def _save_each(
-    connection: ManagedConnection, rows: dict[bytes, tuple[Any, ...]], replaces: str | None
+    connection: DriverConnection, rows: dict[bytes, tuple[Any, ...]], replaces: str | None
 ) -> list[bool]:
     # In one order, so that two workers' batches cannot deadlock.
     saved = {bytes(row[0]) for row in save(connection, sorted(rows.values()), replaces)}

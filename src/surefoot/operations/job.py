@@ -12,7 +12,7 @@ from typing import Any
 from surefoot.core.caller import Caller
 from surefoot.core.errors import ApiError, Failure, Outage, WriterBusy
 from surefoot.core.logs import logger, request_id
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.faults import error_state, explain
 from surefoot.db.joined import JoinedScope
 from surefoot.operations import signals, table
@@ -130,7 +130,8 @@ class Job:
 
     async def _work(self) -> None:
         """End it with success, or raise the reason why not."""
-        if self.claimed.may_be_missing and not await self.store.run(table.find, self.claimed.id):
+        # A savepoint's rollback may have taken a new row, and left the rest to commit.
+        if self.claimed.is_new and not await self.store.run(table.find, self.claimed.id):
             return
         if self.claimed.begun > 1:
             await self._journal.load()
@@ -237,14 +238,18 @@ class Job:
         await self._succeed(None, None)
 
     def _open_scope(self, is_async: bool) -> JoinedScope:
-        # Every transaction takes the lock that lets a successor find and end it.
-        lock, is_awaited = table.lock_of(self.claimed.worker), bool(self.claimed.is_awaited)
-        scope = self.store.pools.open_joined_scope(is_async, lock, for_request=is_awaited)
-        scope.origin = self
-        scope.state.writer_timeout = WRITER_TIMEOUT
+        is_awaited, share = bool(self.claimed.is_awaited), None
         if is_awaited and (caller := self._starter.caller):
-            scope.state.caller = caller.tenant, self._starter.realm, caller.kind, caller.id
-        return scope
+            share = caller.tenant, self._starter.realm, caller.kind, caller.id
+        return self.store.pools.open_joined_scope(
+            is_async,
+            # Every transaction takes the lock that lets a successor find and end it.
+            table.lock_of(self.claimed.worker),
+            origin=self,
+            for_request=is_awaited,
+            caller=share,
+            patience=WRITER_TIMEOUT,
+        )
 
     # Recording
 
@@ -274,7 +279,7 @@ class Job:
     ) -> None:
         """Commit a statement that passes the fence, and the parts, with the writes of `scope`."""
 
-        def record(connection: ManagedConnection) -> None:
+        def record(connection: DriverConnection) -> None:
             if not fenced(connection, *self._fence, *args):
                 raise TakenOver
             for part in parts or ():

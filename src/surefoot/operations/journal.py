@@ -10,7 +10,7 @@ from sqlalchemy.exc import DBAPIError
 
 from surefoot.core.errors import Failure, Outage
 from surefoot.core.keyring import Keyring
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.joined import JoinedScope
 from surefoot.operations import table
 from surefoot.operations.sealing import Seal
@@ -120,7 +120,7 @@ class Journal:
         entry = table.Entry(self.id, self._worker, self._length, content)
         advances = self.runs > 1 and any(record.state == StepState.DONE for record in records)
 
-        def write(connection: ManagedConnection) -> None:
+        def write(connection: DriverConnection) -> None:
             self._heed(*table.add_entries(connection, [entry]))
             if advances:
                 table.advance(connection, self.id, self._worker)
@@ -145,7 +145,7 @@ class Journal:
                 return True
         return False
 
-    async def _save_alone(self, write: Callable[[ManagedConnection], None]) -> None:
+    async def _save_alone(self, write: Callable[[DriverConnection], None]) -> None:
         """A pooled connection that has died must not cost the answer of a step."""
         with suppress(DBAPIError, Outage, OSError):
             return await self.store.run_patiently(write)

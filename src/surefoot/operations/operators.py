@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from surefoot.core.keyring import Keyring
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.sql import Sql
 from surefoot.operations import table
 from surefoot.operations.journal import StepRecord, StepState, open_entries, seal_entry
@@ -53,13 +53,13 @@ _ADD_ENTRY = Sql("INSERT INTO {own}operation_steps VALUES (:id, :number, :conten
 
 
 def list_newest(
-    connection: ManagedConnection, name: str, status: str, only_unknown: bool, most: int
+    connection: DriverConnection, name: str, status: str, only_unknown: bool, most: int
 ) -> list[Summary]:
     sql = _LIST_UNKNOWN if only_unknown else _LIST_BY_STATUS
     return [Summary(*row) for row in connection.run(sql, name=name, status=status, most=most)]
 
 
-def read(connection: ManagedConnection, keyring: Keyring, id: str) -> Details | None:
+def read(connection: DriverConnection, keyring: Keyring, id: str) -> Details | None:
     if not (rows := connection.run(_READ, id=id)):
         return None
     (sealed_input, sealed_outcome, *summary), seal = rows[0], Seal(keyring, id)
@@ -73,7 +73,7 @@ def read(connection: ManagedConnection, keyring: Keyring, id: str) -> Details | 
 
 
 def resume(
-    connection: ManagedConnection,
+    connection: DriverConnection,
     keyring: Keyring,
     details: Details,
     result: str | None,
@@ -96,6 +96,6 @@ def resume(
     return True
 
 
-def close(connection: ManagedConnection, details: Details) -> bool:
+def close(connection: DriverConnection, details: Details) -> bool:
     """Leave it FAILED, to expire like any other. False means that it has changed since."""
     return bool(connection.run(_CLOSE, id=details.summary.id, outcome=details.sealed_outcome))

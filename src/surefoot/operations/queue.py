@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.sql import Rows, Sql
 from surefoot.operations.table import DUE_TIME, IS_UNKNOWN, KEPT, NAME
 
@@ -54,7 +54,7 @@ _BACKLOG = Sql(f"""
 _UNKNOWN = Sql(f"SELECT {NAME}, count(*) FROM {{own}}operations WHERE {IS_UNKNOWN} GROUP BY 1")
 
 
-def look(connection: ManagedConnection, turns: Mapping[str, str], most_runs: int) -> list[Due]:
+def look(connection: DriverConnection, turns: Mapping[str, str], most_runs: int) -> list[Due]:
     """What to run next: those that a request waits for, and one more of each name.
 
     `turns` has each name's last caller. The next caller's oldest comes next, so that callers take
@@ -76,25 +76,25 @@ def look(connection: ManagedConnection, turns: Mapping[str, str], most_runs: int
     return list(found.values())
 
 
-def offer(connection: ManagedConnection, id: str, wait_ms: int) -> bool:
+def offer(connection: DriverConnection, id: str, wait_ms: int) -> bool:
     """Take it for a broker. It falls due again unless a worker claims it."""
     return bool(connection.run(_OFFER, id=id, wait=wait_ms))
 
 
-def count_offered(connection: ManagedConnection, name: str) -> int:
+def count_offered(connection: DriverConnection, name: str) -> int:
     return sum(row[0] == name for row in connection.run(_OFFERED))
 
 
-def taken_slots(connection: ManagedConnection, name: str) -> set[int]:
+def taken_slots(connection: DriverConnection, name: str) -> set[int]:
     return {row[0] for row in connection.run(_SLOTS, name=name)}
 
 
-def lapsed(connection: ManagedConnection) -> Rows:
+def lapsed(connection: DriverConnection) -> Rows:
     """The id, name and worker of those whose first lease has run out. It may have been renewed."""
     return connection.run(_LAPSED)
 
 
-def backlog(connection: ManagedConnection, names: Iterable[str]) -> dict[str, Backlog]:
+def backlog(connection: DriverConnection, names: Iterable[str]) -> dict[str, Backlog]:
     found = dict.fromkeys(names, Backlog())
     for name, due, oldest_ms in connection.run(_BACKLOG):
         found[name] = Backlog(due, max(oldest_ms, 0))

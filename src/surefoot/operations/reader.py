@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 from surefoot.core.errors import ApiError, Outage
-from surefoot.db.connection import ManagedConnection
 from surefoot.db.faults import explain
 from surefoot.operations import signals, table
 from surefoot.operations.files import open_chunk
@@ -52,12 +51,8 @@ class OperationReader:
         cancelled = store.errors.resolve(ApiError("OPERATION_CANCELLED"))
         outcome = self._seal.close_json("outcome", outcome_of(cancelled))
 
-        def end(connection: ManagedConnection) -> str | None:
-            connection.state.writer_timeout = 1
-            return table.cancel(connection, self._id, outcome)
-
         try:
-            if name := await store.run(end):
+            if name := await store.pools.own.transact(table.cancel, self._id, outcome, patience=1):
                 store.telemetry.count("operations.finished", operation=name, status="CANCELLED")
         except Exception as error:
             # The request stands, and whoever runs the operation acts on it. One that sleeps must

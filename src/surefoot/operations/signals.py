@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.sql import Sql, numbered
 from surefoot.operations.table import RETENTION_MS
 
@@ -21,26 +21,26 @@ _CANCEL = Sql(f"""
 _REAP = Sql("DELETE FROM {own}operation_signals WHERE expires_at <= {now}")
 
 
-def progress(connection: ManagedConnection, id: str) -> dict[str, int | None] | None:
+def progress(connection: DriverConnection, id: str) -> dict[str, int | None] | None:
     rows = connection.run(_PROGRESS, id=id)
     return {"done": rows[0][0], "total": rows[0][1]} if rows else None
 
 
-def are_asked_to_cancel(connection: ManagedConnection, ids: Sequence[str]) -> list[bool]:
+def are_asked_to_cancel(connection: DriverConnection, ids: Sequence[str]) -> list[bool]:
     rows = connection.run_with(_asked(len(ids)), numbered(("id",), [(id,) for id in ids]))
     asked = {row[0] for row in rows}
     return [id in asked for id in ids]
 
 
-def report(connection: ManagedConnection, id: str, done: int, total: int | None) -> None:
+def report(connection: DriverConnection, id: str, done: int, total: int | None) -> None:
     connection.run(_REPORT, id=id, done=done, total=total)
 
 
-def ask_to_cancel(connection: ManagedConnection, id: str) -> None:
+def ask_to_cancel(connection: DriverConnection, id: str) -> None:
     connection.run(_CANCEL, id=id)
 
 
-def reap(connection: ManagedConnection) -> None:
+def reap(connection: DriverConnection) -> None:
     connection.run(_REAP)
 
 

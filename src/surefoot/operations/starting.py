@@ -13,7 +13,6 @@ from ulid import ULID
 from surefoot.core.caller import Caller
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.quantities import Duration, parse_delay, parse_duration
-from surefoot.db.connection import Write
 from surefoot.db.leases import new_owner
 from surefoot.db.scope import SessionScope, scope_of
 from surefoot.operations import table
@@ -37,12 +36,9 @@ class Started(NamedTuple):
     # The seconds for which the response is to wait for it.
     wait: float
     scope: SessionScope
-    insert: Write
 
     async def exists(self, store: OperationStore) -> bool:
-        """Whether its row is there, or still to be sent. A rollback of any kind may have come."""
-        if any(each.postponed is self.insert for each in self.scope.state.connections or ()):
-            return True
+        """Whether its row is still there. The handler may have rolled it back."""
         session: Any = self.scope.sync_session
         if not session.in_transaction():
             return await store.run(table.find, self.id) is not None
@@ -89,9 +85,6 @@ class Operation:
             raise TypeError("This session is blocking; call start_sync().")
         scope = self._scope_of(session.sync_session)
         store = (_parent_of(scope) or await self._runners.of_loop()).store
-        # Not before it queues for a connection, or a burst would pass the check for overload.
-        if scope.state.connections:
-            await scope.give_way()
         return await scope.runner.call(
             self._enqueue, session.sync_session, scope, store, input, options
         )
@@ -130,7 +123,7 @@ class Operation:
         connection.refuse_to_block_loop()
         runner = request.runner if request is not None and wait else None
         worker = new_owner() if runner and not after and self._can_begin_at_commit(runner) else None
-        insert = table.insert(
+        table.insert(
             connection,
             worker=worker,
             id=id,
@@ -148,11 +141,11 @@ class Operation:
         connection.is_promised = True
         if runner is not None:
             claimed = worker and table.Claimed(id, self.name, worker, sealed, is_new=True)
-            connection.on_commit += (partial(_begin, runner, claimed or None, insert),)
+            connection.on_commit += (partial(_begin, runner, claimed or None),)
         if parent is None:
             session.commit()
         if request is not None:
-            request.started.append(Started(id, definition, wait, scope, insert))
+            request.started.append(Started(id, definition, wait, scope))
         url = starter.status_url(id)
         return Accepted(operation_id=id, status_url=url, status=OperationStatus.PENDING)
 
@@ -180,14 +173,10 @@ class Operation:
         return scope
 
 
-def _begin(
-    runner: Runner, claimed: table.Claimed | None, insert: Write, sent_last: Write | None
-) -> None:
-    """After the commit. Only a row that went with it is certain to be there."""
+def _begin(runner: Runner, claimed: table.Claimed | None) -> None:
     if claimed is None:
         runner.loop.call_soon_threadsafe(runner.look_now)
     else:
-        claimed = claimed._replace(may_be_missing=insert is not sent_last)
         runner.loop.call_soon_threadsafe(runner.begin, claimed)
 
 

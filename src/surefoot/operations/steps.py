@@ -288,7 +288,6 @@ class Steps:
         supplied: dict[str, Any] = {}
         if call.scope is not None:
             supplied["session"] = call.scope.session
-            await call.scope.give_way()
         if step.takes_key:
             supplied["derived_key"] = derived_key(self._store.keyring, self._journal.id, step.id)
         if step.is_async and not step.timeout:
@@ -339,7 +338,6 @@ class Steps:
         try:
             try:
                 await commit(uncommitted.scope, uncommitted.done)
-                await uncommitted.scope.give_way()
             finally:
                 await uncommitted.scope.close()
         except Exception as error:

@@ -10,7 +10,6 @@ from surefoot.core.clock import Clock
 from surefoot.core.errors import Registry
 from surefoot.core.keyring import Keyring
 from surefoot.core.telemetry import Telemetry
-from surefoot.db.connection import ManagedConnection
 from surefoot.db.leases import Leases
 from surefoot.db.pools import Pools
 from surefoot.operations import signals, table
@@ -34,7 +33,7 @@ class OperationStore:
         return self.pools.own.transact(query, *args)
 
     def run_patiently(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
-        return self.pools.own.transact(_patiently, query, *args)
+        return self.pools.own.transact(query, *args, patience=WRITER_TIMEOUT)
 
     @cached_property
     def entries(self) -> Batcher[table.Entry, bool | None]:
@@ -63,8 +62,3 @@ class OperationStore:
     async def reap(self) -> int:
         await self.run_aside(signals.reap)
         return await self.run(table.reap)
-
-
-def _patiently(connection: ManagedConnection, query: Callable[..., T], *args: Any) -> T:
-    connection.state.writer_timeout = WRITER_TIMEOUT
-    return query(connection, *args)

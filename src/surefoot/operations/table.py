@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from surefoot.db.connection import ManagedConnection, Write
+from surefoot.db.connection import DriverConnection
 from surefoot.db.sql import Sql, numbered
 
 RETENTION_MS = 7 * 24 * 3600 * 1000
@@ -35,8 +35,6 @@ class Claimed(NamedTuple):
     age_ms: int = 0
     # It was claimed as it was started, so nobody has had the time to cancel it.
     is_new: bool = False
-    # A new one's row may have been rolled back, and the rest of its transaction committed.
-    may_be_missing: bool = False
 
 
 class Entry(NamedTuple):
@@ -147,48 +145,44 @@ _DROPS = (
 )
 
 
-def insert(connection: ManagedConnection, **values: object) -> Write:
-    """With a `worker`, it is claimed from the start."""
-    write = _INSERT_CLAIMED if values["worker"] else _INSERT_PENDING, values
-    connection.run_by_commit(write)
-    return write
+def insert(connection: DriverConnection, **values: object) -> None:
+    """Add an operation. With a `worker`, it is claimed from the start."""
+    connection.run_with(_INSERT_CLAIMED if values["worker"] else _INSERT_PENDING, values)
 
 
-def find(connection: ManagedConnection, id: str) -> Stored | None:
+def find(connection: DriverConnection, id: str) -> Stored | None:
     rows = connection.run(_FIND, id=id)
     return Stored(*rows[0]) if rows else None
 
 
-def name_if_pending(connection: ManagedConnection, id: str) -> str | None:
+def name_if_pending(connection: DriverConnection, id: str) -> str | None:
     rows = connection.run(_NAME_OF, id=id)
     return rows[0][0] if rows else None
 
 
 def claim(
-    connection: ManagedConnection, id: str, worker: str, lease_ms: int, slot: int | None
+    connection: DriverConnection, id: str, worker: str, lease_ms: int, slot: int | None
 ) -> Claimed | None:
     rows = connection.run(_CLAIM, id=id, worker=worker, lease=lease_ms, slot=slot)
     return Claimed(*rows[0]) if rows else None
 
 
-def finish(
-    connection: ManagedConnection, id: str, worker: str, status: str, outcome: bytes
-) -> bool:
+def finish(connection: DriverConnection, id: str, worker: str, status: str, outcome: bytes) -> bool:
     """False means that it was taken over, so the work must not commit."""
     return bool(connection.run(_FINISH, id=id, worker=worker, status=status, outcome=outcome))
 
 
-def set_aside(connection: ManagedConnection, id: str, worker: str, outcome: bytes) -> bool:
+def set_aside(connection: DriverConnection, id: str, worker: str, outcome: bytes) -> bool:
     """Fail it, but keep all that an operator needs to resume it."""
     return bool(connection.run(_SET_ASIDE, id=id, worker=worker, outcome=outcome))
 
 
-def advance(connection: ManagedConnection, id: str, worker: str) -> bool:
+def advance(connection: DriverConnection, id: str, worker: str) -> bool:
     """Having got further, it has its runs afresh. False means that it was taken over."""
     return bool(connection.run(_ADVANCE, id=id, worker=worker))
 
 
-def cancel(connection: ManagedConnection, id: str, outcome: bytes) -> str | None:
+def cancel(connection: DriverConnection, id: str, outcome: bytes) -> str | None:
     """End it if it has not begun, and give its name. Otherwise leave word for its worker."""
     if rows := connection.run(_CANCEL, id=id, outcome=outcome):
         return str(rows[0][0])
@@ -196,12 +190,12 @@ def cancel(connection: ManagedConnection, id: str, outcome: bytes) -> str | None
     return None
 
 
-def ask_to_cancel(connection: ManagedConnection, id: str) -> None:
+def ask_to_cancel(connection: DriverConnection, id: str) -> None:
     connection.run(_ASK_TO_CANCEL, id=id)
 
 
 def release(
-    connection: ManagedConnection,
+    connection: DriverConnection,
     id: str,
     worker: str,
     after_ms: int = 0,
@@ -217,13 +211,13 @@ def lock_of(worker: str) -> int:
     return int(worker[:15], 16)
 
 
-def evict(connection: ManagedConnection, worker: str) -> None:
+def evict(connection: DriverConnection, worker: str) -> None:
     """End the worker's transaction, and its row locks with it."""
     connection.run(_EVICT, lock=lock_of(worker))
 
 
 def add_entries(
-    connection: ManagedConnection, entries: Sequence[Entry], *, skips_locked: bool = False
+    connection: DriverConnection, entries: Sequence[Entry], *, skips_locked: bool = False
 ) -> list[bool | None]:
     """Give whether each has been asked to cancel. None means skipped, or lost to its worker."""
     values = numbered(Entry._fields, entries)
@@ -232,19 +226,19 @@ def add_entries(
     return [is_asked.get(entry.worker) for entry in entries]
 
 
-def entries(connection: ManagedConnection, id: str) -> list[bytes]:
+def entries(connection: DriverConnection, id: str) -> list[bytes]:
     return [bytes(row[0]) for row in connection.run(_ENTRIES, id=id)]
 
 
-def add_part(connection: ManagedConnection, id: str, number: int, content: bytes) -> None:
+def add_part(connection: DriverConnection, id: str, number: int, content: bytes) -> None:
     connection.run(_ADD_PART, id=id, number=number, content=content)
 
 
-def parts(connection: ManagedConnection, id: str, first: int, stop: int) -> list[bytes]:
+def parts(connection: DriverConnection, id: str, first: int, stop: int) -> list[bytes]:
     return [bytes(row[0]) for row in connection.run(_PARTS, id=id, first=first, stop=stop)]
 
 
-def reap(connection: ManagedConnection) -> int:
+def reap(connection: DriverConnection) -> int:
     expired = connection.run(_EXPIRED)
     for (id,) in expired:
         for drop in _DROPS:

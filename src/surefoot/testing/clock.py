@@ -2,8 +2,8 @@
 
 from contextlib import AbstractContextManager, ExitStack
 
+from surefoot.app import Surefoot
 from surefoot.core.quantities import Duration, parse_duration
-from surefoot.facade import Surefoot
 
 
 def move_clock(surefoot: Surefoot, by: Duration) -> AbstractContextManager[object]:

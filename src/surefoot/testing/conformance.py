@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from surefoot.core.errors import ConfigurationError, import_extra
-from surefoot.http import media
-from surefoot.http.asgi import Message, Receive, Scope, Send
-from surefoot.http.request import REQUEST_KEY
+from surefoot.rest import media
+from surefoot.rest.asgi import Message, Receive, Scope, Send
+from surefoot.web.request import REQUEST_KEY
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from surefoot.fastapi.check.routes import Route
+    from surefoot.check.routes import Route
 
 
 @contextmanager
@@ -25,8 +25,8 @@ def assert_responses_documented(app: "FastAPI") -> Iterator[None]:
     left out of the document pass.
     """
     # Imported late, so that the tests of a queue consumer never load FastAPI.
-    from surefoot.fastapi.app import installed_on
-    from surefoot.fastapi.check.routes import find_routes
+    from surefoot.check.routes import find_routes
+    from surefoot.web.installed import installed_on
 
     import_extra("jsonschema", "testing")
     if (installed := installed_on(app)) is None:
@@ -90,7 +90,7 @@ class _Response:
         return is_readable and media.is_json(self._media_type)
 
     def faults(self, route: "Route") -> Iterator[str]:
-        from surefoot.fastapi.openapi.references import resolve
+        from surefoot.openapi.references import resolve
 
         listed = route.operation.get("responses", {})
         # `default` stands for errors that were not declared, never for a success.

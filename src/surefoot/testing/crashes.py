@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count as numbers
 from typing import Any, TypeVar
 
-from surefoot.facade import Surefoot
+from surefoot.app import Surefoot
 from surefoot.operations.operators import Summary, list_newest
 from surefoot.operations.states import Accepted, OperationStatus
 from surefoot.runtime import Runtime

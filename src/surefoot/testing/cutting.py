@@ -10,7 +10,7 @@ from sqlalchemy import event
 
 from surefoot.core.errors import Outage
 from surefoot.core.logs import request_id
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.runner import EngineRunner
 from surefoot.db.statements import CHANGES_ROWS
 
@@ -44,7 +44,7 @@ class Cutter:
         if self.has_crashed:
             raise Outage("the test has cut it off")
 
-    def _tap_own(self, connection: ManagedConnection) -> None:
+    def _tap_own(self, connection: DriverConnection) -> None:
         run, commit, has_written = connection.run_text, connection.commit_on_driver, False
 
         def run_text(statement: str, values: Any = ()) -> Any:
@@ -65,7 +65,7 @@ class Cutter:
 
         vars(connection).update(run_text=run_text, commit_on_driver=commit_on_driver)
 
-    def _tap_session(self, connection: ManagedConnection) -> None:
+    def _tap_session(self, connection: DriverConnection) -> None:
         end, commits = connection.ended, 0
 
         def ended() -> None:
@@ -80,9 +80,9 @@ class Cutter:
 
 
 def _then(
-    connect: Callable[..., ManagedConnection], tap: Callable[[ManagedConnection], None]
-) -> Callable[..., ManagedConnection]:
-    def connect_and_tap(*args: Any, **kwargs: Any) -> ManagedConnection:
+    connect: Callable[..., DriverConnection], tap: Callable[[DriverConnection], None]
+) -> Callable[..., DriverConnection]:
+    def connect_and_tap(*args: Any, **kwargs: Any) -> DriverConnection:
         tap(connection := connect(*args, **kwargs))
         return connection
 

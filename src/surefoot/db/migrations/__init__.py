@@ -7,12 +7,12 @@ from sqlalchemy.exc import DBAPIError
 
 from surefoot.core.errors import ConfigurationError
 from surefoot.db.backend import Backend
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.faults import is_forbidden
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Sql
 
-LATEST = 2
+LATEST = 3
 
 _HAS_VERSION = Sql(
     "SELECT 1 FROM sqlite_master WHERE name = 'surefoot_version'",
@@ -33,7 +33,7 @@ def statements(backend: Backend, after: int = 0) -> list[str]:
     return steps
 
 
-def stored_version(connection: ManagedConnection) -> int:
+def stored_version(connection: DriverConnection) -> int:
     version: int = connection.run(_VERSION)[0][0] if connection.run(_HAS_VERSION) else 0
     if version > LATEST:
         raise ConfigurationError(
@@ -65,7 +65,7 @@ def migrate(runner: EngineRunner, backend: Backend, allowed: bool) -> int:
     return version
 
 
-def _upgrade(connection: ManagedConnection, backend: Backend) -> None:
+def _upgrade(connection: DriverConnection, backend: Backend) -> None:
     backend.begin_migrating(connection)
     for statement in statements(backend, stored_version(connection)):
         # Not as one of the library's statements, which have a time limit.

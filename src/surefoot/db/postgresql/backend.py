@@ -11,7 +11,7 @@ from sqlalchemy.engine import ExceptionContext
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.logs import logger
 from surefoot.core.semaphore import FairSemaphore
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.engines import with_own_pool
 from surefoot.db.faults import is_read_only
 from surefoot.db.postgresql import connecting
@@ -58,7 +58,7 @@ _MISSING_GRANTS = Sql("""
 
 class Postgres:
     name = "postgresql"
-    connection_class: type[ManagedConnection] = PostgresConnection
+    connection_class: type[DriverConnection] = PostgresConnection
     writer: FairSemaphore | None = None
     prefers_async = True
 
@@ -87,7 +87,7 @@ class Postgres:
     def make_side_engine(self) -> Engine | None:
         return None
 
-    def check(self, connection: ManagedConnection) -> None:
+    def check(self, connection: DriverConnection) -> None:
         if getattr(connection.connection, "autocommit", False):
             raise ConfigurationError(
                 "The engine is in AUTOCOMMIT, so a write and its key could not commit together. "
@@ -102,7 +102,7 @@ class Postgres:
     def adapt_migration(self, statement: str) -> str:
         return _CREATE_SCHEMA_IF_MISSING if statement == _CREATE_SCHEMA else statement
 
-    def begin_migrating(self, connection: ManagedConnection) -> None:
+    def begin_migrating(self, connection: DriverConnection) -> None:
         # At a stricter level, what follows the lock would not see the other worker's commit.
         connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
@@ -130,7 +130,7 @@ async def _watch_clients(own: EngineRunner, limit: int) -> None:
 
 
 def _note_error(context: ExceptionContext) -> None:
-    if isinstance(context.connection, ManagedConnection):
+    if isinstance(context.connection, DriverConnection):
         context.connection.has_failed = True
     # After a failover, a connection may stay with the old primary. A new one finds the new.
     if is_read_only(context.original_exception):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from sqlalchemy.exc import DBAPIError
 
-from surefoot.db.connection import ManagedConnection, Write
+from surefoot.db.connection import DriverConnection, Write
 from surefoot.db.faults import is_aborted
 from surefoot.db.sql import Rows, Sql
 from surefoot.db.statements import PREAMBLE, takes_locks
@@ -34,7 +34,7 @@ _HAS_WRITTEN = Sql("""
 """)
 
 
-class PostgresConnection(ManagedConnection):
+class PostgresConnection(DriverConnection):
     FILLINGS: ClassVar[Mapping[str, str]] = {
         "own": "surefoot.",
         "now": "(CAST(date_part('epoch', clock_timestamp()) * 1000 AS bigint)"

@@ -15,7 +15,7 @@ from sqlalchemy.util import asbool
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.semaphore import FairSemaphore
 from surefoot.db import engines
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sqlite.connection import SqliteConnection
 from surefoot.db.state import ACQUIRE_TIMEOUT
@@ -26,7 +26,7 @@ _OWN_POOL_SIZE = 32
 
 class Sqlite:
     name = "sqlite"
-    connection_class: type[ManagedConnection] = SqliteConnection
+    connection_class: type[DriverConnection] = SqliteConnection
     prefers_async = False
 
     def __init__(self, url: URL) -> None:
@@ -63,13 +63,13 @@ class Sqlite:
         event.listen(engine, "checkout", _prepare_side_file)
         return engine
 
-    def check(self, connection: ManagedConnection) -> None:
+    def check(self, connection: DriverConnection) -> None:
         """Writes begin a transaction of their own, whatever the driver is set to do."""
 
     def adapt_migration(self, statement: str) -> str:
         return statement
 
-    def begin_migrating(self, connection: ManagedConnection) -> None:
+    def begin_migrating(self, connection: DriverConnection) -> None:
         assert isinstance(connection, SqliteConnection)
         connection.begin_writing()
 

@@ -9,7 +9,7 @@ from sqlalchemy import Compiled
 from sqlalchemy.util import await_only
 
 from surefoot.core.errors import WriterBusy
-from surefoot.db.connection import ManagedConnection
+from surefoot.db.connection import DriverConnection
 from surefoot.db.runner import wait_for
 from surefoot.db.sql import Rows, Sql
 from surefoot.db.statements import PREAMBLE
@@ -22,7 +22,7 @@ _NEEDS_NO_TRANSACTION = re.compile(PREAMBLE + r"(?:vacuum|attach|detach|commit|e
 _locking_reads: WeakKeyDictionary[Compiled, bool] = WeakKeyDictionary()
 
 
-class SqliteConnection(ManagedConnection):
+class SqliteConnection(DriverConnection):
     FILLINGS: ClassVar[Mapping[str, str]] = {
         "own": "surefoot_",
         "now": "(CAST((julianday('now') - 2440587.5) * 86400000 AS integer) + :skew)",

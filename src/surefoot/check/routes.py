@@ -1,0 +1,102 @@
+"""Each route, with the guarantee and the limits that it really has."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from surefoot.core.limits import Limits, Rule
+from surefoot.core.quantities import format_duration
+from surefoot.openapi.references import Json
+from surefoot.web.installed import InstalledApp
+from surefoot.web.route import KEYED_METHODS, SAFE_METHODS, RouteInfo
+
+
+@dataclass(frozen=True)
+class Route:
+    """One method of one path. A mounted app that is not FastAPI has the method `*`."""
+
+    installed: InstalledApp
+    info: RouteInfo
+    method: str
+    document: Json
+
+    def __str__(self) -> str:
+        return f"{self.method} {self.info.template}"
+
+    @property
+    def operation(self) -> Json:
+        """Empty for a route that is left out of the document."""
+        item = self.document.get("paths", {}).get(getattr(self.info.source, "path_format", ""), {})
+        return item.get(self.method.lower(), {})  # type: ignore[no-any-return]
+
+    @property
+    def is_keyed(self) -> bool:
+        return self.info.is_keyed(self.method)
+
+    @property
+    def ttl(self) -> float:
+        return self.info.policy.ttl or self.installed.options.service.settings.idempotency_ttl
+
+
+def find_routes(installed: InstalledApp) -> Iterator[Route]:
+    document = installed.app.openapi()
+    for info in installed.table.routes:
+        for method in () if info.is_docs_page else sorted(info.methods or ["*"]):
+            yield Route(installed, info, method, document)
+    for mounted in installed.mounted:
+        yield from find_routes(mounted)
+
+
+def tabulate(routes: list[Route]) -> str:
+    rows = [("ROUTE", "CALLER", "ON RETRY", "KEY", "LIMITS")]
+    for route in sorted(routes, key=lambda route: route.info.template):
+        caller = "authenticated" if route.info.is_authenticated else "anonymous"
+        rows.append((str(route), caller, _guarantee(route), _key(route), _limits(route)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in dict.fromkeys(rows))
+
+
+def _guarantee(route: Route) -> str:
+    info = route.info
+    if not route.is_keyed and route.method in SAFE_METHODS | {"PUT", "DELETE"}:
+        return "idempotent"
+    if not (route.is_keyed and info.is_authenticated):
+        return "unprotected"
+    if not info.is_leased:
+        return "exactly once" if info.commits_on_success else "once, answer follows"
+    return "may rerun" if info.policy.rerun_safe else "never twice"
+
+
+def _key(route: Route) -> str:
+    if not route.is_keyed:
+        return "ignored" if route.method in KEYED_METHODS else "-"
+    if not route.info.is_authenticated:
+        return "refused"
+    return f"{route.info.policy.key or 'optional'}, {format_duration(route.ttl)}"
+
+
+def _limits(route: Route) -> str:
+    settings, policy = route.installed.options.service.settings, route.info.policy
+    if policy.rate_limited is False or not settings.rate_limit_enabled:
+        return "none"
+    written = _written(settings.rate_limit) + [_rule(rule) for rule in policy.limits]
+    if policy.cost not in (None, 1):
+        written.append("cost by request" if callable(policy.cost) else f"cost {policy.cost}")
+    return ", ".join(filter(None, written)) + " (all observed)" * settings.rate_limit_observe
+
+
+def _rule(rule: Rule) -> str:
+    written = _written(rule.limits) + [f"{rule.concurrency} at once"] * bool(rule.concurrency)
+    remarks = [
+        *([f"shared as {rule.shared}"] if rule.shared else ()),
+        *(["failures only"] if rule.failures_only else ()),
+        *(["observed"] if rule.observes else ()),
+    ]
+    return f"{' + '.join(written)} ({', '.join(remarks)})" if remarks else ", ".join(written)
+
+
+def _written(limits: Limits) -> list[str]:
+    written = [
+        str(limit) if limit.is_monthly else f"{limit.requests}/{format_duration(limit.window)}"
+        for limit in limits.fixed
+    ]
+    return written + ["by caller"] * bool(limits.chosen)

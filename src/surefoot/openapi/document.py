@@ -1,0 +1,136 @@
+"""Amending FastAPI's document, one operation at a time."""
+
+import re
+
+from surefoot.core.quantities import format_duration
+from surefoot.openapi import facts
+from surefoot.openapi.deprecations import add_deprecation
+from surefoot.openapi.failures import ERROR_CODES, add_failures
+from surefoot.openapi.headers import find_header, header_parameter
+from surefoot.openapi.references import (
+    METHODS,
+    Json,
+    add_paragraph,
+    operations,
+    resolve,
+    schemas_in_use,
+    share,
+)
+from surefoot.openapi.schemas import rename_generics
+from surefoot.openapi.successes import amend_successes
+from surefoot.rest import media
+from surefoot.web import compat
+from surefoot.web.installed import InstalledApp
+from surefoot.web.route import RouteInfo
+
+KEY_TTL = "x-ttl-seconds"
+
+_PATCH_NOTE = (
+    "The body is plain `application/json`. This is not JSON Merge Patch or JSON Patch: "
+    "`application/merge-patch+json` and `application/json-patch+json` get 415."
+)
+_FIELDS_NOTE = "An absent field is left alone, `null` clears it, and a value replaces it."
+
+
+def amend(document: Json, installed: InstalledApp) -> Json:
+    """In place and at most once, as apps keep the document, change it and hand it back."""
+    routes, envelope = _documented_routes(installed), installed.options.envelope
+    pending = [
+        (operation, routes[method, path], method)
+        for method, path, operation in operations(document)
+        if (method, path) in routes and ERROR_CODES not in operation
+    ]
+    if not pending:
+        return document
+    service = installed.options.service
+    errors, settings = service.errors, service.settings
+    if envelope:
+        rename_generics(document)
+    used_before = schemas_in_use(document)
+
+    for operation, info, method in pending:
+        operation.setdefault("responses", {})
+        amend_successes(document, operation, info, method, envelope)
+        add_failures(document, operation, info, method, errors, envelope, settings.rate_limit)
+        operation["responses"] = dict(sorted(operation["responses"].items()))
+        if info.is_keyed(method):
+            _add_key(document, operation, info, info.policy.ttl or settings.idempotency_ttl)
+        if envelope:
+            _add_conventions(document, operation, info, method)
+        if info.deprecation and (envelope or info.policy.deprecated):
+            add_deprecation(document, operation, info.deprecation)
+        _add_other_ways_in(document, operation, info)
+        if len(info.methods) > 1:
+            _give_own_id(operation, info, method)
+
+    _tidy(document, orphans=used_before - schemas_in_use(document))
+    return document
+
+
+def _documented_routes(installed: InstalledApp) -> dict[tuple[str, str], RouteInfo]:
+    """By method and path, as in the app's own document."""
+    routes = [info for info in installed.table.routes if info.has_gates]
+    routes.sort(key=lambda info: info.source.include_in_schema)
+    return {(method, info.source.path_format): info for info in routes for method in info.methods}
+
+
+def _add_key(document: Json, operation: Json, info: RouteInfo, ttl: float) -> None:
+    key = header_parameter("Idempotency-Key", required=info.policy.key == "required")
+    key["description"] += f" A key expires after {format_duration(ttl)}."
+    key[KEY_TTL] = int(ttl) if ttl == int(ttl) else ttl
+    if not info.is_authenticated:
+        key["description"] += " **This route is anonymous, so it refuses any key with 400.**"
+    if (own := find_header(document, operation, "Idempotency-Key")) is not None:
+        operation["parameters"].remove(own)
+        key["required"] |= resolve(document, own).get("required", False)
+    operation.setdefault("parameters", []).append(key)
+
+
+def _add_conventions(document: Json, operation: Json, info: RouteInfo, method: str) -> None:
+    read = {
+        "If-Match": info.evaluates_if_match,
+        "If-None-Match": "304" in operation["responses"],
+        "X-Api-Version": facts.reads_api_version(info),
+    }
+    for name, is_read in read.items():
+        if is_read and find_header(document, operation, name) is None:
+            required = name == "If-Match" and info.requires_if_match_on(frozenset([method]))
+            label = f"{name}-Required" if required else name
+            parameter = share(document, "parameters", label, header_parameter(name, required))
+            operation.setdefault("parameters", []).append(parameter)
+
+    if method == "PATCH" and set(info.takes) == {media.JSON}:
+        add_paragraph(operation, _PATCH_NOTE)
+        if facts.takes_patch_model(info):
+            add_paragraph(operation, _FIELDS_NOTE)
+
+
+def _add_other_ways_in(document: Json, operation: Json, info: RouteInfo) -> None:
+    """The routes of operations have a hidden twin for each further way to authenticate."""
+    for twin in getattr(info.source, "others", ()):
+        for scheme in compat.security_schemes(compat.walk([twin.dependant])):
+            definition = scheme.model.model_dump(mode="json", by_alias=True, exclude_none=True)
+            name = scheme.scheme_name
+            document["components"].setdefault("securitySchemes", {})[name] = definition
+            if {name: []} not in operation.setdefault("security", []):
+                operation["security"].append({name: []})
+
+
+def _give_own_id(operation: Json, info: RouteInfo, method: str) -> None:
+    """FastAPI gives all the methods of a route one id, ending in whichever a set yields first."""
+    if "operationId" in operation:
+        stem = re.sub(f"_({'|'.join(info.methods).lower()})$", "", operation["operationId"])
+        operation["operationId"] = f"{stem}_{method.lower()}"
+
+
+def _tidy(document: Json, orphans: set[str]) -> None:
+    """Drop the schemas that were replaced, and leave no order to chance."""
+    components = document["components"]
+    for name in orphans:
+        components["schemas"].pop(name, None)
+    for section in components.keys() & {"schemas", "responses", "parameters", "headers"}:
+        components[section] = dict(sorted(components[section].items()))
+    for item in document["paths"].values():
+        for method in METHODS:
+            if method in item:
+                item[method] = item.pop(method)

@@ -1,0 +1,145 @@
+"""What a list handler is given, and what it returns."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, overload
+
+from pydantic import BaseModel, Field
+from sqlalchemy import SelectBase
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+
+from surefoot.rest.answers import WithMeta
+from surefoot.rest.pagination.cursors import Tokens
+from surefoot.rest.pagination.fields import Order
+from surefoot.rest.pagination.reading import Walk, read_numbered, read_uncounted
+from surefoot.rest.pagination.running import run_in
+from surefoot.rest.pagination.sources import Source, Sources
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class PageInfo(BaseModel):
+    number: int
+    size: int
+    total: int
+    sort: list[str]
+
+
+class PageMeta(BaseModel):
+    page: PageInfo
+
+
+class Page(WithMeta, Generic[Item]):
+    """One page, by number."""
+
+    data: list[Item]
+    meta: PageMeta
+
+
+class UncountedInfo(BaseModel):
+    number: int
+    size: int
+    has_next: bool = Field(alias="hasNext")
+    sort: list[str]
+
+
+class UncountedMeta(BaseModel):
+    page: UncountedInfo
+
+
+class UncountedPage(WithMeta, Generic[Item]):
+    """One page, by number, without a total. `meta.page.hasNext` is false on the last."""
+
+    data: list[Item]
+    meta: UncountedMeta
+
+
+class CursorInfo(BaseModel):
+    next: str | None
+    size: int
+    sort: list[str]
+
+
+class CursorMeta(BaseModel):
+    cursor: CursorInfo
+
+
+class CursorPage(WithMeta, Generic[Item]):
+    """One page, by cursor. `meta.cursor.next` is null on the last."""
+
+    data: list[Item]
+    meta: CursorMeta
+
+
+@dataclass
+class _Request(Generic[Result]):
+    size: int
+    sort: tuple[Order, ...]
+    # By the fields' names in Python. Only those that the client sent.
+    filters: Mapping[str, Any]
+    _sources: Sources = field(repr=False)
+    _answer: Callable[[Any, Iterable[Any], dict[str, Any]], Any] = field(repr=False)
+
+    @overload
+    def fetch(self, session: AsyncSession, query: SelectBase) -> Awaitable[Result]: ...
+    @overload
+    def fetch(self, session: Session, query: SelectBase) -> Result: ...
+    def fetch(self, session: Session | AsyncSession, query: SelectBase) -> Any:
+        """Filter, sort and page `query`. With an async session, await the result."""
+        return run_in(session, self._read, self._sources.of(query, self.sort, self.filters))
+
+    def _read(self, session: Session, source: Source) -> Result:
+        raise NotImplementedError
+
+    def _page(self, kind: Any, items: Iterable[Any], key: str, **facts: Any) -> Any:
+        fields = self._sources.fields
+        meta = {key: {"size": self.size, "sort": fields.spell(self.sort), **facts}}
+        return self._answer(kind[fields.model], items, meta)
+
+
+@dataclass
+class PageRequest(_Request[Page[Item]], Generic[Item]):
+    """The page that a client asked for by number."""
+
+    number: int
+
+    @property
+    def offset(self) -> int:
+        return self.number * self.size
+
+    def page(self, items: Iterable[Any], total: int) -> Page[Item]:
+        """The answer for `items` that the handler has filtered, sorted and cut out itself."""
+        page: Page[Item] = self._page(Page, items, "page", number=self.number, total=total)
+        return page
+
+    @overload
+    def fetch_uncounted(
+        self, session: AsyncSession, query: SelectBase
+    ) -> Awaitable[UncountedPage[Item]]: ...
+    @overload
+    def fetch_uncounted(self, session: Session, query: SelectBase) -> UncountedPage[Item]: ...
+    def fetch_uncounted(self, session: Session | AsyncSession, query: SelectBase) -> Any:
+        """Like `fetch`, but counts nothing: the page only says whether another follows."""
+        source = self._sources.of(query, self.sort, self.filters)
+        return run_in(session, self._read_uncounted, source)
+
+    def _read_uncounted(self, session: Session, source: Source) -> Any:
+        items, has_next = read_uncounted(session, source, self.offset, self.size)
+        return self._page(UncountedPage, items, "page", number=self.number, has_next=has_next)
+
+    def _read(self, session: Session, source: Source) -> Page[Item]:
+        return self.page(*read_numbered(session, source, self.offset, self.size))
+
+
+@dataclass
+class CursorRequest(_Request[CursorPage[Item]], Generic[Item]):
+    """The page that a client asked for by cursor."""
+
+    _tokens: Tokens = field(repr=False)
+    _bookmark: Any = field(repr=False)
+
+    def _read(self, session: Session, source: Source) -> Any:
+        items, following = Walk(session, source, self._tokens).read(self._bookmark, self.size)
+        return self._page(CursorPage, items, "cursor", next=following)

@@ -1,0 +1,151 @@
+"""The body of a `:batchCreate`, and the insert that keeps all of its items or none."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar, overload
+
+from pydantic import (
+    BaseModel,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
+from pydantic_core import PydanticCustomError
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+
+from surefoot.core.errors import ApiError, Outage, violation
+from surefoot.core.items import InvalidItem, set_item_aside
+from surefoot.db.faults import error_state, explain
+from surefoot.rest.pagination.running import run_in
+
+MAX_BATCH = 1000
+
+Item = TypeVar("Item")
+Row = TypeVar("Row")
+
+_CHECK_FAILED = ("23514", "23502", "SQLITE_CONSTRAINT_CHECK", "SQLITE_CONSTRAINT_NOTNULL")
+
+
+class Batch(BaseModel, Generic[Item]):
+    """Between 1 and 1,000 requests."""
+
+    requests: list[Item] = Field(min_length=1, max_length=MAX_BATCH)
+
+    @property
+    def is_async(self) -> bool:
+        """Whether the client asked for a 202, or the route has no other answer.
+
+        Then hand `requests` to a batch operation, in which an item that is not valid fails alone.
+        """
+        return set_item_aside.get() is not None
+
+    @field_validator("requests", mode="wrap")
+    @classmethod
+    def _validate(cls, requests: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """The items are counted first, so that too many cost no work."""
+        if not isinstance(requests, list):
+            return validate(requests)
+        if not requests:
+            raise PydanticCustomError("BATCH_BELOW_MIN", "requests must hold at least 1 item")
+        if len(requests) > MAX_BATCH:
+            raise PydanticCustomError(
+                "BATCH_EXCEEDS_MAX", "requests must hold at most {most} items", {"most": MAX_BATCH}
+            )
+        if (set_aside := set_item_aside.get()) is None:
+            return validate(requests)
+        items = []
+        for index, content in enumerate(requests):
+            try:
+                items += validate([content])
+            except ValidationError as error:
+                faults = [{**fault, "loc": fault["loc"][1:]} for fault in error.errors()]
+                items.append(set_aside(index, content, faults))
+        return items
+
+    @overload
+    def insert(
+        self, session: AsyncSession, make: Callable[[Item], Row]
+    ) -> Awaitable[list[Row]]: ...
+    @overload
+    def insert(self, session: Session, make: Callable[[Item], Row]) -> list[Row]: ...
+    def insert(self, session: Session | AsyncSession, make: Callable[[Item], Row]) -> Any:
+        """Insert `make(item)` for every item, in bulk, and return the rows in request order.
+
+        If an item fails, none is inserted and the error names it. `make` is then called again
+        to find out which, so it should only build the row. Committing is the handler's job.
+        """
+        for item in self.requests:
+            if isinstance(item, InvalidItem):
+                raise item.refusal
+        return run_in(session, self._insert, make)
+
+    def _insert(self, session: Session, make: Callable[[Item], Row]) -> list[Row]:
+        def attempt(indexes: range) -> list[Row]:
+            rows = []
+            for index in indexes:
+                try:
+                    rows.append(make(self.requests[index]))
+                except ApiError as error:
+                    raise _naming(index, error) from error
+            session.add_all(rows)
+            session.flush()
+            return rows
+
+        def find_culprit(indexes: range) -> None:
+            """Halves that succeed stay in, so that of two twins the second is the one to fail."""
+            try:
+                with session.begin_nested():
+                    attempt(indexes)
+            except Exception as error:
+                if (refusal := _refusal(error)) is None:
+                    raise
+                if len(indexes) == 1:
+                    raise _naming(indexes[0], refusal) from error
+            else:
+                return
+            find_culprit(indexes[: len(indexes) // 2])
+            find_culprit(indexes[len(indexes) // 2 :])
+
+        # A fault in what the handler added earlier must not be blamed on an item.
+        session.flush()
+        everything = range(len(self.requests))
+        try:
+            with session.begin_nested():
+                return attempt(everything)
+        except Exception as error:
+            if _refusal(error) is None:
+                raise
+            with session.begin_nested():
+                find_culprit(everything)
+                # Whatever was in the way has gone meanwhile.
+                raise
+
+
+class _ItemError(ApiError):
+    pass
+
+
+def _refusal(error: Exception) -> ApiError | None:
+    """What the client is told, where one item's values may be the cause."""
+    if error_state(error) in _CHECK_FAILED:
+        return ApiError("VALIDATION_FAILED", "A value is missing or is not allowed.")
+    known = explain(error)
+    return None if isinstance(known, Outage | _ItemError) else known
+
+
+def _naming(index: int, error: ApiError) -> ApiError:
+    item = f"requests[{index}]"
+    message = f"{item}: {error.message or error.code}"
+    violations = [
+        {**each, "field": f"{item}.{each['field']}"} for each in error.details.get("violations", ())
+    ] or [violation("body", item, error.code, message)]
+    first = violations[0]
+    named = {"field": first["field"], "code": first["code"], "violations": violations}
+    return _ItemError(
+        error.entry or error.code,
+        message,
+        details={**error.details, **named, "index": index},
+        headers=error.headers,
+        retry_after=error.retry_after,
+    )

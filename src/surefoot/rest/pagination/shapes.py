@@ -1,0 +1,151 @@
+"""What kind of select the app has written, found out without reading its private parts."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel
+from sqlalchemy import (
+    Alias,
+    BindParameter,
+    ClauseElement,
+    Column,
+    ColumnElement,
+    ColumnOperators,
+    CompoundSelect,
+    FromClause,
+    Join,
+    Select,
+    Table,
+    TextClause,
+    inspect,
+    select,
+)
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.exc import CompileError
+from sqlalchemy.orm import LoaderCriteriaOption, Mapper
+from sqlalchemy.orm.util import AliasedInsp
+from sqlalchemy.sql.base import ExecutableOption
+from sqlalchemy.sql.visitors import replacement_traverse
+
+from surefoot.core.errors import ConfigurationError
+from surefoot.rest.pagination.values import input_paths
+
+
+class Shape:
+    def __init__(self, query: Any) -> None:
+        if isinstance(query, CompoundSelect):
+            query = _inheriting(select(query.subquery()), query, _options(query))
+        if not isinstance(query, Select):
+            raise ConfigurationError("Only a select or a union can be paged.")
+        selected = [each["expr"] for each in query.column_descriptions]
+        found = [inspect(each, raiseerr=False) for each in selected]
+        # For each thing that is selected, its mapper or alias; None for a column.
+        self.entities: list[Any] = [
+            e if isinstance(e, Mapper | AliasedInsp) else None for e in found
+        ]
+        self.options = _options(query)
+        self.query: Select[Any] = query.order_by(None)
+        # Whether it only picks rows of one table, so that none can come twice.
+        self.is_plain = _is_plain(self.query, selected, self.options)
+        if not self.is_plain:
+            if not query.compare(query.limit(None).offset(None)):
+                raise ConfigurationError(
+                    "A select that is paged must have no limit or offset of its own."
+                )
+            if not query.compare(self.query) and _has_distinct_on(query):
+                # It picks its rows by its own order.
+                self.query = query
+
+    def around(self, outer: Select[Any]) -> Select[Any]:
+        """`outer`, which holds this select as a subquery, made to see the same rows."""
+        return _inheriting(outer, self.query, self.options)
+
+
+def _inheriting(outer: Select[Any], query: Any, options: list[Any]) -> Select[Any]:
+    """Options are ignored in a subquery, and loader criteria may be all that hides a row."""
+    criteria = [option for option in options if isinstance(option, LoaderCriteriaOption)]
+    return outer.options(*criteria).execution_options(**query.get_execution_options())
+
+
+def _options(query: Any) -> list[Any]:
+    """SQLAlchemy has no getter for them, but shows them to a visitor that copies the select."""
+    found = []
+
+    def visit(element: Any, **kw: Any) -> Any:
+        if isinstance(element, ExecutableOption):
+            found.append(element)
+        # To return an element is to keep the visitor out of it.
+        is_leaf = isinstance(element, ExecutableOption | ClauseElement) and element is not query
+        return element if is_leaf else None
+
+    replacement_traverse(query, {}, visit)
+    return found
+
+
+def _is_plain(query: Select[Any], selected: list[Any], options: list[Any]) -> bool:
+    """It is, if a select of nothing but its columns, conditions and options equals it."""
+    parts: list[Any] = list(query.get_children())
+    tables = list({part for part in parts if isinstance(part, FromClause)})
+    if len(tables) != 1 or isinstance(tables[0], Join):
+        return False
+    expressions = [part for part in parts if not isinstance(part, FromClause)]
+    conditions = expressions[sum(isinstance(s, ColumnOperators) for s in selected) :]
+    guesses = (
+        (selected, (), conditions),
+        (selected, tables, conditions),
+        (tables, (), expressions),
+    )
+    return any(
+        query.compare(select(*columns).select_from(*froms).where(*criteria).options(*options))
+        for columns, froms, criteria in guesses
+        if all(isinstance(each, ColumnElement | TextClause) for each in criteria)
+    )
+
+
+def _has_distinct_on(query: Select[Any]) -> bool:
+    with suppress(CompileError):
+        return "DISTINCT ON" in str(query.compile(dialect=postgresql.dialect()))  # type: ignore[no-untyped-call]
+    return False
+
+
+def is_nullable(expression: Any, home: Any) -> bool:
+    """Only the resource's own table is taken at its word: another may be outer-joined."""
+    if not isinstance(expression, Column) or expression.table != home:
+        return True
+    table = home.element if isinstance(home, Alias) else home
+    return bool(expression.nullable) or not isinstance(table, Table)
+
+
+def is_constant(column: Any) -> bool:
+    """Whether each select of a union gives this column a fixed value."""
+    return all(
+        isinstance(base, BindParameter) or getattr(base, "is_literal", False)
+        for base in column.base_columns
+    )
+
+
+def names_lacking(model: type[BaseModel], given: list[str]) -> Iterator[str]:
+    """The names that `model` looks for, of each field that has none among those given."""
+    for name, field in model.model_fields.items():
+        names = {name, *(str(path[0]) for path in input_paths(field))}
+        if names.isdisjoint(given):
+            yield from names
+
+
+def plain_columns(entity: Any, model: type[BaseModel]) -> list[str] | None:
+    """The attributes that `model` reads, if reading just their columns comes to the same."""
+    mapper, decorators = entity.mapper, model.__pydantic_decorators__
+    if mapper.inherits or mapper.polymorphic_on is not None or mapper.class_ is model:
+        return None
+    if mapper.class_manager.dispatch.load:
+        return None
+    if any(validator.info.mode != "after" for validator in decorators.model_validators.values()):
+        return None
+    names = []
+    for name, field in model.model_fields.items():
+        alias = field.validation_alias or name
+        if not isinstance(alias, str):
+            return None
+        names.append(alias if hasattr(mapper.class_, alias) else name)
+    return names if all(name in mapper.column_attrs for name in names) else None

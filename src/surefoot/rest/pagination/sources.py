@@ -1,0 +1,286 @@
+"""From the app's select to one that has a row for each resource, with the keys of its order."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from operator import eq
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Label, Row, Select, func, select
+from sqlalchemy.orm import Session
+
+from surefoot.core.errors import ConfigurationError
+from surefoot.rest.pagination import shapes
+from surefoot.rest.pagination.fields import Field, Fields, Order, refuse_query_expression
+from surefoot.rest.pagination.keyset import Key
+from surefoot.rest.pagination.values import matches
+
+Rows = Sequence[Row[Any]]
+
+_COUNT = func.count()
+_SHORT = (sa.Enum, sa.Integer, sa.Boolean, sa.Uuid, sa.Date, sa.DateTime, sa.Time)
+_COMPARABLE = (*_SHORT, sa.String, sa.Numeric, sa.Float, sa.LargeBinary)
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """The keys of a sort. The last `identity` of them tell resources apart."""
+
+    keys: list[Key]
+    identity: int
+    # How many of those follow the primary key, which is not unique in a union.
+    extra: int = 0
+
+    @cached_property
+    def clauses(self) -> list[Any]:
+        return [key.ordering() for key in self.keys]
+
+    @cached_property
+    def position(self) -> list[Any]:
+        return [key.stored.label(f"surefoot_at_{n}") for n, key in enumerate(self.keys)]
+
+
+class Source:
+    """Columns may be added to `rows`, after those that `items` reads."""
+
+    rows: Select[Any]
+    ordering: Ordering
+
+    def count(self) -> Select[Any]:
+        raise NotImplementedError
+
+    def items(self, session: Session, rows: Rows) -> list[Any]:
+        """What the resource's model is validated from."""
+        raise NotImplementedError
+
+    def read(self, session: Session, statement: Select[Any]) -> Rows:
+        return execute(session, statement).all()  # type: ignore[no-any-return]
+
+
+def execute(session: Session, statement: Select[Any]) -> Any:
+    # SQLModel's session deprecates its own `execute`.
+    return Session.execute(session, statement)
+
+
+class Sources:
+    """Makes the sources of one collection, and remembers what depends only on the sort."""
+
+    def __init__(self, fields: Fields) -> None:
+        self.fields = fields
+        self.entity_ordering = lru_cache(256)(self._entity_ordering)
+        self.check_entity = lru_cache(16)(self._check_entity)
+        self.plain_columns = lru_cache(16)(self._plain_columns)
+
+    def of(self, query: Any, sort: tuple[Order, ...], filters: Mapping[str, Any]) -> Source:
+        shape = shapes.Shape(query)
+        entity, *others = shape.entities
+        if entity is not None:
+            self.check_entity(entity)
+        if entity is None or others or not shape.is_plain:
+            return _Wrapped(self.fields, shape, sort, filters)
+        query = shape.query
+        for name, value in filters.items():
+            query = query.where(matches(_column(name, self.fields.filters, entity), value))
+        columns = None if shape.options else self.plain_columns(entity)
+        return _Direct(query, self.entity_ordering(entity, sort), columns)
+
+    def _check_entity(self, entity: Any) -> None:
+        for name, field in (*self.fields.sorts.items(), *self.fields.filters.items()):
+            if field.expression is None:
+                refuse_query_expression(name, getattr(entity.entity, name, None))
+
+    def _entity_ordering(self, entity: Any, sort: tuple[Order, ...]) -> Ordering:
+        columns = [_column(order.field, self.fields.sorts, entity) for order in sort]
+        return _ordering(columns, sort, _primary_key(entity))
+
+    def _plain_columns(self, entity: Any) -> dict[str, Any] | None:
+        names = shapes.plain_columns(entity, self.fields.model)
+        return {name: getattr(entity.entity, name).expression for name in names} if names else None
+
+
+class _Direct(Source):
+    """One entity from one table. Objects are not built where their columns are all it takes."""
+
+    def __init__(
+        self, query: Select[Any], ordering: Ordering, columns: Mapping[str, Any] | None
+    ) -> None:
+        self._query, self._columns, self.ordering = query, columns, ordering
+        self.rows = query.with_only_columns(*columns.values()) if columns else query
+
+    def count(self) -> Select[Any]:
+        return self._query.with_only_columns(_COUNT, maintain_column_froms=True)
+
+    def read(self, session: Session, statement: Select[Any]) -> Rows:
+        if self._columns:
+            return super().read(session, statement)
+        # A joined eager load repeats an object for each of its children.
+        return list(execute(session, statement).unique(lambda row: id(row[0])))
+
+    def items(self, session: Session, rows: Rows) -> list[Any]:
+        if names := self._columns:
+            # With any `strict=`, this takes half as long again.
+            return [dict(zip(names, row)) for row in rows]  # noqa: B905
+        return [row[0] for row in rows]
+
+
+class _Wrapped(Source):
+    """Joins, groups or plain columns: the distinct rows of a subquery.
+
+    Entities are loaded afterwards, by key, so that no limit cuts their joined children short.
+    """
+
+    def __init__(
+        self,
+        fields: Fields,
+        shape: shapes.Shape,
+        sort: tuple[Order, ...],
+        filters: Mapping[str, Any],
+    ) -> None:
+        self._shape, self._model, query = shape, fields.model, shape.query
+        entity = shape.entities[0] if len(shape.entities) == 1 else None
+        owner = query.selected_columns if entity is None else entity
+        self._identity = _selected_key(query) if entity is None else _primary_key(entity)
+        extra = _union_key(query) if entity is None else []
+        sorted_by = [_column(order.field, fields.sorts, owner) for order in sort]
+        inside = _ordering(sorted_by, sort, self._identity, extra)
+        needed = [key.column for key in inside.keys]
+        needed += [_column(name, fields.filters, owner) for name in filters]
+        labels = [column.label(f"surefoot_{n}") for n, column in enumerate(needed)]
+        inner = query.add_columns(*labels) if entity is None else query.with_only_columns(*labels)
+        outside = list(inner.subquery().c)
+        shown, added = outside[: -len(labels)], outside[-len(labels) :]
+        ordered_by, filtered_by = added[: len(inside.keys)], added[len(inside.keys) :]
+
+        rows = select(*shown, *ordered_by).where(*map(matches, filtered_by, filters.values()))
+        self._distinct = rows if shape.is_plain else _distinct(rows)
+        self._names = [column.key for column in shown]
+        self.rows = shape.around(self._distinct)
+        keys = zip(list(self.rows.selected_columns)[len(shown) :], inside.keys, strict=True)
+        self.ordering = Ordering(
+            [Key(c, k.descending, k.nullable) for c, k in keys], inside.identity, inside.extra
+        )
+
+    def count(self) -> Select[Any]:
+        return self._shape.around(select(_COUNT).select_from(self._distinct.subquery()))
+
+    def read(self, session: Session, statement: Select[Any]) -> Rows:
+        rows = super().read(session, statement)
+        if len({self._identify(row) for row in rows}) < len(rows):
+            raise ConfigurationError(
+                "The select gives one resource several rows. A column that is shown or sorted by "
+                "must have one value for each; aggregate a column of the many side."
+            )
+        return rows
+
+    def items(self, session: Session, rows: Rows) -> list[Any]:
+        if not self._names:
+            return [loaded[0] for _, loaded in self._load(session, rows)]
+        # What no column gives, such as a relationship, is read from a selected entity.
+        lacking = {
+            name: index
+            for index, entity in reversed(list(enumerate(self._shape.entities)))
+            for name in shapes.names_lacking(self._model, self._names)
+            if entity is not None and hasattr(entity.class_, name)
+        }
+        return [
+            dict(zip(self._names, row, strict=False))
+            | {name: getattr(loaded[index], name, None) for name, index in lacking.items()}
+            for row, loaded in (
+                self._load(session, rows) if lacking else zip(rows, rows, strict=True)
+            )
+        ]
+
+    def _load(self, session: Session, rows: Rows) -> list[tuple[Row[Any], Row[Any]]]:
+        """Each row, with what the app's own select gives for it."""
+        if not rows:
+            return []
+        size = len(self._identity)
+        wanted = [self._identify(row)[:size] for row in rows]
+        among = sa.or_(*(sa.and_(*map(eq, self._identity, key)) for key in wanted))
+        loading = self._shape.query.add_columns(*self._identity).where(among)
+        result = execute(session, loading).unique(lambda row: tuple(row[-size:]))
+        found = {tuple(row[-size:]): row for row in result}
+        # A row may have been deleted between the two statements.
+        return [(row, found[key]) for row, key in zip(rows, wanted, strict=True) if key in found]
+
+    def _identify(self, row: Row[Any]) -> tuple[Any, ...]:
+        end = len(self._names) + len(self.ordering.keys)
+        return tuple(row[end - self.ordering.identity : end])
+
+
+def _distinct(rows: Select[Any]) -> Select[Any]:
+    columns = list(rows.selected_columns)
+    if all(_is_of(column, _COMPARABLE) for column in columns):
+        return rows.distinct()
+    # DISTINCT needs equality, which PostgreSQL's json, xml and point lack. Their text has it.
+    alike = [c if _is_of(c, _COMPARABLE) else sa.cast(c, sa.Text) for c in columns]
+    *same, copy = rows.add_columns(func.row_number().over(partition_by=alike)).subquery().c
+    return select(*same).where(copy == 1)
+
+
+def _is_of(column: Any, kinds: Any) -> bool:
+    return isinstance(getattr(column.type, "impl_instance", column.type), kinds)
+
+
+def _ordering(
+    columns: list[Any], sort: Sequence[Order], identity: list[Any], extra: Sequence[Any] = ()
+) -> Ordering:
+    keys: list[Key] = []
+    home, descending = identity[0].table, False
+    for column, (_, descending) in zip(columns, sort, strict=True):
+        is_key = len(identity) == 1 and column.shares_lineage(identity[0]) and column.table == home
+        if is_key and (not extra or len(keys) == len(sort) - 1):
+            break
+        keys.append(Key(column, descending, shapes.is_nullable(column, home)))
+    # Ties break in the direction of the last field, so that one index serves both directions.
+    keys += [
+        Key(column, descending, shapes.is_nullable(column, home)) for column in (*identity, *extra)
+    ]
+    return Ordering(keys, len(identity) + len(extra), len(extra))
+
+
+def _primary_key(entity: Any) -> list[Any]:
+    mapper = entity.mapper
+    names = [mapper.get_property_by_column(column).key for column in mapper.primary_key]
+    return [getattr(entity.entity, name).expression for name in names]
+
+
+def _selected_key(query: Select[Any]) -> list[Any]:
+    columns = [_unlabelled(column) for column in query.selected_columns]
+    if key := [column for column in columns if column.primary_key]:
+        return key
+    raise ConfigurationError("A select that is paged must include its resource's primary key.")
+
+
+def _union_key(query: Select[Any]) -> list[Any]:
+    """What tells apart the rows of a union that share an id: its constants, or else its values."""
+    columns = [_unlabelled(column) for column in query.selected_columns]
+    if all(len(column.base_columns) == 1 for column in columns):
+        return []
+    others = [column for column in columns if not column.primary_key]
+    return [column for column in others if shapes.is_constant(column)] or [
+        # A cursor must hold these, so long text is cut.
+        column if _is_of(column, _SHORT) else func.substr(sa.cast(column, sa.Text), 1, 40)
+        for column in others
+        if _is_of(column, (*_SHORT, sa.String))
+    ]
+
+
+def _column(name: str, fields: Mapping[str, Field], owner: Any) -> Any:
+    """`owner` is the select's entity, or else its columns."""
+    column = fields[name].expression
+    # In the order that pydantic tries them.
+    for key in (fields[name].validation_alias, name):
+        if column is None and isinstance(key, str):
+            column = owner.get(key) if hasattr(owner, "get") else getattr(owner.entity, key, None)
+    if not hasattr(column, "expression"):
+        raise ConfigurationError(
+            f"The select has no column {name}; declare the field with its column instead, "
+            f'as in Table.column.label("{name}").'
+        )
+    return _unlabelled(column.expression)
+
+
+def _unlabelled(column: Any) -> Any:
+    return column.element if isinstance(column, Label) else column

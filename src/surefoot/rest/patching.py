@@ -1,0 +1,257 @@
+"""Three-state PATCH: an absent field is left alone, `null` clears it, and a value sets it.
+
+A patch is judged twice. Each field is checked as the request is parsed. Rules that span fields
+need the resource, so they run in `apply_patch`, on the resource as it would become.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import wraps
+from typing import Annotated, Any, ClassVar, Self
+
+import sqlalchemy
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    WrapValidator,
+    create_model,
+    field_validator,
+    model_validator,
+)
+
+from surefoot.core.errors import ConfigurationError, invalid, violation
+from surefoot.rest.pagination.values import plain, storable
+from surefoot.rest.violations import describe
+
+try:
+    from pydantic import MISSING
+except ImportError:
+    # Before pydantic 2.14.
+    from pydantic.experimental.missing_sentinel import MISSING
+
+_VALIDATORS: Mapping[str, Any] = {
+    "before": BeforeValidator,
+    "after": AfterValidator,
+    "plain": PlainValidator,
+    "wrap": WrapValidator,
+}
+
+
+class Patch(BaseModel):
+    # The resource's model, made ready for `_merge`; None if none of its rules spans fields.
+    __whole__: ClassVar[type[BaseModel] | None] = None
+    # The fields with a validator that may look at other fields.
+    __spanning__: ClassVar[frozenset[str]] = frozenset()
+
+    _sent: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _parsed: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_what_was_sent(cls, sent: Any, parse: Callable[[Any], Self]) -> Self:
+        if cls.__whole__ is None or not isinstance(sent, dict):
+            return parse(sent)
+        patch = parse(_reshaped(cls.__whole__, deepcopy(sent)))
+        patch._sent, patch._parsed = sent, dict(vars(patch))
+        return patch
+
+
+def patch_model(model: type[BaseModel], *, exclude: Iterable[str] = ()) -> type[BaseModel]:
+    """`model` with every field optional, and its aliases, constraints and validators kept.
+
+    An absent field reads `pydantic.MISSING`. Frozen fields, and those in `exclude`, are left out.
+    """
+    excluded = {exclude} if isinstance(exclude, str) else set(exclude)
+    if unknown := sorted(excluded - model.model_fields.keys()):
+        raise ConfigurationError(f"{model.__name__} has no field {unknown[0]!r} to exclude.")
+    model.model_rebuild()
+    fields: dict[str, Any] = {}
+    spanning = set()
+    for name, declared in model.model_fields.items():
+        rules = [*declared.metadata, *_field_validators(model, name)]
+        if any(map(_may_span, rules)):
+            spanning.add(name)
+            rules = [_without_verdict(rule) if _may_span(rule) else rule for rule in rules]
+        if name not in excluded and not declared.frozen:
+            options = declared.asdict()["attributes"]
+            options |= {"default": MISSING, "default_factory": None, "validate_default": False}
+            fields[name] = Annotated[declared.annotation, Field(**options), *rules]
+    config = model.model_config | {"title": None}
+    patch = create_model(
+        f"{model.__name__}Patch",
+        __base__=Patch,
+        __config__=config,
+        __module__=model.__module__,
+        **fields,
+    )
+    found = model.__pydantic_decorators__
+    spanning.update(name for old in found.validators.values() for name in old.info.fields)
+    if spanning or found.model_validators or found.root_validators or model.__pydantic_post_init__:
+        patch.__whole__, patch.__spanning__ = _mergeable(model), frozenset(spanning)
+    return patch
+
+
+def apply_patch(target: Any, patch: BaseModel) -> None:
+    """Set the patch's fields on a row, an object or a dict, or answer 400 and set none."""
+    if not isinstance(patch, Patch):
+        raise TypeError("apply_patch() takes an instance of a model that patch_model() made.")
+    changes = {name: value for name, value in vars(patch).items() if value is not MISSING}
+    if patch.__whole__ is not None:
+        changes = _merge(patch.__whole__, target, patch, changes)
+    faults, mapper = [], sqlalchemy.inspect(type(target), raiseerr=False)
+    for name, value in changes.items():
+        key, column = _key(type(patch), name), mapper.columns.get(name) if mapper else None
+        if column is None:
+            changes[name] = value if isinstance(target, BaseModel) else plain(value)
+        elif value is None and _is_not_null(column):
+            faults.append(violation("body", key, "NOT_NULLABLE", f"{key} cannot be null"))
+        else:
+            try:
+                changes[name] = storable(value, column.type)
+            except ValueError:
+                faults.append(
+                    violation("body", key, "NOT_STORABLE", f"{key} cannot hold this value")
+                )
+    if faults:
+        raise invalid(faults)
+    for name, value in changes.items():
+        if isinstance(target, MutableMapping):
+            target[name] = value
+        elif (
+            not mapper
+            and isinstance(target, BaseModel)
+            and target.model_config.get("validate_assignment")
+        ):
+            # Validated already, and one field at a time could pass through an invalid state.
+            vars(target)[name] = value
+            target.model_fields_set.add(name)
+        else:
+            setattr(target, name, value)
+
+
+@dataclass
+class _Merging:
+    stored: dict[str, Any]
+    # The fields that are as the client sent them, or that it might have sent.
+    open: set[str]
+    spanning: frozenset[str]
+    # The stored values as the model's validators were shown them.
+    shown: dict[str, Any] = field(default_factory=dict)
+
+
+def _mergeable(model: type[BaseModel]) -> type[BaseModel]:
+    validators: Any = {"_surefoot_merge": field_validator("*", mode="wrap")(_merge_field)}
+    whole = create_model(model.__name__, __base__=model, __validators__=validators)
+    if sqlalchemy.inspect(model, raiseerr=False):
+        # The model is a SQLModel table. Its subclass must be plain data, not a row.
+        whole.model_config["table"] = False  # type: ignore[typeddict-unknown-key]
+        for name in whole.model_fields:
+            type.__setattr__(whole, name, None)
+    # pydantic would go through the model's own __init__, and lose the context on the way.
+    whole.__pydantic_custom_init__ = False
+    whole.model_rebuild(force=True)
+    return whole
+
+
+def _merge(
+    whole: type[BaseModel], target: Any, patch: Patch, changes: dict[str, Any]
+) -> dict[str, Any]:
+    """The fields that were sent, and those that the model's validators derive from them."""
+    read = target.get if isinstance(target, Mapping) else lambda *args: getattr(target, *args)
+    stored = {name: read(name, MISSING) for name in whole.model_fields if name not in changes}
+    for name, declared in whole.model_fields.items():
+        if stored.get(name) is MISSING and not declared.is_required():
+            stored[name] = declared.get_default(call_default_factory=True, validated_data=stored)
+    as_parsed = {n for n, v in vars(patch).items() if v is patch._parsed.get(n, MISSING)}
+    # What the handler has put in the patch is final, like what is stored.
+    edited = {name: value for name, value in changes.items() if name not in as_parsed}
+    merging = _Merging(stored | edited, as_parsed, patch.__spanning__)
+    document = deepcopy(patch._sent) | {_key(whole, n): v for n, v in merging.stored.items()}
+    try:
+        merged = whole.__pydantic_validator__.validate_python(
+            document, from_attributes=True, by_alias=True, by_name=True, context={Patch: merging}
+        )
+    except ValidationError as error:
+        faults = [{**fault, "loc": ("body", *fault["loc"])} for fault in error.errors()]
+        raise invalid([describe(fault) for fault in faults]) from None
+    values = {name: getattr(merged, name) for name in whole.model_fields}
+    return edited | {n: v for n, v in values.items() if v != merging.shown.get(n, MISSING)}
+
+
+def _merge_field(value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+    """A value that the client left alone is neither transformed again nor held against it."""
+    merging: _Merging | None = (info.context or {}).get(Patch)
+    name = str(info.field_name)
+    if merging is None or name not in merging.stored:
+        return validate(value)
+    shown = stored = merging.stored[name]
+    if name in merging.open and value != stored:
+        return validate(value)
+    try:
+        typed = stored if stored is MISSING else validate(stored)
+        # Validators expect an enum or a nested model where a column holds a string or a dict.
+        if type(typed) is not type(stored) or not isinstance(stored, Hashable):
+            shown = typed
+    except ValidationError:
+        if merging.spanning & {name, "*"}:
+            raise
+    merging.shown[name] = shown
+    return shown
+
+
+def _reshaped(model: type[BaseModel], sent: dict[str, Any]) -> dict[str, Any]:
+    """What the model's `before` validators make of the values. Their verdict comes later."""
+    shaped = dict(sent)
+    for validator in reversed(model.__pydantic_decorators__.model_validators.values()):
+        if validator.info.mode == "before":
+            # Written for a whole resource, it may fail in any way on a part of one.
+            with suppress(Exception):
+                shaped = dict(validator.func(shaped))
+    return {key: shaped[key] for key in sent if key in shaped}
+
+
+def _field_validators(model: type[BaseModel], name: str) -> Iterator[Any]:
+    for validator in model.__pydantic_decorators__.field_validators.values():
+        if {name, "*"} & set(validator.info.fields):
+            yield _VALIDATORS[validator.info.mode](validator.func)
+
+
+def _may_span(rule: Any) -> bool:
+    """Whether it is a validator that takes `info`, whose `data` holds the other fields."""
+    if isinstance(rule, BeforeValidator | AfterValidator | PlainValidator | WrapValidator):
+        # A built-in may have no signature.
+        with suppress(ValueError):
+            parameters = list(inspect.signature(rule.func).parameters.values())
+            further = parameters[2 if isinstance(rule, WrapValidator) else 1 :]
+            return any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in further)
+    return False
+
+
+def _without_verdict(rule: Any) -> Any:
+    """A rule that spans fields may reshape a value now, but cannot judge it yet."""
+
+    def attempt(value: Any, *further: Any) -> Any:
+        with suppress(Exception):
+            return rule.func(value, *further)
+        return further[0](value) if isinstance(rule, WrapValidator) else value
+
+    return replace(rule, func=wraps(rule.func)(attempt))
+
+
+def _key(model: type[BaseModel], name: str) -> str:
+    alias = name in model.model_fields and model.model_fields[name].validation_alias
+    return alias if isinstance(alias, str) else name
+
+
+def _is_not_null(column: Any) -> bool:
+    # A JSON column stores None as a value.
+    return getattr(column, "nullable", True) is False and not column.type.should_evaluate_none

@@ -1,0 +1,106 @@
+"""A request's body on its way to the app: measured, and read ahead where it must be seen."""
+
+import hashlib
+from collections.abc import AsyncGenerator
+from tempfile import SpooledTemporaryFile
+from typing import IO
+
+from anyio import to_thread
+
+from surefoot.core.errors import ApiError
+from surefoot.rest.asgi import Message, Receive
+
+_CHUNK_SIZE = 1024 * 1024
+
+
+def too_large(limit: int) -> ApiError:
+    return ApiError("PAYLOAD_TOO_LARGE", f"The body may have at most {limit} bytes.")
+
+
+def cut_short() -> ApiError:
+    return ApiError("MALFORMED_REQUEST", "The request ended before its body did.")
+
+
+class Body:
+    """Stands in for `receive`."""
+
+    def __init__(self, receive: Receive, limit: int | None, is_expected: bool) -> None:
+        self._receive = receive
+        self.limit = limit
+        self.size = 0
+        # Whether the client has still to send some of it.
+        self.is_incomplete = is_expected
+        self.is_untouched = True
+        self.digest: bytes | None = None
+        # The app may swallow the exception, so the refusal is remembered too.
+        self.refusal: ApiError | None = None
+        self._read_ahead: bytes | None = None
+        self._spool: IO[bytes] | None = None
+
+    async def read(self) -> bytes:
+        """Read it all into memory, from where the app gets it."""
+        chunks = []
+        while self.is_untouched or self.is_incomplete:
+            chunks.append(await self._next_chunk())
+        self._read_ahead = b"".join(chunks)
+        return self._read_ahead
+
+    async def spool(self) -> bytes:
+        """Read it all into a temporary file, from where the app gets it. Gives its SHA-256."""
+        spool, digest = SpooledTemporaryFile(_CHUNK_SIZE), hashlib.sha256()  # noqa: SIM115
+        try:
+            while self.is_untouched or self.is_incomplete:
+                digest.update(chunk := await self._next_chunk())
+                if self.size > _CHUNK_SIZE:
+                    await to_thread.run_sync(spool.write, chunk)
+                else:
+                    spool.write(chunk)
+        finally:
+            self._spool = spool
+        spool.seek(0)
+        return digest.digest()
+
+    async def spooled(self) -> AsyncGenerator[bytes, None]:
+        """What `spool` has read. The app still gets all of it."""
+        while chunk := await self._read_spool():
+            yield chunk
+        yield b""
+
+    def rewind(self) -> None:
+        if self._spool is not None:
+            self._spool.seek(0)
+
+    def close(self) -> None:
+        spool, self._spool = self._spool, None
+        if spool is not None:
+            spool.close()
+
+    async def __call__(self) -> Message:
+        if self._read_ahead is not None:
+            content, self._read_ahead = self._read_ahead, None
+            return {"type": "http.request", "body": content, "more_body": False}
+        if self._spool is not None:
+            chunk = await self._read_spool()
+            if not (more := self._spool.tell() < self.size):
+                self.close()
+            return {"type": "http.request", "body": chunk, "more_body": more}
+        self.is_untouched = False
+        message = await self._receive()
+        self.size += len(message.get("body", b""))
+        self.is_incomplete = bool(message.get("more_body"))
+        if self.limit is not None and self.size > self.limit:
+            self.refusal = too_large(self.limit)
+            raise self.refusal
+        return message
+
+    async def _next_chunk(self) -> bytes:
+        message = await self()
+        if message["type"] != "http.request":
+            raise cut_short()
+        return message.get("body", b"")  # type: ignore[no-any-return]
+
+    async def _read_spool(self) -> bytes:
+        assert self._spool is not None
+        if self.size > _CHUNK_SIZE:
+            return await to_thread.run_sync(self._spool.read, _CHUNK_SIZE)
+        return self._spool.read()

@@ -1,0 +1,380 @@
+"""One request, from its route to its last byte.
+
+Each request passes these stages once, in this order:
+
+    enter     transport checks
+              authenticate             (the app's own dependency)
+    admit     count
+              guards                   (the app's)
+    claim     claim the key, or find its answer
+              validate, handler        (the framework's and the app's)
+    respond   render, commit, record, wait for an operation, send
+
+The framework's layer calls `enter` before the route, and `admit` and `claim` from its gates.
+"""
+
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from enum import Enum, auto
+from typing import Any
+
+from opentelemetry import trace
+from sqlalchemy import event
+
+from surefoot.core.caller import Caller
+from surefoot.core.endings import Ending
+from surefoot.core.errors import ApiError, ConfigurationError
+from surefoot.core.items import set_item_aside
+from surefoot.core.logs import log_unhandled
+from surefoot.core.telemetry import server_span
+from surefoot.db.factory import sync_side
+from surefoot.db.faults import explain
+from surefoot.idempotency.attempt import Attempt
+from surefoot.rest.answers import Answer
+from surefoot.rest.asgi import App, Receive, Scope, Send
+from surefoot.runtime import Runtime
+from surefoot.web import keyed, preconditions, transport
+from surefoot.web.accepted import RequestOperations
+from surefoot.web.body import Body
+from surefoot.web.buffer import ResponseBuffer, Stop
+from surefoot.web.caching import apply_cache_policy
+from surefoot.web.counting import RequestLimiter
+from surefoot.web.failures import answer_failure, explain_for, is_being_answered
+from surefoot.web.rendering import Renderer, render_failure
+from surefoot.web.request import RequestInfo
+from surefoot.web.route import SAFE_METHODS, RouteInfo
+from surefoot.web.sessions import RequestSessions
+from surefoot.web.table import RouteTable
+from surefoot.web.waiting import wait_for_answer
+
+EXCHANGE_KEY = "surefoot.exchange"
+
+
+class Stage(Enum):
+    # Authentication and the guards run, and the handler has not begun.
+    GATES = auto()
+    HANDLER = auto()
+    # An exception has unwound the app, `yield` dependencies included.
+    UNWOUND = auto()
+
+
+class Exchange:
+    def __init__(
+        self, runtime: Runtime, table: RouteTable, request: RequestInfo, scope: Scope, send: Send
+    ) -> None:
+        self.runtime = runtime
+        self.table = table
+        self.request = request
+        self.scope = scope
+        self.buffer = ResponseBuffer(send, self.respond)
+        self.limiter = RequestLimiter(runtime.limiter, runtime.keyring, runtime.settings, request)
+        self.sessions = RequestSessions(runtime.pools, request)
+        self.renderer = Renderer(table, request, runtime.errors)
+        self.body: Body | None = None
+        self.attempt: Attempt | None = None
+        self.conditions: preconditions.Conditions | None = None
+        self._operations: RequestOperations | None = None
+        self._stage = Stage.GATES
+        self._replay: Answer | None = None
+        # Whoever calls the app may be handling an exception of their own.
+        self._outer_error = sys.exception()
+
+    @property
+    def operations(self) -> RequestOperations:
+        if self._operations is None:
+            runner, has_authentication = self.runtime.operations, self.table.has_authentication
+            self._operations = RequestOperations(runner, self.request, has_authentication)
+        return self._operations
+
+    @property
+    def _is_strict(self) -> bool:
+        """In protection-only mode, a request without a key is answered as without the library."""
+        return self.request.envelope or self.attempt is not None
+
+    async def run(self, app: App, receive: Receive) -> None:
+        scope = self.scope
+        scope[EXCHANGE_KEY] = self
+        item_token, span_token = set_item_aside.set(None), server_span.set(trace.get_current_span())
+        try:
+            if self.table.envelope:
+                transport.check_url(scope)
+            await app(scope, receive, self.buffer)
+        except Exception as error:
+            if not await self._handle(error):
+                raise
+        finally:
+            set_item_aside.reset(item_token)
+            server_span.reset(span_token)
+            scope[EXCHANGE_KEY] = None
+            await self._close()
+
+    async def enter(self, route: RouteInfo, scope: Scope, receive: Receive) -> Receive:
+        """Gives the `receive` that the route is to read its body from."""
+        request, table = self.request, self.table
+        self.scope = scope
+        if table.envelope and ":" in scope["path"] and not route.has_verb:
+            table.refuse_if_verb(scope)
+        request.route = route
+        self.limiter.enter(route)
+        if table.envelope:
+            transport.check_accept(request.headers.get(b"accept"), route.gives)
+        limit = table.body_limit(route, self.runtime.settings.max_body_size)
+        self.body = transport.open_body(request, route, scope, receive, limit)
+        if self.body is not None and self.body.is_incomplete and table.envelope and route.takes:
+            await transport.check_body(request, route, self.body)
+        if not route.has_gates:
+            await self.admit(None, "")
+            keyed.read_key(request, route)
+        elif route.is_authenticated:
+            await self.limiter.refuse_if_guessing()
+        return self.body or receive
+
+    def admit(self, caller: Caller | None, realm: str) -> Awaitable[None]:
+        self.request.caller = caller
+        self.request.realm = realm
+        return self.limiter.count()
+
+    async def claim(self, digest_body: Callable[[], Awaitable[bytes]]) -> bool:
+        """False means that the key has an answer, which is sent unless the caller is now denied."""
+        request, route = self.request, self.request.route
+        assert route is not None
+        writes = request.method not in SAFE_METHODS
+        key = keyed.read_key(request, route) if writes else None
+        if key is not None and self.body is not None and self.body.digest is None:
+            self.body.digest = await digest_body()
+        if route.sessions or self.sessions.scopes:
+            scopes = [self.sessions.open(is_async, self) for is_async in route.sessions]
+            self.sessions.hand_to_handler(scopes)
+        if key is not None:
+            self.attempt = self._make_attempt(key)
+            if (stored := await self.attempt.begin()) is not None:
+                self._replay = Answer.replay(stored)
+                return False
+        self._stage = Stage.HANDLER
+        if writes:
+            if route.may_accept:
+                self.operations.allow_async_batch(route.response_model)
+            if self.table.envelope:
+                self._require_conditions(route)
+        return True
+
+    async def respond(self, original: Answer) -> None:
+        buffer, request = self.buffer, self.request
+        buffer.is_open = True
+        try:
+            answer = await self._render(original)
+            if not answer.has_failed and self.sessions.scopes and self._replay is None:
+                await self._commit(answer)
+        except Exception as error:
+            answer, buffer.is_stopped = self._explain(error), True
+        try:
+            if self.attempt is not None or self.sessions.scopes:
+                answer = await self._conclude(answer)
+            if answer.status == 202:
+                answer = await self._wait(answer)
+            if answer.status == 200 and request.method in ("GET", "HEAD") and request.envelope:
+                answer = preconditions.answer_read(request, answer)
+        except Exception as error:
+            answer, buffer.is_stopped = self._explain(error), True
+        await self.limiter.answered(answer)
+        buffer.is_stopped |= original.body is None and answer is not original
+        if answer.failure is not None:
+            render_failure(answer, answer.failure, request)
+        if request.envelope and request.route is not None:
+            apply_cache_policy(answer, request.route.policy.cache)
+        await buffer.deliver(answer, request.method)
+
+    def hand_over(self) -> None:
+        """A mounted app has an exchange of its own, so this one only passes messages on."""
+        self.buffer.is_open = True
+
+    async def session(self, is_async: bool) -> Any:
+        scope = self.sessions.open(is_async, self)
+        # A client that stalls its upload must hold nothing.
+        if not (is_async or (self.body is not None and self.body.is_incomplete)):
+            await self.sessions.reserve_thread(scope)
+        return scope.session
+
+    def _require_conditions(self, route: RouteInfo) -> None:
+        """A handler that takes `IfMatch` must check it before it commits."""
+        self.conditions = conditions = preconditions.conditions_of_write(self.request, route)
+        if conditions is not None:
+            for scope in self.sessions.of_handler:
+                session = sync_side(scope.session)
+                event.listen(session, "before_commit", conditions.refuse_if_unchecked)
+
+    def _make_attempt(self, key: str) -> Attempt:
+        runtime = self.runtime
+        assert self.body is not None and self.body.digest is not None
+        described = keyed.describe_keyed(
+            self.request,
+            self.scope,
+            self.table,
+            runtime.keyring,
+            key=key,
+            body_digest=self.body.digest,
+            default_ttl=runtime.settings.idempotency_ttl,
+        )
+        return Attempt(
+            runtime.keys,
+            described,
+            self.sessions.of_handler,
+            self.request.commits,
+            self.sessions.scopes.values(),
+        )
+
+    # The steps of `respond`
+
+    async def _render(self, answer: Answer) -> Answer:
+        if self._replay is not None and answer.status not in (401, 403):
+            return self._replay
+        if answer.failure is None and (error := sys.exception()) and error is not self._outer_error:
+            # An exception handler of the app's sends its response from within the `except`.
+            is_cause = explain(error) if answer.status >= 400 else is_being_answered(error)
+            answer.error = error if is_cause else None
+        if self.body is not None and self.body.refusal is not None:
+            answer = self._explain(self.body.refusal)
+        if answer.status == 405 and self.request.envelope and self.request.route is None:
+            self.limiter.template, answer = self.renderer.wrong_method(answer, self.scope)
+        if self.limiter.is_due:
+            await self.limiter.count_refused(answer)
+        if answer.status < 400 and answer.error is not None:
+            self.sessions.check_raised_status(answer.error, self._is_strict)
+        elif answer.status < 400:
+            if self._operations is not None:
+                self._operations.refuse_if_items_are_lost()
+            if self.conditions is not None:
+                self.conditions.refuse_if_unchecked()
+            for scope in self.sessions.of_handler:
+                if scope.state.commits_on_success:
+                    # So that the tag has the version that will be committed.
+                    await scope.flush()
+            if self._operations and self._operations.started and self.request.route is not None:
+                await self._operations.announce(answer, self.request.route)
+        return self.renderer.render(answer, self.scope) if self.request.envelope else answer
+
+    async def _commit(self, answer: Answer) -> None:
+        """Commit what is left to the library, for a handler that has succeeded."""
+        sessions, attempt = self.sessions, self.attempt
+        sessions.check_committed(self._is_strict)
+        with_answer = False
+        for scope in sessions.scopes.values():
+            # A commit that had nothing to keep would only close a stream's cursor.
+            if scope.state.commits_on_success and (
+                answer.body is not None or await scope.has_written()
+            ):
+                if attempt is not None and scope in sessions.of_handler:
+                    with_answer = True
+                else:
+                    await scope.commit()
+        if attempt is not None and with_answer:
+            await attempt.commit(answer.result())
+
+    async def _conclude(self, answer: Answer) -> Answer:
+        """Tell the key what came of the work. Another attempt's answer may stand instead."""
+        attempt = self.attempt if self.attempt and self.attempt.has_begun else None
+        route, has_failed = self.request.route, answer.has_failed
+        outside_effects = bool(route and route.policy.outside_effects)
+        ending = Ending.of(answer.status, answer.error, outside_effects=outside_effects)
+        if has_failed and ending is Ending.SUCCESS and route is not None:
+            # It raised. Under a lease its answer stands, unless rows that go with it are dropped.
+            if not route.is_leased:
+                ending = Ending.REFUSAL
+            elif any(scope.has_uncommitted_work for scope in self.sessions.of_handler):
+                ending = Ending.FAULT
+        if has_failed and (
+            any(scope.state.has_committed_rows for scope in self.sessions.of_handler)
+            or (attempt is not None and attempt.is_final(ending))
+        ):
+            answer.make_final()
+        if attempt is not None:
+            answer = await self._finish(attempt, ending, answer)
+        self.sessions.end_work()
+        # A stream may still be reading from its connection.
+        if answer.body is not None:
+            is_unwound = self._stage is Stage.UNWOUND or self.buffer.is_stopped
+            await self.sessions.release(has_failed=has_failed, is_unwound=is_unwound)
+        return answer
+
+    async def _finish(self, attempt: Attempt, ending: Ending, answer: Answer) -> Answer:
+        request, result = self.request, answer.result()
+        assert request.route is not None
+        is_unwound = self._stage is Stage.UNWOUND
+        exits_late = request.route.exits_late and not is_unwound
+        app_goes_on = exits_late or request.has_middleware
+        if app_goes_on and await request.pending.defer(attempt, ending, result, exits_late):
+            # It is the pending records' now, and outlives this exchange.
+            self.attempt = None
+            return answer
+        if (winner := await attempt.finish(ending, result)) is not None:
+            answer, self.buffer.is_stopped = Answer.replay(winner), True
+        elif app_goes_on and attempt.request.is_leased:
+            request.pending.follow(attempt, ending, result)
+        # A thread that a failed handler has left behind must not commit beside the retry.
+        if ending is Ending.SUCCESS or not is_unwound:
+            attempt.let_sessions_go()
+        attempt.close()
+        return answer
+
+    async def _wait(self, accepted: Answer) -> Answer:
+        answer = await wait_for_answer(accepted, self.request, self.runtime.operations)
+        if answer is None:
+            return accepted
+        return self.renderer.render(answer, self.scope) if self.request.envelope else answer
+
+    # When something goes wrong
+
+    async def _handle(self, error: Exception) -> bool:
+        """False means that the exception must go on, to the server and to error trackers."""
+        ran, self._stage = self._stage is Stage.HANDLER, Stage.UNWOUND
+        if self.buffer.is_open:
+            if self.buffer.is_stopped or self._replay is not None:
+                return True
+            log_unhandled(error, self.request.doing)
+            return False
+        known = None if isinstance(error, Stop) else self._meaning_of(error)
+        if self._replay is not None:
+            is_denial = known and self.runtime.errors.resolve(known).status in (401, 403)
+            await self.respond(self._explain(error) if is_denial else self._replay)
+            return True
+        if not (self.request.envelope or isinstance(error, ApiError)) and (ran or not self.attempt):
+            # The app's own error page follows, but the key must still hear of the failure.
+            failure = self.runtime.errors.resolve(ApiError("INTERNAL_ERROR"))
+            with suppress(Exception):
+                await self._conclude(await self._render(Answer.of_failure(failure, error)))
+            return False
+        if known is None:
+            self.request.announce_close(self.scope)
+        await self.respond(self._explain(error))
+        return known is not None
+
+    def _meaning_of(self, error: Exception) -> ApiError | None:
+        return explain_for(error, self.request.method, self.conditions is not None)
+
+    def _explain(self, error: Exception) -> Answer:
+        known = self._meaning_of(error)
+        answer = answer_failure(error, known, self.runtime.errors, self.request.doing)
+        if answer.status == 413:
+            self.request.announce_close(self.scope)
+        return answer
+
+    async def _close(self) -> None:
+        try:
+            if self.sessions.scopes:
+                await self.sessions.close()
+        finally:
+            self.limiter.close()
+            if self.attempt is not None:
+                self.attempt.close()
+            if self.body is not None:
+                self.body.close()
+            # It points back here, and a cycle would leave each request to the garbage collector.
+            del self.buffer
+
+
+def exchange_of(scope: Scope) -> Exchange:
+    exchange: Exchange | None = scope.get(EXCHANGE_KEY)
+    if exchange is None:
+        raise ConfigurationError("This route is not protected; call surefoot.install(app).")
+    return exchange

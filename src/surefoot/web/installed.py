@@ -1,0 +1,197 @@
+"""Surefoot installed on one app: finds its routes, and keeps up when more are added."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from fastapi import APIRouter
+from fastapi.applications import FastAPI
+from fastapi.routing import APIRoute
+from starlette.routing import Host, Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from surefoot.core.errors import ConfigurationError
+from surefoot.idempotency import aliases
+from surefoot.runtime import Runtime
+from surefoot.service import Service
+from surefoot.web import compat
+from surefoot.web.authentication import Authentication
+from surefoot.web.dependencies import SessionDependencies
+from surefoot.web.mounts import apps_behind, holds_fastapi
+from surefoot.web.policy import Policy
+from surefoot.web.protected import GatedRoute, ProtectedRoute, protection_of
+from surefoot.web.route import RouteInfo
+from surefoot.web.table import RouteTable
+from surefoot.web.wiring import Wiring
+
+
+@dataclass
+class Options:
+    """What one `Surefoot` asks of every app that it is installed on."""
+
+    service: Service
+    authentication: Authentication
+    sessions: SessionDependencies
+    envelope: bool
+    # Wraps the function that generates an app's OpenAPI document.
+    amend_openapi: Callable[["InstalledApp", Callable[[], Any]], Callable[[], Any]]
+
+    def wire(self, root: compat.Dependant, overrides: Mapping[Any, Any]) -> Wiring:
+        return Wiring(root, self.authentication, self.sessions.by_kind, overrides)
+
+
+def installed_on(app: Any) -> "InstalledApp | None":
+    installed: InstalledApp | None = getattr(getattr(app, "state", None), "surefoot_app", None)
+    return installed
+
+
+class InstalledApp:
+    def __init__(
+        self,
+        options: Options,
+        app: FastAPI,
+        parent: "InstalledApp | None",
+        install: Callable[[FastAPI, "InstalledApp"], "InstalledApp"],
+    ) -> None:
+        """`install` puts Surefoot on an app that is found mounted in this one."""
+        if installed_on(app) is not None:
+            raise ConfigurationError("Surefoot is installed on this app already.")
+        app.state.surefoot_app = self
+        self.options = options
+        self.app = app
+        # The app through which this one was found; None for one that `install` was called on.
+        self.parent = parent
+        self.table = RouteTable(options.envelope)
+        self.routes: list[ProtectedRoute] = []
+        self.mounted: list[InstalledApp] = []
+        self._install = install
+        self._routers: list[APIRouter] = []
+        self._stamp = -1
+        self._started: Runtime | None = None
+
+    def ready_runtime(self) -> Runtime | None:
+        """`runtime()`, where that has nothing left to wait for."""
+        if compat.routes_stamp(self._routers) != self._stamp:
+            return None
+        runtime = self.options.service.current_runtime()
+        return runtime if runtime is self._started else None
+
+    async def runtime(self) -> Runtime:
+        self.refresh()
+        service, stamp = self.options.service, self._stamp
+        runtime = await service.runtime()
+        await self._resolve_names(runtime)
+        self.table.has_authentication = bool(self.options.authentication.ways)
+        if runtime.settings.operations_runner:
+            service.operations.serve(runtime.operations)
+        if stamp == self._stamp:
+            self._started = runtime
+        return runtime
+
+    def refresh(self, *, again: bool = False) -> None:
+        """Protect every route that is not protected yet. It needs no database."""
+        if compat.routes_stamp(self._routers) == self._stamp and not again:
+            return
+        routers = list(compat.routers_under(self.app.router))
+        self.mounted, self._started = [], None
+        self.routes = list(self._protect(self.app.routes, self.table.prefix, routers))
+        self.table.routes = [route.declared for route in self.routes]
+        if self.table.envelope:
+            compat.answer_head([route.source for route in self.table.routes if route.has_gates])
+        self._find_token_routes()
+        self.table.check(self.options.service.settings, self.options.service.errors)
+        for route in self.routes:
+            for scheme in route.unregistered_schemes():
+                self.table.warn_once(
+                    f"The security scheme {scheme} is not part of any `authenticate` dependency, "
+                    "so its callers count as anonymous."
+                )
+        self._routers = routers
+        self._stamp = compat.routes_stamp(routers)
+
+    def _protect(
+        self, routes: Sequence[Any], prefix: str, routers: list[APIRouter], is_own: bool = True
+    ) -> Iterator[ProtectedRoute]:
+        """`is_own` is false for the routes of a mounted Starlette app or router."""
+        for declared, route in compat.served_routes(routes):
+            template = prefix + getattr(route, "path_format", "")
+            if isinstance(declared, Mount | Host):
+                yield from self._protect_mount(route, prefix, template)
+            elif (known := protection_of(route)) is not None:
+                yield known
+            elif isinstance(declared, APIRoute) and is_own:
+                yield GatedRoute(
+                    declared,
+                    route,
+                    self.options.wire,
+                    self.options.service,
+                    template=template,
+                    own_dependencies=compat.own_dependencies(declared, routers),
+                )
+            elif isinstance(declared, APIRoute):
+                raise ConfigurationError(
+                    f"The router mounted at {prefix} cannot be protected; use include_router()."
+                )
+            elif isinstance(declared, Route):
+                is_docs_page = is_own and route.path in self._docs_pages()
+                methods = frozenset(route.methods or () if is_own else ())
+                info = RouteInfo(route, template, methods, is_docs_page=is_docs_page)
+                info.has_envelope = is_own and not is_docs_page
+                yield ProtectedRoute(info)
+
+    def _protect_mount(self, mount: Any, prefix: str, template: str) -> Iterator[ProtectedRoute]:
+        if (known := protection_of(mount)) is not None:
+            yield known
+            return
+        outer = [each.app for each in self._lineage()]
+        apps, prefix = apps_behind(mount, outer), prefix + getattr(mount, "path", "")
+        ours, first = [app for app in apps if holds_fastapi(app, outer)], len(self.mounted)
+        if not ours:
+            is_static = bool(apps) and all(isinstance(app, StaticFiles) for app in apps)
+            policy = Policy(rate_limited=not is_static)
+            yield ProtectedRoute(RouteInfo(mount, template, frozenset(), policy))
+        for inner in ours:
+            if not isinstance(inner, FastAPI):
+                yield from self._protect(inner.routes, prefix, [], is_own=False)
+                continue
+            if (installed := installed_on(inner)) is None:
+                installed = self._install(inner, self)
+                installed.table.prefix = prefix
+            self.mounted.append(installed)
+        for installed in self.mounted[first:]:
+            # Whatever stands between the two apps may commit after a handler.
+            installed.table.has_middleware |= mount.app is not installed.app
+            installed.table.is_under_host |= isinstance(mount, Host) or self.table.is_under_host
+            installed.refresh()
+
+    def _lineage(self) -> Iterator["InstalledApp"]:
+        yield self
+        yield from self.parent._lineage() if self.parent else ()
+
+    def _docs_pages(self) -> tuple[str | None, ...]:
+        app = self.app
+        return app.openapi_url, app.docs_url, app.redoc_url, app.swagger_ui_oauth2_redirect_url
+
+    def _find_token_routes(self) -> None:
+        """OAuth2 fixes the shape of a token response, so such a route has no envelope."""
+        urls = {urlsplit(url).path.strip("/") for r in self.routes for url in r.token_urls()}
+        for route in self.table.routes:
+            paths = {route.template.strip("/"), getattr(route.source, "path", "").strip("/")}
+            if route.policy.envelope is None and "POST" in route.methods and paths & urls:
+                route.has_envelope = False
+
+    async def _resolve_names(self, runtime: Runtime) -> None:
+        """Find the names under which this app's keys were first stored."""
+        authentication, table = self.options.authentication, self.table
+        transact = runtime.pools.main.transact
+        if authentication.realms is None:
+            authentication.realms = await transact(aliases.resolve_realms, authentication.ways)
+        wanted = {
+            f"{method} {route.template}"
+            for route in table.routes
+            for method in route.methods
+            if "{" in route.template and route.is_keyed(method) and route.is_authenticated
+        }
+        if not wanted <= table.use_cases.keys():
+            table.use_cases = await transact(aliases.resolve_use_cases, wanted)

@@ -1,0 +1,176 @@
+"""Putting Surefoot's two layers around an app: one outside all its middleware, and one inside."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from surefoot.core.errors import ApiError, Registry
+from surefoot.core.logs import install_logging, log_refusal, log_unhandled
+from surefoot.db.faults import explain
+from surefoot.rest.answers import Answer
+from surefoot.runtime import Runtime
+from surefoot.web.buffer import Stop
+from surefoot.web.dependencies import WEBSOCKET_SCOPES
+from surefoot.web.exchange import EXCHANGE_KEY, Exchange
+from surefoot.web.failures import answer_failure, as_refusal, replace_default_handlers
+from surefoot.web.gates import Replay
+from surefoot.web.headers import with_headers
+from surefoot.web.installed import InstalledApp, Options
+from surefoot.web.lifespan import serve_lifespan
+from surefoot.web.rendering import render_failure
+from surefoot.web.request import REQUEST_KEY, RequestInfo
+from surefoot.web.selfcheck import check_fastapi
+
+# Middleware that is known to commit nothing.
+_HARMLESS = ("starlette.middleware.", "fastapi.middleware.", "uvicorn.middleware.")
+
+
+def install(options: Options, app: FastAPI, parent: InstalledApp | None = None) -> InstalledApp:
+    installed = InstalledApp(options, app, parent, partial(install, options))
+    install_logging()
+    build, kind = app.build_middleware_stack, type(app)
+    app.build_middleware_stack = partial(_build_stack, installed, build)  # type: ignore[method-assign]
+    app.middleware_stack = None
+    app.exception_handlers[Replay] = _stop
+    openapi = options.amend_openapi(installed, app.openapi)
+
+    def replace_openapi(_app: FastAPI, generate: Callable[[], Any]) -> None:
+        nonlocal openapi
+        openapi = options.amend_openapi(installed, generate)
+
+    def serve(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if scope["type"] == "lifespan":
+            return serve_lifespan(installed, partial(kind.__call__, app), scope, receive, send)
+        return kind.__call__(app, scope, receive, send)
+
+    call = with_headers(serve, options.envelope)
+    # A subclass, for two reasons. Other libraries expect the middleware stack to begin with
+    # Starlette's own layer. And an app customises its document by assigning `app.openapi`.
+    members = {"__call__": call, "openapi": property(lambda _: openapi, replace_openapi)}
+    app.__class__ = type(kind.__name__, (kind,), members)
+    return installed
+
+
+class ExchangeMiddleware:
+    """The innermost middleware, which gives each request its exchange."""
+
+    def __init__(self, app: ASGIApp, installed: InstalledApp) -> None:
+        self.app = app
+        self._installed = installed
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """No coroutine itself, as a request passes through every one after each of its waits."""
+        if scope["type"] == "websocket":
+            return self._serve_websocket(scope, receive, send)
+        if scope["type"] != "http":
+            return self.app(scope, receive, send)
+        installed = self._installed
+        if (outer := scope.get(EXCHANGE_KEY)) is not None:
+            # This app is mounted in another, whose exchange now only passes messages on.
+            outer.hand_over()
+        scope[REQUEST_KEY].arrive(scope, installed.table, has_operations=installed.parent is None)
+        if (runtime := installed.ready_runtime()) is None:
+            return self._start_and_serve(scope, receive, send)
+        return self._serve(runtime, scope, receive, send)
+
+    def _serve(
+        self, runtime: Runtime, scope: Scope, receive: Receive, send: Send
+    ) -> Awaitable[None]:
+        exchange = Exchange(runtime, self._installed.table, scope[REQUEST_KEY], scope, send)
+        return exchange.run(self.app, receive)
+
+    async def _start_and_serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await check_fastapi()
+            runtime = await self._installed.runtime()
+        except Exception as error:
+            answer = answer_failure(error, explain(error), self._errors(), "start-up")
+            await _as_response(answer, scope[REQUEST_KEY])(scope, receive, send)
+            if explain(error) is None:
+                raise
+        else:
+            await self._serve(runtime, scope, receive, send)
+
+    def _errors(self) -> Registry:
+        return self._installed.options.service.errors
+
+    async def _serve_websocket(self, scope: Scope, receive: Receive, send: Send) -> None:
+        opened = scope[WEBSOCKET_SCOPES] = []
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            for each in opened:
+                await each.close()
+
+
+def _build_stack(installed: InstalledApp, build: Callable[[], ASGIApp]) -> ASGIApp:
+    """Built at start-up, so the exchange is innermost whenever middleware was added."""
+    app: Any = installed.app
+    own, own_limit = app.user_middleware, getattr(app, "max_body_size", None)
+    installed.table.has_middleware |= any(map(_may_commit, own))
+    app.user_middleware = [*own, Middleware(ExchangeMiddleware, installed=installed)]
+    if installed.table.envelope:
+        replace_default_handlers(app)
+        if not app.exception_handlers.keys() & {500, Exception}:
+            app.exception_handlers[Exception] = last_resort = partial(_last_resort, installed)
+            # Starlette calls it outside CORS, where a browser could not read the answer.
+            for position, outer in enumerate(own[:-1]):
+                if isinstance(outer.cls, type) and issubclass(outer.cls, CORSMiddleware):
+                    inner = Middleware(ServerErrorMiddleware, handler=last_resort)
+                    app.user_middleware.insert(position + 1, inner)
+                    break
+        if own_limit is not None:
+            # FastAPI's own limiter would answer in plain text.
+            installed.table.max_body_size, app.max_body_size = own_limit, None
+            # The router has a copy of it, which would undercut a route's higher limit.
+            app.router.middleware_stack = app.router.app
+    try:
+        return build()
+    finally:
+        app.user_middleware = own
+        if own_limit is not None:
+            app.max_body_size = own_limit
+
+
+def _may_commit(middleware: Middleware) -> bool:
+    module = getattr(middleware.cls, "__module__", "")
+    return not module.startswith(_HARMLESS) or module == "starlette.middleware.base"
+
+
+async def _stop(_request: Request, _error: Exception) -> Response:
+    raise Stop from None
+
+
+async def _last_resort(installed: InstalledApp, incoming: Request, error: Exception) -> Response:
+    """The envelope for an exception in the app's middleware, outside any exchange."""
+    request: RequestInfo = incoming.scope[REQUEST_KEY]
+    errors = installed.options.service.errors
+    # Once the handler may have run, it is too late to refuse.
+    if request.root_path is None and (known := as_refusal(error)):
+        if request.refusal is not error:
+            log_refusal(known, errors.entry(known), "middleware")
+        request.refusal = error
+    else:
+        known = explain(error)
+        log_unhandled(error, "middleware")
+        request.announce_close(incoming.scope)
+    answer = Answer.of_failure(errors.resolve(known or ApiError("INTERNAL_ERROR")), error)
+    if request.pending.records:
+        answer.make_final()
+    return _as_response(answer, request)
+
+
+def _as_response(answer: Answer, request: RequestInfo) -> Response:
+    assert answer.failure is not None
+    render_failure(answer, answer.failure, request)
+    response = Response(answer.body, answer.status)
+    response.raw_headers += answer.headers
+    return response

@@ -1,0 +1,73 @@
+"""What makes a request keyed, whose key it is, and what must be equal for a retry to match it."""
+
+from surefoot.core.errors import ApiError, ConfigurationError
+from surefoot.core.keyring import Keyring
+from surefoot.idempotency.decision import KeyedRequest
+from surefoot.idempotency.fingerprint import digest_fields, digest_query
+from surefoot.idempotency.keys import ScopedKey, parse_key
+from surefoot.rest.asgi import Scope
+from surefoot.web.request import RequestInfo
+from surefoot.web.route import RouteInfo
+from surefoot.web.table import RouteTable
+
+
+def read_key(request: RequestInfo, route: RouteInfo) -> str | None:
+    if not route.is_keyed(request.method):
+        return None
+    if b"idempotency-key" not in request.headers:
+        if route.policy.key == "required":
+            raise ApiError("IDEMPOTENCY_KEY_REQUIRED")
+        return None
+    key = parse_key(request.header_lines(b"idempotency-key"))
+    if request.caller is None:
+        raise ApiError("IDEMPOTENCY_SCOPE_MISSING")
+    if route.has_overridden_session:
+        raise ConfigurationError(
+            f"{route} got an Idempotency-Key while its session is overridden, so the key "
+            "could not commit with the write. Point Surefoot at the test database instead."
+        )
+    return key
+
+
+def describe_keyed(
+    request: RequestInfo,
+    scope: Scope,
+    table: RouteTable,
+    keyring: Keyring,
+    *,
+    key: str,
+    body_digest: bytes,
+    default_ttl: float,
+) -> KeyedRequest:
+    route, caller = request.route, request.caller
+    assert route is not None and caller is not None
+    named = f"{request.method} {route.template}"
+    use_case = route.policy.use_case or table.use_cases.get(named, named)
+    # Two gateways may put one service under different roots.
+    path = scope["path"].removeprefix(scope.get("app_root_path", scope.get("root_path", "")))
+    query = scope["query_string"]
+    parts = (
+        request.method,
+        path,
+        digest_query(query) if query else b"",
+        _digest_headers(request, route.meaningful_headers),
+        body_digest,
+    )
+    hashes: tuple[bytes, ...] = (keyring.digest("request", *parts),)
+    if route.authentication_headers or table.is_under_host:
+        host = (request.header(b"host") or "").partition(":")[0] if table.is_under_host else ""
+        further = _digest_headers(request, route.authentication_headers), host.lower()
+        # Storage version 1 left these two out.
+        hashes = (keyring.digest("request", *parts, *further), *hashes)
+    return KeyedRequest(
+        ScopedKey(keyring, caller, use_case, key, request.realm),
+        hashes=hashes,
+        ttl=route.policy.ttl or default_ttl,
+        is_leased=route.is_leased,
+        rerun_safe=bool(route.policy.rerun_safe),
+    )
+
+
+def _digest_headers(request: RequestInfo, names: tuple[bytes, ...]) -> bytes:
+    sent = [(name.decode(), request.headers[name]) for name in names if name in request.headers]
+    return digest_fields(sent) if sent else b""

@@ -1,0 +1,184 @@
+"""A collection's declaration, and the dependencies that read its query parameters."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from inspect import Parameter
+from typing import Annotated, Any, Generic, TypeVar, get_args
+from urllib.parse import quote, urlencode
+
+from fastapi import Query, Request, Response
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from surefoot.core.errors import invalid, violation
+from surefoot.rest.answers import WithMeta
+from surefoot.rest.asgi import route_path
+from surefoot.rest.pages import CursorRequest, PageRequest
+from surefoot.rest.pagination.bounds import DEEP_PAGE, DEFAULT_SIZE, PageNumber, PageSize
+from surefoot.rest.pagination.cursors import Tokens
+from surefoot.rest.pagination.fields import RESERVED, Declared, Fields
+from surefoot.rest.pagination.sources import Sources
+from surefoot.web import compat
+from surefoot.web.exchange import exchange_of
+from surefoot.web.route import RouteInfo
+from surefoot.web.transport import MAX_URL_SIZE
+
+Item = TypeVar("Item", bound=BaseModel)
+
+_CURSOR_VERB = ":listByCursor"
+# RFC 9745 asks since when. Deep pages always were.
+_DEPRECATED_SINCE = "@0"
+
+
+class Collection(Generic[Item]):
+    """Which fields of `model` sort and filter. Depend on `by_page` or `by_cursor`.
+
+    A field is given by its name in `model`, or as a column, or as a labelled expression.
+    Clients use the name that `model` shows them, and so does `default_sort`.
+    """
+
+    by_page: Callable[..., Awaitable[PageRequest[Item]]]
+    by_cursor: Callable[..., Awaitable[CursorRequest[Item]]]
+
+    def __init__(
+        self,
+        model: type[Item],
+        *,
+        sort: Iterable[Declared] = (),
+        filter: Iterable[Declared] = (),
+        default_sort: str | Sequence[str] = (),
+    ) -> None:
+        self._fields = fields = Fields(model, sort, filter, default_sort)
+        self._sources = Sources(fields)
+        page = _query("page", PageNumber, 0, "The number of the page, from 0.")
+        cursor = _query("cursor", str, "", "`meta.cursor.next` of the page before, if any.")
+        self.by_page = self._dependency(self._read_page, page)
+        self.by_cursor = self._dependency(self._read_cursor, cursor)
+
+    def _dependency(self, read: Callable[..., Any], start: Parameter) -> Callable[..., Any]:
+        fields = self._fields
+        filters = {f"filter_{number}": name for number, name in enumerate(fields.filters)}
+        single = {start.name, "size", *fields.filter_aliases}
+
+        async def dependency(request: Request, response: Response, size: int, **given: Any) -> Any:
+            self._refuse_misuse(request, single)
+            sort = fields.parse_sort(request.query_params.getlist("sort"))
+            sent = {name: given[key] for key, name in filters.items() if given[key] is not None}
+            return read(request, response, given[start.name], size, sort, sent)
+
+        parameters = [
+            Parameter("request", Parameter.KEYWORD_ONLY, annotation=Request),
+            Parameter("response", Parameter.KEYWORD_ONLY, annotation=Response),
+            start,
+            _query("size", PageSize, DEFAULT_SIZE, "The most items that the page holds."),
+            *([_sort_parameter(fields)] if fields.sorts else []),
+        ]
+        for key, name in filters.items():
+            field = fields.filters[name]
+            described = f"Only items whose `{field.alias}` is exactly this."
+            parameters.append(_query(key, field.annotation, None, described, alias=field.alias))
+        return compat.declare(dependency, parameters)
+
+    def _refuse_misuse(self, request: Request, single: set[str]) -> None:
+        query = request.query_params
+        if "order_by" in query:
+            raise self._fields.sort_error("order_by", "SORT_SYNTAX_INVALID", "order_by is not used")
+        if "cursor" in query and "page" in query:
+            message = "cursor and page cannot be used together"
+            raise invalid([violation("query", "cursor", "CURSOR_WITH_PAGE", message)])
+        for name in query:
+            if name in single and len(query.getlist(name)) > 1:
+                message = f"{name} must be given at most once"
+                raise invalid([violation("query", name, "PARAMETER_REPEATED", message)])
+            # Ignoring it would answer with every row.
+            if (meant := self._fields.misspelled(name)) and not _is_read(request, name):
+                message = f"write this filter as {meant}=value; it matches one value exactly"
+                raise invalid([violation("query", meant, "FILTER_MISSPELLED", message)])
+
+    def _read_page(self, request: Request, response: Response, number: int, *asked: Any) -> Any:
+        if number > DEEP_PAGE:
+            response.headers["Deprecation"] = _DEPRECATED_SINCE
+            if url := _cursor_url(request):
+                response.headers.append("Link", f'<{url}>; rel="successor-version"')
+        size, sort, filters = asked
+        return PageRequest(size, sort, filters, self._sources, partial(_answer, request), number)
+
+    def _read_cursor(self, request: Request, _response: Response, cursor: str, *asked: Any) -> Any:
+        size, sort, filters = asked
+        exchange = exchange_of(request.scope)
+        keyring = exchange.runtime.keyring
+        caller, realm = exchange.request.caller, exchange.request.realm
+        # The handler's own parameters may narrow the select, as a filter does.
+        ours = RESERVED | self._fields.filter_aliases
+        own = [pair for pair in _declared(request) if pair[0] not in ours]
+        # Not all bytes are text, which JSON needs.
+        as_text = {
+            n: v.decode(errors="backslashreplace")
+            for n, v in filters.items()
+            if isinstance(v, bytes)
+        }
+        bound_to = (sort, filters | as_text, sorted(own, key=lambda pair: pair[0]))
+        who = (caller.tenant or "", realm, caller.kind, caller.id) if caller else ()
+        key = keyring.digest("cursor", request.scope["path"], *who, to_json(bound_to, fallback=str))
+        tokens = Tokens(key, exchange.runtime.clock, _room_for_cursor(request, cursor))
+        answer = partial(_answer, request)
+        bookmark = tokens.read(cursor) if cursor else None
+        return CursorRequest(size, sort, filters, self._sources, answer, tokens, bookmark)
+
+
+def _query(name: str, kind: Any, default: Any, description: str, **more: Any) -> Parameter:
+    annotation = Annotated[kind, Query(description=description, **more)]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _sort_parameter(fields: Fields) -> Parameter:
+    aliases = [field.alias for field in fields.sorts.values()]
+    steps = [alias + direction for alias in aliases for direction in ("", ",asc", ",desc")]
+    description = "`field,asc` or `field,desc`. Repeat it to sort by more fields. Nulls come last."
+    schema = {"items": {"type": "string", "enum": steps}, "uniqueItems": True}
+    default = fields.spell(fields.default_sort)
+    return _query("sort", list[str], default, description, json_schema_extra=schema)
+
+
+def _answer(request: Request, page: type[BaseModel], items: Any, meta: dict[str, Any]) -> Any:
+    # Where the response model does not say that every answer is a page, this one does.
+    model = _route(request).response_model
+    members = (member for member in get_args(model) if isinstance(member, type))
+    if model in (None, Any) or any(issubclass(member, WithMeta) for member in members):
+        exchange_of(request.scope).renderer.has_meta = True
+    return page.model_validate({"data": items, "meta": meta}, from_attributes=True, by_name=True)
+
+
+def _declared(request: Request) -> list[tuple[str, str]]:
+    """The query parameters that the route reads, other than those that authenticate."""
+    names = _route(request).query_names
+    return [pair for pair in request.query_params.multi_items() if pair[0] in names]
+
+
+def _is_read(request: Request, name: str) -> bool:
+    """Whether the route or its authentication declares this query parameter."""
+    route = _route(request)
+    return name in route.query_names or name in route.authentication_query_names
+
+
+def _route(request: Request) -> RouteInfo:
+    route = exchange_of(request.scope).request.route
+    assert route is not None
+    return route
+
+
+def _room_for_cursor(request: Request, cursor: str) -> int:
+    scope = request.scope
+    used = len(scope.get("raw_path") or scope["path"]) + len(scope["query_string"]) - len(cursor)
+    return MAX_URL_SIZE - used - len("?&cursor=&size=100")
+
+
+def _cursor_url(request: Request) -> str | None:
+    """The same list by cursor, if the app has that route."""
+    routes = exchange_of(request.scope).table.routes
+    template = _route(request).template.rstrip("/") + _CURSOR_VERB
+    if not any(route.template == template and "GET" in route.methods for route in routes):
+        return None
+    path = request.scope.get("root_path", "") + route_path(request.scope).rstrip("/")
+    query = urlencode([pair for pair in _declared(request) if pair[0] != "page"])
+    return quote(path) + _CURSOR_VERB + (f"?{query}" if query else "")

@@ -1,0 +1,189 @@
+"""The options of a route. A router or an app can set them for all of its routes."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, TypeVar
+
+from fastapi import Depends
+from starlette.requests import HTTPConnection, Request
+
+from surefoot.core.errors import ApiError, ConfigurationError, ErrorCode
+from surefoot.core.limits import Limits, LimitSource, Rule, parse_cost, parse_shared_name
+from surefoot.core.quantities import Duration, parse_duration, parse_size
+from surefoot.core.settings import parse_ttl
+from surefoot.idempotency.keys import check_use_case
+from surefoot.rest.deprecation import Deprecation
+
+_KEY_OPTIONS = ("use_case", "ttl", "outside_effects", "rerun_safe")
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """None leaves an option as an outer router or the app has it."""
+
+    key: str | None = None
+    use_case: str | None = None
+    ttl: float | None = None
+    outside_effects: bool | None = None
+    rerun_safe: bool | None = None
+    commit_on_success: bool | None = None
+    isolation: str | None = None
+    envelope: bool | None = None
+    deprecated: Deprecation | None = None
+    max_body_size: int | None = None
+    rate_limited: bool | None = None
+    cache: float | None = None
+    if_match: str | None = None
+    cost: int | Callable[[Any], int | Awaitable[int]] | None = None
+    limits: tuple[Rule, ...] = ()
+    errors: tuple[str | ErrorCode, ...] = ()
+    waive: frozenset[str] = frozenset()
+
+    def refined_by(self, inner: "Policy") -> "Policy":
+        stated = {f.name: v for f in fields(inner) if (v := getattr(inner, f.name)) is not None}
+        stated |= {"limits": self.limits + inner.limits, "waive": self.waive | inner.waive}
+        stated["errors"] = self.errors + inner.errors
+        return replace(self, **stated)
+
+    def needing_envelope(self) -> str | None:
+        """The name of an option that protection-only mode cannot honour."""
+        if self.if_match == "required":
+            return "if_match"
+        if self.envelope:
+            return "envelope"
+        return None if self.cache is None else "cache"
+
+    def needing_key(self) -> str | None:
+        """The name of an option that only a keyed route can honour."""
+        if self.key in ("optional", "required"):
+            return "key"
+        return next((name for name in _KEY_OPTIONS if getattr(self, name)), None)
+
+
+T = TypeVar("T")
+Cost = int | Callable[[Request], int | Awaitable[int]]
+
+_LEVELS = ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
+
+
+@dataclass(frozen=True, eq=False)
+class PolicyMarker:
+    """A policy among a route's dependencies."""
+
+    policy: Policy
+
+    async def __call__(self, connection: HTTPConnection) -> None:
+        # Surefoot takes a policy out of the route as it reads it, so this one went unread.
+        if connection.scope["type"] == "http":
+            raise ConfigurationError(
+                "policy() has no effect here. List it in the `dependencies` of a route, router "
+                "or app, and call surefoot.install(app)."
+            )
+
+
+def policy(
+    *,
+    key: Literal["optional", "required", "ignored"] | None = None,
+    use_case: str | None = None,
+    ttl: Duration | None = None,
+    outside_effects: bool | None = None,
+    rerun_safe: bool | None = None,
+    commit_on_success: bool | None = None,
+    isolation: str | None = None,
+    envelope: bool | None = None,
+    deprecated: Deprecation | None = None,
+    max_body_size: str | int | None = None,
+    limits: LimitSource | None = None,
+    concurrency: int | None = None,
+    shared: str | None = None,
+    failures_only: bool = False,
+    observe: bool = False,
+    cost: Cost | None = None,
+    rate_limited: bool | None = None,
+    cache: Duration | None = None,
+    if_match: Literal["optional", "required"] | None = None,
+    errors: str | ErrorCode | Iterable[str | ErrorCode] = (),
+    waive: str | Iterable[str] = (),
+) -> Any:
+    """Options for `dependencies=[...]`. The innermost wins; limits, `errors`, `waive` add up.
+
+    key: whether the route honours, requires or ignores `Idempotency-Key`.
+    use_case: the name that keys are scoped by, in place of the method and route.
+    ttl: how long this use case's keys are remembered.
+    outside_effects: the handler acts outside the session, so its claim is committed first.
+    rerun_safe: running it again after an unknown outcome does no harm.
+    commit_on_success: Surefoot commits the session, with the answer, if the handler succeeds.
+    isolation: the isolation level of the library's sessions, such as "SERIALIZABLE".
+    envelope: False leaves the route's responses in the shape that another standard gives them.
+    deprecated: since when, and until when, which every response then says.
+    max_body_size: the largest request body, in place of `APP_MAX_BODY_SIZE`.
+    limits: stricter limits for each route, or a function that picks them from the caller.
+    concurrency: how many such requests each caller may have running.
+    shared: a name under which routes share the counts of these `limits` and this `concurrency`.
+    failures_only: these `limits` count only the requests that are answered with a 4xx.
+    observe: these `limits` and this `concurrency` are counted and reported, but refuse nothing.
+    cost: how much a request spends of every limit, or a function of the `Request` that says so.
+    rate_limited: False exempts the route from every limit.
+    cache: how long the caller may reuse a successful response.
+    if_match: whether a write must be conditional.
+    errors: codes that the handler raises, for the OpenAPI document.
+    waive: rules of `surefoot check` that the route may break.
+    """
+    if key not in (None, "optional", "required", "ignored"):
+        raise ConfigurationError(f"policy(key={key!r}): choose optional, required or ignored.")
+    if if_match not in (None, "optional", "required"):
+        raise ConfigurationError(f"policy(if_match={if_match!r}): choose optional or required.")
+    if not isinstance(deprecated, Deprecation | None):
+        raise ConfigurationError('Write policy(deprecated=Deprecation("2027-01-31", sunset=...)).')
+    rule = Rule(
+        _parsed("limits", limits, Limits.parse) or Limits(),
+        concurrency=_parsed("concurrency", concurrency, parse_cost),
+        shared=_parsed("shared", shared, parse_shared_name) or "",
+        failures_only=failures_only,
+        observes=observe,
+    )
+    if failures_only and limits is None:
+        raise ConfigurationError("policy(failures_only=True) needs limits= in the same call.")
+    has_rule = limits is not None or concurrency is not None
+    if (shared or observe) and not has_rule:
+        option = "shared" if shared else "observe"
+        raise ConfigurationError(
+            f"policy({option}=) needs limits= or concurrency= in the same call."
+        )
+    return Depends(
+        PolicyMarker(
+            Policy(
+                key=key,
+                use_case=_parsed("use_case", use_case, check_use_case),
+                ttl=_parsed("ttl", ttl, parse_ttl),
+                outside_effects=outside_effects,
+                rerun_safe=rerun_safe,
+                commit_on_success=commit_on_success,
+                isolation=_parsed("isolation", isolation, _parse_isolation),
+                envelope=envelope,
+                deprecated=deprecated,
+                max_body_size=_parsed("max_body_size", max_body_size, parse_size),
+                rate_limited=rate_limited,
+                cache=_parsed("cache", cache, parse_duration),
+                if_match=if_match,
+                cost=cost if callable(cost) else _parsed("cost", cost, parse_cost),
+                limits=(rule,) if has_rule else (),
+                errors=(errors,) if isinstance(errors, str | ErrorCode) else tuple(errors),
+                waive=frozenset([waive] if isinstance(waive, str) else waive),
+            )
+        )
+    )
+
+
+def _parse_isolation(level: str) -> str:
+    if (name := " ".join(str(level).replace("_", " ").upper().split())) not in _LEVELS:
+        raise ValueError(f"choose one of {', '.join(_LEVELS)}")
+    return name
+
+
+def _parsed(name: str, value: Any, parse: Callable[[Any], T]) -> T | None:
+    try:
+        return None if value is None else parse(value)
+    except (ValueError, ApiError) as error:
+        reason = error.message if isinstance(error, ApiError) else f"{error}."
+        raise ConfigurationError(f"policy({name}={value!r}): {reason}") from None

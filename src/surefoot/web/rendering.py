@@ -1,0 +1,117 @@
+"""From what the app answered to what the client gets: the envelope, `ETag` and `Allow`."""
+
+import json
+from typing import Any
+
+from pydantic_core import to_json
+
+from surefoot.core.errors import Failure, Registry, from_status, status_phrase
+from surefoot.rest import media
+from surefoot.rest.answers import Answer, envelop
+from surefoot.rest.asgi import Scope
+from surefoot.rest.etags import make_tag
+from surefoot.web import transport
+from surefoot.web.counting import UNKNOWN_PATHS
+from surefoot.web.request import RequestInfo
+from surefoot.web.route import SAFE_METHODS
+from surefoot.web.table import RouteTable
+
+_MOST_VERSIONED_ROWS = 16
+
+
+class Renderer:
+    def __init__(self, table: RouteTable, request: RequestInfo, errors: Registry) -> None:
+        self._table = table
+        self._request = request
+        self._errors = errors
+        # Set where a handler returns a `WithMeta` model without declaring it.
+        self.has_meta = False
+        self._versioned_rows: list[Any] = []
+
+    def note_versioned(self, row: object) -> None:
+        """Keep a row whose version may belong in the tag. Its session holds it only weakly."""
+        if len(self._versioned_rows) < _MOST_VERSIONED_ROWS:
+            self._versioned_rows.append(row)
+
+    def render(self, answer: Answer, scope: Scope) -> Answer:
+        route, reads = self._request.route, self._request.method in SAFE_METHODS
+        if route is not None and not route.has_envelope:
+            return answer
+        if answer.status == 405 and route is not None:
+            self._add_allow(answer, scope)
+        if answer.status >= 400:
+            return self._envelop_own_error(answer)
+        if route is None or answer.status >= 300:
+            return answer
+        if answer.status == 204:
+            # FastAPI labels the body that is not there.
+            answer.headers = answer.without(b"content-type")
+        if reads and not route.gives and (produced := answer.header(b"content-type")):
+            media_type, _ = media.content_type(produced.decode("latin-1"))
+            accept = self._request.headers.get(b"accept")
+            transport.check_accept(accept, (media_type,) if media_type else ())
+        if answer.body and answer.is_json_document():
+            shows_resource = answer.status != 202 and (reads or answer.body != b"null")
+            has_meta = (route.has_meta or self.has_meta) and answer.body.startswith(b'{"data":')
+            answer.body = envelop(answer.body, has_meta)
+            if shows_resource and answer.header(b"etag") is None:
+                tag = make_tag(answer.body, self._versioned_rows, route.response_model)
+                answer.headers.append((b"etag", tag))
+        return answer
+
+    def wrong_method(self, answer: Answer, scope: Scope) -> tuple[str, Answer]:
+        """The path's template, and the answer. The router knows only a path's first handler."""
+        template, methods = self._table.methods_at(scope)
+        if not methods:
+            return UNKNOWN_PATHS, answer
+        allow = (b"allow", ", ".join(methods).encode())
+        if self._request.method == "OPTIONS":
+            body = envelop(json.dumps({"methods": methods}, separators=(",", ":")).encode())
+            return template, Answer(200, [allow, (b"content-type", media.JSON.encode())], body)
+        if answer.failure is not None:
+            answer.failure.headers.pop("allow", None)
+        answer.headers = [*answer.without(b"allow"), allow]
+        return template, answer
+
+    def _add_allow(self, answer: Answer, scope: Scope) -> None:
+        """A handler that refuses its own method leaves the path's others."""
+        if answer.header(b"allow") is None and not (
+            answer.failure and "allow" in answer.failure.headers
+        ):
+            others = [m for m in self._table.methods_at(scope)[1] if m != self._request.method]
+            answer.headers.append((b"allow", ", ".join(others).encode()))
+
+    def _envelop_own_error(self, answer: Answer) -> Answer:
+        """A JSON or empty error that the app built itself keeps its status, headers and content."""
+        if answer.failure is not None or (answer.body != b"" and not answer.is_json_document()):
+            return answer
+        try:
+            content = json.loads(answer.body or b"null")
+        except ValueError:
+            content = None
+        retry_after = answer.header(b"retry-after")
+        headers = {"retry-after": retry_after.decode("latin-1")} if retry_after else {}
+        failure = self._errors.resolve(from_status(answer.status, content, headers))
+        kept = answer.without(b"content-type", b"retry-after")
+        return Answer(answer.status, kept, b"", failure, answer.error)
+
+
+def render_failure(answer: Answer, failure: Failure, request: RequestInfo) -> None:
+    request_id = request.id.decode()
+    as_problem = not request.envelope or media.prefers_problem(request.header(b"accept") or "")
+    document: dict[str, Any]
+    if as_problem:
+        members = failure.members()
+        document = {
+            "type": "about:blank",
+            "title": status_phrase(failure.status),
+            "status": failure.status,
+            "detail": members.pop("message"),
+            **members,
+            "requestId": request_id,
+        }
+    else:
+        document = {"success": False, "error": failure.members(), "meta": {"requestId": request_id}}
+    answer.body = to_json(document, fallback=str, inf_nan_mode="null")
+    answer.headers += [(b"content-type", (media.PROBLEM if as_problem else media.JSON).encode())]
+    answer.headers += [(n.encode(), v.encode("latin-1")) for n, v in failure.headers.items()]

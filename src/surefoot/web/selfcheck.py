@@ -1,0 +1,68 @@
+"""Proof, at start-up, that this release of FastAPI runs the gates, and runs them in order."""
+
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Any
+
+from fastapi import APIRouter, Depends
+from fastapi.applications import FastAPI
+from starlette.types import Receive, Scope, Send
+
+from surefoot.web import compat
+
+_ORDER = ["entrance", "authentication", "gate", "dependency", "handler"]
+_passed: list[bool] = []
+
+
+async def check_fastapi() -> None:
+    if _passed:
+        return
+    try:
+        for path in ("/own", "/outer/inner/included"):
+            if (order := await _trace(path)) != _ORDER:
+                raise ValueError(f"a request passed {', '.join(order) or 'nothing'}")
+    except Exception as error:
+        raise compat.unsupported(str(error) or type(error).__name__) from error
+    _passed.append(True)
+
+
+async def _trace(path: str) -> list[str]:
+    """Protect a small app as any other is, and send it one request."""
+    order: list[str] = []
+
+    def step(name: str) -> Callable[..., Any]:
+        async def note(**_: Any) -> None:
+            order.append(name)
+
+        return compat.declare(note, [])
+
+    app, outer, inner = FastAPI(openapi_url=None), APIRouter(), APIRouter()
+    needs = [Depends(step("dependency")), Depends(step("authentication"))]
+    app.add_api_route("/own", step("handler"), dependencies=needs)
+    inner.add_api_route("/included", step("handler"), dependencies=needs)
+    outer.include_router(inner, prefix="/inner")
+    app.include_router(outer, prefix="/outer")
+    for _, route in compat.served_routes(app.routes):
+        nodes = route.dependant.dependencies
+        gate = compat.needing(step("gate"), {"user": compat.marker(nodes[1])})
+        route.dependant.dependencies = [compat.get_dependant(path=route.path, call=gate), *nodes]
+        route.app = _after(step("entrance"), route.app)
+
+    async def receive() -> dict[str, Any]:
+        return {"type": "http.request"}
+
+    async def send(_message: Any) -> None:
+        pass
+
+    scope = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": []}
+    # The router alone, so that no tracer takes it for a request.
+    await app.router({**scope, "fastapi_middleware_astack": AsyncExitStack()}, receive, send)
+    return order
+
+
+def _after(first: Callable[..., Any], app: Any) -> Any:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        await first()
+        await app(scope, receive, send)
+
+    return serve

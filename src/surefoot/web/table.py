@@ -1,0 +1,100 @@
+"""The routes of one app, and what holds for all of them."""
+
+from dataclasses import dataclass, field
+
+from surefoot.core.errors import ApiError, ConfigurationError, Registry
+from surefoot.core.logs import logger
+from surefoot.core.settings import Settings
+from surefoot.rest.asgi import Scope, route_path
+from surefoot.web.route import SAFE_METHODS, RouteInfo
+
+_METHOD_ORDER = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+
+
+@dataclass(eq=False)
+class RouteTable:
+    # False in protection-only mode.
+    envelope: bool
+    # The path that the app is mounted at, as a template.
+    prefix: str = ""
+    # Whether it is served for some host names only, which makes the host part of each request.
+    is_under_host: bool = False
+    # Whether the app has middleware that might commit after a handler.
+    has_middleware: bool = False
+    # Whether the service has any way to authenticate.
+    has_authentication: bool = False
+    # The app's own `max_body_size`, which Surefoot enforces in FastAPI's place.
+    max_body_size: int | None = None
+    routes: list[RouteInfo] = field(default_factory=list)
+    # For a method and template with parameters, the use case that its keys are stored under.
+    use_cases: dict[str, str] = field(default_factory=dict)
+    _warned: set[str] = field(default_factory=set)
+
+    def body_limit(self, route: RouteInfo, default: int) -> int:
+        limit = self.max_body_size if route.max_body_size is None else route.max_body_size
+        return default if limit is None else limit
+
+    def methods_at(self, scope: Scope) -> tuple[str, list[str]]:
+        """The template of the request's path, and every method that any handler takes there."""
+        routes = self._routes_at(scope)
+        if not routes:
+            return "", []
+        methods = {"OPTIONS"}.union(*(route.methods for route in routes))
+        methods |= {"HEAD"} if "GET" in methods else set()
+        ordered = [method for method in _METHOD_ORDER if method in methods]
+        return routes[0].template, ordered + sorted(methods.difference(ordered))
+
+    def refuse_if_verb(self, scope: Scope) -> None:
+        """`/orders/{id}` also matches `/orders/7:cancel`, which is another route's path."""
+        routes = self._routes_at(scope)
+        if routes and routes[0].has_verb and all(scope["method"] not in r.methods for r in routes):
+            raise ApiError("METHOD_NOT_ALLOWED")
+
+    def read_route(self, scope: Scope) -> RouteInfo | None:
+        """The GET route of the resource that a request addresses, custom verb or not."""
+        routes = self._routes_at(scope)
+        if routes and routes[0].has_verb:
+            routes = self._routes_at({**scope, "path": scope["path"].rpartition(":")[0]})
+        return next((r for r in routes if "GET" in r.methods and r.has_gates), None)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning("%s", message)
+
+    def check(self, settings: Settings, errors: Registry) -> None:
+        """Stop start-up where a route's options cannot be honoured."""
+        for position, route in enumerate(self.routes):
+            self._check_policy(route, settings, errors)
+            # The router takes the first match, and would hand `7:cancel` to a handler as an id.
+            for plain in self.routes[:position] if self.envelope and route.has_verb else ():
+                if plain.hides(route):
+                    raise ConfigurationError(f"Add {route} before {plain}, which hides it.")
+
+    def _check_policy(self, route: RouteInfo, settings: Settings, errors: Registry) -> None:
+        policy = route.policy
+        for code in policy.errors:
+            if errors.entry(ApiError(code)) is None:
+                raise ConfigurationError(
+                    f"{route} declares the error {code}, which is not registered; "
+                    "pass it in Surefoot(errors=[...])."
+                )
+        if not self.envelope and (option := policy.needing_envelope()):
+            raise ConfigurationError(
+                f"{route} sets {option}=, which does nothing with envelope=False; remove it."
+            )
+        if policy.ttl is not None:
+            settings.check_ttl(policy.ttl, f"The ttl of {route}")
+        if (
+            route.requires_if_match_on(route.methods - SAFE_METHODS)
+            and not route.evaluates_if_match
+        ):
+            raise ConfigurationError(
+                f"{route} requires If-Match but cannot evaluate it; "
+                "give its handler an IfMatch parameter and call check()."
+            )
+
+    def _routes_at(self, scope: Scope) -> list[RouteInfo]:
+        path = route_path(scope)
+        routes = [r for r in self.routes if r.methods and r.source.path_regex.match(path)]
+        return [route for route in routes if route.has_verb] or routes

@@ -102,3 +102,15 @@ def test_a_walk_keeps_its_filter_and_sort(worklogs, connect, httpx):
         client.items(url, params={"cursor": "stale"})
     with pytest.raises(ValueError, match="listByCursor"):
         client.items("/v1/worklogs")
+
+
+@pytest.mark.parametrize(
+    ("on_client", "on_call"), [({"size": 1}, None), (None, {"size": 1}), (None, {})]
+)
+def test_a_walk_keeps_the_query_of_its_url_beside_params(worklogs, connect, on_client, on_call):
+    token = jwt.encode({"sub": new_item(), "exp": 2**32}, SECRET)
+    client = connect(worklogs.url, headers={"Authorization": f"Bearer {token}"}, params=on_client)
+    requests = [{"title": "a"}, {"title": "b", "status": "DONE"}, {"title": "c"}]
+    client.request("POST", "/v1/worklogs:batchCreate", json={"requests": requests})
+    found = client.items("/v1/worklogs:listByCursor?status=OPEN&sort=title", params=on_call)
+    assert [worklog["title"] for worklog in found] == ["a", "c"]

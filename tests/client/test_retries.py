@@ -228,3 +228,10 @@ def test_a_mistake_that_no_retry_mends_is_raised_as_it_is(scripted, httpx, sent)
 def test_a_deadline_must_be_a_number_of_seconds(deadline):
     with pytest.raises(ValueError, match="deadline is"):
         RetryTransport(deadline=deadline)
+
+
+@pytest.mark.parametrize("header", ["Stripe-Should-Retry", "X-Should-Retry"])
+def test_a_service_may_say_in_a_header_whether_to_retry(scripted, answer, sent, header):
+    client = scripted(answer(500, **{header: "false"}), answer(409, **{header: "true"}))
+    assert [client.request("POST", "/").status_code for _ in range(2)] == [500, 201]
+    assert len(sent) == 3 and keys(sent)[1] == keys(sent)[2]

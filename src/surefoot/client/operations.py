@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from surefoot.client.errors import GaveUp, OperationFailed
+from surefoot.client.pages import query_of
 from surefoot.client.responses import data_of, retry_after
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ def wait_for_result(
     poll = _Poll(response, deadline)
     while poll.url:
         time.sleep(poll.pause())
-        poll.read(client.get(poll.url, headers=headers, follow_redirects=False))
+        query = query_of(client, poll.url)
+        poll.read(client.get(poll.url, params=query, headers=headers, follow_redirects=False))
     return poll.result
 
 
@@ -47,7 +49,8 @@ async def wait_for_result_async(
     poll = _Poll(response, deadline)
     while poll.url:
         await anyio.sleep(poll.pause())
-        poll.read(await client.get(poll.url, headers=headers, follow_redirects=False))
+        query = query_of(client, poll.url)
+        poll.read(await client.get(poll.url, params=query, headers=headers, follow_redirects=False))
     return poll.result
 
 

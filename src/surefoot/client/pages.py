@@ -19,11 +19,10 @@ def iter_items(
 
     Raises the `HTTPStatusError` of a page that is no success.
     """
-    while True:
-        items, params = _read_page(client.get(url, params=params, headers=headers))
+    query = query_of(client, url, params)
+    while query is not None:
+        items, query = _read_page(client.get(url, params=query, headers=headers))
         yield from items
-        if params is None:
-            return
 
 
 async def iter_items_async(
@@ -34,12 +33,20 @@ async def iter_items_async(
     headers: Mapping[str, str] | None = None,
 ) -> AsyncIterator[Any]:
     """`iter_items` for an async client."""
-    while True:
-        items, params = _read_page(await client.get(url, params=params, headers=headers))
+    query = query_of(client, url, params)
+    while query is not None:
+        items, query = _read_page(await client.get(url, params=query, headers=headers))
         for item in items:
             yield item
-        if params is None:
-            return
+
+
+def query_of(client: Any, url: str, params: Mapping[str, Any] | None = None) -> Any:
+    """The URL's own query, merged with `params`.
+
+    httpx drops a URL's query when the call or the client has `params`, so pass this instead.
+    """
+    url_class = type(client.base_url)
+    return url_class(url).params.merge(params)
 
 
 def _read_page(response: Any) -> tuple[list[Any], Mapping[str, Any] | None]:

@@ -41,3 +41,10 @@ def retry_after(response: "Response") -> float:
     """The seconds that `Retry-After` asks for, or 0 if it is absent or unreadable."""
     headers = response.headers
     return parse_retry_after(headers.get("Retry-After", ""), headers.get("Date", ""))
+
+
+def retry_hint(response: "Response") -> bool | None:
+    """Whether the service says to retry, in the header of Stripe or of OpenAI and Anthropic."""
+    headers = response.headers
+    hint = headers.get("Stripe-Should-Retry", headers.get("X-Should-Retry", ""))
+    return {"true": True, "false": False}.get(hint.lower())

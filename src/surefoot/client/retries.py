@@ -5,10 +5,12 @@ import ssl
 import sys
 import time
 import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from surefoot.client.errors import GaveUp
-from surefoot.client.responses import Error, error_of, retry_after
+from surefoot.client.responses import Error, error_of, retry_after, retry_hint
 
 if TYPE_CHECKING:
     from httpx import Request, Response
@@ -24,6 +26,27 @@ LARGEST_BUFFERED = 10 * 2**20
 # The request extension that tells our key from the caller's, also after a redirect.
 _OUR_KEY = "surefoot.key"
 _PHASES = ("pool", "connect", "write", "read")
+
+
+@dataclass(frozen=True)
+class RetryEvent:
+    """A try that failed, and that the client is about to repeat. `on_retry` is called with it."""
+
+    request: "Request" = field(repr=False)
+    # The number of the try that failed, from 1.
+    attempt: int
+    # The status and error code, such as "429 RATE_LIMIT_EXCEEDED", or the exception's class name.
+    reason: str
+    # The seconds until the next try.
+    pause: float
+    # The `Idempotency-Key` that the next try carries, if any.
+    key: str | None
+    # The failed try's response, or else the exception that it raised.
+    response: "Response | None" = None
+    error: Exception | None = None
+
+
+OnRetry = Callable[[RetryEvent], object]
 
 
 class Call:
@@ -75,13 +98,13 @@ class Call:
         return media_type.strip().lower().endswith(("/json", "+json"))
 
     def in_time(self, chunk: bytes) -> bytes:
-        """Pass on a chunk of a body. One that trickles in would never meet a read time-out."""
+        """Check the deadline for each chunk, as a body that trickles in never times out."""
         if self._time_left() <= 0:
             raise self.httpx.ReadTimeout("The response was still arriving at the deadline.")
         return chunk
 
-    def pause_after_error(self, error: Exception) -> float:
-        """The seconds to wait after a try that got no whole answer. Raises if it was the last."""
+    def retry_after_error(self, error: Exception) -> RetryEvent:
+        """Plan the retry of a try that got no whole response. Raises if there can be no retry."""
         httpx = self.httpx
         is_lasting = _is_bad_certificate(error) or isinstance(
             error, httpx.UnsupportedProtocol | httpx.LocalProtocolError
@@ -90,10 +113,10 @@ class Call:
             raise error
         unsent = httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout | httpx.ProxyError
         self._may_have_run |= not isinstance(error, unsent)
-        return self._pause(type(error).__name__)
+        return self._retry(type(error).__name__, error=error)
 
-    def pause_after(self, response: "Response") -> float | None:
-        """The seconds to wait after this answer, or None if it is the caller's to have."""
+    def retry_after_response(self, response: "Response") -> RetryEvent | None:
+        """Plan the retry that this response calls for. None means that the response is final."""
         if not response.is_error:
             # The deadline is for getting an answer: a stream may go on for longer.
             self._try_timeouts.update({phase: self._timeouts.get(phase) for phase in _PHASES})
@@ -101,11 +124,14 @@ class Call:
         response = self._decoded(response)
         status, error = response.status_code, error_of(response)
         outcome = f"{status} {error.code}" if error else str(status)
-        if response.headers.get("Idempotent-Replayed") == "true":
-            return None
-        if _is_temporary(status, error):
+        is_replay = response.headers.get("Idempotent-Replayed") == "true"
+        if (should_retry := retry_hint(response)) is None:
+            should_retry = not is_replay and _is_temporary(status, error)
+        if should_retry:
             self._may_have_run |= status != 429
-            return self._pause(outcome, response)
+            return self._retry(outcome, response)
+        if is_replay:
+            return None
         is_anonymous = error is not None and error.code == "IDEMPOTENCY_SCOPE_MISSING"
         # These refusals come before the key is looked up, so they say nothing of an earlier try.
         if self._may_have_run and self._key and (is_anonymous or status in (401, 403, 429)):
@@ -113,7 +139,7 @@ class Call:
         if is_anonymous and self._key and self._key == self._request.extensions.get(_OUR_KEY):
             del self._request.headers[KEY]
             self._is_repeatable = False
-            return 0
+            return RetryEvent(self._request, self._tries, outcome, 0, None, response)
         return None
 
     @property
@@ -124,7 +150,9 @@ class Call:
     def _time_left(self) -> float:
         return self._ends_at - time.monotonic()
 
-    def _pause(self, outcome: str, response: "Response | None" = None) -> float:
+    def _retry(
+        self, outcome: str, response: "Response | None" = None, error: Exception | None = None
+    ) -> RetryEvent:
         if self._may_have_run and not self._is_repeatable:
             raise self._give_up(f"{outcome}, and it is not safe to send again", response)
         asked = retry_after(response) if response else 0
@@ -134,7 +162,8 @@ class Call:
             raise self._give_up(f"{outcome}, and the deadline allows no other", response)
         backoff = random.uniform(self._backoff / 2, self._backoff)
         self._backoff = min(self._backoff * 2, LONGEST_PAUSE)
-        return asked + min(backoff, spare)
+        pause = asked + min(backoff, spare)
+        return RetryEvent(self._request, self._tries, outcome, pause, self._key, response, error)
 
     def _give_up(self, reason: str, response: "Response | None") -> GaveUp:
         # Without the query, which may hold a secret.
@@ -146,7 +175,7 @@ class Call:
         return GaveUp(message, key=self._key, response=response)
 
     def _decoded(self, response: "Response") -> "Response":
-        """A buffered response, read. The caller's stays unread, as httpx expects of a transport."""
+        """Read a copy of a buffered response, as httpx expects a transport's to be unread."""
         copy = response
         if not response.is_stream_consumed:
             copy = self.httpx.Response(

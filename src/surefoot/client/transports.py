@@ -1,5 +1,6 @@
 """The httpx transports that carry out the retry rule."""
 
+import inspect
 import math
 import threading
 import time
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
-from surefoot.client.retries import Call
+from surefoot.client.retries import Call, OnRetry
 
 if TYPE_CHECKING:
     import httpx
@@ -24,10 +25,13 @@ DEADLINE = 60.0
 
 
 class _Wrapper(_Base):  # type: ignore[misc]
-    def __init__(self, transport: Any, deadline: float) -> None:
+    def __init__(self, transport: Any, deadline: float, on_retry: OnRetry | None) -> None:
         if not (isinstance(deadline, int | float) and 0 < deadline < math.inf):
             raise ValueError(f"deadline is {deadline!r}; it must be a number of seconds above 0.")
+        if not (on_retry is None or callable(on_retry)):
+            raise TypeError(f"on_retry is {on_retry!r}; it must be a function of one argument.")
         self._transport = transport
+        self._on_retry = on_retry or (lambda _event: None)
         self._deadline = deadline
         self._lock = threading.Lock()
 
@@ -40,10 +44,10 @@ class _Wrapper(_Base):  # type: ignore[misc]
 
 
 class RetryTransport(_Wrapper):
-    """A transport for `httpx.Client` that gives each write a key, and retries under that key.
+    """The retries of `RetryClient` as a transport, for httpx2 or a client that a library makes.
 
-    It wraps `transport`, by default a plain `HTTPTransport`. A call returns the service's final
-    answer, success or failure, or raises `GaveUp` if there is none within `deadline` seconds.
+    It wraps `transport`, by default a plain `HTTPTransport`. A client does not apply its own
+    `verify`, `http2`, `limits` or proxies to a transport that it is given.
     """
 
     def __init__(
@@ -51,8 +55,11 @@ class RetryTransport(_Wrapper):
         transport: "httpx.BaseTransport | httpx2.BaseTransport | None" = None,
         *,
         deadline: float = DEADLINE,
+        on_retry: OnRetry | None = None,
     ) -> None:
-        super().__init__(transport, deadline)
+        if inspect.iscoroutinefunction(on_retry):
+            raise TypeError("on_retry is async; give a blocking client a plain function.")
+        super().__init__(transport, deadline, on_retry)
 
     def handle_request(self, request: Any) -> Any:
         # A generator or a file can be read only once.
@@ -67,11 +74,13 @@ class RetryTransport(_Wrapper):
                         chunks = [call.in_time(chunk) for chunk in stream]
                     response.stream = call.httpx.ByteStream(b"".join(chunks))
             except call.httpx.TransportError as error:
-                time.sleep(call.pause_after_error(error))
-                continue
-            if (pause := call.pause_after(response)) is None:
-                return response
-            time.sleep(pause)
+                retry = call.retry_after_error(error)
+            else:
+                if (planned := call.retry_after_response(response)) is None:
+                    return response
+                retry = planned
+            self._on_retry(retry)
+            time.sleep(retry.pause)
 
     def close(self) -> None:
         if self._transport is not None:
@@ -95,8 +104,9 @@ class AsyncRetryTransport(_Wrapper):
         transport: "httpx.AsyncBaseTransport | httpx2.AsyncBaseTransport | None" = None,
         *,
         deadline: float = DEADLINE,
+        on_retry: OnRetry | None = None,
     ) -> None:
-        super().__init__(transport, deadline)
+        super().__init__(transport, deadline, on_retry)
 
     async def handle_async_request(self, request: Any) -> Any:
         await request.aread()
@@ -110,11 +120,14 @@ class AsyncRetryTransport(_Wrapper):
                         chunks = [call.in_time(chunk) async for chunk in stream]
                     response.stream = call.httpx.ByteStream(b"".join(chunks))
             except call.httpx.TransportError as error:
-                await anyio.sleep(call.pause_after_error(error))
-                continue
-            if (pause := call.pause_after(response)) is None:
-                return response
-            await anyio.sleep(pause)
+                retry = call.retry_after_error(error)
+            else:
+                if (planned := call.retry_after_response(response)) is None:
+                    return response
+                retry = planned
+            if inspect.isawaitable(reported := self._on_retry(retry)):
+                await reported
+            await anyio.sleep(retry.pause)
 
     async def aclose(self) -> None:
         if self._transport is not None:

@@ -1,5 +1,6 @@
 """Every private name of another library that Surefoot reads. Each has no public counterpart."""
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -16,3 +17,12 @@ def routes_version(router: Any) -> int:
 def shared_limit(limit: Any) -> dict[str, Any]:
     """The arguments by which a new `Depends` shares another's `max_concurrency`."""
     return {"max_concurrency": limit.max_concurrency, "_concurrency": limit}
+
+
+def wrap_transports(client: Any, wrap: Callable[[Any], Any]) -> None:
+    """Wrap every transport that an httpx client has made: the default, and each proxy and mount."""
+    client._transport = wrap(client._transport)
+    # A mount of None sends its URLs through the default transport.
+    client._mounts = {
+        urls: None if each is None else wrap(each) for urls, each in client._mounts.items()
+    }

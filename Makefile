@@ -43,7 +43,7 @@ $(BIN)/pip $(BENCH_BIN)/pip $(TOOLS_BIN)/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/python $(PIP_INSTALL) --editable .
+	$(BIN)/python $(PIP_INSTALL) --editable '.[sample]'
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
@@ -61,7 +61,7 @@ $(BIN)/openapi-python-client: | $(BIN)/pip $(TOOLS_BIN)/pip
 # The floors are resolved first and alone, so that no test tool can raise one.
 .venv-oldest/.installed: pyproject.toml | $(TOOLS_BIN)/uv
 	$(UV) venv --clear --python $(TOOLS_BIN)/python $(@D)
-	$(UV) pip compile --python $(@D) --resolution lowest-direct --extra all pyproject.toml --output-file $(@D)/floors.txt
+	$(UV) pip compile --python $(@D) --resolution lowest-direct --no-deps --extra all pyproject.toml --output-file $(@D)/floors.txt
 	$(UV) pip install --python $(@D) --requirement $(@D)/floors.txt --editable '.[test]'
 	@touch $@
 
@@ -74,5 +74,5 @@ $(BIN)/openapi-python-client: | $(BIN)/pip $(TOOLS_BIN)/pip
 
 # The peers get a venv of their own, so that they cannot constrain what the tests run against.
 .venv-bench/.installed: pyproject.toml benchmarks/requirements.txt | $(BENCH_BIN)/pip
-	$(BENCH_BIN)/python $(PIP_INSTALL) --editable '.[postgres,redis]' --requirement benchmarks/requirements.txt
+	$(BENCH_BIN)/python $(PIP_INSTALL) --editable '.[postgres,redis,sample]' --requirement benchmarks/requirements.txt
 	@touch $@

@@ -40,8 +40,8 @@ def current_user(token=Depends(HTTPBearer())):
     return SimpleNamespace(id=token.credentials)
 
 
-def test_the_three_lines_make_a_route_exactly_once(sqlite_url, monkeypatch):
-    monkeypatch.setenv("APP_DATABASE_URL", sqlite_url)
+def test_the_three_lines_make_a_route_exactly_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("APP_DATABASE_URL", f"sqlite:///{tmp_path}/app.db")
     given = (Annotated, AsyncSession, Depends, NewOrder, Order, OrderOut, current_user)
     names = {each.__name__: each for each in given} | {"app": FastAPI(), "User": SimpleNamespace}
     for fragment in re.findall(r"^```py\n(.*?)^```", README.read_text(), re.DOTALL | re.MULTILINE):

@@ -1,4 +1,4 @@
-"""Surefoot as users get it: installed without extras, in a clean environment, far from here."""
+"""Surefoot as users get it: installed in a clean environment, outside the checkout."""
 
 import shutil
 import sys
@@ -39,9 +39,26 @@ def as_git_url(source):
 
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_a_plain_install_serves_the_demo_and_makes_a_project(package, tmp_path):
+def test_a_plain_install_runs_the_readme_and_the_sample_extra_adds_the_rest(package, tmp_path):
     copy_checkout(source := tmp_path / "source")
-    surefoot = install(tmp_path / "plain", package(source)) / "surefoot"
+    built = package(source)
+    tools = install(tmp_path / "plain", built)
+    surefoot = tools / "surefoot"
+    installed = run(tools / "pip", "freeze").stdout.lower()
+    assert [name for name in ("alembic", "jwt", "uvicorn", "multipart") if name in installed] == []
+    for command in (["demo"], ["new", "shop"]):
+        ran = run(surefoot, *command, cwd=tmp_path, succeeds=False)
+        assert ran.stderr == "Error: alembic is missing; install surefoot[sample].\n"
+
+    # The README's test needs only a runner and an HTTP client beside the library.
+    url = built if isinstance(built, str) else built.as_uri()
+    run(tools / "pip", "install", "--no-compile", "pytest", "httpx2")
+    (tmp_path / "readme" / "tests").mkdir(parents=True)
+    for name in ("README.md", "tests/test_readme.py"):
+        shutil.copy(source / name, tmp_path / "readme" / name)
+    assert "1 passed" in run(tools / "pytest", cwd=tmp_path / "readme").stdout
+
+    run(tools / "pip", "install", "--no-compile", f"surefoot[sample] @ {url}")
     shutil.rmtree(source)
 
     with demo(tmp_path, surefoot=surefoot) as server:

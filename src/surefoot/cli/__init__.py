@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from surefoot.cli.mistakes import in_one_line
+from surefoot.core.errors import import_extra
 
 _COMMANDS = {
     "demo": "Try the sample service.",
@@ -23,6 +24,9 @@ _COMMANDS = {
     "worker": "Run operations apart from the web processes.",
 }
 
+# The sample service imports these packages, and the library does not depend on them.
+_NEEDED_BY_SAMPLE = ("alembic", "jwt", "uvicorn")
+
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -31,6 +35,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
+        for module in _NEEDED_BY_SAMPLE if cmd_name in ("demo", "new") else ():
+            import_extra(module, "sample")
         command: click.Command = import_module(f"{__name__}.{cmd_name}").command
         return command
 

@@ -7,12 +7,15 @@ import click
 
 from surefoot.core.errors import ApiError, ConfigurationError
 
+# From 8.2, click raises a usage error to show the help of a group that was given no arguments.
+_SHOWS_HELP = getattr(click.exceptions, "NoArgsIsHelpError", ())
+
 
 @contextmanager
 def in_one_line() -> Iterator[None]:
     try:
         yield
-    except click.exceptions.NoArgsIsHelpError:
+    except _SHOWS_HELP:
         raise
     except click.UsageError as error:
         hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""

@@ -11,6 +11,26 @@ from tests.support.server import PROJECT_ROOT
 
 pytestmark = pytest.mark.timeout(900)
 
+RAW_UPLOAD = """
+from fastapi import Depends, FastAPI, Request
+from fastapi.testclient import TestClient
+from surefoot import Caller, Surefoot
+
+def user():
+    return Caller("ana")
+
+app = FastAPI(dependencies=[Depends(user)])
+Surefoot("sqlite:///uploads.db", authenticate=user).install(app)
+
+@app.post("/uploads")
+async def upload(request: Request) -> int:
+    return len(await request.body())
+
+with TestClient(app, headers={"Idempotency-Key": "k"}) as client:
+    request = client.build_request("POST", "/uploads", files={"file": b"text"})
+    print([client.send(request).headers.get("Idempotent-Replayed") for _ in range(2)])
+"""
+
 
 def install(environment, *requirements, cwd=None):
     run(sys.executable, "-m", "venv", environment)
@@ -57,6 +77,8 @@ def test_a_plain_install_runs_the_readme_and_the_sample_extra_adds_the_rest(pack
     for name in ("README.md", "tests/test_readme.py"):
         shutil.copy(source / name, tmp_path / "readme" / name)
     assert "1 passed" in run(tools / "pytest", cwd=tmp_path / "readme").stdout
+    # No multipart parser is installed, so the request's fingerprint is made from its bytes.
+    assert run(tools / "python", "-c", RAW_UPLOAD, cwd=tmp_path).stdout == "[None, 'true']\n"
 
     run(tools / "pip", "install", "--no-compile", f"surefoot[sample] @ {url}")
     shutil.rmtree(source)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import AsyncGenerator
+from importlib.metadata import distributions
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
@@ -13,6 +14,9 @@ from surefoot.core.keyring import frame
 from surefoot.idempotency.fingerprint import digest_bytes, digest_fields, digest_json, digest_query
 from surefoot.rest import media
 from surefoot.web.exchange import exchange_of
+
+# Starlette parses forms only with this package. In an app without it, a form is just bytes.
+_CAN_PARSE_FORMS = any(True for _ in distributions(name="python-multipart"))
 
 
 async def digest_body(request: Request) -> bytes:
@@ -34,7 +38,7 @@ async def digest_body(request: Request) -> bytes:
     else:
         as_bytes, chunks = digest_bytes(await request.body()), request.stream()
     try:
-        is_form = media_type == media.MULTIPART
+        is_form = media_type == media.MULTIPART and _CAN_PARSE_FORMS
         return (is_form and await _digest_multipart(request, chunks, body.size)) or as_bytes
     finally:
         body.rewind()

@@ -274,3 +274,27 @@ def opentelemetry_everywhere(url):
     with TestClient(app) as client:
         assert_written_once(client, surefoot, "/shop/notes")
     assert [span.kind for span in exporter.get_finished_spans()].count(SpanKind.SERVER) == 2
+
+
+def logfire(order, url):
+    import logfire
+    from logfire.testing import TestExporter
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+
+    processors = [SimpleSpanProcessor(exporter := TestExporter())]
+    logfire.configure(send_to_logfire=False, console=False, additional_span_processors=processors)
+    surefoot, app = shop(url)
+    with set_up(order, surefoot, app):
+        logfire.instrument_fastapi(app)
+        logfire.instrument_sqlalchemy(engine=surefoot.engine)
+    with TestClient(app) as client:
+        assert not any(
+            "http.route" in span["attributes"] for span in exporter.exported_spans_as_dict()
+        )
+        assert_written_once(client, surefoot, "/included/notes")
+    spans = exporter.exported_spans_as_dict()
+    requests = [span["attributes"] for span in spans if span["name"] == "POST /included/notes"]
+    assert [each["http.status_code"] for each in requests] == [201, 201]
+    error_level = 17
+    assert [each for each in requests if each.get("logfire.level_num", 0) >= error_level] == []
+    assert any("INSERT INTO notes" in str(span["attributes"]) for span in spans)

@@ -51,3 +51,8 @@ def test_opentelemetry_traces_requests_replays_and_statements(order, database_ur
 
 def test_opentelemetry_may_instrument_every_app(sqlite_url):
     run_alone(cases.opentelemetry_everywhere, sqlite_url)
+
+
+@either_order
+def test_logfire_traces_requests_and_takes_no_replay_for_an_error(order, sqlite_url):
+    run_alone(cases.logfire, order, sqlite_url)

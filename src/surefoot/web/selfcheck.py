@@ -54,8 +54,16 @@ async def _trace(path: str) -> list[str]:
     async def send(_message: Any) -> None:
         pass
 
-    scope = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": []}
-    # The router alone, so that no tracer takes it for a request.
+    scope: Scope = {
+        "type": "http",
+        "method": "GET",
+        "path": path,
+        "query_string": b"",
+        "headers": [],
+    }
+    # Libraries that patch FastAPI read what its outer layers put in every scope, such as the app.
+    scope.update(app=app, scheme="http", http_version="1.1", root_path="", state={})
+    # Only the router is called, so that no tracer takes this for a real request.
     await app.router({**scope, "fastapi_middleware_astack": AsyncExitStack()}, receive, send)
     return order
 

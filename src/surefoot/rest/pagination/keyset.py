@@ -7,7 +7,18 @@ the position. So the rest of the order is cut into ranges that each take one ind
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Dialect, Integer, literal, tuple_, type_coerce
+from sqlalchemy import (
+    JSON,
+    ColumnElement,
+    Dialect,
+    Integer,
+    Text,
+    cast,
+    literal,
+    tuple_,
+    type_coerce,
+)
+from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.types import UserDefinedType
 
 # One row's value for each key.
@@ -32,6 +43,18 @@ class Key:
     def __init__(self, column: ColumnElement[Any], descending: bool, nullable: bool) -> None:
         self.column, self.descending, self.nullable = column, descending, nullable
         self.stored: ColumnElement[Any] = type_coerce(column, _AS_STORED)
+        self._is_json = isinstance(getattr(column.type, "impl_instance", column.type), JSON)
+        # What to select for a position. JSON is read as text: a driver's parsed value cannot be
+        # sent back as JSON, and does not tell JSON's null from SQL's.
+        self.position = cast(column, Text) if self._is_json else self.stored
+
+    def bind(self, value: Any, dialect: Dialect) -> ColumnElement[Any]:
+        """A value of `position`, as a parameter to compare `stored` with."""
+        if self._is_json and dialect.name == "postgresql":
+            return cast(literal(value, Text), JSONB)
+        # psycopg sends a float as a double, which no REAL equals. Text takes the column's type.
+        as_text = isinstance(value, float) and dialect.driver.startswith("psycopg")
+        return literal(repr(value) if as_text else value, _AS_STORED)
 
     def ordering(self, may_be_null: bool = True) -> ColumnElement[Any]:
         # NULLS LAST can keep a database from using an index, so it is said only where it counts.
@@ -41,7 +64,7 @@ class Key:
 
 def equal(keys: Sequence[Key], position: Position, dialect: Dialect) -> list[ColumnElement[bool]]:
     return [
-        key.column.is_(None) if value is None else key.stored == _bound(value, dialect)
+        key.column.is_(None) if value is None else key.stored == key.bind(value, dialect)
         for key, value in zip(keys, position, strict=False)
     ]
 
@@ -78,16 +101,10 @@ def _seek_as_one(keys: Sequence[Key], index: int, dialect: Dialect) -> bool:
 
 def _beyond(keys: Sequence[Key], position: Position, dialect: Dialect) -> ColumnElement[bool]:
     row = tuple_(*(key.stored for key in keys))
-    values = tuple_(*(_bound(value, dialect) for value in position))
+    values = tuple_(*(key.bind(value, dialect) for key, value in zip(keys, position, strict=True)))
     return row < values if keys[0].descending else row > values
 
 
 def _ordering(keys: Sequence[Key], settled: int) -> list[ColumnElement[Any]]:
     """Within a range, each key up to `settled` is either never null or always."""
     return [key.ordering(may_be_null=index > settled) for index, key in enumerate(keys)]
-
-
-def _bound(value: Any, dialect: Dialect) -> ColumnElement[Any]:
-    # psycopg sends a float as a double, which no REAL equals. Text takes the column's type.
-    as_text = isinstance(value, float) and dialect.driver.startswith("psycopg")
-    return literal(repr(value) if as_text else value, _AS_STORED)

@@ -38,7 +38,7 @@ class Ordering:
 
     @cached_property
     def position(self) -> list[Any]:
-        return [key.stored.label(f"surefoot_at_{n}") for n, key in enumerate(self.keys)]
+        return [key.position.label(f"surefoot_at_{n}") for n, key in enumerate(self.keys)]
 
 
 class Source:

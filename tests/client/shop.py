@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, UploadFile
+from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 from sqlalchemy import NullPool, create_engine, text
@@ -69,6 +70,11 @@ async def import_order(order: Order, session: AsyncSession) -> Order:
 @private.post("/v1/orders:import")
 async def start_import(order: Order, session: Db) -> Accepted:
     return await import_order.start(session, order)
+
+
+@private.get("/v1/manual", operation_id="get_manual")
+async def get_manual() -> StreamingResponse:
+    return StreamingResponse([b"a,b"], media_type="text/csv")
 
 
 @app.post("/v1/samples", status_code=201)

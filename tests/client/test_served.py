@@ -177,21 +177,22 @@ print(*{{name.partition(".")[0] for name in sys.modules}})
 GENERATED = """
 import asyncio, sys
 from shop_client import AuthenticatedClient
-from shop_client.api.default import create_order
+from shop_client.api.default import create_order, get_manual
 from shop_client.models import Order
 from surefoot.client import AsyncRetryTransport, RetryTransport
 
-def connect(transport):
-    return AuthenticatedClient(sys.argv[1], token="ana", httpx_args={"transport": transport})
+def connect(transport, url=sys.argv[1]):
+    return AuthenticatedClient(url, token="ana", httpx_args={"transport": transport})
 
-item = sys.argv[2]
+item = sys.argv[3]
 print(create_order.sync(client=connect(RetryTransport()), body=Order(item + "a")).data.item)
 call = create_order.asyncio(client=connect(AsyncRetryTransport()), body=Order(item + "b"))
 print(asyncio.run(call).data.item)
+print(get_manual.sync(client=connect(RetryTransport(), sys.argv[2])).payload.read().decode())
 """
 
 
-def test_a_generated_client_writes_once(shop, tmp_path):
+def test_a_generated_client_writes_once_and_downloads_a_file(shop, tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     if not (generator := shutil.which("openapi-python-client", path=path)):
         raise MissingService("openapi-python-client is not installed (`make test` installs it)")
@@ -201,6 +202,9 @@ def test_a_generated_client_writes_once(shop, tmp_path):
     subprocess.run([*command, *options], cwd=tmp_path, check=True)
     item = new_item()
     with lossy_proxy(shop) as proxy:
-        assert run(GENERATED, proxy.url, item, cwd=tmp_path) == [f"{item}a", f"{item}b"]
+        printed = run(GENERATED, proxy.url, shop.url, item, cwd=tmp_path)
+    assert printed == [f"{item}a", f"{item}b", "a,b"]
+    (download,) = (tmp_path / "shop_client" / "api" / "operations").glob("download*.py")
+    assert "BytesIO(response.content)" in download.read_text()
     assert proxy.lost == 2
     assert orders(shop, item) == [f"{item}a", f"{item}b"]

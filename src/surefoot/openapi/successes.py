@@ -16,6 +16,7 @@ from surefoot.operations.states import Accepted
 from surefoot.rest import media
 from surefoot.rest.answers import WithMeta
 from surefoot.web import compat
+from surefoot.web.operations import download_operation_file
 from surefoot.web.route import RouteInfo
 
 _HEADERS = {"201": ["Location"], "202": ["Location", "Retry-After"]}
@@ -36,6 +37,8 @@ def amend_successes(
     for status in [status for status in responses if status[0] in "23"]:
         responses[status] = response = deepcopy(resolve(document, responses[status]))
         if not envelope:
+            if info.source.endpoint is download_operation_file:
+                _name_download(response)
             add_headers(document, response, [*names, *(_HEADERS["202"] if status == "202" else ())])
             continue
         is_tagged = (
@@ -44,11 +47,19 @@ def amend_successes(
             and _envelop(document, response, info)
             and status != "202"
         )
+        _name_download(response)
         caching = ["Cache-Control", *(["ETag"] if is_tagged else [])]
         add_headers(document, response, [*names, *caching, *_HEADERS.get(status, ())])
         if is_tagged and status == "200" and method in ("GET", "HEAD"):
             unchanged = responses.setdefault("304", {"description": "Not Modified"})
             add_headers(document, unchanged, [*names, *caching])
+
+
+def _name_download(response: Json) -> None:
+    """A body of any type is also listed as bytes, or a generated client would drop it."""
+    if list(response.get("content", ())) == ["*/*"]:
+        binary = {"schema": {"type": "string", "format": "binary"}}
+        response["content"] = {"application/octet-stream": binary, **response["content"]}
 
 
 def _move_accepted(document: Json, responses: Json, declared: str) -> None:

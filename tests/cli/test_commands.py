@@ -6,7 +6,18 @@ import pytest
 from surefoot.cli import main
 from tests.cli.conftest import run
 
-COMMANDS = ["demo", "new", "check", "openapi", "migrate", "keys", "operations", "limits", "worker"]
+COMMANDS = [
+    "demo",
+    "new",
+    "check",
+    "openapi",
+    "migrate",
+    "keys",
+    "operations",
+    "limits",
+    "runbook",
+    "worker",
+]
 SUBCOMMANDS = [
     *(f"keys {name}" for name in ("list", "show", "release", "reap")),
     *(f"operations {name}" for name in ("list", "show", "resume", "close")),

@@ -4,9 +4,11 @@ import re
 import socket
 
 import pytest
+from click.testing import CliRunner
 from fastapi.testclient import TestClient
 
 from surefoot import ConfigurationError
+from surefoot.cli import main
 from surefoot.core.errors import BUILT_IN
 from surefoot.core.telemetry import EVENTS, GAUGES
 from tests.cli.conftest import JWT_SECRET
@@ -16,10 +18,19 @@ from tests.support.server import PROJECT_ROOT, Server
 DOCS = PROJECT_ROOT / "docs"
 
 
-def test_each_code_that_links_to_a_runbook_has_one():
-    page = (DOCS / "howto" / "runbooks.md").read_text()
-    headings = {f"docs/howto/runbooks.md#{name.lower()}" for name in re.findall(r"\n## (.*)", page)}
-    assert headings == {entry.runbook for entry in BUILT_IN.values() if entry.runbook}
+@pytest.mark.parametrize("entry", [e for e in BUILT_IN.values() if e.runbook], ids=lambda e: e.code)
+def test_the_command_in_a_log_line_prints_the_runbook(entry):
+    program, *arguments = entry.runbook.strip("`").split()
+    printed = CliRunner().invoke(main, arguments).output
+    assert program == "surefoot"
+    assert printed.startswith(f"{entry.code}\n\nStatus {entry.status}")
+    assert "\n## " not in printed and "](" not in printed
+
+
+def test_a_code_without_a_runbook_is_told_which_have_one():
+    ran = CliRunner().invoke(main, ["runbook", "gone"])
+    assert ran.exit_code == 1
+    assert re.fullmatch(r"Error: gone has no runbook; these do: .*QUOTA_EXCEEDED.*\n", ran.output)
 
 
 def test_every_metric_is_listed():

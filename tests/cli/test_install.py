@@ -43,7 +43,7 @@ def copy_checkout(source):
     for name in run(*listing, cwd=PROJECT_ROOT).stdout.splitlines():
         if (PROJECT_ROOT / name).is_file():
             (source / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(PROJECT_ROOT / name, source / name)
+            shutil.copy(PROJECT_ROOT / name, source / name, follow_symlinks=False)
 
 
 def as_wheel(source):
@@ -69,6 +69,8 @@ def test_a_plain_install_runs_the_readme_and_the_sample_extra_adds_the_rest(pack
     for command in (["demo"], ["new", "shop"]):
         ran = run(surefoot, *command, cwd=tmp_path, succeeds=False)
         assert ran.stderr == "Error: alembic is missing; install surefoot[sample].\n"
+
+    assert "Status 429" in run(surefoot, "runbook", "QUOTA_EXCEEDED", cwd=tmp_path).stdout
 
     # The README's test needs only a runner and an HTTP client beside the library.
     url = built if isinstance(built, str) else built.as_uri()

@@ -1,6 +1,7 @@
 import logging
 import re
 from datetime import date
+from http import HTTPStatus
 from typing import Annotated, Literal
 from uuid import UUID
 
@@ -22,6 +23,7 @@ from sqlalchemy import create_engine, text
 
 from surefoot import ApiError, ConfigurationError, ErrorCode, policy
 from tests.http.shop import ANA, AUTHENTICATED, PROBLEM, Note, Text, add, details, refusal, texts
+from tests.support.server import PROJECT_ROOT
 
 SOLD_OUT = ErrorCode("SOLD_OUT", 409, "CONFLICT", "None are left.")
 SECRET = "hunter2-4111"
@@ -283,6 +285,32 @@ def test_an_exception_handler_may_raise_a_code(app, serve):
 # The registry
 
 
+def test_the_code_of_every_error_status_is_registered_and_documented(make_surefoot, serve):
+    make_surefoot().install(app := FastAPI())
+
+    @app.get("/by-status/{status}")
+    def by_status(status: int):
+        raise HTTPException(status)
+
+    @app.get("/by-code/{code}")
+    def by_code(code: str):
+        raise ApiError(code)
+
+    client, page = serve(app), (PROJECT_ROOT / "docs" / "reference" / "codes.md").read_text()
+    for status in [int(each) for each in HTTPStatus if each >= 400]:
+        _, code = refusal(client.get(f"/by-status/{status}"))
+        assert refusal(client.get(f"/by-code/{code}")) == (status, code)
+        assert f"`{code}`" in page
+
+
+def test_an_app_may_describe_a_general_code_itself(make_surefoot, serve):
+    code = ErrorCode("PAYMENT_REQUIRED", 402, "BILLING", "Top up first.")
+    make_surefoot(errors=[code]).install(app := FastAPI())
+    failing(app, ApiError("PAYMENT_REQUIRED"))
+    error = serve(app).get("/fail").json()["error"]
+    assert (error["category"], error["message"]) == ("BILLING", "Top up first.")
+
+
 def test_an_app_adds_codes_with_their_own_level_and_runbook(make_surefoot, serve, caplog):
     code = ErrorCode("BANK_BUSY", 503, "DEPENDENCY", "Later.", True, logging.ERROR, "wiki/bank")
     make_surefoot(errors=[code]).install(app := FastAPI())
@@ -306,6 +334,8 @@ def test_an_app_adds_codes_with_their_own_level_and_runbook(make_surefoot, serve
     [
         ([ErrorCode("CONFLICT", 400, "X", "")], "CONFLICT is registered twice"),
         ([SOLD_OUT, ErrorCode("SOLD_OUT", 410, "X", "")], "SOLD_OUT is registered twice"),
+        ([ErrorCode("GONE", 404, "X", "")], "general code of status 410"),
+        ([ErrorCode("GONE", 410, "X", "")] * 2, "GONE is registered twice"),
         ([ErrorCode("sold out", 409, "X", "")], "LIKE_THIS"),
         ([ErrorCode("FINE", 200, "X", "")], "400 to 599"),
     ],

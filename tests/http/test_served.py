@@ -13,7 +13,7 @@ import httpx
 import pytest
 from websockets.sync.client import connect
 
-from surefoot.core.errors import Registry
+from surefoot.core.errors import BUILT_IN
 from tests.http.served import HAS_SSE, ORIGIN
 from tests.http.shop import ANA, JSON, refusal
 from tests.support.server import Server
@@ -140,7 +140,7 @@ PROVOCATIONS = {
 }
 
 
-@pytest.mark.parametrize("entry", list(Registry()), ids=lambda entry: entry.code)
+@pytest.mark.parametrize("entry", BUILT_IN.values(), ids=lambda entry: entry.code)
 def test_every_code_of_the_registry_can_be_provoked(http, server, entry):
     facts = f"{entry.code} {entry.status} {entry.category}" + " retryable" * entry.retryable
     response = PROVOCATIONS[facts](http, server)

@@ -3,7 +3,7 @@
 import logging
 import re
 
-from surefoot.core.errors import BUILT_IN
+from surefoot.core.errors import BUILT_IN, STATUS_CODES
 from surefoot.core.settings import Settings, variable_name
 from surefoot.openapi.headers import REQUEST_HEADERS, RESPONSE_HEADERS
 from tests.support.server import PROJECT_ROOT
@@ -16,13 +16,19 @@ def errors():
     for entry in BUILT_IN.values():
         code = f"`{entry.code}`"
         yield (
-            f"[{code}](../{entry.runbook.removeprefix('docs/')})" if entry.runbook else code,
+            f"[{code}](../howto/runbooks.md#{entry.code.lower()})" if entry.runbook else code,
             entry.status or "in an operation",
             entry.category,
             "yes" if entry.retryable else "no",
             logging.getLevelName(entry.log_level),
             entry.message,
         )
+
+
+def status_codes():
+    yield "Code", "Status", "Category"
+    for entry in STATUS_CODES.values():
+        yield f"`{entry.code}`", entry.status, entry.category
 
 
 def headers(registry):
@@ -44,6 +50,7 @@ def table(rows):
 
 TABLES = {
     "errors": errors,
+    "status codes": status_codes,
     "request headers": lambda: headers(REQUEST_HEADERS),
     "response headers": lambda: headers(RESPONSE_HEADERS),
     "settings": settings,

@@ -31,7 +31,7 @@ async def test_a_quota_lasts_for_a_calendar_month_in_utc(start, store, algorithm
     )
     assert error["details"]["resetAt"] == "2032-03-01T00:00:00Z"
     assert refused.headers["x-ratelimit-reset"] == "2032-03-01T00:00:00Z"
-    assert ["2/month" in each and "#quota_exceeded" in each for each in warnings()] == [True]
+    assert ["2/month" in each and "runbook QUOTA_EXCEEDED" in each for each in warnings()] == [True]
     shop.wait(refused.headers["retry-after"])
     assert await shop.statuses(3, "/me", "ana") == [200, 200, 429]
 

@@ -105,7 +105,7 @@ async def test_one_warning_per_caller_and_window(shop, caplog, warnings):
         await shop.statuses(4, "/me", "ana")
         shop.wait(5)
     (warning,) = warnings()
-    assert re.search(r"\b[0-9a-f]{32}\b.* 3/3600s on /me\b.*runbooks", warning)
+    assert re.search(r"\b[0-9a-f]{32}\b.* 3/3600s on /me\b.*surefoot runbook", warning)
     assert [r.levelno for r in caplog.records if r.getMessage() == warning] == [logging.WARNING]
     await shop.statuses(4, "/me", "bob")
     shop.wait(DAY)

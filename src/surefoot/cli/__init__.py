@@ -21,6 +21,7 @@ _COMMANDS = {
     "keys": "Look into idempotency keys, and release them.",
     "operations": "Look into operations, and resume or close them.",
     "limits": "See and reset rate-limit counts.",
+    "runbook": "Print what to do about an error code.",
     "worker": "Run operations apart from the web processes.",
 }
 

@@ -145,10 +145,17 @@ class Registry:
     """Every code that a service can answer with: the library's and the app's own."""
 
     def __init__(self, own: Iterable[ErrorCode] = ()) -> None:
-        self._entries = dict(BUILT_IN)
+        self._entries = {**BUILT_IN, **STATUS_CODES}
         for entry in own:
-            if entry.code in self._entries:
+            known = self._entries.get(entry.code)
+            # An app may describe a status's general code in its own way, under the same status.
+            if known is not None and known is not STATUS_CODES.get(entry.code):
                 raise ConfigurationError(f"The error code {entry.code} is registered twice.")
+            if known is not None and known.status != entry.status:
+                raise ConfigurationError(
+                    f"The error code {entry.code} is the general code of status {known.status}; "
+                    "give yours that status, or another name."
+                )
             if not re.fullmatch(r"[A-Z][A-Z0-9_]*", entry.code):
                 raise ConfigurationError(f"The error code {entry.code!r} must read LIKE_THIS.")
             if entry.status is not None and not 400 <= entry.status <= 599:
@@ -241,7 +248,7 @@ def status_phrase(status: int) -> str:
 def _with_runbook(
     code: str, status: int, category: str, message: str, level: int, retryable: bool = False
 ) -> ErrorCode:
-    runbook = f"docs/howto/runbooks.md#{code.lower()}"
+    runbook = f"`surefoot runbook {code}`"
     return ErrorCode(code, status, category, message, retryable, level, runbook)
 
 
@@ -324,3 +331,9 @@ _ENTRIES = (
 )
 BUILT_IN: Mapping[str, ErrorCode] = {entry.code: entry for entry in _ENTRIES}
 _GENERAL = {entry.status: entry for entry in reversed(_ENTRIES) if entry.status != 422}
+# The general codes of the other error statuses, which are named after the status, such as GONE.
+STATUS_CODES: Mapping[str, ErrorCode] = {
+    general_code(status).code: general_code(status)
+    for status in map(int, HTTPStatus)
+    if status >= 400 and status not in _GENERAL
+}

@@ -166,17 +166,18 @@ class Surefoot:
             run_blocking(scope.close())
 
     def _standalone(self, runner: EngineRunner) -> SessionScope:
+        self._service.database.check_session_kind(runner.is_async)
         scope = SessionScope(runner, self._service.sessions[runner.is_async])
         # A script may pause for as long as it likes.
-        scope.state.idle_limit = 0
+        scope.limits_idling = False
         return scope
 
     async def run_once(self, function: Callable[..., Awaitable[T]], **terms: Unpack[Terms]) -> T:
         """Call `function(payload)` once for this principal, use case and key.
 
-        A `session` parameter gets the library's session, whose first commit carries the key's
-        record; without one it runs under a lease. A `derived_key` parameter gets a key to pass
-        on. A repeat returns the stored result, and a refusal is an `ApiError`.
+        A `session` parameter gets the library's session, and a `derived_key` parameter gets a key
+        to pass on. A repeat returns the stored result, or raises the stored failure as an
+        `ApiError`. A function that takes `session` runs again if it failed before any commit.
         """
         return await self._run_once(await self._service.runtime(), function, terms)  # type: ignore[no-any-return]
 

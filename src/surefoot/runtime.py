@@ -17,10 +17,11 @@ from surefoot.core.settings import Settings
 from surefoot.core.telemetry import Telemetry
 from surefoot.db.leases import Leases
 from surefoot.db.pools import Pools
+from surefoot.db.workers import Worker
 from surefoot.idempotency.codec import ResultCodec
 from surefoot.idempotency.objects import ObjectStore
 from surefoot.idempotency.store import KeyStore
-from surefoot.idempotency.unknown import keep_reporting
+from surefoot.idempotency.operators import keep_reporting
 from surefoot.operations.definitions import Definition
 from surefoot.operations.runner import Runner
 from surefoot.operations.store import OperationStore
@@ -47,11 +48,15 @@ class Runtime:
         url = settings.object_store
         objects = ObjectStore(url, clock, telemetry) if url else None
         codec = ResultCodec(objects)
-        self.keys = KeyStore(pools.own, self.leases, codec, telemetry, settings.idempotency_wait)
+        database, lease = pools.database, settings.idempotency_lease
+        self.worker = Worker(database.backend, pools.claims, database.make_for_worker, lease)
+        self.keys = KeyStore(pools, self.worker, codec, clock, telemetry, settings.idempotency_wait)
         self.limiter = make_limiter(settings, pools, self.leases, clock, telemetry)
         # Each deletes one small batch and says how many; the reaper calls it until none is left.
         self.reapers: list[Callable[[], Awaitable[int]]] = [
-            self.keys.reap,
+            self.keys.reap_claims,
+            self.keys.reap_records,
+            self.worker.reap,
             self.leases.reap,
             self.limiter.reap,
             *([objects.reap] if objects else []),
@@ -71,7 +76,7 @@ class Runtime:
                     await self.limiter.start()
                 self.spawn(self.leases.keep_renewing())
                 self.spawn(self._keep_reaping())
-                self.spawn(keep_reporting(self.pools.own, self.leases, self.telemetry))
+                self.spawn(keep_reporting(self.keys))
                 self.spawn(self.pools.keep_watching())
                 self.reapers.append(self.operations.store.reap)
                 self.is_ready = True
@@ -98,10 +103,11 @@ class Runtime:
         # A store that hangs must not hold up the shutdown.
         with suppress(Exception):
             async with asyncio.timeout(3):
-                await self.keys.stop_saving()
+                await self.keys.close()
                 if self.is_ready:
                     await self.operations.store.close()
                 await self.limiter.close()
+                await self.worker.close()
                 await self.pools.close()
 
     def _make_runner(self, known: Mapping[str, Definition]) -> Runner:

@@ -19,6 +19,7 @@ from surefoot.db import migrations
 from surefoot.db.database import Database
 from surefoot.db.factory import SessionFactory
 from surefoot.db.pools import Pools
+from surefoot.db.scope import add_listeners
 from surefoot.db.secret import load_root
 from surefoot.operations.catalog import Catalog
 from surefoot.operations.runner import Runner
@@ -44,8 +45,8 @@ class Service:
         self._own_errors = tuple(errors)
         # By whether they are async.
         self.sessions = {
-            True: SessionFactory(sessions, is_async=True),
-            False: SessionFactory(sync_sessions, is_async=False),
+            True: add_listeners(SessionFactory(sessions, is_async=True)),
+            False: add_listeners(SessionFactory(sync_sessions, is_async=False)),
         }
         self._keyring: Keyring | None = None
         self.commit_on_success = commit_on_success
@@ -68,7 +69,7 @@ class Service:
 
     @cached_property
     def database(self) -> Database:
-        return Database(self._given_database, self.settings, self.clock)
+        return Database(self._given_database, self.sessions, self.settings, self.clock)
 
     @cached_property
     def telemetry(self) -> Telemetry:
@@ -78,7 +79,7 @@ class Service:
         """This event loop's runtime, started. A test client may bring a new loop per request."""
         loop = asyncio.get_running_loop()
         if loop not in self._runtimes:
-            pools = Pools(self.database, self.sessions, blocking=loop is self.portal.loop)
+            pools = Pools(self.database, blocking=loop is self.portal.loop)
             runtime = Runtime(pools, self.settings, self.clock, self.errors, self.telemetry)
             keeper = loop.create_task(self._keep(runtime), context=contextvars.Context())
             self._runtimes[loop] = (runtime, keeper)

@@ -61,8 +61,9 @@ def _guarantee(route: Route) -> str:
         return "idempotent"
     if not (route.is_keyed and info.is_authenticated):
         return "unprotected"
-    if not info.is_leased:
-        return "exactly once" if info.commits_on_success else "once, answer follows"
+    if info.policy.outside_effects is False or (info.sessions and not info.policy.outside_effects):
+        is_ours = info.commits_on_success and info.sessions
+        return "exactly once" if is_ours else "once, answer follows"
     return "may rerun" if info.policy.rerun_safe else "never twice"
 
 

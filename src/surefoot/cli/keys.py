@@ -4,21 +4,13 @@ from typing import Any
 
 import click
 
-from surefoot.cli.lookup import Entry, look_up, open_runtime, show_time
+from surefoot.cli.lookup import open_runtime, show_time
 from surefoot.cli.options import combined, names_a_caller, pass_service
 from surefoot.core.caller import Caller
-from surefoot.idempotency import records
-from surefoot.idempotency.keys import parse_key
-from surefoot.idempotency.unknown import UnknownKey, find_unknown
+from surefoot.idempotency import operators
+from surefoot.idempotency.keys import ScopedKey, parse_key
+from surefoot.idempotency.operators import FoundKey
 from surefoot.service import Service
-
-_NOT_RELEASED = {
-    "done": "it is done, and a retry gets its result",
-    "committed": "its rows are committed, so a rerun would write them again. Pass --force once "
-    "you have removed them",
-    "running": "it is still running",
-    "expired": "it has expired, so it is free already",
-}
 
 
 @click.group("keys", epilog="Example: surefoot keys show order-17 --caller 42")
@@ -51,14 +43,14 @@ def list_(service: Service, unknown: bool) -> None:
 @_names_a_key
 @pass_service
 def show(service: Service, **named: Any) -> None:
-    """Print the state of a caller's KEY: done, running, unknown, committed or expired."""
-    for entry in _find(service, **named):
-        record = entry.record
-        status = f" (status {record.status})" if entry.state == "done" else ""
-        expiry = show_time(service.clock.now() * 1000 + record.expires_in)
+    """Print the state of a caller's KEY: done, failed, running, unknown, committed or free."""
+    for scoped, key in _find(service, **named):
+        has_status = key.record is not None and key.state in ("done", "failed")
+        status = f" (status {key.record.status})" if key.record and has_status else ""
+        expiry = show_time(service.clock.now() * 1000 + key.claim.expires_in)
         click.echo(
-            f"{entry.key.scope.use_case}: {entry.state}{status}, "
-            f"expiry {expiry}, derived key {entry.key.derived()}"
+            f"{key.scope.use_case}: {key.state}{status}, "
+            f"expiry {expiry}, derived key {scoped.derived()}"
         )
 
 
@@ -68,30 +60,24 @@ def show(service: Service, **named: Any) -> None:
 @click.option("--force", is_flag=True, help="Release it although its rows are committed.")
 @pass_service
 def release(service: Service, id: str | None, force: bool, **named: Any) -> None:
-    """Let a KEY whose outcome is unknown run again.
+    """Let a KEY run again whose outcome is unknown, or whose failure is stored.
 
     Make sure first that the earlier request left no effect, as the next one repeats the work.
     """
     if id is None:
-        entry, *others = _find(service, **named)
-        if others:
-            names = ", ".join(repr(each.key.scope.use_case) for each in [entry, *others])
-            raise click.ClickException(
-                f"The key has several use cases; pick with --use-case: {names}."
-            )
-        scope, owner, state = entry.key.scope, entry.record.owner, entry.state
+        keys = [key for _, key in _find(service, **named)]
     elif named["key"] is not None:
         raise click.UsageError("Give KEY or --id, not both.")
-    elif key := {key.id: key for key in _unknown(service)}.get(id.strip().lower()):
-        scope, owner, state = key.scope, key.owner, key.state
-    else:
+    elif not (keys := [key for key in _unknown(service) if key.id == id.strip().lower()]):
         raise click.ClickException("No key whose outcome is unknown has this id.")
-    if state != "unknown" and not (force and state == "committed"):
-        raise click.ClickException(f"The key was not released: {_NOT_RELEASED[state]}.")
-    # Only that owner's unfinished record goes, so a result or a rerun that came since is safe.
-    if not service.blocking_runtime().pools.own.transact_here(records.free, scope, owner, force):
+    if len(keys) > 1:
+        names = ", ".join(repr(key.scope.use_case) for key in keys)
+        raise click.ClickException(f"The key has several use cases; pick with --use-case: {names}.")
+    if reason := keys[0].why_not_release(force):
+        raise click.ClickException(f"The key was not released: {reason}.")
+    if not service.portal.call(operators.release(open_runtime(service).keys, keys[0])):
         raise click.ClickException("The key was not released: it changed just now; look again.")
-    click.echo(f"{scope.use_case}: released. The next request with this key runs.")
+    click.echo(f"{keys[0].scope.use_case}: released. The next request with this key runs.")
 
 
 @command.command(epilog="Example: surefoot keys reap --app main:app")
@@ -99,15 +85,16 @@ def release(service: Service, id: str | None, force: bool, **named: Any) -> None
 def reap(service: Service) -> None:
     """Delete expired keys and their stored responses. A running service does this by itself."""
     runtime, total = open_runtime(service), 0
-    while deleted := service.portal.call(runtime.keys.reap()):
+    while service.portal.call(runtime.keys.reap_claims()):
+        pass
+    while deleted := service.portal.call(runtime.keys.reap_records()):
         total += deleted
         click.echo(f"{total:,} so far", err=True)
     click.echo(f"Expired keys deleted: {total:,}.")
 
 
-def _unknown(service: Service) -> list[UnknownKey]:
-    runtime = open_runtime(service)
-    return service.portal.call(find_unknown(runtime.pools.own, runtime.leases))
+def _unknown(service: Service) -> list[FoundKey]:
+    return service.portal.call(operators.find_unknown(open_runtime(service).keys))
 
 
 def _find(
@@ -119,7 +106,7 @@ def _find(
     kind: str,
     use_case: str | None,
     realm: str,
-) -> list[Entry]:
+) -> list[tuple[ScopedKey, FoundKey]]:
     if key is None:
         raise click.UsageError("Missing argument 'KEY'.")
     if not caller:
@@ -127,10 +114,11 @@ def _find(
             "Missing option '--caller'." if caller is None else "--caller is empty."
         )
     runtime = open_runtime(service)
-    found = look_up(runtime, Caller(caller, tenant, kind), realm, parse_key([key]), use_case)
+    named = Caller(caller, tenant, kind), realm, parse_key([key]), use_case
+    found = operators.find_key(runtime.keys, runtime.keyring, *named)
     if entries := service.portal.call(found):
         return entries
     raise click.ClickException(
-        "This caller has no record of the key: it is unused, freed, reaped or not yet committed. "
+        "This caller has no record of the key: it is unused, freed or reaped. "
         "--tenant, --kind, --realm and --use-case must match too."
     )

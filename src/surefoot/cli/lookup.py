@@ -1,4 +1,4 @@
-"""Opening the service for an operator, and finding a key from its caller and its text."""
+"""Opening the service for an operator."""
 
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -14,10 +14,6 @@ from surefoot.runtime import Runtime
 from surefoot.service import Service
 
 
-class Entry(NamedTuple):
-    key: ScopedKey
-    record: Record
-    state: str
 
 
 def open_runtime(service: Service) -> Runtime:
@@ -37,26 +33,5 @@ def show_time(milliseconds: float) -> str:
     return f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-async def look_up(
-    runtime: Runtime, caller: Caller, realm: str, key: str, use_case: str | None
-) -> list[Entry]:
-    """A key's digest covers its use case, so each one that the caller has used is tried."""
-    keyring, transact = runtime.keyring, runtime.pools.own.transact
-    realm = await transact(aliases.stored_realm, realm)
-    owner = (keyring.tenant(caller), keyring.principal(caller, realm))
-    entries = []
-    for name in [use_case] if use_case else await transact(records.use_cases, *owner):
-        scoped = ScopedKey(keyring, caller, name, key, realm)
-        if record := await runtime.keys.find(scoped.scope):
-            entries.append(Entry(scoped, record, await _state(runtime, record)))
-    return entries
 
 
-async def _state(runtime: Runtime, record: Record) -> str:
-    if await runtime.keys.is_running(record):
-        return State.RUNNING
-    if record.expires_in <= 0:
-        return "expired"
-    if record.has_answer:
-        return State.DONE
-    return "committed" if record.state == State.DONE else State.UNKNOWN

@@ -12,28 +12,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LARGEST_BATCH = 32
-_LONGEST_LINGER, _LONGEST_LULL = 0.03, 0.01
-# Two turns of the event loop that take less have done nothing else.
-_IDLE_TURNS = 0.00015
 
 
-async def linger(batch: Sized) -> None:
-    """Let a batch grow while the event loop is busy, as its requests would wait for that anyway.
-
-    They then go on together, and code that runs for each in turn stays in the processor's cache.
-    """
-    began = grew = now = time.monotonic()
-    while (size := len(batch)) < _LARGEST_BATCH and now - began < _LONGEST_LINGER:
-        await asyncio.sleep(0)
-        await asyncio.sleep(0)
-        before, now = now, time.monotonic()
-        grew = now if len(batch) > size else grew
-        if now - before < _IDLE_TURNS or now - grew > _LONGEST_LULL:
-            return
 
 
 class Batcher(Generic[Item, Result]):
-    """Has one trip under way at a time. What arrives meanwhile goes in the next."""
+    """Sends one batch at a time. A batch is whatever is waiting when the last one has ended."""
 
     def __init__(self, send: Callable[[list[Item]], Awaitable[Sequence[Result]]]) -> None:
         self._send = send
@@ -51,6 +35,12 @@ class Batcher(Generic[Item, Result]):
             self._sender = loop.create_task(self._send_all(), context=Context())
         return await result
 
+    async def wait_until_sent(self) -> None:
+        """Wait until all that was submitted so far is sent, even if its sender was cancelled."""
+        earlier = self._waiting[-1:]
+        while earlier and any(each is earlier[0] for each in self._waiting):
+            await asyncio.sleep(0.01)
+
     async def close(self) -> None:
         """End the trip that is under way, once nobody waits for it."""
         if self._sender is not None:
@@ -60,7 +50,6 @@ class Batcher(Generic[Item, Result]):
 
     async def _send_all(self) -> None:
         while self._waiting:
-            await linger(self._waiting)
             batch = self._waiting[:_LARGEST_BATCH]
             try:
                 results = await self._send([item for item, _ in batch])

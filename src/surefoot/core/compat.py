@@ -26,3 +26,8 @@ def wrap_transports(client: Any, wrap: Callable[[Any], Any]) -> None:
     client._mounts = {
         urls: None if each is None else wrap(each) for urls, each in client._mounts.items()
     }
+
+
+def is_for_update(clause: Any) -> bool:
+    """Whether a part of a SQLAlchemy statement is a SELECT with `with_for_update()`."""
+    return getattr(clause, "_for_update_arg", None) is not None

@@ -12,8 +12,12 @@ class Ending(Enum):
     SUCCESS = auto()
     # The work says that nothing happened.
     REFUSAL = auto()
-    # It may have left effects.
+    # The database has failed.
+    OUTAGE = auto()
+    # Any other failure, which may have left effects.
     FAULT = auto()
+    # Its worker has died, or its task was cancelled.
+    DEATH = auto()
 
     @classmethod
     def of(

@@ -11,7 +11,7 @@ from surefoot.db.runner import EngineRunner
 
 
 class Backend(Protocol):
-    """One database. An async engine is passed as the sync one inside it."""
+    """One database. An async engine is passed as the blocking one inside it."""
 
     name: str
     url: URL
@@ -24,20 +24,23 @@ class Backend(Protocol):
     def exists(self) -> bool:
         """False where connecting would create the database."""
 
-    def make_engine(self, *, is_async: bool, pool_size: int) -> Engine:
-        """An engine for the app's sessions."""
+    def make_engine(self, *, is_async: bool, pool_size: int, is_plain: bool) -> Engine:
+        """An engine for the app's sessions. A plain one has no setting that the URL lacks."""
 
     def adopt(self, engine: Engine) -> None:
-        """Make an engine of the app's ready for sessions, or refuse it."""
+        """Make an engine of the app's ready for sessions."""
 
     def make_own_engine(self, given: Engine | None, *, is_async: bool, pool_size: int) -> Engine:
         """An engine for the library's single statements, which connects as `given` does."""
 
-    def make_side_engine(self) -> Engine | None:
+    def make_side_engine(self, *, for_claims: bool) -> Engine | None:
         """An engine for what must change while a handler writes, if `make_own_engine`'s cannot."""
 
     def check(self, connection: DriverConnection) -> None:
         """Refuse a connection on which sessions could not keep the library's promises."""
+
+    def describe_session(self, connection: DriverConnection) -> dict[str, str]:
+        """The role and the settings that a connection has been opened with."""
 
     def adapt_migration(self, statement: str) -> str:
         """The statement to run in place of one from a migration's file, which never changes."""
@@ -45,7 +48,23 @@ class Backend(Protocol):
     def begin_migrating(self, connection: DriverConnection) -> None:
         """Begin a transaction that no other worker's migration overlaps."""
 
-    def keep_watching(
-        self, runners: Callable[[], list[EngineRunner]], own: EngineRunner, idle_limit: int
-    ) -> Awaitable[Any]:
-        """End the transactions of a client or a server that has gone silent, until cancelled."""
+    def lock(self, connection: DriverConnection, worker: str) -> bool:
+        """Take the lock that dies with this worker. Returns False where there can be none."""
+
+    def unlock(self, worker: str) -> None:
+        """Give up the worker's lock, where closing its connection has not done so."""
+
+    def is_locked(self, connection: DriverConnection, worker: str) -> bool:
+        """Whether anybody holds that worker's lock."""
+
+    def reap_locks(self) -> None:
+        """Remove what dead workers' locks have left behind."""
+
+    def is_alive(self, driver: Any) -> bool:
+        """Whether an idle connection is still open. It sends nothing to the server."""
+
+    def watch_server(self, runners: Callable[[], list[EngineRunner]]) -> Awaitable[None]:
+        """Hang up on a server that has gone silent, until cancelled."""
+
+    def watch_clients(self, own: EngineRunner, idle_limit_ms: int) -> Awaitable[None]:
+        """End the transactions of clients that have gone silent, until cancelled."""

@@ -1,50 +1,56 @@
-"""Noticing the commits that leased work makes on engines and sessions that the library knows."""
+"""Finding out whose commit it is: which attempt at a key, if any, must hear of it."""
 
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
-from sqlalchemy import Connection, event
-from sqlalchemy.ext.asyncio import AsyncSession
-from sqlalchemy.orm import Session
-
-from surefoot.db.factory import sync_side
+from sqlalchemy import Dialect
 
 
-class CommitObserver:
-    """While entered, it watches this task and the tasks and threads that it hands work to."""
+class CommitHook(Protocol):
+    """Something that has a say in commits. Its methods run inside SQLAlchemy's events."""
 
-    # A commit that may have kept something, and one that certainly kept rows.
-    saw_commit = saw_rows = False
+    # False once it has ended. Tasks that inherited its context then pass it by.
+    is_open: bool
 
-    def reset(self) -> None:
-        self.saw_commit = self.saw_rows = False
+    def is_ours(self, dialect: Dialect) -> bool:
+        """Whether a connection with this dialect object belongs to one of the service's engines."""
+
+    def watch(self, transaction: Any) -> None:
+        """Take note of a `TrackedTransaction` that is about to run a statement."""
+
+    def before_commit(self, transaction: Any) -> None:
+        """Act inside a `TrackedTransaction`, just before its COMMIT. Raising refuses the commit."""
+
+    def note_other_commit(self, is_async: bool) -> None:
+        """Take note of a commit that `before_commit` cannot join. `is_async` is its driver's."""
+
+
+class HookHolder:
+    """A place for the hook of one request or call, which all its tasks and threads share.
+
+    The context variable holds this object rather than the hook itself. The hook is set deep inside
+    the request, and middleware, which runs in an outer context, must see it too.
+    """
+
+    hook: CommitHook | None = None
 
     def __enter__(self) -> None:
-        # Leased work may call `run_once`, whose observer must not displace this one.
-        self._token = _observers.set((*_observers.get(), self))
+        self._outer = _holder.get()
+        self._token = _holder.set(self)
 
     def __exit__(self, *_: object) -> None:
-        _observers.reset(self._token)
+        _holder.reset(self._token)
         del self._token
 
-    def watch(self, candidate: Any) -> None:
-        """Watch a value that the work is given, if it is a session or a connection."""
-        if isinstance(candidate, Session | AsyncSession):
-            event.listen(sync_side(candidate), "after_commit", self._note_session)
-        elif isinstance(connection := getattr(candidate, "sync_connection", candidate), Connection):
-            event.listen(connection, "commit", self._note)
 
-    def _note_session(self, session: Session) -> None:
-        self.saw_commit |= not session.in_nested_transaction()
-
-    def _note(self, _connection: Connection) -> None:
-        self.saw_commit = True
+_holder: ContextVar[HookHolder | None] = ContextVar("surefoot_hook", default=None)
 
 
-_observers: ContextVar[tuple[CommitObserver, ...]] = ContextVar("surefoot_commits", default=())
-
-
-def report_commit(*, has_rows: bool) -> None:
-    for observer in _observers.get():
-        observer.saw_commit = True
-        observer.saw_rows |= has_rows
+def hook_in_context() -> CommitHook | None:
+    """The innermost hook that is still open."""
+    holder = _holder.get()
+    while holder is not None:
+        if holder.hook is not None and holder.hook.is_open:
+            return holder.hook
+        holder = holder._outer
+    return None

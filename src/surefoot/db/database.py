@@ -1,11 +1,15 @@
 """The app's database: its engines, and what must be in place before the first request."""
 
+import asyncio
 import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from weakref import WeakSet
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from sqlalchemy import URL, Engine
+from sqlalchemy import URL, Dialect, Engine
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.ext.asyncio import AsyncEngine
 
@@ -18,7 +22,9 @@ from surefoot.core.semaphore import FairSemaphore
 from surefoot.core.settings import Settings
 from surefoot.db import engines
 from surefoot.db.backend import Backend
-from surefoot.db.connection import add_listeners
+from surefoot.db.tracking import track
+from surefoot.db.factory import SessionFactory
+from surefoot.db.sqlite.connection import WriterQueue
 from surefoot.db.postgresql.backend import Postgres
 from surefoot.db.postgresql.counters import PostgresCounters
 from surefoot.db.runner import EngineRunner
@@ -32,29 +38,43 @@ _COUNTERS: dict[str, Callable[[EngineRunner, Callable[[], EngineRunner], Clock],
     "postgresql": lambda side, counting, _: PostgresCounters(counting(), side),
     "sqlite": lambda side, _, clock: SqliteCounters(side, clock),
 }
-_OWN_POOL_SIZE = 3
+_OWN_POOL_SIZE = 2
+# A renewal that hangs for longer would let the worker's lease lapse.
+_LONGEST_RENEWAL = 5.0
 
 
 class Database:
-    """Makes the runners of one process. Blocking ones are shared by its threads and loops."""
+    """Makes the runners of one process. Its threads and event loops share the blocking ones."""
 
     def __init__(
-        self, given: URL | Engine | AsyncEngine | None, settings: Settings, clock: Clock
+        self,
+        given: URL | Engine | AsyncEngine | None,
+        factories: Mapping[bool, SessionFactory],
+        settings: Settings,
+        clock: Clock,
     ) -> None:
         given = given.sync_engine if isinstance(given, AsyncEngine) else given
-        self._given = given if isinstance(given, Engine) else None
         written = (given.url if isinstance(given, Engine) else given) or settings.database_url
         if not written:
             raise ConfigurationError("APP_DATABASE_URL is not set; set it, or name a database.")
         self.backend = open_backend(written)
-        self.idle_limit = int(settings.database_idle_timeout * 1000)
+        self.factories = factories
+        self.idle_limit_ms = int(settings.database_idle_timeout * 1000)
         self.shared_runners: dict[str, EngineRunner] = {}
+        # The dialect objects of the service's engines, by which their connections are known.
+        self.dialects: WeakSet[Dialect] = WeakSet()
         self._settings = settings
         self._clock = clock
-        if self._given is not None:
-            engines.refuse_shared_connections(self._given)
-            self.backend.adopt(self._given)
-            add_listeners(self._given)
+        # The app's own engines, by whether they are async.
+        self._given: dict[bool, Engine] = {}
+        if isinstance(given, Engine):
+            is_async = given.dialect.is_async
+            other = factories[not is_async].engine
+            self._given = {is_async: given} | ({not is_async: other} if other else {})
+        for engine in self._given.values():
+            engines.refuse_shared_connections(engine)
+            self.backend.adopt(engine)
+            self._track(engine)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(
                 before=_for_each(self, EngineRunner.before_fork),
@@ -68,37 +88,46 @@ class Database:
             self.shared_runners.setdefault("requests", self.make_for_requests(is_async=False))
         return self.shared_runners["requests"]
 
+    @property
+    def prefers_async(self) -> bool:
+        """Whether the library's own statements use an async driver, given an event loop."""
+        return True in self._given or (self.backend.prefers_async and not self._given)
+
     def given_engine(self, is_async: bool) -> Engine | None:
         """The app's own engine, if it passed one of this kind."""
-        given = self._given
-        return given if given is not None and given.dialect.is_async == is_async else None
+        return self._given.get(is_async)
+
+    def check_session_kind(self, is_async: bool) -> None:
+        """Refuse a session that would connect from the URL, unlike the engine that the app gave."""
+        if self._given and is_async not in self._given and (difference := self._difference):
+            kind, name = ("An async", "session") if is_async else ("A blocking", "sync_session")
+            raise ConfigurationError(
+                f"{kind} session cannot use the engine that Surefoot was given, and from its URL "
+                f"alone would lack {difference}. Pass {name}_factory=, a sessionmaker that is "
+                "bound to an engine of that kind."
+            )
 
     def make_for_requests(self, is_async: bool) -> EngineRunner:
-        if (engine := self.given_engine(is_async)) is None:
-            size = self._settings.database_pool_size
-            engine = self.backend.make_engine(is_async=is_async, pool_size=size)
-            add_listeners(engine)
+        given, stated = self.given_engine(is_async), self._settings.model_fields_set
+        engine = given or self._make_engine(is_async, self._settings.database_pool_size)
         # An engine of the app's gets no time-out that the app did not set.
-        stated = self._settings.model_fields_set
-        is_ours = engine is not self._given
         return self._runner(
             engine,
-            covers_app=is_ours or "database_timeout" in stated,
+            covers_app=not given or "database_timeout" in stated,
+            limits_idling=not self._given or "database_idle_timeout" in stated,
             acquire_timeout=engines.timeout_of(engine),
-            idle_limit=self.idle_limit if is_ours or "database_idle_timeout" in stated else 0,
-            lock_idle_limit=self.idle_limit,
         )
 
     def make_for_operations(self, is_async: bool) -> EngineRunner:
-        """An operation may idle, or run a long statement. Its lease is what bounds its locks."""
+        """An operation may idle, or run a long statement. Its worker's lease bounds its locks."""
         size = self._settings.operations_concurrency
         if (given := self.given_engine(is_async)) is None:
-            engine = self.backend.make_engine(is_async=is_async, pool_size=size)
+            engine = self._make_engine(is_async, size)
         else:
             engine, size = engines.with_own_pool(given), min(size, engines.capacity_of(given))
-        # A copy shares its original's listeners.
-        if given is None or engine.dispatch is not given.dispatch:
-            add_listeners(engine)
+            # A copy shares its original's listeners, unless the original is a view.
+            if engine.dispatch is not given.dispatch:
+                self._track(engine)
         return self._runner(engine, capacity=size)
 
     def make_own(self, is_async: bool, pool_size: int = _OWN_POOL_SIZE) -> EngineRunner:
@@ -109,9 +138,15 @@ class Database:
         capacity = pool_size if is_modelled else engines.capacity_of(engine)
         return self._runner(engine, capacity=capacity)
 
-    def make_side(self) -> EngineRunner | None:
-        engine = self.backend.make_side_engine()
-        return self._runner(engine, writer=FairSemaphore(1)) if engine else None
+    def make_side(self, *, for_claims: bool) -> EngineRunner | None:
+        if (engine := self.backend.make_side_engine(for_claims=for_claims)) is None:
+            return None
+        return self._runner(engine, writer=None if for_claims else WriterQueue())
+
+    def make_for_worker(self) -> EngineRunner:
+        runner = self.make_side(for_claims=True) or self.make_own(self.prefers_async, pool_size=1)
+        runner.watchdog = Watchdog(min(self._settings.database_timeout, _LONGEST_RENEWAL))
+        return runner
 
     def make_counters(
         self, side: EngineRunner, counting: Callable[[], EngineRunner]
@@ -124,15 +159,47 @@ class Database:
         given = [self.given_engine(is_async) for is_async in (True, False)]
         sessions = [engines.capacity_of(e) if e else settings.database_pool_size for e in given]
         counting = int(settings.rate_limit_enabled and not settings.rate_limit_store)
-        parts = [*sessions, settings.operations_concurrency, _OWN_POOL_SIZE, counting]
+        parts = [*sessions, settings.operations_concurrency, _OWN_POOL_SIZE + 1, counting]
         # A database with one writer is a file, which has no such limit.
         if self.backend.writer is None:
             logger.info(
                 "This worker may open %d database connections: %d for async sessions, %d for "
-                "blocking ones, %d for operations, %d for keys and leases, and %d for counting.",
+                "blocking ones, %d for operations, %d for keys and its lease, and %d for counting.",
                 sum(parts),
                 *parts,
             )
+
+    @cached_property
+    def _difference(self) -> str | None:
+        """Name something that the app's one engine has, and a connection from its URL lacks."""
+        [(is_async, given)] = self._given.items()
+        if (listener := engines.set_up_by(given)) or self.backend.writer is not None:
+            return listener
+
+        async def describe(runner: EngineRunner) -> dict[str, str]:
+            try:
+                return await runner.transact(self.backend.describe_session)
+            finally:
+                await runner.dispose()
+
+        # `connect_args` cannot be read from an engine, so the server is asked what they did. The
+        # caller may be on an event loop or not, so a thread runs one for this.
+        with ThreadPoolExecutor(1) as thread:
+            theirs, ours = (
+                thread.submit(asyncio.run, describe(self.make_own(kind, 1))).result()
+                for kind in (is_async, not is_async)
+            )
+        return next((f"its {name}" for name in theirs if theirs[name] != ours.get(name)), None)
+
+    def _make_engine(self, is_async: bool, size: int) -> Engine:
+        is_plain = bool(self._given)
+        engine = self.backend.make_engine(is_async=is_async, pool_size=size, is_plain=is_plain)
+        self._track(engine)
+        return engine
+
+    def _track(self, engine: Engine) -> None:
+        self.dialects.add(engine.dialect)
+        track(engine, self.backend.connection_class)
 
     def _runner(self, engine: Engine, *, covers_app: bool = False, **options: Any) -> EngineRunner:
         watchdog = Watchdog(self._settings.database_timeout, covers_app=covers_app)

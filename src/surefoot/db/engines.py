@@ -4,18 +4,20 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import URL, Engine, QueuePool, SingletonThreadPool, StaticPool, create_engine
-from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy import URL, Engine, QueuePool, SingletonThreadPool, StaticPool
+import sqlalchemy
+import sqlalchemy.ext.asyncio
 
 from surefoot.core.compat import pool_overflow
 from surefoot.core.errors import ConfigurationError
-from surefoot.db.state import ACQUIRE_TIMEOUT
+from surefoot.db.connection import ACQUIRE_TIMEOUT
 
 _WITHOUT_A_LIMIT = 100
 
 
 def create(url: URL, *, is_async: bool, pool_size: int, **options: Any) -> Engine:
-    make: Callable[..., Any] = create_async_engine if is_async else create_engine
+    # Looked up now, as a tracer may have replaced these functions since Surefoot was imported.
+    make: Callable[..., Any] = sqlalchemy.ext.asyncio.create_async_engine if is_async else sqlalchemy.create_engine
     made = make(
         url,
         pool_size=pool_size,
@@ -56,3 +58,15 @@ def capacity_of(engine: Engine) -> int:
 
 def timeout_of(engine: Engine) -> float:
     return engine.pool.timeout() if isinstance(engine.pool, QueuePool) else ACQUIRE_TIMEOUT
+
+
+def set_up_by(engine: Engine) -> str | None:
+    """The name of a listener or an option by which the app sets up an engine's connections."""
+    pool, dispatch = engine.pool.dispatch, engine.dispatch
+    listeners = (*pool.connect, *pool.checkout, *dispatch.begin, *dispatch.engine_connect)
+    for listener in (*listeners, *engine.dialect.dispatch.do_connect):
+        package = str(getattr(listener, "__module__", "")).partition(".")[0]
+        if package not in ("sqlalchemy", "surefoot", "opentelemetry"):
+            return f"the listener {getattr(listener, '__name__', listener)}"
+    options = engine.get_execution_options().keys() & {"schema_translate_map", "isolation_level"}
+    return next((f"the option {name}" for name in sorted(options)), None)

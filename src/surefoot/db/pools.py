@@ -17,47 +17,40 @@ from surefoot.db.scope import SessionScope
 from surefoot.db.sql import Sql
 
 # A write of no rows. A read-only server refuses it, which also discards the connection.
-_READY = Sql("SELECT 1 FROM {own}secret", postgresql="DELETE FROM {own}heartbeats WHERE false")
+_READY = Sql("SELECT 1 FROM {own}secret", postgresql="DELETE FROM {own}workers WHERE false")
 _READY_TIMEOUT = 2.0
 
 
 class Pools:
-    def __init__(
-        self, database: Database, factories: Mapping[bool, SessionFactory], *, blocking: bool
-    ) -> None:
+    def __init__(self, database: Database, *, blocking: bool) -> None:
         """`blocking` marks the private loop that serves callers who have none."""
-        self._database = database
-        self._factories = factories
+        self.database = database
         # An async driver's connections belong to one event loop.
         self._async_runners: dict[str, EngineRunner] = {}
-        # The library's own work connects as the app's engine does, where there is one.
-        self._is_async = not blocking and (
-            database.given_engine(is_async=True) is not None
-            or (database.backend.prefers_async and database.given_engine(is_async=False) is None)
-        )
-        # For the library's transactions of several statements.
+        self._is_async = database.prefers_async and not blocking
+        # This is for the library's transactions of several statements.
         self.main = self.for_requests(self._is_async)
-        # For its single statements, which must not queue behind handlers.
+        # This is for its single statements, which must not queue behind handlers.
         self.own = self._get("own", self._is_async, database.make_own)
-        # For what must change while a handler writes: leases and progress.
-        if "side" not in database.shared_runners and (side := database.make_side()):
-            database.shared_runners.setdefault("side", side)
-        self.side = database.shared_runners.get("side", self.own)
+        # These two are for what must change while a handler holds SQLite's one writer: progress
+        # and counters, and claims and workers. On PostgreSQL both are `own`.
+        self.side = self._side("side", for_claims=False)
+        self.claims = self._side("claims", for_claims=True)
         if not blocking:
             database.log_budget()
 
     def for_requests(self, is_async: bool) -> EngineRunner:
-        return self._get("requests", is_async, self._database.make_for_requests)
+        return self._get("requests", is_async, self.database.make_for_requests)
 
     def for_operations(self, is_async: bool) -> EngineRunner:
         """Operations hold connections for long, so they take none from the pool of requests."""
-        return self._get("operations", is_async, self._database.make_for_operations)
+        return self._get("operations", is_async, self.database.make_for_operations)
 
     def make_counters(self) -> CounterStore:
         """They have a connection of their own, which stays open however full the server gets."""
-        make = partial(self._database.make_own, pool_size=1)
+        make = partial(self.database.make_own, pool_size=1)
         counting = partial(self._get, "counting", self._is_async, make)
-        return self._database.make_counters(self.side, counting)
+        return self.database.make_counters(self.side, counting)
 
     @cached_property
     def threads(self) -> FairSemaphore:
@@ -66,7 +59,8 @@ class Pools:
         return FairSemaphore(max(1, int(threads * 0.8)))
 
     def open_scope(self, is_async: bool) -> SessionScope:
-        return SessionScope(self.for_requests(is_async), self._factories[is_async])
+        self.database.check_session_kind(is_async)
+        return SessionScope(self.for_requests(is_async), self.database.factories[is_async])
 
     def open_joined_scope(
         self,
@@ -79,14 +73,15 @@ class Pools:
         patience: float,
     ) -> JoinedScope:
         """An operation that a request waits for uses the connection that the request gave back."""
+        self.database.check_session_kind(is_async)
         runner = self.for_requests(is_async) if for_request else self.for_operations(is_async)
         scope = JoinedScope(runner, self._joining[is_async], lock)
-        scope.origin, scope.state.caller, scope.state.writer_timeout = origin, caller, patience
+        scope.origin, scope.caller, scope.patience = origin, caller, patience
         return scope
 
     @cached_property
     def _joining(self) -> Mapping[bool, SessionFactory]:
-        return {kind: JoinedScope.adapt(factory) for kind, factory in self._factories.items()}
+        return {kind: JoinedScope.adapt(factory) for kind, factory in self.database.factories.items()}
 
     async def check_ready(self) -> None:
         """It asks through the library's own pool, so a busy service is still a ready one."""
@@ -98,18 +93,27 @@ class Pools:
             raise Outage("the database is away, or read-only")
 
     async def keep_watching(self) -> None:
-        database = self._database
-        await database.backend.keep_watching(self.runners, self.own, database.idle_limit)
+        database = self.database
+        await asyncio.gather(
+            database.backend.watch_server(self.runners),
+            database.backend.watch_clients(self.own, database.idle_limit_ms),
+        )
 
     async def close(self) -> None:
         for runner in self.runners():
             # An engine that is the app's own is the app's to dispose of.
-            if runner.engine is not self._database.given_engine(runner.is_async):
+            if runner.engine is not self.database.given_engine(runner.is_async):
                 await runner.dispose()
 
     def runners(self) -> list[EngineRunner]:
-        return [*self._async_runners.values(), *self._database.shared_runners.values()]
+        return [*self._async_runners.values(), *self.database.shared_runners.values()]
+
+    def _side(self, name: str, *, for_claims: bool) -> EngineRunner:
+        shared = self.database.shared_runners
+        if name not in shared and (runner := self.database.make_side(for_claims=for_claims)):
+            shared.setdefault(name, runner)
+        return shared.get(name, self.own)
 
     def _get(self, name: str, is_async: bool, make: Callable[[bool], EngineRunner]) -> EngineRunner:
-        runners = self._async_runners if is_async else self._database.shared_runners
+        runners = self._async_runners if is_async else self.database.shared_runners
         return runners.get(name) or runners.setdefault(name, make(is_async))

@@ -4,22 +4,26 @@ Database logic is written once, as plain blocking code. It runs in a greenlet wh
 async, and in a thread where it is not.
 """
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
-from sqlalchemy import Engine
+import anyio
+from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.util import await_only
+from sqlalchemy.util import await_only, greenlet_spawn
 
+from surefoot.core.blocking import is_blocking
 from surefoot.core.clock import Clock
-from surefoot.core.errors import Outage, WriterBusy
+from surefoot.core.errors import Outage
 from surefoot.core.semaphore import FairSemaphore, Permit
-from surefoot.db.connection import DriverConnection
-from surefoot.db.executors import ThreadExecutor, run_in_greenlet
+from surefoot.db.connection import ACQUIRE_TIMEOUT, DriverConnection
 from surefoot.db.faults import lost_a_race
-from surefoot.db.state import ACQUIRE_TIMEOUT, TransactionState
 from surefoot.db.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -28,6 +32,8 @@ _LONGEST_RACE = 1.0
 
 
 class EngineRunner:
+    """An engine, with the queue for its connections and the threads for a blocking driver."""
+
     def __init__(
         self,
         engine: Engine,
@@ -38,44 +44,53 @@ class EngineRunner:
         capacity: int,
         writer: FairSemaphore | None,
         acquire_timeout: float = ACQUIRE_TIMEOUT,
-        idle_limit: int = 0,
-        lock_idle_limit: int = 0,
+        limits_idling: bool = False,
     ) -> None:
         self.engine = engine
         self.is_async = engine.dialect.is_async
         self.watchdog = watchdog
         self.writer = writer
-        # Connections are queued for here, fairly, rather than in the pool.
-        self.places = FairSemaphore(capacity)
-        # Milliseconds that a transaction may idle while it holds a key's lock.
-        self.lock_idle_limit = lock_idle_limit
+        # Requests queue for a connection here, fairly, rather than in the pool.
+        self.slots = FairSemaphore(capacity)
+        self.acquire_timeout = acquire_timeout
+        # Whether APP_DATABASE_IDLE_TIMEOUT applies to the requests that use this engine.
+        self.limits_idling = limits_idling
         self._connection_class = connection_class
         self._clock = clock
-        self.acquire_timeout = acquire_timeout
-        self._idle_limit = idle_limit
         self._threads = self._make_threads()
+        self._isolated: dict[str, Engine] = {}
 
-    def new_state(self) -> TransactionState:
-        return TransactionState(writer=self.writer, idle_limit=self._idle_limit)
+    def engine_at(self, isolation: str | None) -> Engine:
+        """The engine, with this isolation level. On SQLite the one writer serves every level."""
+        if isolation is None or self.writer is not None:
+            return self.engine
+        if isolation not in self._isolated:
+            self._isolated[isolation] = self.engine.execution_options(isolation_level=isolation)
+        return self._isolated[isolation]
 
     def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         """Run a function that may block on this engine."""
-        return (run_in_greenlet if self.is_async else self._threads.run)(function, *args)
+        return (greenlet_spawn if self.is_async else self._in_thread)(function, *args)
 
     async def transact(
         self, function: Callable[..., T], *args: Any, patience: float = ACQUIRE_TIMEOUT
     ) -> T:
-        """Run `function(connection, *args)`, the library's own, in a transaction of its own."""
+        """Run `function(connection, *args)`, the library's own, in a transaction of its own.
+
+        `patience` is the seconds to wait for a connection, and for SQLite's writer.
+        """
         return await self.call(partial(self.transact_here, function, *args, patience=patience))
 
     async def transact_retrying(self, function: Callable[..., T], *args: Any) -> T:
-        """`transact`, again after what is no outage: a connection that was closed while it sat
-        idle, or a race lost where the database's default isolation is above READ COMMITTED.
+        """`transact`, tried again after two errors that are no outage.
+
+        One is a connection that was closed while it sat idle. The other is a lost race, where the
+        database's default isolation level is above READ COMMITTED.
         """
         has_reconnected, deadline = False, time.monotonic() + _LONGEST_RACE
         while True:
             try:
-                return await self.transact(function, *args)
+                return await self.call(self.transact_here, function, *args)
             except DBAPIError as error:
                 if error.connection_invalidated and not has_reconnected:
                     has_reconnected = True
@@ -85,50 +100,45 @@ class EngineRunner:
     def transact_here(
         self, function: Callable[..., T], *args: Any, patience: float = ACQUIRE_TIMEOUT
     ) -> T:
-        state = TransactionState(writer=self.writer, writer_timeout=patience)
-        with self.connect(self.engine, state) as connection:
-            result = function(connection, *args)
-            connection.commit_on_driver()
-            return result
-
-    def connect(
-        self, engine: Engine, state: TransactionState, place: Permit | None = None
-    ) -> DriverConnection:
-        """Take a connection from the pool. Call it where blocking code may run."""
-        # A connection that outlives its request may never be closed, so it takes no place.
-        if place is None and state.connections is not None:
-            if (place := self.places.try_acquire(state.caller)) is None:
-                place = wait_for(self.places, state.caller, self.acquire_timeout, self.is_async)
-            if place is None:
-                raise _no_connection()
+        """`transact`, for a caller who is in a greenlet or a thread already."""
+        slot = self.take_slot(None, patience)
         try:
-            connection = self._connection_class(engine, state, self._clock, self.watchdog)
-        except BaseException:
-            if place is not None:
-                place.release()
-            raise
-        connection.place = place
-        if state.connections is not None:
-            state.connections.append(connection)
-        if state.isolation is not None:
-            connection.isolate(state.isolation)
-        return connection
+            with Connection(self.engine) as connection:
+                return self.transact_on(connection, function, *args, patience=patience)
+        finally:
+            slot.release()
 
-    async def queue_to_write(self, state: TransactionState) -> tuple[Permit, Permit | None]:
-        """Wait, holding no thread, for a place in the pool and for a turn as the one writer."""
-        deadline = time.monotonic() + state.writer_timeout
-        if self.writer is not None:
-            # The writer first, so that those who queue for it leave the pool to readers.
-            if (turn := await self.writer.acquire(state.caller, state.writer_timeout)) is None:
-                raise WriterBusy
-            if (place := self.places.try_acquire(state.caller)) is not None:
-                return place, turn
-            # Those who hold the places may be waiting for the writer themselves.
-            turn.release()
-            state.writer_timeout = deadline - time.monotonic()
-        if (place := await self.places.acquire(state.caller, self.acquire_timeout)) is None:
-            raise _no_connection()
-        return place, None
+    def transact_on(
+        self,
+        connection: Connection,
+        function: Callable[..., T],
+        *args: Any,
+        patience: float = ACQUIRE_TIMEOUT,
+    ) -> T:
+        """`transact_here`, on a connection that the caller keeps open."""
+        driver = self._connection_class(connection)
+        self.equip(driver, None, patience)
+        try:
+            result = function(driver, *args)
+            driver.commit()
+            return result
+        except BaseException:
+            driver.roll_back()
+            raise
+        finally:
+            driver.release_writer()
+
+    def equip(self, connection: DriverConnection, caller: Hashable, patience: float) -> None:
+        """Give a connection this engine's clock, watchdog and queue for the writer."""
+        connection.clock, connection.watchdog = self._clock, self.watchdog
+        connection.writer, connection.caller, connection.patience = self.writer, caller, patience
+
+    def take_slot(self, caller: Hashable, timeout: float) -> Permit:
+        """Wait for the right to one of the pool's connections."""
+        slot = self.slots.try_acquire(caller) or wait_for(self.slots, caller, timeout, self.is_async)
+        if slot is None:
+            raise Outage("no database connection came free")
+        return slot
 
     async def dispose(self) -> None:
         if self.is_async:
@@ -138,20 +148,33 @@ class EngineRunner:
             self.engine.dispose()
 
     def before_fork(self) -> None:
-        # A child must not so much as close a connection to a file that it inherited.
-        if self.writer is not None:
+        # A child must not even close a connection to a SQLite file that it has inherited.
+        if self.engine.name == "sqlite":
             self.engine.dispose()
 
     def after_fork(self) -> None:
-        """A child has none of its parent's threads, and must not speak on its connections."""
+        """A child has none of its parent's threads, and must not use its parent's connections."""
         self.engine.dispose(close=False)
         self._threads = self._make_threads()
-        for semaphore in filter(None, (self.places, self.writer)):
+        for semaphore in filter(None, (self.slots, self.writer)):
             semaphore.reset()
 
-    def _make_threads(self) -> ThreadExecutor:
-        # More than there are places, so that whoever holds one always finds a thread.
-        return ThreadExecutor(2 * self.places.capacity + 8)
+    def _make_threads(self) -> ThreadPoolExecutor:
+        # There are more threads than slots, so that whoever holds a slot always finds a thread.
+        return ThreadPoolExecutor(2 * self.slots.capacity + 8, "surefoot")
+
+    async def _in_thread(self, function: Callable[..., T], *args: Any) -> T:
+        if is_blocking():
+            return function(*args)
+        job = self._threads.submit(copy_context().run, function, *args)
+        try:
+            await _end_of(job)
+        finally:
+            # A thread runs on when its task is cancelled, and any clean-up must come after it.
+            while not job.done():
+                with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
+                    await _end_of(job)
+        return job.result()
 
 
 def wait_for(
@@ -163,5 +186,14 @@ def wait_for(
     return semaphore.acquire_blocking(caller, timeout)
 
 
-def _no_connection() -> Outage:
-    return Outage("no database connection came free")
+def _end_of(job: Future[Any]) -> asyncio.Future[None]:
+    """A future for the job's end. Unlike with `wrap_future`, cancelling it leaves the job alone."""
+    loop = asyncio.get_running_loop()
+    ended = loop.create_future()
+
+    def wake() -> None:
+        if not ended.done():
+            ended.set_result(None)
+
+    job.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(wake))
+    return ended

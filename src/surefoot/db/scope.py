@@ -1,313 +1,372 @@
 """The session that one request or call is given, from its first use to its end."""
 
-import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Hashable
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from weakref import ref
 
 import anyio
-from sqlalchemy import Engine
+from sqlalchemy import Connection, event
 from sqlalchemy.exc import DBAPIError, IllegalStateChangeError
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.util.concurrency import in_greenlet
 
 from surefoot.core.blocking import is_blocking
-from surefoot.core.errors import ApiError
+from surefoot.core.errors import ApiError, Outage
 from surefoot.core.logs import logger
-from surefoot.db.connection import DriverConnection, add_listeners
-from surefoot.db.factory import SessionFactory, sync_side
+from surefoot.core.semaphore import Permit
+from surefoot.db.commits import CommitHook
+from surefoot.db.connection import ACQUIRE_TIMEOUT
+from surefoot.db.factory import Listener, SessionFactory, has_unflushed_changes, sync_side
+from surefoot.db.kinds import Kind
 from surefoot.db.runner import EngineRunner
-from surefoot.db.state import Progress, TransactionState
-
-T = TypeVar("T")
+from surefoot.db.tracking import TrackedTransaction, transaction_of
 
 _INFO_KEY = "surefoot"
-_CLOSING = ("close", "reset")
+# The methods of a session for which SQLAlchemy has no event that comes early enough.
+_WRAPPED = ("get_bind", "connection", "close", "reset")
 
 _open_scopes: ContextVar[tuple["ref[SessionScope]", ...]] = ContextVar("surefoot_open", default=())
 
-OUTLIVED = (
-    "This session's request or call has failed, and a retry may be running. Work that "
-    "outlives it needs a session from surefoot.open_session() or open_sync_session()."
-)
-
-
-class ScopedEngine(Engine):
-    """The engine as one session sees it. Its first connection is the one that holds the claim.
-
-    So the session knows of no transaction until it begins one, and `get_bind()` is an engine.
-    """
-
-    def __init__(self, engine: Engine, runner: EngineRunner, state: TransactionState) -> None:
-        vars(self).update(vars(engine))
-        self.pool = engine.pool
-        self.claimed: DriverConnection | None = None
-        self._runner = runner
-        self._state = state
-
-    def connect(self) -> DriverConnection:
-        if self._state.connections is None and self._state.lock is not None:
-            # A cancelled handler's thread would take the key's lock, and nobody would free it.
-            raise RuntimeError(OUTLIVED)
-        claimed, self.claimed = self.claimed, None
-        return claimed or self._runner.connect(self, self._state)
-
-    def execution_options(self, **options: Any) -> Any:
-        add_listeners(view := super().execution_options(**options))
-        return ScopedEngine(view, self._runner, self._state)
-
 
 class SessionScope:
-    """An ordinary session, and what the library does before and after the work that uses it."""
+    """A plain session, and what the library does before and after the work that uses it."""
+
+    # The request or operation that the session serves, if any.
+    origin: Any = None
+    # Whose share of the pool it uses.
+    caller: Hashable = None
+    # The seconds that it waits for a connection or SQLite's writer, if not the usual ones.
+    patience: float | None = None
+    # Whether it is refused at once when too many requests wait for a connection.
+    sheds_load = False
+    isolation: str | None = None
+    # Whether APP_DATABASE_IDLE_TIMEOUT must apply (True) or must not (False). None: either.
+    limits_idling: bool | None = None
+    # Whether a request or `run_once` decides what becomes of its work, rather than a script.
+    is_managed = False
+    commits_on_success = False
+    # Whether closing it on changes is noted, so that no success is sent for them.
+    guards_changes = False
+    # For a request's blocking session: the thread of the event loop, where it must not write.
+    loop_thread: int | None = None
+    # It has a say in the session's commits, from whichever thread they come.
+    hook: CommitHook | None = None
+
+    sync_session: Session | None = None
+    # The session's latest transaction on the service's engine.
+    transaction: TrackedTransaction | None = None
+    uses_other_engines = False
+    # Whether it has committed a transaction that may have written.
+    has_committed = False
+    was_closed_on_changes = False
+    is_closed = False
+    _session: Any = None
+    _slot: Permit | None = None
+    _borrowed_listeners: tuple[Listener, ...] = ()
 
     def __init__(self, runner: EngineRunner, factory: SessionFactory) -> None:
+        """The `factory` must have been through `add_listeners`."""
         self.runner = runner
-        self.state = runner.new_state()
-        # The request or operation that it serves, if any.
-        self.origin: Any = None
-        self.sync_session: Session | None = None
         self._factory = factory
-        self._session: Any = None
-        self._was_closed_with_changes = False
-        self._engine = ScopedEngine(runner.engine, runner, self.state)
 
     @property
     def session(self) -> Any:
         if self._session is None:
-            self._session = self._factory.make(self._engine)
-            self.sync_session = sync_side(self._session)
-            self.sync_session.info[_INFO_KEY] = self
-            # No event tells what a session held when it was closed.
-            for name in _CLOSING:
-                setattr(self.sync_session, name, partial(self._close_for_app, name))
-            _open_scopes.set((*map(ref, open_scopes()), ref(self)))
+            session = self._attach(self._factory.make(self.runner.engine_at(self.isolation)))
+            for name in _WRAPPED:
+                setattr(session, name, partial(getattr(self, f"_{name}"), getattr(session, name)))
         return self._session
 
-    @property
-    def has_changes(self) -> bool:
-        """Whether a rollback now would lose anything."""
-        return self._is_dirty() or any(each.has_changes for each in self.state.connections or ())
+    def borrow(self, given: Any) -> None:
+        """Serve a session that a test has put in the library's place. The test closes it."""
+        session = self._attach(given)
+        self._borrowed_listeners = (*self._factory.listeners, ("after_commit", _note_test_commit))
+        for name, listener in self._borrowed_listeners:
+            event.listen(session, name, listener)
 
     @property
-    def has_uncommitted_work(self) -> bool:
-        """`has_changes`, but not for those that authentication has made."""
-        return self._is_dirty() if self.state.progress is Progress.UNCHANGED else self.has_changes
+    def is_in_transaction(self) -> bool:
+        return self.sync_session is not None and self.sync_session.in_transaction()
+
+    @property
+    def has_only_read(self) -> bool:
+        """Whether ending its transaction would make no difference to any later use of it."""
+        transaction = self._open_transaction()
+        return not self._is_dirty() and not (transaction and transaction.possible_writes)
 
     @property
     def change_mark(self) -> object:
-        """A value that differs after the work has changed, added or deleted rows."""
-        session = self.sync_session
+        """A value that differs after the session may have changed, added or deleted rows."""
+        session, transaction = self.sync_session, self._open_transaction()
         pending = (*session.new, *session.dirty, *session.deleted) if session else ()
-        return self.state.changes, [tuple(map(id, vars(row).values())) for row in pending]
+        rows = [tuple(map(id, vars(row).values())) for row in pending]
+        return transaction, transaction and transaction.possible_writes, rows
 
-    @property
-    def has_snapshot(self) -> bool:
-        """Whether a transaction is blind to what others commit after its first query."""
-        engine = self._engine
-        level = self.state.isolation or engine.get_execution_options().get("isolation_level")
-        level = level or getattr(engine.dialect, "default_isolation_level", None)
-        return self.runner.writer is None and level in ("REPEATABLE READ", "SERIALIZABLE")
+    async def has_changes(self) -> bool:
+        """Whether a rollback now would lose anything."""
+        if self._is_dirty() or (transaction := self._open_transaction()) is None:
+            return self._is_dirty()
+        return transaction.possible_writes > 0 and await self.runner.call(self._has_changes)
 
-    @property
-    def is_idle(self) -> bool:
-        """Whether ending its transaction would make no difference to any later use of it."""
-        return not (self.has_changes or any(c.settings for c in self.state.connections or ()))
+    async def holds_locks(self) -> bool:
+        if self._is_dirty() or (transaction := self._open_transaction()) is None:
+            return self._is_dirty()
+        return await self.runner.call(transaction.connection.holds_locks)
 
-    @property
-    def reaches_other_engines(self) -> bool:
-        return self._factory.reaches_other_engines
-
-    @property
-    def forgot_to_commit(self) -> bool:
-        if self.state.progress is Progress.DECIDED:
-            return False
-        # A statement may look like a change and have matched no row.
-        is_empty = [not c.has_written() for c in self.state.connections or () if c.has_changes]
-        has_changed = self.state.progress is Progress.CHANGED and not (is_empty and all(is_empty))
-        return has_changed or self._was_closed_with_changes or self._is_dirty()
-
-    def start_work(self) -> None:
-        """What authentication did with the session is not the handler's doing."""
-        self.state.progress = Progress.UNCHANGED
-        self.state.has_committed_rows = self._was_closed_with_changes = False
-
-    def keep_nothing(self) -> None:
-        """From now on `commit()` only flushes, and fires no hook. Any other commit rolls back."""
+    def begin_transaction(self) -> TrackedTransaction:
+        """The session's transaction, begun if need be. Call it where blocking code may run."""
         session = sync_side(self.session)
-        session.commit = session.flush  # type: ignore[method-assign]
-        self.state.before_commit = DriverConnection.roll_back_on_driver
-
-    async def give_way(self) -> None:
-        """Let the requests that are ready with this one come as far, before it goes on.
-
-        Each piece of code then runs for all of them in a row, from the processor's cache. Where
-        there is one writer they come singly. It is not for clean-up, as it can be cancelled.
-        """
-        if self.runner.is_async and self.runner.writer is None:
-            for connection in self.state.connections or ():
-                if connection.may_hold_up_others:
-                    return
-            await asyncio.sleep(0)
-
-    async def run_on_claim_connection(self, function: Callable[[DriverConnection], T]) -> T:
-        """Run `function(connection)` on the connection that the work will use."""
-        self.state.idle_limit = self.runner.lock_idle_limit
-        if self.state.connections:
-            return await self.runner.call(function, self.state.connections[0])
-        place, turn = await self.runner.queue_to_write(self.state)
-
-        def connect_and_run() -> T:
-            try:
-                connection = self.runner.connect(self._engine, self.state, place)
-            except BaseException:
-                if turn is not None:
-                    turn.release()
-                raise
-            self._engine.claimed, connection.turn = connection, turn
-            return function(connection)
-
-        return await self.runner.call(connect_and_run)
-
-    async def give_up_claim(self) -> None:
-        """Hold up nobody while waiting. A transaction that authentication began goes on."""
-        if self._engine.claimed or any(each.turn for each in self.state.connections or ()):
-            await self.runner.call(self._give_up_claim)
-
-    async def free_writer(self) -> None:
-        """Let another connection write. Where there is one writer, that commits this one's."""
-        for connection in self.state.connections or ():
-            if connection.turn is not None:
-                await self.runner.call(connection.commit_on_driver)
-
-    async def renew_snapshot(self) -> None:
-        for connection in self.state.connections or () if self.has_snapshot else ():
-            await self.runner.call(connection.renew_snapshot)
-
-    async def has_written(self) -> bool:
-        """`has_changes`, also where a statement does not look like a write."""
-        for connection in self.state.connections or ():
-            if await self.runner.call(connection.has_written):
-                return True
-        return self._is_dirty()
-
-    def refuse_if_closed_early(self) -> None:
-        """For work that has succeeded, and left its commit to the library."""
-        if self._was_closed_with_changes:
-            report_lost_changes(_CLOSED_EARLY)
+        return transaction_of(type(session).connection(session))
 
     async def flush(self) -> None:
         if self.sync_session is not None and self._is_dirty():
             await self.runner.call(self.sync_session.flush)
 
-    async def commit(self, before_commit: Callable[[Any], None] | None = None) -> None:
-        """Commit for work that has succeeded. `before_commit` replaces the state's, this once."""
-        if self._engine.claimed or (self.sync_session and self.sync_session.in_transaction()):
-            await self.give_way()
-            await self.runner.call(self._commit, before_commit)
+    async def commit(self) -> None:
+        """Commit for work that has succeeded."""
+        if self.is_in_transaction:
+            await self.runner.call(self._commit)
 
     async def release(self, *, drop_pending: bool = False) -> None:
         """End the transaction and give the connection back. Loaded objects stay usable."""
-        session = self.sync_session
-        if not self.state.connections and (session is None or not session.in_transaction()):
+        if not self.is_in_transaction:
             return
-        if not self.state.connections and not self.reaches_other_engines:
+        if self._open_transaction() is None and self._slot is None and not self.uses_other_engines:
             self._release(drop_pending)
-        elif is_blocking():
-            await self.runner.call(self._release, drop_pending)
         else:
-            # In a cancelled scope every await fails, and the connection would never go back.
-            with anyio.CancelScope(shield=True):
-                await self.runner.call(self._release, drop_pending)
+            await self._release_shielded(drop_pending)
 
     async def close(self) -> None:
+        session = self.sync_session
         try:
-            # A cancelled handler's thread may be inside a method of the session.
-            with suppress(IllegalStateChangeError):
-                await self.release()
-                if self.sync_session is not None:
-                    type(self.sync_session).close(self.sync_session)
+            if session is not None and not self._borrowed_listeners:
+                # A cancelled handler's thread may be inside a method of the session.
+                with suppress(IllegalStateChangeError):
+                    await self.release()
+                    type(session).close(session)
         finally:
-            left_open, self.state.connections = self.state.connections, None
-            for connection in left_open or ():
-                connection.release_permits()
-            self.state.writer = self.origin = None
-            if self.sync_session is not None:
-                self.sync_session.info.pop(_INFO_KEY, None)
-                for name in _CLOSING:
-                    vars(self.sync_session).pop(name, None)
+            self.is_closed, self.origin = True, None
+            self._let_go()
+            if session is not None:
+                self._detach(session)
 
-    def _close_for_app(self, method: str) -> None:
-        self._was_closed_with_changes |= self.has_uncommitted_work
-        getattr(type(self.sync_session), method)(self.sync_session)
+    def refuse_if_overloaded(self) -> None:
+        for queue in (self.runner.slots, self.runner.writer):
+            if queue is not None and queue.turns_away(self.caller):
+                raise too_many_waiting()
 
-    def _give_up_claim(self) -> None:
-        if self._engine.claimed is not None:
-            self._engine.connect().close()
-        for connection in self.state.connections or ():
-            if connection.turn is not None and not connection.has_written():
-                connection.commit_on_driver()
+    def refuse_to_block_loop(self) -> None:
+        """Such a write might wait for another request's lock, which needs the loop to commit."""
+        if self.commits_on_success and self.loop_thread == threading.get_ident():
+            raise RuntimeError(
+                "A blocking session that Surefoot commits must not write on the event loop, as "
+                "that can freeze the worker. Make the function `def`, or use surefoot.session."
+            )
 
-    def _commit(self, before_commit: Callable[[Any], None] | None) -> None:
-        session, state = sync_side(self.session), self.state
+    # Called from SQLAlchemy's events
+
+    def own(self, transaction: TrackedTransaction) -> None:
+        self.transaction, transaction.owner = transaction, self
+        if not self.is_closed:
+            self.runner.equip(transaction.connection, self.caller, self.patience or ACQUIRE_TIMEOUT)
+
+    def check_statement(self, transaction: TrackedTransaction, kind: Kind, ran: bool) -> None:
+        driver = transaction.connection
+        if transaction.is_new and self.limits_idling is not None:
+            driver.limit_idling(self.limits_idling and self.runner.limits_idling)
+        if self.loop_thread is not None and self.loop_thread == threading.get_ident():
+            is_text = ran and kind is Kind.OTHER and self.commits_on_success
+            if kind is Kind.WRITE or (is_text and driver.holds_locks()):
+                self.refuse_to_block_loop()
+        if not ran and self.isolation is not None:
+            # On SQLite, an isolation level is met by taking the writer before the first read.
+            driver.prepare_for(Kind.WRITE, "", (), None)
+
+    # The session's wrapped methods. Each is given the session's own method.
+
+    def _get_bind(self, get_bind: Any, *args: Any, **kwargs: Any) -> Any:
+        """The session is about to connect, so wait for its turn at the pool."""
+        bind = get_bind(*args, **kwargs)
+        if self._slot is None and bind.dialect is self.runner.engine.dialect:
+            self._take_slot()
+        return bind
+
+    def _connection(self, connect: Any, *args: Any, **kwargs: Any) -> Connection:
+        connection: Connection = connect(*args, **kwargs)
+        if connection.dialect is self.runner.engine.dialect:
+            # The app may now use the driver, where the library sees no statement.
+            transaction = transaction_of(connection)
+            self.check_statement(transaction, Kind.OTHER, ran=False)
+            transaction.is_new = False
+            transaction.possible_writes += 1
+            if self.hook is not None:
+                self.hook.watch(transaction)
+            transaction.connection.begin()
+        return connection
+
+    def _close(self, close: Any) -> None:
+        try:
+            self.was_closed_on_changes |= self.guards_changes and self._has_changes()
+        finally:
+            close()
+
+    _reset = _close
+
+    def _attach(self, given: Any) -> Session:
+        self._session = given
+        self.sync_session = session = sync_side(given)
+        session.info[_INFO_KEY] = self
+        _open_scopes.set((*map(ref, open_scopes()), ref(self)))
+        return session
+
+    def _detach(self, session: Session) -> None:
+        """Break the reference cycles, which would leave each session to the garbage collector."""
+        for name in () if self._borrowed_listeners else _WRAPPED:
+            vars(session).pop(name, None)
+        for name, listener in self._borrowed_listeners:
+            event.remove(session, name, listener)
+        # A thread that a failed handler has left behind must still find the hook that stops it.
+        if not (self.hook and self.hook.is_open) or self._borrowed_listeners:
+            session.info.pop(_INFO_KEY, None)
+            if self.transaction is not None:
+                self.transaction.owner = None
+
+    def _take_slot(self) -> None:
+        # Async code that merely asks for the session's engine is in no greenlet, and cannot wait.
+        if self.runner.is_async and not in_greenlet():
+            return
+        if self.sheds_load and self.runner.slots.turns_away(self.caller):
+            raise too_many_waiting(nothing_happened=False)
+        slot = self.runner.take_slot(self.caller, self.patience or self.runner.acquire_timeout)
+        # Statements under `gather` all wait at once, and share one connection.
+        if self._slot is None and not self.is_closed:
+            self._slot = slot
+        else:
+            slot.release()
+
+
+    def _let_go(self) -> None:
+        """The session's transaction is over, and its connection is back in the pool."""
+        if (transaction := self.transaction) is not None and not self._borrowed_listeners:
+            if not transaction.is_over or transaction.owner is self:
+                transaction.end()
+                self.has_committed |= transaction.has_committed and transaction.possible_writes > 0
+                transaction.owner = None
+        if self._slot is not None:
+            slot, self._slot = self._slot, None
+            slot.release()
+
+    def _commit(self) -> None:
+        session = sync_side(self.session)
         session.flush()
-        for connection in state.connections or ():
-            connection.refuse_if_doomed()
-        if before_commit is not None and isinstance(own := session.connection(), DriverConnection):
-            # On this connection alone, as a hook of the app's may commit another.
-            own.commit_hook = before_commit
-        writing = [each for each in state.connections or () if each.in_transaction()]
-        commits = [each.commits for each in writing]
+        if (transaction := self._open_transaction()) is not None:
+            transaction.is_promised = True
         try:
             session.commit()
         except Exception:
-            if not writing or any(c.commits == n for c, n in zip(writing, commits, strict=True)):
+            if transaction is not None:
+                transaction.note_outcome()
+            if transaction is None or not transaction.has_committed or self.uses_other_engines:
                 raise
             logger.exception("An after_commit hook failed; the commit stands.")
 
+    async def _release_shielded(self, drop_pending: bool) -> None:
+        # In a cancelled scope every await fails, and the connection would never go back.
+        with nullcontext() if is_blocking() else anyio.CancelScope(shield=True):
+            await self.runner.call(self._release, drop_pending)
+
     def _release(self, drop_pending: bool) -> None:
-        session = self.sync_session
+        session = sync_side(self.session)
         # A connection that the server has ended has nothing left to roll back.
         with suppress(DBAPIError):
-            if self._engine.claimed is not None:
-                self._engine.connect().close()
-            if session is not None and drop_pending and self.has_changes:
+            if drop_pending and not self.has_only_read:
                 session.rollback()
             # close(), unlike rollback(), expires nothing: the caller's row must stay readable.
-            while session is not None and (outer := session.get_transaction()):
+            while outer := session.get_transaction():
                 (session.get_nested_transaction() or outer).close()
 
+    def _open_transaction(self) -> TrackedTransaction | None:
+        return self.transaction if self.transaction and self.transaction.is_open else None
+
+    def _has_changes(self) -> bool:
+        if self._is_dirty() or (transaction := self._open_transaction()) is None:
+            return self._is_dirty()
+        return transaction.possible_writes > 0 and transaction.connection.has_changed_rows()
+
     def _is_dirty(self) -> bool:
-        if (session := self.sync_session) is None or not session.in_transaction():
-            return False
-        return bool(session.new or session.deleted or any(map(session.is_modified, session.dirty)))
+        return self.sync_session is not None and has_unflushed_changes(self.sync_session)
+
+
+def add_listeners(factory: SessionFactory) -> SessionFactory:
+    """Have the factory's sessions tell their scopes when a transaction begins and ends."""
+    factory.listen("after_begin", _after_begin)
+    factory.listen("after_transaction_end", _after_transaction_end)
+    return factory
+
+
+def _after_begin(session: Session, _transaction: Any, connection: Connection) -> None:
+    if (scope := session.info.get(_INFO_KEY)) is None:
+        return
+    if connection.dialect is scope.runner.engine.dialect:
+        scope.own(transaction_of(connection))
+    else:
+        scope.uses_other_engines = True
+
+
+def _after_transaction_end(session: Session, transaction: SessionTransaction) -> None:
+    if transaction.parent is None and (scope := session.info.get(_INFO_KEY)) is not None:
+        scope._let_go()
+
+
+def _note_test_commit(session: Session) -> None:
+    """Inside a test's outer transaction, `commit()` sends no COMMIT, but it counts as one."""
+    scope = scope_of(session)
+    if scope and scope.hook and scope.hook.is_open and not session.in_nested_transaction():
+        if scope.transaction is not None:
+            scope.transaction.note_outcome()
+        scope.hook.note_other_commit(scope.runner.is_async)
 
 
 def scope_of(session: Session) -> SessionScope | None:
     """None for a session that is not the library's, or whose request is over."""
-    return session.info.get(_INFO_KEY)
+    scope: SessionScope | None = session.info.get(_INFO_KEY)
+    return None if scope is None or scope.is_closed else scope
 
 
 def open_scopes() -> list[SessionScope]:
     """The scopes whose sessions this task, or the one that started it, has taken."""
     scopes = (reference() for reference in _open_scopes.get())
-    return [scope for scope in scopes if scope and scope.state.connections is not None]
+    return [scope for scope in scopes if scope and not scope.is_closed]
+
+
+def too_many_waiting(*, nothing_happened: bool = True) -> Outage:
+    return Outage("too many requests wait for the database", nothing_happened=nothing_happened)
 
 
 FORGOTTEN_COMMIT = (
-    "The handler changed rows and succeeded, but never called commit() or rollback(). "
+    "The handler changed rows and succeeded, but never called commit() or rollback() after that. "
     "Call one, or pass commit_on_success=True."
 )
 
-_CLOSED_EARLY = (
-    "The session was closed, as by `with session:`, before Surefoot could commit its changes. "
+CLOSED_EARLY = (
+    "The session was closed, as by `with session:`, before its changes were committed. "
     "Leave closing it to Surefoot, or call commit() or rollback() first."
 )
 
 
+async def refuse_lost_changes(scope: SessionScope, *, is_strict: bool = True) -> None:
+    """After a success: rows that were changed and will never be committed must not vanish."""
+    if scope.was_closed_on_changes:
+        report_lost_changes(CLOSED_EARLY, is_strict=is_strict or scope.commits_on_success)
+    elif not scope.commits_on_success and await scope.has_changes():
+        report_lost_changes(FORGOTTEN_COMMIT, is_strict=is_strict)
+
+
 def report_lost_changes(why: str, *, is_strict: bool = True) -> None:
-    """Rows that were changed and never committed must not vanish silently."""
     if is_strict:
         logger.error(why)
         raise ApiError("INTERNAL_ERROR")

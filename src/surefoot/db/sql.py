@@ -14,29 +14,57 @@ class Sql:
     """A statement with `:name` parameters. `postgresql` replaces it where the two must differ.
 
     Each database fills in `{own}`, the prefix of the library's tables; `{now}`, its clock in
-    milliseconds; and `{skip_locked}`, which passes over rows that others hold.
+    milliseconds; and `{skip_locked}`, which passes over rows that others have locked.
     """
 
     def __init__(self, statement: str, *, postgresql: str | None = None) -> None:
-        self._statement = statement
-        self._variants = {"postgresql": postgresql}
+        self._variants = {"sqlite": statement, "postgresql": postgresql or statement}
         self._compiled: dict[tuple[str, str], tuple[str, list[str] | None]] = {}
         self.writes = not statement.lstrip().startswith("SELECT")
+        self.tables = {part.split()[0].rstrip(",)") for part in statement.split("{own}")[1:]}
 
     def bind(
         self, dialect: Dialect, fillings: Mapping[str, str], parameters: Mapping[str, Any]
     ) -> tuple[str, Any]:
-        """Give the statement and its values in the form that the driver takes."""
+        """Return the statement and its values in the form that the driver takes."""
         driver = dialect.driver, dialect.paramstyle
         if driver not in self._compiled:
-            written = self.for_database(dialect.name).format(**fillings)
+            written = self._variants[dialect.name].format(**fillings)
             compiled = text(" ".join(written.split())).compile(dialect=dialect)
             self._compiled[driver] = (compiled.string, compiled.positiontup)
         statement, order = self._compiled[driver]
         return statement, parameters if order is None else [*map(parameters.__getitem__, order)]
 
-    def for_database(self, name: str) -> str:
-        return self._variants.get(name) or self._statement
+
+class BatchSql:
+    """A statement for several requests at once. It reads their values from the table `{given}`.
+
+    `columns` names that table's columns and their PostgreSQL types: "id text, size bigint".
+    """
+
+    def __init__(self, columns: str, statement: str, *, postgresql: str | None = None) -> None:
+        types = dict(column.split() for column in columns.split(","))
+        self._names = tuple(types)
+        self._statement = statement
+        # A subquery hides each array's length, so PostgreSQL keeps one plan for every batch.
+        arrays = ", ".join(f"(SELECT CAST(:{name} AS {kind}[]))" for name, kind in types.items())
+        given = f"unnest({arrays}) AS given ({', '.join(types)})"
+        self._with_arrays = Sql((postgresql or statement).replace("{given}", given))
+        self._with_values = cache(self._spell_out)
+
+    def with_rows(self, dialect: Dialect, rows: Rows) -> tuple[Sql, dict[str, Any]]:
+        """Return the statement for these rows, and its parameters."""
+        if dialect.name == "postgresql":
+            columns = map(list, zip(*rows, strict=True))
+            return self._with_arrays, dict(zip(self._names, columns, strict=True))
+        return self._with_values(len(rows)), numbered(self._names, rows)
+
+    def _spell_out(self, count: int) -> Sql:
+        """SQLite has no arrays, so each size of batch has a statement of its own."""
+        rows = (", ".join(f":n{n}_{name}" for name in self._names) for n in range(count))
+        columns = ", ".join(f"column{n} AS {name}" for n, name in enumerate(self._names, 1))
+        given = f"(SELECT {columns} FROM (VALUES ({'), ('.join(rows)}))) AS given"
+        return Sql(self._statement.replace("{given}", given))
 
 
 def numbered(fields: tuple[str, ...], rows: Rows) -> dict[str, Any]:

@@ -1,336 +1,329 @@
-"""One attempt at keyed work: claim the key or replay its answer, then record what came of it.
+"""One attempt at keyed work: claim the key or replay its answer, then store what came of it.
 
 The rule that makes it safe: the key's record commits with the work's first write, whoever commits,
 or that commit is refused.
 """
 
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from enum import Enum, auto
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 
+from sqlalchemy import Dialect
 from sqlalchemy.exc import DBAPIError
 
 from surefoot.core.blocking import sleep
 from surefoot.core.endings import Ending
-from surefoot.core.errors import ApiError
+from surefoot.core.errors import ApiError, ConfigurationError
 from surefoot.core.logs import logger
-from surefoot.core.semaphore import FairSemaphore, Permit
-from surefoot.db.commits import CommitObserver
-from surefoot.db.connection import DriverConnection
-from surefoot.db.faults import is_aborted, lost_a_race
-from surefoot.db.scope import OUTLIVED, SessionScope
-from surefoot.idempotency import records
-from surefoot.idempotency.decision import Decision, KeyedRequest, decide
-from surefoot.idempotency.inflight import KeyQueue
-from surefoot.idempotency.records import Change, Record, State
+from surefoot.db.faults import is_aborted, is_forbidden, lost_a_race
+from surefoot.db.scope import SessionScope
+from surefoot.db.tracking import TrackedTransaction
+from surefoot.idempotency import claims, records
+from surefoot.idempotency.claims import Claim, Wanted
+from surefoot.idempotency.decision import Decision, KeyedRequest, as_claim, decide, frees_key
+from surefoot.idempotency.records import Entry, Record, State
 from surefoot.idempotency.result import Result
 from surefoot.idempotency.store import KeyStore
 
-# Gives whether the key is this attempt's to take, and the record that it has.
-Look = Callable[[], Awaitable[tuple[bool, Record | None]]]
-
-
-class Phase(Enum):
-    WAITING = auto()
-    CLAIMED = auto()
-    # Some of the work's rows are committed, and the record with them.
-    COMMITTED = auto()
-    ANSWERED = auto()
-    # A commit was refused, as another attempt's record stands.
-    LOST = auto()
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.025
 
 
 class Attempt:
-    """Call `begin`. If it gives no result, do the work and call `finish`. Always `close`.
+    """Call `begin`. If that returns no result, do the work and call `finish`. Always `close`.
 
-    `scopes` hold the library's sessions that the work uses. Without a lease there is just one.
-    `others` are the request's further ones, which only authentication or a guard uses.
+    While the work runs, the attempt is the `CommitHook` of its sessions and of its context.
     """
 
-    def __init__(
-        self,
-        store: KeyStore,
-        request: KeyedRequest,
-        scopes: Sequence[SessionScope],
-        observer: CommitObserver,
-        others: Iterable[SessionScope] = (),
-    ) -> None:
+    # Whether the work may be running, so that its commits are this attempt's.
+    is_open = False
+    # Whether the work is known to have committed, with the record or without.
+    has_committed = False
+    # Whether its answer is known to be stored, and whether that was inside the work's commit.
+    is_answered = was_answered_at_commit = False
+    # Whether another attempt has taken the key, so that a commit had to be refused.
+    is_lost = False
+
+    # Whether the record is known to be committed, and whether it has been sent with any COMMIT.
+    _has_record = _has_sent_record = False
+    # The answer for Surefoot's own commit to carry, and the scope that will make that commit.
+    _answer: tuple[SessionScope, Record] | None = None
+    _is_running = _is_settled = False
+
+    def __init__(self, store: KeyStore, request: KeyedRequest) -> None:
         self.request = request
-        self.phase = Phase.WAITING
+        # The transactions on the service's engines in which the work has run a statement.
+        self.transactions: set[TrackedTransaction] = set()
         self._store = store
-        self._sessions = scopes
-        self._neighbours = {*scopes, *others}
-        self._observer = observer
-        self._key_scope = request.key.scope
-        self._owner = store.leases.take()
-        ttl, lease = int(request.ttl * 1000), store.leases.duration_ms
-        self._claim = Record(request.hashes[0], State.RUNNING, ttl, self._owner, lease)
-        self._queue: KeyQueue | None = None
-        self._is_first = False
-        self._turn: Permit | None = None
-        # The dead owner whose record this attempt replaces.
-        self._replaces: str | None = None
-        # The record that the commit under way carries.
-        self._carried: Record | None = None
-        self._answer: Record | None = None
-        self._is_closed = False
+        self._scope = request.key.scope
+        self._token: str | None = store.worker.hold()
+        may_rerun = frees_key(Ending.DEATH, request.rerun, committed=False)
+        self._claim = Claim(request.hashes[0], self._token, int(request.ttl * 1000), may_rerun)
+        self._record = Record(request.hashes[0], State.DONE, self._claim.expires_in, self._token)
 
     async def begin(self) -> Result | None:
-        """Give the stored result, or None once the key is this attempt's."""
+        """Return the key's stored result, or None once the key is this attempt's."""
         store = self._store
-        deadline = time.monotonic() + store.wait
-        self._queue, turns = store.in_flight.join(self._key_scope.key_digest)
-        self._is_first = turns is None
-        record = None if turns is None else await self._wait_for_turn(self._queue, turns)
-        if record is None and not self.request.is_leased:
-            record = await store.peek(self._key_scope)
-        if record is not None and record.has_answer and record.expires_in > 0:
-            return await self._replay(record)
-        look = self._look_under_lease if self.request.is_leased else self._look_under_lock
-        if (result := await self._settle(look, deadline)) is None:
-            self._start_work()
+        await store.worker.wait_until_started()
+        try:
+            result = await self._wait_for_key(may_claim=True)
+        except BaseException as error:
+            # The claim may have been made although its statement failed or was cancelled. A claim
+            # that may run again is free once its token is dropped; any other must be deleted.
+            if not self._claim.may_rerun and type(error) is not ApiError:
+                self._finish_later(self._withdraw_claim)
+            raise
+        if result is None:
+            self.is_open = self._is_running = True
+            store.running.add(self._scope.key_digest)
         return result
 
-    @property
-    def has_begun(self) -> bool:
-        return self.phase is not Phase.WAITING
-
-    @property
-    def saw_commit(self) -> bool:
-        """Whether the work is known to have committed anything, here or on an engine of its own."""
-        return self.phase in (Phase.COMMITTED, Phase.ANSWERED) or self._observer.saw_commit
-
-    @property
-    def _has_rows(self) -> bool:
-        """Whether rows are certain to have been committed."""
-        return self.phase is Phase.COMMITTED or self._observer.saw_rows
-
-    def is_final(self, ending: Ending) -> bool:
-        """Whether a retry will be told of this ending, or that it is unknown, rather than run."""
-        if self.request.is_leased and ending is Ending.FAULT:
-            return self._has_rows or not self.request.rerun_safe
-        return ending is Ending.SUCCESS or self.saw_commit
-
-    async def has_written(self) -> bool:
-        return any([await scope.has_written() for scope in self._sessions])
-
-    async def commit(self, result: Result) -> None:
-        """Commit for work that has succeeded. The last of its commits carries the answer."""
-        *others, last = [scope for scope in self._sessions if scope.state.commits_on_success]
-        for scope in others:
+    async def commit(self, scope: SessionScope, result: Result) -> None:
+        """Commit for work that has succeeded. If this is its first commit, it has the answer."""
+        if scope.is_in_transaction and not (self.has_committed or scope.uses_other_engines):
+            self._answer = scope, await self._store.codec.seal(self.request.key, self._record, result)
+        try:
             await scope.commit()
-        answer = await self._store.codec.seal(self.request.key, self._claim, result)
-        await last.commit(lambda connection: self._carry(connection, answer))
+        finally:
+            self._answer = None
+
+    async def will_be_stored(self, ending: Ending) -> bool:
+        """Whether a retry will be told of this ending, rather than run the work or get another."""
+        self._notice_unseen_commits()
+        with suppress(Exception):
+            await self._resolve_doubt()
+            return not (self.is_answered or self._frees_key(ending))
+        return not self._frees_key(ending)
 
     async def finish(self, ending: Ending, result: Result) -> Result | None:
-        """Record the ending. Gives a result only where another attempt's stands instead."""
-        await self.end_work(ending, is_stream=result.body is None)
+        """Store the ending, or free the key. Returns a result only if another attempt's stands."""
+        self._notice_unseen_commits()
+        self.is_open = False
         try:
-            stands = await self._record(ending, result)
+            stands = self.is_answered or await self._store_ending(ending, result)
         except Exception as error:
             # The work is done whatever the table says, so its caller hears the truth.
-            logger.error(
-                "The outcome of a keyed request to %s could not be recorded yet (%s).",
-                self._key_scope.use_case,
-                type(error).__name__,
-            )
-            if self._answer is not None and (self.saw_commit or self.request.is_leased):
-                self._store.keep_saving(Change(self._key_scope, self._answer, self._replaces))
-            return None
-        if stands:
-            return None
-        return await self._settle(self._look, time.monotonic() + self._store.wait)
+            logger.error(_NOT_STORED_YET, self._scope.use_case, type(error).__name__)
+            self._finish_later(partial(self._store_ending, ending, result))
+            stands = True
+        self._stop_running()
+        return None if stands else await self._wait_for_key(may_claim=False)
 
-    async def end_work(self, ending: Ending, *, is_stream: bool = False) -> None:
-        """Drop what the work has not committed. A stream may go on reading from its cursor."""
-        for scope in self._sessions:
-            if is_stream and not await scope.has_written():
-                await scope.give_up_claim()
-            else:
-                await scope.release(drop_pending=ending is not Ending.SUCCESS)
-
-    def let_sessions_go(self) -> None:
-        """What is committed from now on, by a stream or a background task, is no part of it."""
-        for scope in self._sessions:
-            scope.state.before_commit = scope.state.after_commit = scope.state.lock = None
-
-    async def withdraw(self) -> None:
-        """Make a stored answer unknown, as the app has failed after all."""
-        committed = self._has_rows
-        await self._store.runner.transact(
-            records.doubt, self._key_scope, self._owner, committed, True
-        )
+    async def replace_answer(self, failure: Result) -> None:
+        """Store a failure in place of this attempt's success, which the app has failed to keep."""
+        await self._store.own.transact(records.replace, await self._seal(Ending.FAULT, failure))
 
     def close(self) -> None:
-        self._is_closed = True
-        self._store.leases.drop(self._owner)
-        self._leave_queue()
+        """Let go of the key. If the attempt has not finished, it now counts as dead."""
+        self._stop_running()
+        if (token := self._token) is not None:
+            self._token = None
+            # Otherwise only the token's absence tells other workers that the attempt has ended.
+            is_stored = self.is_answered or self._is_settled
+            self._store.worker.drop(token, at_once=not is_stored)
 
     # Claiming
 
-    async def _wait_for_turn(self, queue: KeyQueue, turns: FairSemaphore) -> Record | None:
-        """Behind a duplicate in this process. Gives its answer, if it has got one meanwhile."""
-        earlier = queue.answered
-        await self._give_up_claim()
-        self._turn = await turns.acquire(None, self._store.wait)
-        if queue.answered is not earlier:
-            return queue.answered
-        if self._turn is None:
-            raise self._refusal(Decision.WAIT)
-        return None
-
-    async def _settle(self, look: Look, deadline: float) -> Result | None:
-        """Look until the key can be taken or replayed, or must be refused."""
-        pause = 0.005
+    async def _wait_for_key(self, *, may_claim: bool) -> Result | None:
+        """Look at the key until it can be claimed or replayed, or must be refused."""
+        store, scope = self._store, self._scope
+        deadline, pause, dead = time.monotonic() + store.wait, _FIRST_PAUSE, None
         while True:
-            may_take, record = await look()
-            is_running = record is not None and await self._store.is_running(record)
-            decision = decide(record, self.request, is_running)
-            if record is not None and decision is Decision.REPLAY:
-                return await self._replay(record)
-            if decision is Decision.RUN and may_take and await self._take(record):
+            claim = record = None
+            if not may_claim:
+                record = await store.find_record(scope)
+            elif scope.key_digest not in store.running:
+                is_taken, record = await store.taking.submit(Wanted(scope, self._claim))
+                if is_taken and record is None:
+                    return None
+            if record is not None:
+                claim = as_claim(record)
+            elif scope.key_digest not in store.running:
+                claim = await store.find_claim(scope)
+                if claim is None and not may_claim:
+                    return None
+            if claim is not None and claim.owner == self._claim.owner:
                 return None
-            if decision in (Decision.MISMATCH, Decision.UNKNOWN):
-                raise self._refusal(decision, record)
-            await self._give_up_claim()
+            if claim is not None:
+                has_answer = record is not None and record.has_answer
+                is_known_dead = has_answer or claim.owner == dead
+                if not is_known_dead and not (await store.are_running([claim]))[0]:
+                    # Look once more, as that attempt may have stored its answer just now.
+                    dead = claim.owner
+                    continue
+                decision = decide(claim, has_answer, not is_known_dead, self.request)
+                if decision is Decision.REPLAY and record is not None:
+                    return await self._replay(record)
+                if decision is Decision.RUN and not may_claim:
+                    return None
+                if decision is Decision.RUN:
+                    await store.free(scope, claim, record)
+                    continue
+                if decision is not Decision.WAIT:
+                    raise self._refusal(decision, claim.committed)
             if (left := deadline - time.monotonic()) <= 0:
                 raise self._refusal(Decision.WAIT)
-            await sleep(min(pause := pause * 2, left))
-
-    async def _look_under_lock(self) -> tuple[bool, Record | None]:
-        [scope] = self._sessions
-        scope.state.lock = self._key_scope.lock
-        if scope.has_snapshot:
-            # A read of the table in that transaction would conflict with other keys' records.
-            locked = await scope.run_on_claim_connection(lambda connection: connection.try_lock())
-            return locked, await self._store.find(self._key_scope)
-        for other in self._neighbours - {scope}:
-            await other.free_writer()
-        return await scope.run_on_claim_connection(
-            lambda connection: records.claim(connection, self._key_scope)
-        )
-
-    async def _look_under_lease(self) -> tuple[bool, Record | None]:
-        return True, await self._store.find(self._key_scope)
-
-    async def _look(self) -> tuple[bool, Record | None]:
-        return False, await self._store.find(self._key_scope)
-
-    async def _take(self, record: Record | None) -> bool:
-        self._replaces = record.owner if record else None
-        if not self.request.is_leased:
-            return True
-        for scope in self._neighbours:
-            await scope.free_writer()
-        if saved := await self._store.save(Change(self._key_scope, self._claim, self._replaces)):
-            for scope in self._sessions:
-                # Authentication may have taken its snapshot, in which the claim is missing.
-                await scope.renew_snapshot()
-        return saved
-
-    async def _give_up_claim(self) -> None:
-        for scope in self._sessions:
-            await scope.give_up_claim()
-
-    def _start_work(self) -> None:
-        self.phase = Phase.CLAIMED
-        self._store.last_was_replay = False
-        self._observer.reset()
-        for scope in self._sessions:
-            scope.state.before_commit = self._carry_if_written
-            scope.state.after_commit = self._note_commit
+            await sleep(min(pause, left))
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _replay(self, record: Record) -> Result:
-        self._store.last_was_replay = True
-        self._share(record)
-        if record.request_hash not in self.request.hashes:
-            raise self._refusal(Decision.MISMATCH)
+        self._is_settled = True
         result = await self._store.codec.open(self.request.key, record)
-        self._store.telemetry.count("idempotency.replays", use_case=self._key_scope.use_case)
+        self._store.telemetry.count("idempotency.replays", use_case=self._scope.use_case)
         return result
 
-    # Committing. These run inside the session's commit(), in its thread or greenlet.
+    async def _withdraw_claim(self) -> None:
+        await self._store.taking.wait_until_sent()
+        await self._store.delete_claim(self._scope, self._claim.owner)
 
-    def _carry_if_written(self, connection: DriverConnection) -> None:
-        self._carried = None
-        if self.phase is Phase.ANSWERED:
-            return
-        if self._is_closed:
-            raise RuntimeError(OUTLIVED)
-        try:
-            if connection.has_written():
-                self._carry(connection, self._claim.committed())
-        except DBAPIError as error:
-            # The work has swallowed an error. As without a key, its COMMIT keeps nothing.
-            if connection.is_promised or not is_aborted(error):
-                raise
-
-    def _carry(self, connection: DriverConnection, record: Record) -> None:
-        self._carried = None
-        try:
-            connection.leave_read_only()
-            saved = records.save(connection, [(*self._key_scope, *record)], self._replaces)
-        except DBAPIError as error:
-            if lost_a_race(error) and self.phase is Phase.CLAIMED:
-                self.phase = Phase.LOST
-            raise
-        if not saved:
-            self.phase = Phase.LOST
-            raise ApiError("IDEMPOTENT_IN_FLIGHT")
-        self._carried = record
-
-    def _note_commit(self) -> None:
-        if (record := self._carried) is not None:
-            self.phase = Phase.ANSWERED if record.has_answer else Phase.COMMITTED
-            self._answer = record if record.has_answer else None
-            for scope in self._sessions:
-                scope.state.lock = None
-
-    # Recording
-
-    async def _record(self, ending: Ending, result: Result) -> bool:
-        """False means that another attempt's record stands."""
-        store, scope = self._store, self._key_scope
-        # A failure that cannot be stored as the answer: under a lease, or after a success.
-        is_unknown = ending is Ending.FAULT and (self.request.is_leased or result.status < 400)
-        if self.phase is Phase.ANSWERED and self._answer is not None:
-            # The answer has committed with the work, so there is nothing left to record.
-            self._share(self._answer)
-        elif is_unknown and self.phase is not Phase.LOST:
-            await store.runner.transact(records.doubt, scope, self._owner, self._has_rows, False)
-        elif not is_unknown and (ending is Ending.SUCCESS or self.saw_commit):
-            self._answer = await store.codec.seal(self.request.key, self._claim, result)
-            if not await store.save(Change(scope, self._answer, self._replaces)):
-                return False
-            self.phase = Phase.ANSWERED
-            self._share(self._answer)
-        elif self.phase is Phase.LOST or (result.status == 409 and not self.request.is_leased):
-            # A rollback() lets the lock go, so this conflict may be with a duplicate's rows.
-            return (record := await store.find(scope)) is None or record.expires_in <= 0
-        elif self.request.is_leased:
-            await store.runner.transact(records.free, scope, self._owner)
-        return True
-
-    def _share(self, record: Record) -> None:
-        if self._queue is not None:
-            self._queue.answered = record
-        self._leave_queue()
-
-    def _leave_queue(self) -> None:
-        queue, self._queue = self._queue, None
-        if queue is not None:
-            if self._turn is not None:
-                self._turn.release()
-            self._store.in_flight.leave(self._key_scope.key_digest, self._is_first)
-
-    def _refusal(self, decision: Decision, record: Record | None = None) -> ApiError:
+    def _refusal(self, decision: Decision, committed: bool = False) -> ApiError:
         code, event = _REFUSALS[decision]
-        use_case, details = self._key_scope.use_case, {}
+        use_case, details, self._is_settled = self._scope.use_case, {}, True
         self._store.telemetry.count(event, use_case=use_case)
         if decision is Decision.UNKNOWN:
-            details = {"committed": True} if record and record.state == State.DONE else {}
-            logger.error(_COMMITTED_ADVICE if details else _ADVICE, use_case)
+            details = {"committed": True} if committed else {}
+            logger.error(_ANSWER_LOST if committed else _UNKNOWN, use_case)
         return ApiError(code, details=details)
+
+    # As a commit hook. These run inside SQLAlchemy's events, in the app's thread or greenlet.
+
+    def is_ours(self, dialect: Dialect) -> bool:
+        return dialect in self._store.database.dialects
+
+    def watch(self, transaction: TrackedTransaction) -> None:
+        if transaction not in self.transactions:
+            self.transactions = {each for each in [*self.transactions] if each.is_open}
+            self.transactions.add(transaction)
+
+    def before_commit(self, transaction: TrackedTransaction) -> None:
+        """Insert the record. Until a commit is known to have succeeded, each one inserts it."""
+        if self._has_record:
+            return
+        store, connection, record = self._store, transaction.connection, self._record
+        if self._answer is not None and self._answer[0] is transaction.owner:
+            record = self._record if self._answer[0].uses_other_engines else self._answer[1]
+        connection.clock = store.clock
+        limits = store.worker.lease_ms, store.database.idle_limit_ms
+        try:
+            is_inserted = records.carry(connection, Entry(self._scope, record), *limits)
+        except DBAPIError as error:
+            # The work has swallowed an error. As it would without a key, its COMMIT keeps nothing.
+            if is_aborted(error) and not transaction.is_promised:
+                return
+            if is_forbidden(error):
+                raise ConfigurationError(_NEEDS_GRANTS) from error
+            self.is_lost |= lost_a_race(error)
+            raise
+        if is_inserted:
+            self._has_sent_record = True
+            transaction.on_commit += (partial(self._note_record, record),)
+        elif is_inserted is not None:
+            self.is_lost = True
+            raise ApiError("IDEMPOTENT_IN_FLIGHT")
+
+    def note_other_commit(self, is_async: bool) -> None:
+        """Mark the claim, so that no retry runs the work again even if this process dies now."""
+        if self.has_committed:
+            return
+        mark = claims.mark_committed, Wanted(self._scope, self._claim)
+        self.has_committed = True
+        if not self._store.worker.run_from_event(is_async, *mark):
+            self.is_lost = True
+            raise ApiError("IDEMPOTENT_IN_FLIGHT")
+
+    def _note_record(self, record: Record) -> None:
+        self._has_record = self.has_committed = True
+        if record.has_answer:
+            self.is_answered = self.was_answered_at_commit = True
+
+    # Ending
+
+    def _frees_key(self, ending: Ending) -> bool:
+        return frees_key(ending, self.request.rerun, self.has_committed)
+
+    def _notice_unseen_commits(self) -> None:
+        """The work's last act may have been a commit on the driver, which fires no event."""
+        for transaction in [*self.transactions]:
+            if transaction.is_open and transaction.connection.has_committed_unseen():
+                self.has_committed = True
+
+    async def _resolve_doubt(self) -> None:
+        """A COMMIT that has raised may have gone through all the same. The record tells."""
+        if self._has_sent_record and not self._has_record:
+            record = await self._store.find_record(self._scope)
+            self._has_sent_record = False
+            if record is not None and record.owner == self._claim.owner:
+                self._note_record(record)
+
+    async def _store_ending(self, ending: Ending, result: Result) -> bool:
+        """Returns False if another attempt has taken the key."""
+        store, scope, owner = self._store, self._scope, self._claim.owner
+        await self._resolve_doubt()
+        if self.is_answered:
+            return True
+        if not self._frees_key(ending):
+            self.is_answered = await store.saving.submit(await self._seal(ending, result))
+            if self.is_answered and ending not in (Ending.SUCCESS, Ending.REFUSAL):
+                logger.warning(_STORED_AFTER_COMMIT if self.has_committed else _STORED, scope.use_case)
+            if not self.is_answered:
+                await store.delete_claim(scope, owner, committed=True)
+            return self.is_answered
+        if ending is Ending.OUTAGE and not self.is_lost:
+            # Asking the database again would delay the 503. Dropping the token frees the key too.
+            return True
+        was_held = await store.delete_claim(scope, owner)
+        self._is_settled = True
+        return was_held and not self.is_lost
+
+    async def _seal(self, ending: Ending, result: Result) -> Entry:
+        state = State.DONE if self.has_committed or ending is Ending.SUCCESS else State.FAILED
+        record = self._record._replace(state=state)
+        return Entry(self._scope, await self._store.codec.seal(self.request.key, record, result))
+
+    def _finish_later(self, finish: Callable[[], Awaitable[object]]) -> None:
+        if (token := self._token) is not None:
+            self._token = None
+            self._store.finish_later(token, finish)
+
+    def _stop_running(self) -> None:
+        if self._is_running:
+            self._is_running = False
+            self._store.running.discard(self._scope.key_digest)
+
+
+class CommitRefuser:
+    """The hook of a session whose attempt has failed or died, and whose thread may run on."""
+
+    is_open = True
+
+    def is_ours(self, dialect: Dialect) -> bool:
+        return True
+
+    def watch(self, transaction: TrackedTransaction) -> None:
+        pass
+
+    def before_commit(self, transaction: TrackedTransaction) -> None:
+        if transaction.connection.holds_locks():
+            raise RuntimeError(
+                "This session's request or call has failed, and a retry may be running. Work that "
+                "outlives it needs a session from surefoot.open_session() or open_sync_session()."
+            )
+
+    def note_other_commit(self, is_async: bool) -> None:
+        pass
+
+
+class CommitDiscarder(CommitRefuser):
+    """The hook for access checks before a replay. It turns each commit into a rollback."""
+
+    def __init__(self, store: KeyStore) -> None:
+        self._dialects = store.database.dialects
+
+    def is_ours(self, dialect: Dialect) -> bool:
+        return dialect in self._dialects
+
+    def before_commit(self, transaction: TrackedTransaction) -> None:
+        transaction.connection.roll_back()
 
 
 _REFUSALS = {
@@ -338,11 +331,28 @@ _REFUSALS = {
     Decision.MISMATCH: ("IDEMPOTENT_REQUEST_MISMATCH", "idempotency.mismatches"),
     Decision.UNKNOWN: ("IDEMPOTENT_OUTCOME_UNKNOWN", "idempotency.unknown_outcomes"),
 }
-_ADVICE = (
+_UNKNOWN = (
     "The outcome of a keyed request to %s is unknown. Check what it did and run "
     "`surefoot keys release`, or declare rerun_safe=True."
 )
-_COMMITTED_ADVICE = (
+_ANSWER_LOST = (
     "A keyed request to %s committed rows, but its answer was lost. rerun_safe=True does not "
     "apply, and `surefoot keys release` needs --force, as a rerun would repeat the rows."
+)
+_STORED = (
+    "A keyed request to %s failed and may have acted, so its retries get the same failure. To let "
+    "them run, declare outside_effects=False or rerun_safe=True, raise "
+    "ApiError(..., nothing_happened=True), or run `surefoot keys release`."
+)
+_STORED_AFTER_COMMIT = (
+    "A keyed request to %s failed after a commit, so its retries get the same failure. "
+    "outside_effects=False, rerun_safe=True and nothing_happened apply only before a commit. To "
+    "let a retry run, remove its rows and run `surefoot keys release --force`."
+)
+_NOT_STORED_YET = "The outcome of a keyed request to %s could not be recorded yet (%s)."
+_NEEDS_GRANTS = (
+    "The role of this transaction may not write the idempotency record. Run: "
+    "GRANT USAGE ON SCHEMA surefoot TO the_role; "
+    "GRANT SELECT, INSERT, UPDATE ON surefoot.idempotency_keys TO the_role; "
+    "GRANT EXECUTE ON FUNCTION surefoot.record_key TO the_role;"
 )

@@ -33,7 +33,7 @@ class ResultCodec:
             sealed = key.cipher.seal(result.encode(), claim.request_hash)
             if len(body) > LARGEST_IN_ROW and (name := await self._put(key, sealed, ttl)):
                 sealed = None
-        return claim.answered(status=result.status, response=sealed, response_object=name)
+        return claim._replace(status=result.status, response=sealed, response_object=name)
 
     async def open(self, key: ScopedKey, record: Record) -> Result:
         sealed = record.response

@@ -1,10 +1,61 @@
-"""What to do with a key, given its record and the request that brings it."""
+"""The two decisions about a key: what to do with a request, and what an ending does to the key."""
 
 from enum import Enum, auto
 from typing import NamedTuple
 
+from sqlalchemy.exc import IntegrityError
+
+from surefoot.core.endings import Ending
+from surefoot.core.errors import Outage
+from surefoot.db.faults import explain
+from surefoot.idempotency.claims import Claim
 from surefoot.idempotency.keys import ScopedKey
 from surefoot.idempotency.records import Record, State
+
+
+class Rerun(Enum):
+    """How safe it is to run work again that has committed nothing."""
+
+    # It may act outside the database.
+    UNSAFE = auto()
+    # It takes the library's session, and nobody has said whether that is all that it does.
+    TRANSACTIONAL = auto()
+    # It has been declared `rerun_safe=True` or `outside_effects=False`.
+    SAFE = auto()
+
+    @classmethod
+    def of(
+        cls, takes_session: bool, outside_effects: bool | None, rerun_safe: bool | None
+    ) -> "Rerun":
+        if rerun_safe or outside_effects is False:
+            return cls.SAFE
+        return cls.TRANSACTIONAL if takes_session and not outside_effects else cls.UNSAFE
+
+
+FREED_BY = {
+    Rerun.UNSAFE: {Ending.REFUSAL},
+    Rerun.TRANSACTIONAL: {Ending.REFUSAL, Ending.OUTAGE, Ending.DEATH},
+    Rerun.SAFE: {Ending.REFUSAL, Ending.OUTAGE, Ending.DEATH, Ending.FAULT},
+}
+
+
+def frees_key(ending: Ending, rerun: Rerun, committed: bool) -> bool:
+    """Whether a retry may run the work again after this attempt."""
+    return not committed and ending in FREED_BY[rerun]
+
+
+def ending_of(status: int, error: BaseException | None, outside_effects: bool) -> Ending:
+    """How work ended that is answered with this status. `error` is its exception, if any."""
+    if isinstance(error, IntegrityError):
+        return Ending.FAULT if outside_effects else Ending.REFUSAL
+    ending = Ending.of(status, error, outside_effects=outside_effects)
+    if error is None or (ending is Ending.REFUSAL and getattr(error, "nothing_happened", False)):
+        return ending
+    if isinstance(explain(error), Outage):
+        return Ending.OUTAGE
+    # The app's exception handler may answer any exception with a 200.
+    is_raised_status = getattr(error, "status_code", None) == status
+    return Ending.FAULT if ending is Ending.SUCCESS and not is_raised_status else ending
 
 
 class KeyedRequest(NamedTuple):
@@ -12,12 +63,11 @@ class KeyedRequest(NamedTuple):
     # The first is the one to store. The others are what earlier releases stored for this request.
     hashes: tuple[bytes, ...]
     ttl: float
-    # Whether the claim commits before the work starts, as a rollback cannot undo all of the work.
-    is_leased: bool
-    rerun_safe: bool
+    rerun: Rerun
 
 
 class Decision(Enum):
+    # The key is free, once what is stored of it has been deleted.
     RUN = auto()
     REPLAY = auto()
     WAIT = auto()
@@ -25,16 +75,23 @@ class Decision(Enum):
     UNKNOWN = auto()
 
 
-def decide(record: Record | None, request: KeyedRequest, is_running: bool) -> Decision:
-    if record is None:
-        return Decision.RUN
-    if record.expires_in <= 0:
-        return Decision.WAIT if is_running else Decision.RUN
-    if record.request_hash not in request.hashes:
-        return Decision.MISMATCH
-    if record.has_answer:
-        return Decision.REPLAY
+def as_claim(record: Record) -> Claim:
+    """A record stands in for its key's claim, which may have been reaped."""
+    committed, age = record.state == State.DONE, None if record.has_answer else record.age
+    head = record.request_hash, record.owner or "", record.expires_in
+    return Claim(*head, may_rerun=False, committed=committed, age=age)
+
+
+def decide(claim: Claim, has_answer: bool, is_running: bool, request: KeyedRequest) -> Decision:
+    """What to do with a request whose key another attempt has claimed."""
     if is_running:
         return Decision.WAIT
-    # A rerun would repeat the rows that were committed.
-    return Decision.RUN if request.rerun_safe and record.state != State.DONE else Decision.UNKNOWN
+    if claim.expires_in <= 0 or claim.may_rerun:
+        return Decision.RUN
+    if claim.request_hash not in request.hashes:
+        return Decision.MISMATCH
+    if has_answer:
+        return Decision.REPLAY
+    # The route may have been declared safe since that attempt died.
+    is_safe = request.rerun is Rerun.SAFE and not claim.committed
+    return Decision.RUN if is_safe else Decision.UNKNOWN

@@ -15,12 +15,12 @@ from surefoot.core.keyring import Keyring
 from surefoot.core.quantities import Duration
 from surefoot.core.settings import Settings, parse_ttl
 from surefoot.core.signatures import shape_of
-from surefoot.db.commits import CommitObserver
+from surefoot.db.commits import HookHolder
 from surefoot.db.faults import explain
 from surefoot.db.pools import Pools
-from surefoot.db.scope import FORGOTTEN_COMMIT, SessionScope, open_scopes, report_lost_changes
-from surefoot.idempotency.attempt import Attempt
-from surefoot.idempotency.decision import KeyedRequest
+from surefoot.db.scope import SessionScope, open_scopes, refuse_lost_changes
+from surefoot.idempotency.attempt import Attempt, CommitRefuser
+from surefoot.idempotency.decision import KeyedRequest, Rerun, ending_of
 from surefoot.idempotency.fingerprint import digest_json
 from surefoot.idempotency.keys import ScopedKey, as_caller, check_key, check_use_case
 from surefoot.idempotency.result import Result
@@ -55,28 +55,23 @@ class KeyedCall:
         self._wants, _, self._returns = shape_of(function)
 
     async def run(self, store: KeyStore, pools: Pools, keyring: Keyring, settings: Settings) -> Any:
-        is_async, terms = not is_blocking(), self._terms
-        scopes = [pools.open_scope(is_async)] if "session" in self._wants else []
-        is_leased = not scopes or terms.get("outside_effects") or scopes[0].reaches_other_engines
-        request = self._request(keyring, settings, bool(is_leased))
-        observer = CommitObserver()
-        attempt = Attempt(store, request, scopes, observer)
-        for scope in scopes:
-            scope.state.caller = request.key.scope.principal
-            scope.state.commits_on_success = terms.get("commit_on_success", False)
+        request = self._request(keyring, settings)
+        scope = pools.open_scope(not is_blocking()) if "session" in self._wants else None
+        attempt, holder = Attempt(store, request), HookHolder()
         try:
             with _explained():
                 result = await attempt.begin()
             if result is None:
-                with observer:
-                    result = await self._work(attempt, scopes, observer)
+                holder.hook = attempt
+                with holder:
+                    result = await self._work(attempt, scope)
         finally:
             attempt.close()
-            for scope in scopes:
+            if scope is not None:
                 await scope.close()
         return self._value(result)
 
-    def _request(self, keyring: Keyring, settings: Settings, is_leased: bool) -> KeyedRequest:
+    def _request(self, keyring: Keyring, settings: Settings) -> KeyedRequest:
         terms, payload = self._terms, self._terms["payload"]
         try:
             ttl = parse_ttl(terms["ttl"]) if "ttl" in terms else settings.idempotency_ttl
@@ -84,59 +79,64 @@ class KeyedCall:
             raise ConfigurationError(f"The ttl of {self._use_case} is wrong; {error}.") from None
         settings.check_ttl(ttl, f"The ttl of {self._use_case}")
         content = digest_json(payload if isinstance(payload, bytes) else to_json(payload))
+        takes_session, outside_effects = "session" in self._wants, terms.get("outside_effects")
+        # A queue delivers again on purpose, so a function with a session is taken to expect that.
+        rerun_safe = terms.get("rerun_safe", takes_session and not outside_effects)
         return KeyedRequest(
             ScopedKey(keyring, self._caller, self._use_case, self._key),
             hashes=(keyring.digest("payload", content),),
             ttl=ttl,
-            is_leased=is_leased,
-            rerun_safe=terms.get("rerun_safe", False),
+            rerun=Rerun.of(takes_session, outside_effects, rerun_safe),
         )
 
-    async def _work(
-        self, attempt: Attempt, scopes: list[SessionScope], observer: CommitObserver
-    ) -> Result:
+    async def _work(self, attempt: Attempt, scope: SessionScope | None) -> Result:
         extras: dict[str, Any] = {}
-        if scopes:
-            extras["session"] = scopes[0].session
-            if scopes[0].reaches_other_engines:
-                observer.watch(extras["session"])
+        if scope is not None:
+            scope.caller, scope.hook = attempt.request.key.scope.principal, attempt
+            scope.is_managed = scope.guards_changes = scope.limits_idling = True
+            scope.commits_on_success = self._terms.get("commit_on_success", False)
+            extras["session"] = scope.session
         if "derived_key" in self._wants:
             extras["derived_key"] = attempt.request.key.derived()
         try:
-            result = await self._call(extras, scopes)
-            for scope in scopes:
-                if scope.state.commits_on_success:
-                    scope.refuse_if_closed_early()
-                    with _explained():
-                        await attempt.commit(result)
-                elif scope.forgot_to_commit:
-                    report_lost_changes(FORGOTTEN_COMMIT)
-        except Exception as error:
-            failure = self._errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
-            outside_effects = self._terms.get("outside_effects", False)
-            ending = Ending.of(failure.status, error, outside_effects=outside_effects)
-            with _explained():
-                stored = Result(failure.status, failure=failure.final())
-                if (winner := await attempt.finish(ending, stored)) is not None:
-                    return winner
-            raise
+            result = await self._call(extras, scope)
+            if scope is not None:
+                with _explained():
+                    await refuse_lost_changes(scope)
+                    if scope.commits_on_success:
+                        await attempt.commit(scope, result)
+                    await scope.release()
+        except BaseException as error:
+            if scope is not None:
+                await scope.release(drop_pending=True)
+                scope.hook = CommitRefuser()
+            if not isinstance(error, Exception) or not (winner := await self._fail(attempt, error)):
+                raise
+            return winner
         with _explained():
             return await attempt.finish(Ending.SUCCESS, result) or result
 
-    async def _call(self, extras: dict[str, Any], scopes: list[SessionScope]) -> Result:
-        enclosing = [(s, s.change_mark) for s in open_scopes() if s not in scopes]
+    async def _fail(self, attempt: Attempt, error: Exception) -> Result | None:
+        failure = self._errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
+        ending = ending_of(failure.status, error, bool(self._terms.get("outside_effects")))
+        with _explained():
+            return await attempt.finish(ending, Result(failure.status, failure=failure.final()))
+
+    async def _call(self, extras: dict[str, Any], own: SessionScope | None) -> Result:
+        enclosing = {scope: scope.change_mark for scope in open_scopes() if scope is not own}
         if is_blocking():
             value = call_app(self._function, self._terms["payload"], **extras)
         elif inspect.isawaitable(called := self._function(self._terms["payload"], **extras)):
             value = await called
         else:
             raise TypeError("This function is not async; use `surefoot.run_once_sync(...)`.")
-        if any(scope.has_changes and scope.change_mark != mark for scope, mark in enclosing):
+        for scope, mark in enclosing.items():
             # Its success would be stored now, and those rows might never commit.
-            raise RuntimeError(
-                "The function of run_once left changes uncommitted on its caller's session. "
-                "Give it a `session` parameter of its own.",
-            )
+            if scope.change_mark != mark and await scope.has_changes():
+                raise RuntimeError(
+                    "The function of run_once left changes uncommitted on its caller's session. "
+                    "Give it a `session` parameter of its own.",
+                )
         result = Result(200, self._returns.dump_json(value, by_alias=True, round_trip=True))
         self._value(result)
         return result

@@ -1,24 +1,22 @@
-"""The table of keys: its rows, and every statement that touches it."""
+"""The table of records. A key has a record once its work has committed, or has an answer."""
 
 from collections.abc import Sequence
 from enum import StrEnum
-from functools import cache
-from itertools import groupby
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from surefoot.db.connection import DriverConnection
-from surefoot.db.sql import Rows, Sql, numbered
+from surefoot.db.sql import BatchSql, Sql
 
 REAP_BATCH = 500
 
 
 class State(StrEnum):
-    # Claimed under a lease, with nothing known to be committed.
-    RUNNING = "running"
-    # Never to run again. Until it has a status, its rows are committed but its answer is not.
+    """Earlier releases also stored "running" and "unknown", for keys that had no commit."""
+
+    # The work has committed, or succeeded. Until the record has a status, its answer is to follow.
     DONE = "done"
-    UNKNOWN = "unknown"
+    # The work has failed without a commit, and that failure is the answer.
+    FAILED = "failed"
 
 
 class Scope(NamedTuple):
@@ -27,77 +25,108 @@ class Scope(NamedTuple):
     use_case: str
     key_digest: bytes
 
-    @property
-    def lock(self) -> int:
-        return int.from_bytes(self.key_digest[:8], signed=True)
-
 
 class Record(NamedTuple):
-    """The two times are milliseconds left: from now, on the database's clock."""
+    """A key's record. Times are milliseconds from now, on the database's clock."""
 
     request_hash: bytes
     state: str
     expires_in: int
+    # The token of the attempt that wrote it.
     owner: str | None = None
-    # None once its owner has ended.
-    lease_left: int | None = None
+    # How long ago that was. None once the attempt has ended.
+    age: int | None = None
     status: int | None = None
     response: bytes | None = None
     response_object: str | None = None
 
-    def committed(self) -> "Record":
-        return Record(self.request_hash, State.DONE, *self[2:])
-
-    def answered(
-        self, *, status: int, response: bytes | None, response_object: str | None
-    ) -> "Record":
-        head = self.request_hash, State.DONE, self.expires_in, self.owner
-        return Record(*head, None, status, response, response_object)
-
     @property
     def has_answer(self) -> bool:
-        return self.state == State.DONE and self.status is not None
+        return self.status is not None
+
+    @classmethod
+    def of_row(cls, row: Sequence[Any]) -> "Record | None":
+        """Read the `COLUMNS` of a row, which are all NULL where a join has found no record."""
+        if row[0] is None:
+            return None
+        # psycopg2 hands bytea over as a memoryview.
+        return cls(*[bytes(value) if type(value) is memoryview else value for value in row])  # type: ignore[arg-type]
 
 
-class Change(NamedTuple):
-    """A record to save. `replaces` names a dead owner, whose unfinished record gives way."""
+class Entry(NamedTuple):
+    """A record to be stored, with its key."""
 
     scope: Scope
     record: Record
-    replaces: str | None = None
+
+    def values(self) -> tuple[Any, ...]:
+        record = self.record
+        return *self.scope, *record[:4], record.status, record.response, record.response_object
 
 
-_FIELDS = Scope._fields + Record._fields
-_COLUMNS = """request_hash, state, expires_at - {now}, owner, lease_until - {now},
-    status, response, response_object"""
-_IN_SCOPE = """tenant = :tenant AND principal = :principal AND use_case = :use_case
-    AND key_digest = :key_digest"""
-_ROW = """(:tenant, :principal, :use_case, :key_digest, :request_hash, :state, {now} + :expires_in,
-    :owner, {now} + :lease_left, :status, :response, :response_object, {now})"""
+COLUMNS = """k.request_hash, k.state, k.expires_at - {now}, k.owner,
+    CASE WHEN k.lease_until IS NOT NULL THEN {now} - k.created_at END,
+    k.status, k.response, k.response_object"""
+SCOPE_COLUMNS = "tenant text, principal text, use_case text, key_digest bytea"
 
-# The function, which is in the first migration, takes the lock and then looks the key up.
-_CLAIM_NEW_KEY = Sql(
-    f"SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM {{own}}idempotency_keys WHERE {_IN_SCOPE})",
-    postgresql="""SELECT 1 WHERE
-    surefoot.claim_new_key(:lock, :idle_limit, :tenant, :principal, :use_case, :key_digest)""",
+
+def same_key(other: str) -> str:
+    """The condition that joins the records, as `k`, to another table that has a scope."""
+    return " AND ".join(f"k.{name} = {other}{name}" for name in Scope._fields)
+
+
+_FIELDS = (
+    f"{SCOPE_COLUMNS}, request_hash bytea, state text, expires_in bigint, owner text, "
+    "status integer, response bytea, response_object text"
 )
-_USE_CASES = Sql("""
-    SELECT DISTINCT use_case FROM {own}idempotency_keys
-    WHERE tenant = :tenant AND principal = :principal ORDER BY use_case
+_NAMES = [field.split()[0] for field in _FIELDS.split(",")]
+# The UNIQUE constraint has the last word. A record gives way only to its own attempt's answer.
+_UPSERT = """
+    INSERT INTO {own}idempotency_keys AS k (
+        tenant, principal, use_case, key_digest, request_hash, state, expires_at, owner,
+        status, response, response_object, lease_until, created_at
+    ) %s
+    ON CONFLICT (tenant, principal, use_case, key_digest) DO UPDATE SET
+        lease_until = excluded.lease_until, status = excluded.status,
+        response = excluded.response, response_object = excluded.response_object
+    WHERE k.owner = excluded.owner AND k.status IS NULL
+"""
+# The rows go in one order, so that two workers' batches cannot deadlock.
+_SAVE = BatchSql(
+    _FIELDS,
+    _UPSERT
+    % """SELECT tenant, principal, use_case, key_digest, request_hash, state, {now} + expires_in,
+        owner, status, response, response_object, NULL, {now}
+    FROM {given} WHERE true ORDER BY key_digest"""
+    + "RETURNING owner",
+)
+_CARRY = Sql(
+    _UPSERT
+    % """VALUES (:tenant, :principal, :use_case, :key_digest, :request_hash, :state,
+        {now} + :expires_in, :owner, :status, :response, :response_object, {now} + :lease, {now})"""
+    + "RETURNING 1",
+    postgresql="""SELECT surefoot.record_key(:tenant, :principal, :use_case, :key_digest,
+        :request_hash, :owner, :status, :response, :response_object,
+        {now}, :expires_in, :lease, :idle_limit)""",
+)
+_OWN = f"{same_key(':')} AND k.owner = :owner"
+_FIND = Sql(f"SELECT {COLUMNS} FROM {{own}}idempotency_keys AS k WHERE {same_key(':')}")
+_REPLACE = Sql(f"""
+    UPDATE {{own}}idempotency_keys AS k
+    SET state = :state, status = :status, response = :response, response_object = :response_object
+    WHERE {_OWN}
 """)
-_FREE = Sql(f"""
-    DELETE FROM {{own}}idempotency_keys WHERE {_IN_SCOPE} AND owner = :owner
-        AND (state <> 'done' OR (status IS NULL AND :force = 1))
+_DELETE = Sql(f"""
+    DELETE FROM {{own}}idempotency_keys AS k
+    WHERE {same_key(":")} AND coalesce(k.owner, '') = :owner
+        AND k.state = :state AND coalesce(k.status, 0) = :status
     RETURNING 1
 """)
-_DOUBT = Sql(f"""
-    UPDATE {{own}}idempotency_keys SET
-        lease_until = NULL, status = NULL, response = NULL, response_object = NULL,
-        state = CASE WHEN :committed = 1 OR (state = 'done' AND status IS NULL)
-            THEN 'done' ELSE 'unknown' END
-    WHERE {_IN_SCOPE} AND owner = :owner AND (status IS NULL OR :withdraws = 1)
+_USE_CASES = Sql("""
+    SELECT DISTINCT use_case FROM {own}idempotency_keys
+    WHERE tenant = :tenant AND principal = :principal
 """)
-# A row with a lease gets a day's grace, as its handler may outlast a short TTL.
+# A record that waits for its answer gets a day's grace, as its handler may outlast a short TTL.
 _EXPIRED = """FROM {own}idempotency_keys WHERE expires_at <= (SELECT {now})
     AND (lease_until IS NULL OR expires_at <= {now} - 86400000)"""
 _REAP = Sql(
@@ -109,53 +138,42 @@ _REAP = Sql(
 )
 
 
-def claim(connection: DriverConnection, scope: Scope) -> tuple[bool, Record | None]:
-    """Try to lock the scope until the transaction ends, and give the record that it has."""
-    if connection.run_locking(_CLAIM_NEW_KEY, scope._asdict()):
-        return True, None
-    # The look-up must follow the lock: an earlier snapshot could miss the previous owner's commit.
-    return connection.try_lock(), find(connection, [scope])[0]
+def carry(
+    connection: DriverConnection, entry: Entry, lease_ms: int, idle_limit_ms: int
+) -> bool | None:
+    """Insert a record into the app's transaction, just before its COMMIT.
+
+    Returns None if the transaction has written nothing, and False if another attempt's is there.
+    """
+    if not connection.may_have_written():
+        return None
+    parameters = dict(zip(_NAMES, entry.values(), strict=True))
+    parameters["lease"] = None if entry.record.has_answer else lease_ms
+    parameters["idle_limit"] = str(idle_limit_ms)
+    rows = connection.run_with(_CARRY, parameters)
+    return rows[0][0] if rows else False  # type: ignore[no-any-return]
 
 
-def find(connection: DriverConnection, scopes: Sequence[Scope]) -> list[Record | None]:
-    rows = connection.run_with(_finding(len(scopes)), numbered(Scope._fields, scopes))
-    found = {bytes(row[0]): _record(row[1:]) for row in rows}
-    return [found.get(scope.key_digest) for scope in scopes]
+def save(connection: DriverConnection, entries: Sequence[Entry]) -> list[bool]:
+    """Store answers. Returns False for each key that has another answer, or another's record."""
+    saved = {row[0] for row in connection.run_batch(_SAVE, [each.values() for each in entries])}
+    return [entry.record.owner in saved for entry in entries]
 
 
-def save(connection: DriverConnection, rows: Rows, replaces: str | None) -> Rows:
-    """Each row is a scope and its record. Gives the digests of those where no other's stands."""
-    values = numbered(_FIELDS, rows)
-    values["replaces"] = replaces
-    return connection.run_with(_saving(len(rows)), values)
+def replace(connection: DriverConnection, entry: Entry) -> None:
+    """Put another answer in place of the one that the same attempt has stored."""
+    connection.run_with(_REPLACE, dict(zip(_NAMES, entry.values(), strict=True)))
 
 
-def save_batch(connection: DriverConnection, changes: Sequence[Change]) -> list[bool]:
-    """False where somebody else's record stands."""
-    saved: list[bool] = []
-    for replaces, alike in groupby(changes, attrgetter("replaces")):
-        rows: dict[bytes, tuple[Any, ...]] = {}
-        for scope, record, _ in alike:
-            # A statement answers by key, so a key that comes again must wait for the next.
-            if scope.key_digest in rows:
-                saved += _save_each(connection, rows, replaces)
-                rows = {}
-            rows[scope.key_digest] = (*scope, *record)
-        saved += _save_each(connection, rows, replaces)
-    return saved
+def find(connection: DriverConnection, scope: Scope) -> Record | None:
+    rows = connection.run_with(_FIND, scope._asdict())
+    return Record.of_row(rows[0]) if rows else None
 
 
-def free(connection: DriverConnection, scope: Scope, owner: str, force: bool = False) -> bool:
-    """Delete an owner's unanswered record. Only `force` deletes one whose rows are committed."""
-    return bool(connection.run(_FREE, owner=owner, force=int(force), **scope._asdict()))
-
-
-def doubt(
-    connection: DriverConnection, scope: Scope, owner: str, committed: bool, withdraws: bool
-) -> None:
-    """Make an owner's outcome unknown. Only if it `withdraws` does that undo a stored answer."""
-    flags = {"committed": int(committed), "withdraws": int(withdraws)}
-    connection.run(_DOUBT, owner=owner, **flags, **scope._asdict())
+def delete(connection: DriverConnection, scope: Scope, seen: Record) -> bool:
+    """Delete a record, unless it has changed since it was seen."""
+    as_seen = {"owner": seen.owner or "", "state": seen.state, "status": seen.status or 0}
+    return bool(connection.run_with(_DELETE, scope._asdict() | as_seen))
 
 
 def use_cases(connection: DriverConnection, tenant: str, principal: str) -> list[str]:
@@ -163,46 +181,5 @@ def use_cases(connection: DriverConnection, tenant: str, principal: str) -> list
 
 
 def reap(connection: DriverConnection) -> list[str | None]:
-    """Delete a batch of expired rows, and give the object that each one named."""
+    """Delete a batch of expired records, and return the object that each one named."""
     return [row[0] for row in connection.run(_REAP)]
-
-
-def _save_each(
-    connection: DriverConnection, rows: dict[bytes, tuple[Any, ...]], replaces: str | None
-) -> list[bool]:
-    # In one order, so that two workers' batches cannot deadlock.
-    saved = {bytes(row[0]) for row in save(connection, sorted(rows.values()), replaces)}
-    return [key_digest in saved for key_digest in rows]
-
-
-@cache
-def _finding(count: int) -> Sql:
-    one = f"SELECT key_digest, {_COLUMNS} FROM {{own}}idempotency_keys WHERE {_IN_SCOPE}"
-    return Sql(" UNION ALL ".join(one.replace(":", f":n{n}_") for n in range(count)))
-
-
-@cache
-def _saving(count: int) -> Sql:
-    """The UNIQUE constraint has the last word. A row gives way only if it is the writer's own and
-    has no answer yet, if it has expired, or if its owner was found dead with nothing committed.
-    """
-    return Sql(f"""
-        INSERT INTO {{own}}idempotency_keys AS k (
-            tenant, principal, use_case, key_digest, request_hash, state, expires_at,
-            owner, lease_until, status, response, response_object, created_at
-        ) VALUES {", ".join(_ROW.replace(":", f":n{n}_") for n in range(count))}
-        ON CONFLICT (tenant, principal, use_case, key_digest) DO UPDATE SET
-            request_hash = excluded.request_hash, state = excluded.state, owner = excluded.owner,
-            lease_until = excluded.lease_until, status = excluded.status,
-            response = excluded.response, response_object = excluded.response_object,
-            created_at = excluded.created_at, expires_at = excluded.expires_at
-        WHERE (k.owner = excluded.owner AND k.status IS NULL)
-            OR (k.state <> 'running' AND k.expires_at <= excluded.created_at)
-            OR (k.state <> 'done' AND k.owner = :replaces)
-        RETURNING key_digest
-    """)
-
-
-def _record(row: Sequence[Any]) -> Record:
-    # psycopg2 hands bytea over as a memoryview.
-    return Record(*[bytes(value) if type(value) is memoryview else value for value in row])  # type: ignore[arg-type]

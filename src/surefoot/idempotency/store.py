@@ -1,97 +1,128 @@
 """The keys of one service, as one event loop reaches them outside any handler's transaction."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
 
 from surefoot.core.batching import Batcher
-from surefoot.core.blocking import is_blocking
+from surefoot.core.clock import Clock
 from surefoot.core.telemetry import Telemetry
-from surefoot.db.leases import Leases
-from surefoot.db.runner import EngineRunner
-from surefoot.idempotency import records
+from surefoot.db.pools import Pools
+from surefoot.db.workers import Standing, Worker
+from surefoot.idempotency import claims, records
+from surefoot.idempotency.claims import Claim, Wanted
 from surefoot.idempotency.codec import ResultCodec
-from surefoot.idempotency.inflight import InFlightKeys
-from surefoot.idempotency.records import Change, Record, Scope
+from surefoot.idempotency.records import Entry, Record, Scope
 
-_PEEK_TIMEOUT = 1.0
-_MOST_UNSAVED, _SAVING_TRIES = 1000, 120
+# A key that may run again is taken over after this much silence, which is five renewals. A mistake
+# cannot double any rows, because only one attempt's record can commit.
+_SHORT_LEASE_MS = 2500
+_MOST_UNFINISHED, _TRIES, _PAUSE = 1000, 120, 0.5
 
 
 class KeyStore:
-    """Look-ups that arrive together share a round trip, and so do records. Nothing is cached."""
+    """Claims that are ready together share a statement, and so do answers. Nothing is cached."""
 
     def __init__(
         self,
-        runner: EngineRunner,
-        leases: Leases,
+        pools: Pools,
+        worker: Worker,
         codec: ResultCodec,
+        clock: Clock,
         telemetry: Telemetry,
         wait: float,
     ) -> None:
-        self.runner = runner
-        self.leases = leases
+        self.database = pools.database
+        # Records are written through `own`. Claims, and any reading, go through `side`.
+        self.own, self.side = pools.own, pools.claims
+        self.worker = worker
         self.codec = codec
+        self.clock = clock
         self.telemetry = telemetry
-        # How long a duplicate waits for the request that is running.
+        # How many seconds a duplicate waits for the request that is running.
         self.wait = wait
-        self.in_flight = InFlightKeys()
-        self.last_was_replay = False
+        # The digests of the keys that run here, whose duplicates need not ask the database.
+        self.running: set[bytes] = set()
+        take = partial(claims.take, lock=int(worker.id, 16))
+        self.taking = Batcher[Wanted, tuple[bool, Record | None]](
+            partial(self.side.transact_retrying, take)
+        )
+        self.saving = Batcher[Entry, bool](partial(self.own.transact_retrying, records.save))
         self._loop = asyncio.get_running_loop()
-        self._saving: set[asyncio.Task[None]] = set()
-        send = runner.transact_retrying
-        self.find = Batcher[Scope, Record | None](partial(send, records.find)).submit
-        self.save = Batcher[Change, bool](partial(send, records.save_batch)).submit
+        self._unfinished: set[asyncio.Task[None]] = set()
 
-    async def peek(self, scope: Scope) -> Record | None:
-        """Look before claiming, so that a replay needs no transaction. None proves nothing.
+    def find_record(self, scope: Scope) -> Awaitable[Record | None]:
+        return self.own.transact_retrying(records.find, scope)
 
-        Where the claim must queue for the one writer that always pays. Elsewhere the claim finds
-        the record too, so it pays only while retries are coming in.
+    def find_claim(self, scope: Scope) -> Awaitable[Claim | None]:
+        return self.side.transact_retrying(claims.find, scope)
+
+    def delete_claim(self, scope: Scope, owner: str, committed: bool = False) -> Awaitable[bool]:
+        return self.side.transact_retrying(claims.delete, scope, owner, committed)
+
+    async def free(self, scope: Scope, claim: Claim, record: Record | None) -> bool:
+        """Delete what was seen of a key. Returns False if that has changed since."""
+        if record is None:
+            return await self.delete_claim(scope, claim.owner, claim.committed)
+        if is_deleted := await self.own.transact_retrying(records.delete, scope, record):
+            await self.delete_claim(scope, claim.owner, committed=True)
+        return is_deleted
+
+    async def are_running(self, found: Sequence[Claim]) -> list[bool]:
+        """Whether each claim's attempt is under way, rather than over or dead."""
+        unended = {claim.owner: claim.age for claim in found if claim.age is not None}
+        standings = dict(zip(unended, await self.worker.look_up(unended.items()), strict=True))
+        return [self._is_running(claim, standings.get(claim.owner)) for claim in found]
+
+    def finish_later(self, token: str, finish: Callable[[], Awaitable[object]]) -> None:
+        """Keep trying to finish an attempt, so that a short outage leaves no unknown outcome.
+
+        The attempt's token is dropped afterwards.
         """
-        if self.last_was_replay or self.runner.writer is not None:
-            with suppress(Exception):
-                if is_blocking() or not self.runner.is_async:
-                    return await self.find(scope)
-                async with asyncio.timeout(_PEEK_TIMEOUT):
-                    return await self.find(scope)
-        return None
-
-    def keep_saving(self, change: Change) -> None:
-        """Go on trying to save an answer, so that a passing outage leaves no unknown outcome."""
-        self._loop.call_soon_threadsafe(self._start_saving, change, context=Context())
+        self._loop.call_soon_threadsafe(self._start_finishing, token, finish, context=Context())
 
     async def stop_saving(self) -> None:
-        for task in self._saving:
+        for task in self._unfinished:
             task.cancel()
-        await asyncio.gather(*self._saving, return_exceptions=True)
+        await asyncio.gather(*self._unfinished, return_exceptions=True)
 
-    def _start_saving(self, change: Change) -> None:
-        if len(self._saving) < _MOST_UNSAVED:
-            self._saving.add(task := self._loop.create_task(self._save_eventually(change)))
-            task.add_done_callback(self._saving.discard)
+    async def close(self) -> None:
+        await self.stop_saving()
+        await self.taking.close()
+        await self.saving.close()
 
-    async def _save_eventually(self, change: Change) -> None:
-        owner = change.record.owner or ""
-        try:
-            for _ in range(_SAVING_TRIES):
-                await asyncio.sleep(0.5)
-                self.leases.held.add(owner)
-                with suppress(Exception):
-                    await self.save(change)
-                    return
-        finally:
-            self.leases.drop(owner)
+    async def reap_claims(self) -> int:
+        """Call it before `reap_records`: a claim is known to be spent only beside its record."""
+        return await self.side.transact(claims.reap)
 
-    async def is_running(self, record: Record) -> bool:
-        """Whether a key's work is under way, rather than over or cut short."""
-        if record.lease_left is None or record.state == records.State.UNKNOWN:
-            return False
-        return await self.leases.is_alive(record.owner or "", record.lease_left)
-
-    async def reap(self) -> int:
-        names = await self.runner.transact(records.reap)
+    async def reap_records(self) -> int:
+        names = await self.own.transact(records.reap)
         if self.codec.objects is not None:
             await self.codec.objects.delete([name for name in names if name])
         return len(names)
+
+    def _is_running(self, claim: Claim, standing: Standing | None) -> bool:
+        if standing is None or standing.silence_ms is None:
+            return False
+        if not claim.may_rerun:
+            return standing.silence_ms < self.worker.lease_ms
+        if claim.has_lock and standing.has_lost_lock:
+            return False
+        return standing.silence_ms < min(self.worker.lease_ms, _SHORT_LEASE_MS)
+
+    def _start_finishing(self, token: str, finish: Callable[[], Awaitable[object]]) -> None:
+        if len(self._unfinished) >= _MOST_UNFINISHED:
+            return self.worker.drop(token, at_once=True)
+        self._unfinished.add(task := self._loop.create_task(_keep_trying(finish)))
+        task.add_done_callback(self._unfinished.discard)
+        return task.add_done_callback(lambda _: self.worker.drop(token, at_once=True))
+
+
+async def _keep_trying(finish: Callable[[], Awaitable[object]]) -> None:
+    for _ in range(_TRIES):
+        with suppress(Exception):
+            await finish()
+            return
+        await asyncio.sleep(_PAUSE)

@@ -39,10 +39,10 @@ class Started(NamedTuple):
 
     async def exists(self, store: OperationStore) -> bool:
         """Whether its row is still there. The handler may have rolled it back."""
-        session: Any = self.scope.sync_session
-        if not session.in_transaction():
+        if not self.scope.is_in_transaction:
             return await store.run(table.find, self.id) is not None
-        found = await self.scope.runner.call(lambda: table.find(session.connection(), self.id))
+        begin = self.scope.begin_transaction
+        found = await self.scope.runner.call(lambda: table.find(begin().connection, self.id))
         return found is not None
 
 
@@ -77,7 +77,8 @@ class Operation:
     ) -> Accepted:
         """Enqueue it in the session's transaction, so it exists only if the session's writes do.
 
-        In a request, the session is committed once the handler has succeeded; outside one, now.
+        In a request or in `run_once`, the session is committed once the work has succeeded. In a
+        script it is committed now, unless it was in a transaction already.
         It belongs to the request's caller, unless `caller` names another. `after` delays it. With
         `wait`, the response waits that long to give the operation's result in place of the 202.
         """
@@ -117,14 +118,16 @@ class Operation:
         id = str(ULID.from_bytes((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)))
         sealed = Seal(store.keyring, id).close_input(starter, encoded)
         tenant, principal = starter.owner(store.keyring)
+        # In a script, a transaction that was open before this call is the script's to commit.
+        commits_now = not (scope.is_managed or session.in_transaction())
         session.flush()
-        connection: Any = session.connection()
-        scope.state.commits_on_success |= parent is not None
-        connection.refuse_to_block_loop()
+        scope.commits_on_success |= scope.is_managed
+        scope.refuse_to_block_loop()
+        transaction = scope.begin_transaction()
         runner = request.runner if request is not None and wait else None
         worker = new_owner() if runner and not after and self._can_begin_at_commit(runner) else None
         table.insert(
-            connection,
+            transaction.connection,
             worker=worker,
             id=id,
             name=self.name,
@@ -137,12 +140,12 @@ class Operation:
             wait_ms=round(wait * 1000) or None,
             lease=store.leases.duration_ms,
         )
-        connection.note_change()
-        connection.is_promised = True
+        transaction.possible_writes += 1
+        transaction.is_promised = True
         if runner is not None:
             claimed = worker and table.Claimed(id, self.name, worker, sealed, is_new=True)
-            connection.on_commit += (partial(_begin, runner, claimed or None),)
-        if parent is None:
+            transaction.on_commit += (partial(_begin, runner, claimed or None),)
+        if commits_now:
             session.commit()
         if request is not None:
             request.started.append(Started(id, definition, wait, scope))

@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-from surefoot.core.batching import linger
 from surefoot.core.counters import CounterStore
 from surefoot.core.errors import ConfigurationError, Outage
 from surefoot.core.logs import logger
@@ -83,7 +82,6 @@ class Meter:
 
     async def _send(self) -> None:
         while self._waiting:
-            await linger(self._waiting)
             self._sent, self._waiting = self._waiting, []
             self._ticks, self._trip_time = 0, 0.0
             totals: dict[str, tuple[int, int]] = {}

@@ -1,20 +1,22 @@
 """A crash within the test's own process: from one moment on, the service can store nothing."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from sqlalchemy import event
+from sqlalchemy import Connection, event
 
 from surefoot.core.errors import Outage
 from surefoot.core.logs import request_id
 from surefoot.db.connection import DriverConnection
 from surefoot.db.runner import EngineRunner
-from surefoot.db.statements import CHANGES_ROWS
+from surefoot.db.sql import Sql
+from surefoot.db.tracking import last_transaction
 
-_KEYS_OR_OPERATIONS = re.compile(r"surefoot[._](?:idempotency_keys|operations|operation_steps)\b")
+# The tables whose rows say what has been done. Counters and signs of life are left alone.
+_TABLES = frozenset({"claims", "idempotency_keys", "operations", "operation_steps"})
 
 
 class Cutter:
@@ -28,10 +30,14 @@ class Cutter:
     @contextmanager
     def watching(self, runners: Iterable[EngineRunner], own: list[EngineRunner]) -> Iterator[None]:
         """`own` are the runners of the library's single statements; the rest serve sessions."""
-        with ExitStack() as patches:
+        with ExitStack() as undo:
             for runner in runners:
-                tap = self._tap_own if runner in own else self._tap_session
-                patches.enter_context(patch.object(runner, "connect", _then(runner.connect, tap)))
+                if runner in own:
+                    tapped = partial(self._transact, runner.transact_on)
+                    undo.enter_context(patch.object(runner, "transact_on", tapped))
+                elif not event.contains(runner.engine, "commit", self._before_commit):
+                    event.listen(runner.engine, "commit", self._before_commit)
+                    undo.callback(event.remove, runner.engine, "commit", self._before_commit)
             yield
 
     def _pass(self, moment: str) -> None:
@@ -44,46 +50,44 @@ class Cutter:
         if self.has_crashed:
             raise Outage("the test has cut it off")
 
-    def _tap_own(self, connection: DriverConnection) -> None:
-        run, commit, has_written = connection.run_text, connection.commit_on_driver, False
+    def _transact(
+        self, transact: Any, connection: Any, function: Callable[..., Any], *args: Any, **more: Any
+    ) -> Any:
+        has_written = False
 
-        def run_text(statement: str, values: Any = ()) -> Any:
+        def run(run_with: Any, sql: Sql, parameters: dict[str, Any]) -> Any:
             nonlocal has_written
-            if _KEYS_OR_OPERATIONS.search(statement):
-                if CHANGES_ROWS.match(statement) and not has_written:
+            if not sql.tables.isdisjoint(_TABLES):
+                if sql.writes and not has_written:
                     has_written = True
                     self._pass("before Surefoot's record of a key or a step")
                 elif request_id.get() != "-":
                     # The runner's own polling goes on, as another process's would.
                     self._refuse_if_crashed()
-            return run(statement, values)
+            return run_with(sql, parameters)
 
-        def commit_on_driver() -> None:
-            commit()
-            if has_written:
-                self._pass("after Surefoot's record of a key or a step")
+        def tapped(driver: DriverConnection, *args: Any) -> Any:
+            vars(driver)["run_with"] = partial(run, driver.run_with)
+            return function(driver, *args)
 
-        vars(connection).update(run_text=run_text, commit_on_driver=commit_on_driver)
+        result = transact(connection, tapped, *args, **more)
+        if has_written:
+            self._pass("after Surefoot's record of a key or a step")
+        return result
 
-    def _tap_session(self, connection: DriverConnection) -> None:
-        end, commits = connection.ended, 0
+    def _before_commit(self, connection: Connection) -> None:
+        transaction = last_transaction(connection)
+        if transaction is None:
+            return
+        try:
+            self._pass("before a session's commit")
+        except Outage:
+            transaction.is_committing = False
+            transaction.connection.roll_back()
+            raise
+        # The session does not hear of this crash, but whatever it does next can store nothing.
+        transaction.on_commit = (self._note_commit, *transaction.on_commit)
 
-        def ended() -> None:
-            nonlocal commits
-            end()
-            if connection.commits > commits:
-                commits = connection.commits
-                self._pass("after a session's commit")
-
-        event.listen(connection, "commit", lambda _: self._pass("before a session's commit"))
-        vars(connection).update(ended=ended)
-
-
-def _then(
-    connect: Callable[..., DriverConnection], tap: Callable[[DriverConnection], None]
-) -> Callable[..., DriverConnection]:
-    def connect_and_tap(*args: Any, **kwargs: Any) -> DriverConnection:
-        tap(connection := connect(*args, **kwargs))
-        return connection
-
-    return connect_and_tap
+    def _note_commit(self) -> None:
+        with suppress(Outage):
+            self._pass("after a session's commit")

@@ -24,6 +24,8 @@ class ResponseBuffer:
         self._is_head = False
         self.is_open = False
         self.is_stopped = False
+        # Called when a stream has ended well, before its last message is sent.
+        self.on_stream_end: Callable[[], Awaitable[None]] | None = None
 
     async def __call__(self, message: Message) -> None:
         if self.is_open:
@@ -51,6 +53,9 @@ class ResponseBuffer:
         return None if whole or message is start else await self._pass_on(message)
 
     async def _pass_on(self, message: Message) -> None:
+        if self.on_stream_end is not None and not message.get("more_body"):
+            on_stream_end, self.on_stream_end = self.on_stream_end, None
+            await on_stream_end()
         await self._send(message)
         if self._is_head and message.get("more_body") and message.get("body"):
             # Nobody reads this stream, and it may never end.

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
@@ -211,21 +211,33 @@ def security_schemes(nodes: Iterable[Dependant]) -> list[Any]:
 
 
 def exits_after_response(node: Dependant) -> bool:
-    if node.scope is not None:
-        return node.scope == "request"
-    call = _unwrapped(node.call)
-    functions = (node.call, call, None if inspect.isclass(call) else type(call).__call__)
+    return is_generator(node.call) if node.scope is None else node.scope == "request"
+
+
+def is_generator(call: Any) -> bool:
+    inner = _unwrapped(call)
+    functions = (call, inner, None if inspect.isclass(inner) else type(inner).__call__)
     return any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in functions)
 
 
-def reads_request(node: Dependant, *, but_path: bool = False) -> bool:
-    return any(
-        (
-            *(node.query_params, node.header_params, node.cookie_params, node.body_params),
-            *(node.request_param_name, node.http_connection_param_name),
-            *(node.background_tasks_param_name, not but_path and node.path_params),
-        )
-    )
+def yielded_type(call: Any) -> Any:
+    """The type that a dependency is declared to return or to yield. None if it does not say."""
+    returned = get_typed_return_annotation(call)
+    return next(iter(get_args(returned)), returned) if is_generator(call) else returned
+
+
+def takes_request(node: Dependant) -> bool:
+    return bool(node.request_param_name or node.http_connection_param_name)
+
+
+def takes_input(node: Dependant) -> bool:
+    """Whether it has a parameter outside the path, or can add background tasks."""
+    fields = node.query_params, node.header_params, node.cookie_params, node.body_params
+    return any(fields) or bool(node.background_tasks_param_name)
+
+
+def reads_request(node: Dependant) -> bool:
+    return takes_request(node) or takes_input(node) or bool(node.path_params)
 
 
 def _reads_scopes(node: Dependant) -> bool:

@@ -49,10 +49,7 @@ class SessionDependencies:
             raise ConfigurationError("This session belongs to another Surefoot than the app's.")
         if exchange.request.route is None:
             raise ConfigurationError("This route is not protected; call surefoot.install(app).")
-        session = await exchange.session(is_async)
-        if self._service.sessions[is_async].reaches_other_engines:
-            exchange.request.commits.watch(session)
-        return session
+        return await exchange.session(is_async)
 
 
 @lru_cache(maxsize=1024)

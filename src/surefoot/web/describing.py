@@ -11,6 +11,7 @@ from surefoot.core.errors import ConfigurationError
 from surefoot.rest import media
 from surefoot.rest.answers import WithMeta
 from surefoot.rest.deprecation import SINCE_ALWAYS
+from surefoot.idempotency.decision import Rerun
 from surefoot.service import Service
 from surefoot.web import compat
 from surefoot.web.conditional import read_if_match
@@ -32,7 +33,6 @@ def describe_route(
 ) -> RouteInfo:
     """`route` is the one that serves `declared` where it is included."""
     sessions, model = wiring.sessions, route.response_model
-    has_one_engine = len(sessions) == 1 and not service.sessions[sessions[0]].reaches_other_engines
     gives_tokens = any(
         isinstance(node.call, type) and issubclass(node.call, OAuth2PasswordRequestForm)
         for node in wiring.handler_side
@@ -61,9 +61,10 @@ def describe_route(
         authentication_headers=wiring.authentication_headers(),
         asks_for_key=bool(own_policy.needing_key()) or wiring.uses(read_derived_key),
         sessions=sessions,
-        is_leased=not has_one_engine or bool(policy.outside_effects),
+        rerun=Rerun.of(bool(sessions), policy.outside_effects, policy.rerun_safe),
         commits_on_success=_first(policy.commit_on_success, service.commit_on_success),
         exits_late=bool(wiring.exit_late),
+        has_background_tasks=wiring.has_background_tasks,
     )
     option = own_policy.needing_key()
     if option and not any(map(info.is_keyed, info.methods)) and compat.KEEPS_ROUTERS:

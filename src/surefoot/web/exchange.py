@@ -30,7 +30,10 @@ from surefoot.core.logs import log_unhandled
 from surefoot.core.telemetry import server_span
 from surefoot.db.factory import sync_side
 from surefoot.db.faults import explain
-from surefoot.idempotency.attempt import Attempt
+from surefoot.idempotency.attempt import Attempt, CommitDiscarder, CommitRefuser
+from surefoot.idempotency.decision import ending_of
+from surefoot.idempotency.result import Result
+from surefoot.db.commits import CommitHook
 from surefoot.rest.answers import Answer
 from surefoot.rest.asgi import App, Receive, Scope, Send
 from surefoot.runtime import Runtime
@@ -125,7 +128,8 @@ class Exchange:
             await transport.check_body(request, route, self.body)
         if not route.has_gates:
             await self.admit(None, "")
-            keyed.read_key(request, route)
+            if keyed.read_key(request, route) is not None:
+                raise ApiError("IDEMPOTENCY_SCOPE_MISSING")
         elif route.is_authenticated:
             await self.limiter.refuse_if_guessing()
         return self.body or receive
@@ -136,11 +140,13 @@ class Exchange:
         return self.limiter.count()
 
     async def claim(self, digest_body: Callable[[], Awaitable[bytes]]) -> bool:
-        """False means that the key has an answer, which is sent unless the caller is now denied."""
+        """Returns False if there is an answer already, which stands unless access is now denied."""
         request, route = self.request, self.request.route
         assert route is not None
         writes = request.method not in SAFE_METHODS
         key = keyed.read_key(request, route) if writes else None
+        if key is not None and request.caller is None:
+            return self._answer_with(self._explain(ApiError("IDEMPOTENCY_SCOPE_MISSING")))
         if key is not None and self.body is not None and self.body.digest is None:
             self.body.digest = await digest_body()
         if route.sessions or self.sessions.scopes:
@@ -149,8 +155,8 @@ class Exchange:
         if key is not None:
             self.attempt = self._make_attempt(key)
             if (stored := await self.attempt.begin()) is not None:
-                self._replay = Answer.replay(stored)
-                return False
+                return self._answer_with(Answer.replay(stored))
+            self._set_hook(self.attempt)
         self._stage = Stage.HANDLER
         if writes:
             if route.may_accept:
@@ -169,7 +175,7 @@ class Exchange:
         except Exception as error:
             answer, buffer.is_stopped = self._explain(error), True
         try:
-            if self.attempt is not None or self.sessions.scopes:
+            if self.attempt is not None or self.sessions.scopes or self._replay is not None:
                 answer = await self._conclude(answer)
             if answer.status == 202:
                 answer = await self._wait(answer)
@@ -196,6 +202,16 @@ class Exchange:
             await self.sessions.reserve_thread(scope)
         return scope.session
 
+    def _answer_with(self, answer: Answer) -> bool:
+        """The handler will not run. Its access checks still do, and must keep nothing."""
+        self._replay = answer
+        self._set_hook(CommitDiscarder(self.runtime.keys))
+        return False
+
+    def _set_hook(self, hook: CommitHook | None) -> None:
+        self.request.pending.hook = hook
+        self.sessions.set_hook(hook)
+
     def _require_conditions(self, route: RouteInfo) -> None:
         """A handler that takes `IfMatch` must check it before it commits."""
         self.conditions = conditions = preconditions.conditions_of_write(self.request, route)
@@ -216,13 +232,7 @@ class Exchange:
             body_digest=self.body.digest,
             default_ttl=runtime.settings.idempotency_ttl,
         )
-        return Attempt(
-            runtime.keys,
-            described,
-            self.sessions.of_handler,
-            self.request.commits,
-            self.sessions.scopes.values(),
-        )
+        return Attempt(runtime.keys, described)
 
     # The steps of `respond`
 
@@ -240,14 +250,14 @@ class Exchange:
         if self.limiter.is_due:
             await self.limiter.count_refused(answer)
         if answer.status < 400 and answer.error is not None:
-            self.sessions.check_raised_status(answer.error, self._is_strict)
+            await self.sessions.check_raised_status(answer.error, self._is_strict)
         elif answer.status < 400:
             if self._operations is not None:
                 self._operations.refuse_if_items_are_lost()
             if self.conditions is not None:
                 self.conditions.refuse_if_unchecked()
             for scope in self.sessions.of_handler:
-                if scope.state.commits_on_success:
+                if scope.commits_on_success:
                     # So that the tag has the version that will be committed.
                     await scope.flush()
             if self._operations and self._operations.started and self.request.route is not None:
@@ -256,68 +266,78 @@ class Exchange:
 
     async def _commit(self, answer: Answer) -> None:
         """Commit what is left to the library, for a handler that has succeeded."""
-        sessions, attempt = self.sessions, self.attempt
-        sessions.check_committed(self._is_strict)
-        with_answer = False
-        for scope in sessions.scopes.values():
-            # A commit that had nothing to keep would only close a stream's cursor.
-            if scope.state.commits_on_success and (
-                answer.body is not None or await scope.has_written()
-            ):
-                if attempt is not None and scope in sessions.of_handler:
-                    with_answer = True
-                else:
-                    await scope.commit()
-        if attempt is not None and with_answer:
-            await attempt.commit(answer.result())
+        sessions, attempt, is_stream = self.sessions, self.attempt, answer.body is None
+        await sessions.check_committed(self._is_strict)
+        scopes = [scope for scope in sessions.scopes.values() if scope.commits_on_success]
+        if is_stream and scopes:
+            self.buffer.on_stream_end = sessions.commit_stream
+            # A commit that had nothing to keep would only close the stream's cursor.
+            scopes = [scope for scope in scopes if await scope.holds_locks()]
+        for scope in scopes:
+            # The answer goes only into a commit that leaves nothing else to be committed.
+            is_last = attempt is not None and scope is scopes[-1]
+            if attempt and is_last and not self.request.pending.has_open_work(attempt, scope):
+                await attempt.commit(scope, answer.result())
+            else:
+                await scope.commit()
 
     async def _conclude(self, answer: Answer) -> Answer:
         """Tell the key what came of the work. Another attempt's answer may stand instead."""
-        attempt = self.attempt if self.attempt and self.attempt.has_begun else None
-        route, has_failed = self.request.route, answer.has_failed
-        outside_effects = bool(route and route.policy.outside_effects)
-        ending = Ending.of(answer.status, answer.error, outside_effects=outside_effects)
-        if has_failed and ending is Ending.SUCCESS and route is not None:
-            # It raised. Under a lease its answer stands, unless rows that go with it are dropped.
-            if not route.is_leased:
-                ending = Ending.REFUSAL
-            elif any(scope.has_uncommitted_work for scope in self.sessions.of_handler):
-                ending = Ending.FAULT
-        if has_failed and (
-            any(scope.state.has_committed_rows for scope in self.sessions.of_handler)
-            or (attempt is not None and attempt.is_final(ending))
-        ):
-            answer.make_final()
-        if attempt is not None:
-            answer = await self._finish(attempt, ending, answer)
-        self.sessions.end_work()
+        sessions, has_failed = self.sessions, answer.has_failed
+        attempt = self.attempt if self.attempt and self.attempt.is_open else None
+        is_unwound = self._stage is Stage.UNWOUND or self.buffer.is_stopped
+        if self._replay is not None:
+            # What the app's middleware commits from here on is no part of the access checks.
+            self._set_hook(None)
+        sessions.end_work()
+        if has_failed:
+            self.buffer.on_stream_end = None
         # A stream may still be reading from its connection.
-        if answer.body is not None:
-            is_unwound = self._stage is Stage.UNWOUND or self.buffer.is_stopped
-            await self.sessions.release(has_failed=has_failed, is_unwound=is_unwound)
-        return answer
+        if sessions.scopes and (answer.body is not None or is_unwound):
+            await sessions.release(has_failed=has_failed, is_unwound=is_unwound)
+        if has_failed and attempt is None and any(s.has_committed for s in sessions.of_handler):
+            answer.make_final()
+        return answer if attempt is None else await self._finish(attempt, answer)
 
-    async def _finish(self, attempt: Attempt, ending: Ending, answer: Answer) -> Answer:
-        request, result = self.request, answer.result()
-        assert request.route is not None
-        is_unwound = self._stage is Stage.UNWOUND
-        exits_late = request.route.exits_late and not is_unwound
-        app_goes_on = exits_late or request.has_middleware
-        if app_goes_on and await request.pending.defer(attempt, ending, result, exits_late):
-            # It is the pending records' now, and outlives this exchange.
+    async def _finish(self, attempt: Attempt, answer: Answer) -> Answer:
+        request, route, pending = self.request, self.request.route, self.request.pending
+        assert route is not None
+        ending = ending_of(answer.status, answer.error, bool(route.policy.outside_effects))
+        if ending is not Ending.SUCCESS:
+            if await attempt.will_be_stored(ending):
+                answer.make_final()
+            if self._stage is Stage.UNWOUND:
+                # A thread that the handler has left behind must not commit beside a retry.
+                self.sessions.set_hook(CommitRefuser())
+        result = answer.result()
+        exits_late = route.exits_late and self._stage is not Stage.UNWOUND
+        may_go_on = (exits_late or request.has_middleware) and not attempt.is_answered
+        is_put_off = may_go_on and not attempt.is_lost and (
+            request.has_middleware or pending.must_wait(attempt)
+        )
+        if is_put_off and pending.is_too_late:
+            # A middleware has given up on the handler, and will commit nothing of its work.
+            is_put_off = False
+            if ending is Ending.SUCCESS and not attempt.has_committed:
+                failure = self.runtime.errors.resolve(ApiError("INTERNAL_ERROR")).final()
+                ending, result = Ending.FAULT, Result(failure.status, failure=failure)
+        if may_go_on and not pending.is_too_late:
+            pending.take_over(attempt, ending, result, self.runtime.errors, not is_put_off)
+        if is_put_off:
             self.attempt = None
             return answer
+        for scope in self.sessions.scopes.values():
+            # The answer cannot be stored while this request holds SQLite's one writer.
+            if scope.runner.writer is not None and await scope.holds_locks():
+                await scope.release(drop_pending=answer.has_failed)
         if (winner := await attempt.finish(ending, result)) is not None:
             answer, self.buffer.is_stopped = Answer.replay(winner), True
-        elif app_goes_on and attempt.request.is_leased:
-            request.pending.follow(attempt, ending, result)
-        # A thread that a failed handler has left behind must not commit beside the retry.
-        if ending is Ending.SUCCESS or not is_unwound:
-            attempt.let_sessions_go()
         attempt.close()
         return answer
 
     async def _wait(self, accepted: Answer) -> Answer:
+        # The key's answer is the 202, whichever answer the wait ends in.
+        await self.request.pending.response_starts(accepted.status)
         answer = await wait_for_answer(accepted, self.request, self.runtime.operations)
         if answer is None:
             return accepted
@@ -329,6 +349,8 @@ class Exchange:
         """False means that the exception must go on, to the server and to error trackers."""
         ran, self._stage = self._stage is Stage.HANDLER, Stage.UNWOUND
         if self.buffer.is_open:
+            if self.request.route is not None and not self.request.route.exits_late:
+                self.request.pending.has_failed_in_background = True
             if self.buffer.is_stopped or self._replay is not None:
                 return True
             log_unhandled(error, self.request.doing)
@@ -361,6 +383,9 @@ class Exchange:
 
     async def _close(self) -> None:
         try:
+            if self.attempt is not None and self.attempt.is_open:
+                # The request was cancelled, and its handler's thread may run on.
+                self.sessions.set_hook(CommitRefuser())
             if self.sessions.scopes:
                 await self.sessions.close()
         finally:

@@ -7,7 +7,7 @@ So the gates depend on what must precede them, and a replay never slips past a f
                <- guards
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,12 +15,13 @@ from typing import Any
 from fastapi import Depends, Request
 from starlette.exceptions import HTTPException
 
+from surefoot.db.factory import sync_side
 from surefoot.web import compat
 from surefoot.web.bodies import digest_body
 from surefoot.web.compat import Dependant
 from surefoot.web.exchange import Exchange, exchange_of
 from surefoot.web.failures import as_refusal
-from surefoot.web.wiring import Wiring, identity
+from surefoot.web.wiring import Wiring, distinct, identity
 
 # Called by the first gate, for a request that has come to its route by another way.
 Enter = Callable[[Request], Awaitable[None]]
@@ -37,7 +38,7 @@ class Replay(HTTPException):
         super().__init__(200)
 
 
-def with_gates(wiring: Wiring, enter: Enter, watches_commits: bool) -> list[Dependant]:
+def with_gates(wiring: Wiring, enter: Enter, takes_keys: bool) -> list[Dependant]:
     """The route's dependencies, with the gates first."""
     root = wiring.root
     rest = [d for d in root.dependencies if d.name is not None or d.scope == "lifespan"]
@@ -55,7 +56,11 @@ def with_gates(wiring: Wiring, enter: Enter, watches_commits: bool) -> list[Depe
     rest = [replace(d, use_cache=True) if identity(d) in hoisted else d for d in rest]
     path = root.path or ""
     nodes = [compat.get_dependant(path=path, call=gate, name=name, scope="function"), *rest]
-    return list(map(_watching_commits, nodes)) if watches_commits else nodes
+    if wiring.overridden:
+        nodes.insert(1, compat.get_dependant(path=path, call=_borrowing(wiring), scope="function"))
+    if takes_keys and wiring.exit_late:
+        nodes.append(compat.get_dependant(path=path, call=_watching(wiring)))
+    return nodes
 
 
 def _identity_gate(wiring: Wiring, enter: Enter, handed_on: int | None) -> Callable[..., Any]:
@@ -106,7 +111,9 @@ async def _replay(wiring: Wiring, exchange: Exchange, request: Request) -> None:
     failures: list[Exception] = []
     for node in wiring.access_checks:
         for scope in exchange.sessions.scopes.values():
-            scope.keep_nothing()
+            # Its commit() only flushes, so that no `after_commit` hook fires either.
+            session: Any = sync_side(scope.session)
+            session.commit = session.flush
         # Authentication and the guards have run, and must not run twice.
         known = {call: _giving(value) for call, value in request.scope[_SOLVED].items()}
         try:
@@ -122,20 +129,46 @@ async def _replay(wiring: Wiring, exchange: Exchange, request: Request) -> None:
     raise next((error for error in failures if not as_refusal(error)), Replay())
 
 
-def _watching_commits(node: Dependant) -> Dependant:
-    """The tree, with a node above each `yield` dependency that watches the session it gives."""
-    node = replace(node, dependencies=list(map(_watching_commits, node.dependencies)))
-    if not compat.exits_after_response(node):
-        return node
+def _borrowing(wiring: Wiring) -> Callable[..., Any]:
+    """A dependency that hands the library the sessions which a test has put in place of its own."""
 
-    async def watch(request: Request, given: Any) -> Any:
-        if b"idempotency-key" in (info := exchange_of(request.scope).request).headers:
-            info.commits.watch(given)
-        return given
+    async def borrow(request: Request, **given: Any) -> None:
+        exchange = exchange_of(request.scope)
+        for is_async in wiring.overridden:
+            exchange.sessions.open(is_async, exchange).borrow(given[f"session_{is_async}"])
 
-    call = compat.needing(watch, {"given": compat.marker(node)})
-    watcher = compat.get_dependant(path=node.path or "", call=call, name=node.name)
-    return replace(watcher, dependencies=[replace(node, name="given")])
+    needs = {f"session_{is_async}": Depends(call) for is_async, call in wiring.overridden.items()}
+    return compat.needing(borrow, needs)
+
+
+def _watching(wiring: Wiring) -> Callable[..., Any]:
+    """A dependency that looks at what the route's `yield` dependencies give, and may yet commit.
+
+    It comes last, so it ends first: an exception that reaches it is not from one of them.
+    """
+    late = distinct(wiring.exit_late)
+    # Asking again for one that has parameters would report each of their errors twice.
+    shared = [
+        node
+        for node in late
+        if node.use_cache
+        and not any(each.path_params or compat.takes_input(each) for each in compat.walk([node]))
+    ]
+
+    async def watch(request: Request, **given: Any) -> AsyncIterator[None]:
+        exchange = exchange_of(request.scope)
+        pending = exchange.request.pending
+        if exchange.attempt is not None:
+            pending.note_dependencies(given.values(), are_all=len(shared) == len(late))
+        try:
+            yield
+        except Exception:
+            pending.has_failed_in_background = True
+            raise
+        finally:
+            pending.has_hidden_work = False
+
+    return compat.needing(watch, {f"given_{n}": compat.marker(v) for n, v in enumerate(shared)})
 
 
 def _giving(value: Any) -> Callable[[], Awaitable[Any]]:

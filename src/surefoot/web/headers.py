@@ -24,19 +24,17 @@ def with_headers(app: App, envelope: bool) -> Callable[..., Awaitable[None]]:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 pending.is_too_late = True
-                if pending.records:
+                if pending.attempt is not None:
                     await pending.response_starts(message["status"])
                 message["headers"] = _complete(message.get("headers", ()), request)
             await send(message)
 
         token = request_id.set(request.id.decode())
         try:
-            if b"idempotency-key" in request.headers:
-                with request.commits:
-                    await app(scope, receive, send_with_headers)
-            else:
+            # It is entered for every request, as middleware may add or rename the key's header.
+            with pending:
                 await app(scope, receive, send_with_headers)
-            if pending.records:
+            if pending.attempt is not None:
                 await pending.request_ends(None)
         except Exception as error:
             await pending.request_ends(error)
@@ -44,8 +42,8 @@ def with_headers(app: App, envelope: bool) -> Callable[..., Awaitable[None]]:
                 raise
         finally:
             pending.is_too_late = True
-            for each in pending.records:
-                each.attempt.close()
+            if pending.attempt is not None:
+                pending.attempt.close()
         # After an exception it stays set, so that the server's own log record has it.
         request_id.reset(token)
         del scope[REQUEST_KEY]

@@ -163,7 +163,8 @@ async def _last_resort(installed: InstalledApp, incoming: Request, error: Except
         log_unhandled(error, "middleware")
         request.announce_close(incoming.scope)
     answer = Answer.of_failure(errors.resolve(known or ApiError("INTERNAL_ERROR")), error)
-    if request.pending.records:
+    request.pending.middleware_error = error
+    if request.pending.will_store(error):
         answer.make_final()
     return _as_response(answer, request)
 

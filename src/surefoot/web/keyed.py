@@ -18,15 +18,7 @@ def read_key(request: RequestInfo, route: RouteInfo) -> str | None:
         if route.policy.key == "required":
             raise ApiError("IDEMPOTENCY_KEY_REQUIRED")
         return None
-    key = parse_key(request.header_lines(b"idempotency-key"))
-    if request.caller is None:
-        raise ApiError("IDEMPOTENCY_SCOPE_MISSING")
-    if route.has_overridden_session:
-        raise ConfigurationError(
-            f"{route} got an Idempotency-Key while its session is overridden, so the key "
-            "could not commit with the write. Point Surefoot at the test database instead."
-        )
-    return key
+    return parse_key(request.header_lines(b"idempotency-key"))
 
 
 def describe_keyed(
@@ -63,8 +55,7 @@ def describe_keyed(
         ScopedKey(keyring, caller, use_case, key, request.realm),
         hashes=hashes,
         ttl=route.policy.ttl or default_ttl,
-        is_leased=route.is_leased,
-        rerun_safe=bool(route.policy.rerun_safe),
+        rerun=route.rerun,
     )
 
 

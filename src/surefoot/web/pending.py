@@ -1,91 +1,117 @@
-"""The records of keyed requests whose app can still commit, or fail, after the handler.
+"""The end of a keyed request whose app can still commit, or fail, after the handler.
 
-Recording a success at once would promise a write that a middleware or a `yield` dependency has yet
-to commit. Freeing the key at once would let a write repeat that one of them goes on to commit.
+Storing a success at once would promise a write that a middleware or a `yield` dependency has yet
+to commit. Freeing the key at once would let a retry repeat a write that one of them goes on to
+commit. So the exchange hands its attempt over, and the outermost middleware finishes it.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from traceback import walk_tb
+from typing import Any
+
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
 
 from surefoot.core.endings import Ending
-from surefoot.idempotency.attempt import Attempt, Phase
+from surefoot.core.errors import ApiError, Outage, Registry, general_code
+from surefoot.db.commits import HookHolder
+from surefoot.db.factory import has_unflushed_changes, sync_side
+from surefoot.db.faults import explain
+from surefoot.db.scope import SessionScope
+from surefoot.idempotency.attempt import Attempt
+from surefoot.idempotency.decision import frees_key
 from surefoot.idempotency.result import Result
 
 
-@dataclass
-class Pending:
-    attempt: Attempt
-    ending: Ending
-    result: Result
-    # Whether to wait for the end of the request, rather than for the start of its response.
-    waits_for_end: bool
-    is_recorded: bool
+class PendingAttempt(HookHolder):
+    """What a request with a key knows of its attempt, outside and inside the app's middleware."""
 
+    # The attempt, once the exchange has handed it over.
+    attempt: Attempt | None = None
+    # Whether the response has started or the request has ended, so that nothing can be put off.
+    is_too_late = False
+    # Whether a `yield` dependency has yet to end that may commit something which cannot be seen.
+    has_hidden_work = False
+    # The sessions that `yield` dependencies have given.
+    sessions: tuple[Session, ...] = ()
+    # Whether the request's exception came from a stream or a background task.
+    has_failed_in_background = False
+    # An exception from the app's middleware, which Starlette answers before it raises it on.
+    middleware_error: Exception | None = None
+    _is_finished = False
 
-class PendingRecords:
-    """The outermost middleware tells it what the client is sent, and how the request ends."""
+    def note_dependencies(self, given: Iterable[Any], are_all: bool) -> None:
+        """Look at the values of the route's `yield` dependencies."""
+        values = list(given)
+        self.sessions = tuple(sync_side(v) for v in values if isinstance(v, Session | AsyncSession))
+        self.has_hidden_work = not are_all or len(self.sessions) < len(values)
 
-    def __init__(self) -> None:
-        self.records: list[Pending] = []
-        # Whether the response has started, or the request has ended.
-        self.is_too_late = False
+    def has_open_work(self, attempt: Attempt, besides: SessionScope | None = None) -> bool:
+        """Whether the app has a transaction that may have written, and is still open."""
+        own = besides and besides.sync_session
+        for session in self.sessions:
+            # What a session has written on another engine cannot be seen, only its commit.
+            is_elsewhere = session.bind is None or not attempt.is_ours(session.bind.dialect)
+            may_hide = is_elsewhere and session.in_transaction() and not attempt.has_committed
+            if session is not own and (may_hide or has_unflushed_changes(session)):
+                return True
+        open_ones = (each for each in [*attempt.transactions] if each.may_have_written)
+        return any(besides is None or each.owner is not besides for each in open_ones)
 
-    async def defer(
-        self, attempt: Attempt, ending: Ending, result: Result, exits_late: bool
-    ) -> bool:
-        """Take over an attempt whose work the app may have yet to commit."""
-        if not (exits_late and ending is Ending.SUCCESS and await attempt.has_written()):
-            if not attempt.request.is_leased or ending is Ending.FAULT or attempt.saw_commit:
-                return False
-            await attempt.end_work(ending, is_stream=result.body is None)
-        pending = Pending(attempt, ending, result, waits_for_end=exits_late, is_recorded=False)
-        if self.is_too_late:
-            # A middleware has given up on the handler, and will commit nothing of it.
-            await _record(pending, Ending.FAULT)
-        else:
-            self.records.append(pending)
-        return True
+    def must_wait(self, attempt: Attempt) -> bool:
+        """Whether the app may yet commit after the response has started."""
+        return self.has_open_work(attempt) or (self.has_hidden_work and not attempt.has_committed)
 
-    def follow(self, attempt: Attempt, ending: Ending, result: Result) -> None:
-        """Withdraw the success of a finished attempt, if the app fails after all."""
-        self.records.append(Pending(attempt, ending, result, waits_for_end=False, is_recorded=True))
+    def take_over(
+        self, attempt: Attempt, ending: Ending, result: Result, errors: Registry, is_finished: bool
+    ) -> None:
+        """Finish the attempt later. If it `is_finished`, only look out for a failure of the app."""
+        self.attempt, self._is_finished = attempt, is_finished
+        self._ending, self._result, self._errors = ending, result, errors
+
+    def will_store(self, error: Exception) -> bool:
+        """Whether a retry will get this error of a middleware, rather than run the work again."""
+        if self.attempt is None or self._is_finished:
+            return False
+        ending = _late_ending(error) if self._ending is Ending.SUCCESS else self._ending
+        return not frees_key(ending, self.attempt.request.rerun, self.attempt.has_committed)
 
     async def response_starts(self, status: int) -> None:
-        for pending in self.records:
-            if status >= 400 and status != pending.result.status:
-                await _fail(pending)
-            elif not pending.waits_for_end:
-                await _record(pending, pending.ending)
+        if self.attempt is None or self._is_finished:
+            return
+        if status >= 400 and self._ending is Ending.SUCCESS:
+            self._turn_into_failure(self.middleware_error or ApiError(general_code(status)))
+        if not self.must_wait(self.attempt):
+            await self._finish(self.attempt)
 
     async def request_ends(self, error: Exception | None) -> None:
-        for pending in self.records:
-            # A background task says nothing of work whose commit was seen.
-            if error is None or (pending.attempt.saw_commit and _is_from_background(error)):
-                await _record(pending, pending.ending)
-            else:
-                await _fail(pending)
+        if (attempt := self.attempt) is None:
+            return
+        has_failed = error is not None and self._ending is Ending.SUCCESS
+        if error is not None and has_failed:
+            self._turn_into_failure(error)
+        if not self._is_finished:
+            await self._finish(attempt)
+        elif has_failed and attempt.is_answered and not self.has_failed_in_background:
+            # The stored success may stand for rows that were to follow it, and now never will.
+            may_have_lost_rows = not attempt.has_committed or isinstance(error, SQLAlchemyError)
+            if may_have_lost_rows and not attempt.was_answered_at_commit:
+                with suppress(Exception):
+                    await attempt.replace_answer(self._result)
 
+    def _turn_into_failure(self, error: Exception) -> None:
+        failure = self._errors.resolve(explain(error) or ApiError("INTERNAL_ERROR")).final()
+        self._ending, self._result = _late_ending(error), Result(failure.status, failure=failure)
 
-async def _record(pending: Pending, ending: Ending) -> None:
-    if not pending.is_recorded:
-        pending.is_recorded = True
-        # The answer is on its way, so it is too late to send another attempt's.
+    async def _finish(self, attempt: Attempt) -> None:
+        self._is_finished = True
+        # The response is on its way, so it is too late to send another attempt's instead.
         with suppress(Exception):
-            await pending.attempt.finish(ending, pending.result)
-        pending.attempt.let_sessions_go()
-        pending.attempt.close()
+            await attempt.finish(self._ending, self._result)
+        attempt.close()
 
 
-async def _fail(pending: Pending) -> None:
-    if not pending.is_recorded:
-        await _record(pending, Ending.FAULT)
-    elif pending.ending is Ending.SUCCESS and pending.attempt.phase is Phase.ANSWERED:
-        pending.ending = Ending.FAULT
-        with suppress(Exception):
-            await pending.attempt.withdraw()
-
-
-def _is_from_background(error: Exception) -> bool:
-    modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
-    return "starlette.background" in modules
+def _late_ending(error: Exception) -> Ending:
+    """The handler has succeeded, so whatever fails afterwards is no refusal."""
+    return Ending.OUTAGE if isinstance(explain(error), Outage) else Ending.FAULT

@@ -130,12 +130,11 @@ class GatedRoute(ProtectedRoute):
     def _place(self, wiring: Wiring, info: RouteInfo) -> None:
         """What another library has put before or after the route's dependencies since, stays."""
         info.has_envelope = self.declared.has_envelope
-        info.has_overridden_session = len(info.sessions) < len(self.declared.sessions)
         self._overrides, self._info = wiring.overrides, info
         dependant, placed = info.source.dependant, set(map(_role, self._placed))
         before = list(takewhile(lambda node: _role(node) not in placed, dependant.dependencies))
         after = [n for n in dependant.dependencies[len(before) :] if _role(n) not in placed]
-        watches = info.is_leased and info.is_authenticated and any(map(info.is_keyed, info.methods))
+        watches = any(map(info.is_keyed, info.methods))
         self._placed = with_gates(wiring, self._enter_late, watches)
         dependant.dependencies = [*before, *self._placed, *after]
 

@@ -7,10 +7,9 @@ from typing import Any
 from urllib.parse import parse_qs
 
 from surefoot.core.caller import Caller
-from surefoot.db.commits import CommitObserver
 from surefoot.ratelimit.addresses import PeerSource
 from surefoot.rest.asgi import Receive, Scope
-from surefoot.web.pending import PendingRecords
+from surefoot.web.pending import PendingAttempt
 from surefoot.web.route import Credential, RouteInfo
 from surefoot.web.table import RouteTable
 
@@ -41,8 +40,7 @@ class RequestInfo:
         self.realm = ""
         # What an anonymous request was counted by.
         self.address = ""
-        self.commits = CommitObserver()
-        self.pending = PendingRecords()
+        self.pending = PendingAttempt()
         # What the app's middleware raised to turn the request away, once that is answered.
         self.refusal: Exception | None = None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
+from surefoot.idempotency.decision import Rerun
 from surefoot.operations.states import Accepted
 from surefoot.rest.deprecation import Deprecation
 from surefoot.web.policy import Policy
@@ -59,12 +60,12 @@ class RouteInfo:
     asks_for_key: bool = False
     # Whether each of the library's sessions that the handler uses is async.
     sessions: tuple[bool, ...] = ()
-    has_overridden_session: bool = False
-    # Whether a key's claim must commit first, as no one commit covers all that the handler does.
-    is_leased: bool = True
+    # Whether a retry may run the handler again, after an attempt that has committed nothing.
+    rerun: Rerun = Rerun.UNSAFE
     commits_on_success: bool = False
     # Whether a `yield` dependency ends, and so may commit, after the response.
     exits_late: bool = False
+    has_background_tasks: bool = False
 
     def __str__(self) -> str:
         return f"{','.join(sorted(self.methods))} {self.template}"

@@ -1,4 +1,4 @@
-"""The library's sessions in one request: an async one and a blocking one at most."""
+"""The library's sessions in one request: at most an async one and a blocking one."""
 
 import threading
 from collections.abc import Hashable
@@ -6,8 +6,14 @@ from typing import Any
 
 from surefoot.core.errors import Outage
 from surefoot.core.semaphore import Permit
+from surefoot.db.commits import CommitHook
 from surefoot.db.pools import Pools
-from surefoot.db.scope import FORGOTTEN_COMMIT, SessionScope, report_lost_changes
+from surefoot.db.scope import (
+    SessionScope,
+    refuse_lost_changes,
+    report_lost_changes,
+    too_many_waiting,
+)
 from surefoot.web.request import RequestInfo
 from surefoot.web.route import SAFE_METHODS
 
@@ -23,75 +29,99 @@ class RequestSessions:
         self._request = request
         # By whether they are async.
         self.scopes: dict[bool, SessionScope] = {}
-        # Those that the handler uses, rather than only authentication or a guard.
+        # The scopes that the handler uses, rather than only authentication or a guard.
         self.of_handler: list[SessionScope] = []
+        self._hook: CommitHook | None = None
         self._thread: Permit | None = None
 
     def open(self, is_async: bool, origin: Any) -> SessionScope:
-        """It takes no connection."""
+        """Return the request's scope of this kind. It takes no connection."""
         if (scope := self.scopes.get(is_async)) is None:
             route = self._request.route
             assert route is not None
-            scope, caller = self._pools.open_scope(is_async), self._caller()
+            scope = self._pools.open_scope(is_async)
+            scope.origin, scope.caller, scope.hook = origin, self._caller(), self._hook
+            scope.is_managed = scope.sheds_load = True
+            scope.commits_on_success = route.commits_on_success
+            scope.isolation = route.policy.isolation
+            if self._request.method not in SAFE_METHODS:
+                scope.limits_idling = True
+            if not is_async:
+                scope.loop_thread = threading.get_ident()
             if not self.scopes:
-                self._refuse_if_overloaded(scope, caller)
+                # Nothing has been done yet, so this refusal costs no key and no work.
+                scope.refuse_if_overloaded()
             self.scopes[is_async] = scope
-            scope.origin = origin
-            scope.state.commits_on_success = route.commits_on_success
-            scope.state.isolation = route.policy.isolation
-            scope.state.caller = caller
-            scope.state.loop_thread = None if is_async else threading.get_ident()
         return scope
 
     async def reserve_thread(self, scope: SessionScope) -> None:
-        """For a blocking session. Else those who wait for a connection could take every thread
-        from those who hold one, and nobody would move.
+        """Wait for one of the threads that handlers with a blocking session may use.
+
+        Otherwise handlers that wait for a connection could take every thread, and the handlers that
+        hold the connections could never finish.
         """
-        if self._thread is None and not scope.state.connections:
-            timeout = scope.runner.acquire_timeout
-            self._thread = await self._pools.threads.acquire(self._caller(), timeout)
+        if self._thread is None and not scope.is_in_transaction:
+            threads, caller = self._pools.threads, self._caller()
+            if threads.turns_away(caller):
+                raise too_many_waiting()
+            self._thread = await threads.acquire(caller, scope.runner.acquire_timeout)
             if self._thread is None:
                 raise Outage("no thread came free for a blocking session", nothing_happened=True)
 
     def hand_to_handler(self, scopes: list[SessionScope]) -> None:
-        self.of_handler = scopes
+        self.of_handler, caller = scopes, self._caller()
         for scope in self.scopes.values():
-            scope.state.caller = self._caller()
-            if scope in scopes:
-                scope.start_work()
+            scope.caller = caller
+        for scope in scopes:
+            scope.guards_changes = self._is_checked(scope)
+            # What authentication has committed is not the handler's doing.
+            scope.has_committed = False
 
-    def check_committed(self, is_strict: bool) -> None:
+    def set_hook(self, hook: CommitHook | None) -> None:
+        """Give the sessions a hook, which hears of their commits from whichever thread."""
+        self._hook = hook
+        for scope in self.scopes.values():
+            scope.hook = hook
+
+    async def check_committed(self, is_strict: bool) -> None:
         """After a success: rows that were changed must not vanish silently."""
+        exits_late = self._request.route is not None and self._request.route.exits_late
         for scope in self.of_handler:
-            if scope.state.commits_on_success:
-                scope.refuse_if_closed_early()
-            elif self._request.method not in SAFE_METHODS and scope.forgot_to_commit:
-                report_lost_changes(FORGOTTEN_COMMIT, is_strict=is_strict)
+            # A `yield` dependency may be there to commit what follows the handler's own commit.
+            if self._is_checked(scope) and not (exits_late and scope.has_committed):
+                await refuse_lost_changes(scope, is_strict=is_strict)
 
-    def check_raised_status(self, error: BaseException, is_strict: bool) -> None:
-        """An exception drops the work, but one that stands for a 204 or a 303 says otherwise."""
+    async def check_raised_status(self, error: BaseException, is_strict: bool) -> None:
+        """An exception drops the work, although one that stands for a 303 reports a success."""
         if getattr(error, "status_code", None) not in range(400):
             return
         for scope in self.of_handler:
-            if scope.has_uncommitted_work:
-                refuses = is_strict or scope.state.commits_on_success
+            if scope.was_closed_on_changes or await scope.has_changes():
+                refuses = is_strict or scope.commits_on_success
                 report_lost_changes(_RAISED_SUCCESS, is_strict=refuses)
 
     def end_work(self) -> None:
         """Whoever writes from now on, such as a background task, commits for themselves."""
         for scope in self.scopes.values():
-            scope.state.loop_thread = None
+            scope.loop_thread, scope.guards_changes = None, False
 
     async def release(self, *, has_failed: bool, is_unwound: bool) -> None:
         """Give the connections back, so that a slow client or a background task holds none."""
         route = self._request.route
+        assert route is not None
         for scope in self.scopes.values():
-            if has_failed and scope.state.commits_on_success:
-                await scope.release(drop_pending=True)
+            if is_unwound or (has_failed and scope.commits_on_success):
+                await scope.release(drop_pending=has_failed)
             # A `yield` dependency or a background task may go on with the same transaction.
-            elif is_unwound or (scope.is_idle and not (route and route.exits_late)):
-                await scope.release()
+            elif not route.exits_late and (scope.has_only_read or not route.has_background_tasks):
+                await scope.release(drop_pending=has_failed)
         self._release_thread()
+
+    async def commit_stream(self) -> None:
+        """Commit what a stream has written, now that it has ended well."""
+        for scope in self.scopes.values():
+            if scope.commits_on_success:
+                await scope.commit()
 
     async def close(self) -> None:
         self._release_thread()
@@ -102,17 +132,8 @@ class RequestSessions:
             for scope in scopes[1:]:
                 await scope.close()
 
-    def _refuse_if_overloaded(self, scope: SessionScope, caller: Hashable) -> None:
-        """Here, where nothing has been done yet. A request that is let in may queue as it needs."""
-        runner = scope.runner
-        writer = None if self._request.method in SAFE_METHODS else runner.writer
-        for queue in (runner.places, writer, None if runner.is_async else self._pools.threads):
-            if (
-                queue is not None
-                and queue.waiting
-                and queue.turns_away(caller, runner.acquire_timeout)
-            ):
-                raise Outage("too many requests wait for the database", nothing_happened=True)
+    def _is_checked(self, scope: SessionScope) -> bool:
+        return scope.commits_on_success or self._request.method not in SAFE_METHODS
 
     def _release_thread(self) -> None:
         if self._thread is not None:

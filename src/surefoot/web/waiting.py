@@ -44,8 +44,6 @@ async def wait_for_answer(accepted: Answer, request: RequestInfo, runner: Runner
         return Answer(status, [*headers, (b"content-type", media.JSON.encode())], body)
     if outcome.get("http"):
         status, own_headers = outcome["http"]
-        # The 202 stays true, although another status is sent. A retry would get this one again.
-        request.pending.records.clear()
         failure = Failure(status, **outcome["error"], headers=own_headers).final()
         return Answer(status, headers, b"", failure)
     if prefers.respond_async:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from fastapi.security.api_key import APIKeyBase
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
 
 from surefoot.web import compat
 from surefoot.web.authentication import Authentication
@@ -55,10 +57,15 @@ class Wiring:
         self.handler_side = [own, *walk(own.dependencies, self._authenticates)]
         # The handler's dependencies that are asked again before a replay.
         self.access_checks = distinct(list(self._find_access_checks(own.dependencies)))
-        calls = [self.overrides.get(node.call, node.call) for node in self.handler_side]
+        calls = [node.call for node in self.handler_side]
+        calls += [self.overrides.get(call) for call in calls]
         self.sessions = tuple(is_async for is_async, call in sessions.items() if call in calls)
-        # Whoever declares it: a handler can reach a guard's session, or its user's.
-        self.exit_late = [n for n in walk(tree.dependencies) if compat.exits_after_response(n)]
+        # The library's session dependencies that a test has overridden, by whether they are async.
+        self.overridden = {k: sessions[k] for k in self.sessions if sessions[k] in self.overrides}
+        # These count whoever declares them, as a handler can reach a guard's session.
+        nodes = list(walk(tree.dependencies))
+        self.exit_late = [node for node in nodes if compat.exits_after_response(node)]
+        self.has_background_tasks = any(n.background_tasks_param_name for n in (tree, *nodes))
         self.schemes = compat.security_schemes(walk(tree.dependencies))
 
     def uses(self, call: Any) -> bool:
@@ -119,21 +126,41 @@ class Wiring:
 
     def _find_access_checks(self, nodes: list[Dependant]) -> Iterator[Dependant]:
         for node in nodes:
-            if self._authenticates(node) or self._is_guard(node):
+            if self._authenticates(node) or self._is_guard(node) or self._gives_session(node):
                 continue
-            takes_caller = any(map(self._authenticates, walk(node.dependencies)))
-            if takes_caller and self._can_be_asked_again(node):
+            if self._looks_at_caller(node) and self._can_be_asked_again(node):
                 yield node
             else:
                 yield from self._find_access_checks(node.dependencies)
 
+    def _looks_at_caller(self, node: Dependant) -> bool:
+        """Whether it takes the caller, or the request, as every security scheme does."""
+        return any(
+            self._authenticates(each) or compat.takes_request(each)
+            for each in walk([node], self._gives_session)
+        )
+
+    def _gives_session(self, node: Dependant) -> bool:
+        """Whether it gives one of the library's sessions, or one of the app's own."""
+        if node.call in self._session_calls:
+            return True
+        returned = compat.yielded_type(self.overrides.get(node.call, node.call))
+        if isinstance(returned, type):
+            return issubclass(returned, Session | AsyncSession)
+        # Without an annotation, the usual `get_db` is known by its shape.
+        return compat.is_generator(node.call) and not (node.dependencies or node.path_params)
+
     def _can_be_asked_again(self, node: Dependant) -> bool:
-        """Whether it takes nothing but the caller, path parameters and the library's session."""
+        """Whether it takes nothing but the caller, the request, path parameters and a session."""
         if self._authenticates(node) or node.call in self._session_calls:
             return True
+        # The library's other dependencies, such as `IfMatch`, belong to the handler's work.
+        if str(getattr(node.call, "__module__", "")).startswith("surefoot.web."):
+            return False
+        takes_anything = node.dependencies or node.path_params or compat.takes_request(node)
         return (
-            bool(node.dependencies or node.path_params)
-            and not compat.reads_request(node, but_path=True)
+            bool(takes_anything or self._gives_session(node))
+            and not compat.takes_input(node)
             and all(map(self._can_be_asked_again, node.dependencies))
         )
 

@@ -66,10 +66,11 @@ def migrate(runner: EngineRunner, backend: Backend, allowed: bool) -> int:
 
 
 def _upgrade(connection: DriverConnection, backend: Backend) -> None:
+    # A migration may take long, so the time limit for statements does not apply.
+    connection.watchdog = None
     backend.begin_migrating(connection)
     for statement in statements(backend, stored_version(connection)):
-        # Not as one of the library's statements, which have a time limit.
-        connection.exec_driver_sql(statement)
+        connection.run_text(statement)
 
 
 def include_name(name: str | None, type_: str, parent_names: object) -> bool:

@@ -1,12 +1,14 @@
 """PostgreSQL as the library's database."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import URL, Engine, event
 from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.exc import DisconnectionError
 
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.logs import logger
@@ -15,24 +17,34 @@ from surefoot.db.connection import DriverConnection
 from surefoot.db.engines import with_own_pool
 from surefoot.db.faults import is_read_only
 from surefoot.db.postgresql import connecting
-from surefoot.db.postgresql.connection import MARK, PostgresConnection
+from surefoot.db.postgresql.connection import HAS_LIMITED_NAME, LIMITED_NAME, PostgresConnection
 from surefoot.db.postgresql.urls import normalise
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Sql
 
 _MIGRATION_LOCK = int.from_bytes(b"surefoot")
-# asyncpg waits for the server between preparing a statement and running it. A client lost just
-# then counts as active, so idle_in_transaction_session_timeout would never free its locks.
-# Its mark, or its lock on the table of keys, tells it from the other clients of the database.
+# This ends a request's transaction that has held locks for too long without a word from its client.
+# PostgreSQL's own idle time-out would also end one that has only read. It also misses a client
+# that was lost between preparing a statement and running it, which counts as active.
 _END_ABANDONED = Sql(f"""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = session_user
-        AND state = 'active' AND wait_event = 'ClientRead' AND query !~* '^[[:space:]]*copy'
+        AND backend_xid IS NOT NULL AND wait_event = 'ClientRead'
         AND state_change < clock_timestamp() - CAST(:limit AS bigint) * interval '1 ms'
-        AND pid IN (
-            SELECT pid FROM pg_locks WHERE relation = CAST('surefoot.idempotency_keys' AS regclass)
-                OR (locktype = 'advisory' AND objsubid = 2 AND (classid, objid) = {MARK})
-        )
+        AND pid NOT IN (SELECT pid FROM pg_stat_progress_copy)
+        AND (application_name = '{LIMITED_NAME}' OR pid IN (
+            SELECT pid FROM pg_locks
+            WHERE relation = CAST('surefoot.version' AS regclass) AND mode = 'RowShareLock'
+        ))
+""")
+_SERVER_PID = Sql("SELECT pg_backend_pid()")
+_LOCK = Sql("SELECT 1 FROM pg_advisory_lock(CAST(:lock AS bigint))")
+_IS_LOCKED = Sql("SELECT NOT pg_try_advisory_xact_lock_shared(CAST(:lock AS bigint))")
+_SESSION = Sql("""
+    SELECT 'role', CAST(current_user AS text) UNION ALL
+    SELECT 'database', CAST(current_database() AS text) UNION ALL
+    SELECT name, setting FROM pg_settings WHERE source IN ('client', 'session')
+        AND name IN ('search_path', 'row_security', 'default_transaction_read_only', 'TimeZone')
 """)
 # PostgreSQL asks for CREATE on the database even where IF NOT EXISTS has nothing to do.
 _CREATE_SCHEMA = "CREATE SCHEMA IF NOT EXISTS surefoot;"
@@ -68,9 +80,11 @@ class Postgres:
     def exists(self) -> bool:
         return True
 
-    def make_engine(self, *, is_async: bool, pool_size: int, **options: Any) -> Engine:
-        engine = connecting.make_engine(self.url, is_async=is_async, pool_size=pool_size, **options)
-        self.adopt(engine)
+    def make_engine(self, *, is_async: bool, pool_size: int, is_plain: bool) -> Engine:
+        if is_plain or "application_name" in self.url.query or "PGAPPNAME" in os.environ:
+            return self._make(self.url, is_async, pool_size)
+        named = self.url.update_query_dict({"application_name": LIMITED_NAME})
+        event.listen(engine := self._make(named, is_async, pool_size), "connect", _note_name)
         return engine
 
     def adopt(self, engine: Engine) -> None:
@@ -80,15 +94,14 @@ class Postgres:
     def make_own_engine(self, given: Engine | None, *, is_async: bool, pool_size: int) -> Engine:
         if given is not None:
             return with_own_pool(given).execution_options(isolation_level="AUTOCOMMIT")
-        return self.make_engine(
-            is_async=is_async, pool_size=pool_size, isolation_level="AUTOCOMMIT"
-        )
+        return self._make(self.url, is_async, pool_size, isolation_level="AUTOCOMMIT")
 
-    def make_side_engine(self) -> Engine | None:
+    def make_side_engine(self, *, for_claims: bool) -> Engine | None:
         return None
 
     def check(self, connection: DriverConnection) -> None:
-        if getattr(connection.connection, "autocommit", False):
+        connection.run(_SERVER_PID)
+        if connection.in_transaction() is False:
             raise ConfigurationError(
                 "The engine is in AUTOCOMMIT, so a write and its key could not commit together. "
                 "Give Surefoot an engine with transactions."
@@ -99,39 +112,68 @@ class Postgres:
                 f"{' '.join(missing)}"
             )
 
+    def describe_session(self, connection: DriverConnection) -> dict[str, str]:
+        return {row[0]: row[1] for row in connection.run(_SESSION)}
+
     def adapt_migration(self, statement: str) -> str:
         return _CREATE_SCHEMA_IF_MISSING if statement == _CREATE_SCHEMA else statement
 
     def begin_migrating(self, connection: DriverConnection) -> None:
         # At a stricter level, what follows the lock would not see the other worker's commit.
-        connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        connection.run_text("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        connection.run_text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
 
-    async def keep_watching(
-        self, runners: Callable[[], list[EngineRunner]], own: EngineRunner, idle_limit: int
-    ) -> None:
-        await asyncio.gather(_watch_server(runners), _watch_clients(own, idle_limit))
+    def lock(self, connection: DriverConnection, worker: str) -> bool:
+        assert isinstance(connection, PostgresConnection)
+        # Behind a pooler, the lock would stay with a server connection that others then use.
+        if connection.run(_SERVER_PID)[0][0] != connection.server_pid():
+            return False
+        return bool(connection.run(_LOCK, lock=int(worker, 16)))
+
+    def unlock(self, worker: str) -> None:
+        """The lock has gone with the connection."""
+
+    def is_locked(self, connection: DriverConnection, worker: str) -> bool:
+        return bool(connection.run(_IS_LOCKED, lock=int(worker, 16))[0][0])
+
+    def reap_locks(self) -> None:
+        """An advisory lock leaves nothing behind."""
+
+    def is_alive(self, driver: Any) -> bool:
+        return connecting.is_alive(driver)
+
+    async def watch_server(self, runners: Callable[[], list[EngineRunner]]) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            for runner in runners():
+                runner.watchdog.end_overdue(connecting.hang_up)
+
+    async def watch_clients(self, own: EngineRunner, idle_limit_ms: int) -> None:
+        while True:
+            await asyncio.sleep(min(idle_limit_ms / 4000, 5))
+            # Requests report an outage, so another warning from here would add nothing.
+            with suppress(Exception):
+                if await own.transact(lambda c: c.run(_END_ABANDONED, limit=idle_limit_ms)):
+                    logger.warning("Ended a transaction that idled past APP_DATABASE_IDLE_TIMEOUT.")
+
+    def _make(self, url: URL, is_async: bool, pool_size: int, **options: Any) -> Engine:
+        engine = connecting.make_engine(url, is_async=is_async, pool_size=pool_size, **options)
+        self.adopt(engine)
+        event.listen(engine, "checkout", _replace_if_closed)
+        return engine
 
 
-async def _watch_server(runners: Callable[[], list[EngineRunner]]) -> None:
-    while True:
-        await asyncio.sleep(0.25)
-        for runner in runners():
-            runner.watchdog.end_overdue(connecting.hang_up)
+def _replace_if_closed(_dbapi_connection: Any, record: Any, _proxy: Any) -> None:
+    """The server may have closed a connection while it sat in the pool."""
+    if not connecting.is_alive(record.driver_connection):
+        raise DisconnectionError
 
 
-async def _watch_clients(own: EngineRunner, limit: int) -> None:
-    while True:
-        await asyncio.sleep(min(limit / 4000, 5))
-        # Requests report an outage; another warning from here would add nothing.
-        with suppress(Exception):
-            if await own.transact(lambda connection: connection.run(_END_ABANDONED, limit=limit)):
-                logger.warning("Ended a transaction whose client went silent in mid-statement.")
+def _note_name(_dbapi_connection: Any, record: Any) -> None:
+    record.info[HAS_LIMITED_NAME] = True
 
 
 def _note_error(context: ExceptionContext) -> None:
-    if isinstance(context.connection, DriverConnection):
-        context.connection.has_failed = True
     # After a failover, a connection may stay with the old primary. A new one finds the new.
     if is_read_only(context.original_exception):
         context.is_disconnect = True

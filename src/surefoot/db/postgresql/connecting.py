@@ -1,6 +1,7 @@
 """Opening connections to PostgreSQL from the URL that a host hands out."""
 
 import os
+import selectors
 import socket
 import threading
 from typing import Any
@@ -12,7 +13,7 @@ from sqlalchemy.util import await_only
 from surefoot.core.errors import import_extra
 from surefoot.db import engines
 from surefoot.db.postgresql.urls import bad_url
-from surefoot.db.state import ACQUIRE_TIMEOUT
+from surefoot.db.connection import ACQUIRE_TIMEOUT
 
 # The options that asyncpg reads as libpq does.
 _ASYNCPG_OPTIONS = {
@@ -21,6 +22,8 @@ _ASYNCPG_OPTIONS = {
 }
 # The options of asyncpg's own, which blocking sessions follow as well.
 _TIMEOUT, _CACHE_SIZES = "timeout", ("prepared_statement_cache_size", "statement_cache_size")
+# poll() needs no descriptor of its own, and unlike select() it takes descriptors of any number.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 def make_engine(url: URL, *, is_async: bool, pool_size: int, **options: Any) -> Engine:
@@ -52,10 +55,7 @@ def _suits_asyncpg(url: URL) -> bool:
 
 def _asyncpg_arguments(url: URL, timeout: int, cache_size: int | None) -> dict[str, Any]:
     import_extra("asyncpg", "postgres")
-    from surefoot.db.postgresql.driver import Driver
-
     return {
-        "connection_class": Driver,
         # It takes the options of TLS in a DSN only.
         "dsn": f"postgresql://?{urlencode(url.query)}",
         "host": url.query.get("host", url.host),
@@ -77,6 +77,18 @@ def _psycopg_arguments(url: URL, timeout: int, cache_size: int | None) -> dict[s
         "connect_timeout": url.query.get("connect_timeout", timeout),
         **({"prepare_threshold": None} if cache_size == 0 else {}),
     }
+
+
+def is_alive(driver: Any) -> bool:
+    """Whether an idle connection is still open, going by what its server has sent unasked."""
+    if hasattr(driver, "is_closed"):
+        # asyncpg reads its socket whenever the event loop runs.
+        return not driver.is_closed()
+    if not hasattr(driver, "fileno") or driver.closed:
+        return not getattr(driver, "closed", False)
+    with _Selector() as selector:
+        selector.register(driver.fileno(), selectors.EVENT_READ)
+        return not selector.select(0)
 
 
 def hang_up(driver: Any) -> None:

@@ -1,37 +1,36 @@
-"""A connection to PostgreSQL: advisory locks, and a bound on how long locks are held."""
+"""What to ask PostgreSQL, and its drivers, about a transaction."""
 
-import re
 from collections.abc import Mapping
-from functools import cache
 from typing import Any, ClassVar
 
 from sqlalchemy.exc import DBAPIError
 
-from surefoot.db.connection import DriverConnection, Write
+from surefoot.db.connection import DriverConnection
 from surefoot.db.faults import is_aborted
-from surefoot.db.sql import Rows, Sql
-from surefoot.db.statements import PREAMBLE, takes_locks
+from surefoot.db.sql import Sql
 
-# It must come before any query, so the library's own waits for the next statement.
-_SETS = re.compile(PREAMBLE + r"set\b")
-_SETS_READ_ONLY = re.compile(PREAMBLE + r"set\s+transaction\b.*\bread\s+only\b")
+# The `application_name` by which other workers know a request's transaction, and end it if it
+# idles while it holds locks. A connection that has it from the start says so in its `info`.
+LIMITED_NAME = "surefoot"
+HAS_LIMITED_NAME = "surefoot.is_named"
 
-# A shared lock that tells the watchdog whose transaction this is. Any role may take it.
-MARK = int.from_bytes(b"sure"), int.from_bytes(b"foot")
-_LOCK_TEMPLATE = f"""
-    SELECT pg_try_advisory_xact_lock(CAST(%(lock)s AS bigint)),
-        CASE WHEN CAST(%(limit)s AS text) <> '0'
-            THEN set_config('idle_in_transaction_session_timeout', %(limit)s, true) END,
-        pg_try_advisory_xact_lock_shared{MARK}
-"""
-_LOCK = Sql(_LOCK_TEMPLATE % {"lock": ":lock", "limit": ":limit"})
+_HOLDS_LOCKS = Sql("SELECT pg_current_xact_id_if_assigned() IS NOT NULL")
 # A row lock also gives the transaction an id, but only a write takes one of these table locks.
-_HAS_WRITTEN = Sql("""
-    SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN false ELSE EXISTS (
-        SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND locktype IN ('relation', 'object')
-            AND mode NOT IN ('AccessShareLock', 'RowShareLock')
+_HAS_CHANGED_ROWS = Sql("""
+    SELECT CASE WHEN pg_current_xact_id_if_assigned() IS NULL THEN false ELSE EXISTS (
+        SELECT FROM pg_locks JOIN pg_class ON pg_class.oid = relation
+        WHERE pid = pg_backend_pid() AND mode NOT IN ('AccessShareLock', 'RowShareLock')
+            AND relkind IN ('r', 'm') AND relpersistence <> 't'
     ) END
 """)
+_END_LABELLED = Sql(
+    "SELECT 1",
+    postgresql="""
+        SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = :label
+    """,
+)
+# libpq's PQTRANS_IDLE and PQTRANS_UNKNOWN.
+_STATES = {0: False, 4: None}
 
 
 class PostgresConnection(DriverConnection):
@@ -42,88 +41,84 @@ class PostgresConnection(DriverConnection):
         "skip_locked": "FOR UPDATE SKIP LOCKED",
     }
 
-    # Whether this transaction has its lock and its idle limit.
-    _is_bounded = False
-    # The driver's connection, once it has been given those to send with its BEGIN.
-    _driver: Any = None
+    # Whether a statement has run, so that the driver should be in a transaction.
+    _has_begun = False
+    # Whether a statement has run that returned no count of rows, as `SET` does.
+    _has_run_command = False
 
-    def run_with(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
-        if self.postponed and sql.writes and self.postponed[1].keys().isdisjoint(parameters):
-            (first, its_parameters), self.postponed = self.postponed, None
-            sql, parameters = _together(first, sql), dict(**its_parameters, **parameters)
-        return super().run_with(sql, parameters)
+    def in_transaction(self) -> bool | None:
+        driver = self.driver
+        if self.dialect.driver == "asyncpg":
+            return None if driver.is_closed() else bool(driver.is_in_transaction())
+        if not hasattr(driver, "info"):
+            return None
+        return None if driver.closed else _STATES.get(driver.info.transaction_status, True)
 
-    def run_by_commit(self, write: Write) -> None:
-        self.run_postponed()
-        # Only where COMMIT has a hook is another write to come, and no COMMIT sent as text.
-        if self.state.before_commit is None or self.in_nested_transaction():
-            super().run_with(*write)
+    def holds_locks(self) -> bool:
+        return self._ask(_HOLDS_LOCKS)
+
+    def has_changed_rows(self) -> bool:
+        return self._ask(_HAS_CHANGED_ROWS)
+
+    def may_have_written(self) -> bool:
+        return self.in_transaction() is not False
+
+    def has_committed_unseen(self) -> bool:
+        if self._has_begun and self.in_transaction() is False:
+            self._has_begun = False
+            return True
+        return False
+
+    def begin(self) -> None:
+        if self.in_transaction() is False and not self.autocommits():
+            # The drivers send BEGIN only with a statement. SHOW takes no snapshot, so the app
+            # can still SET TRANSACTION.
+            self.run_text("SHOW transaction_isolation")
+            self._has_begun = True
+
+    def note_sent(self, context: Any) -> None:
+        if context is not None:
+            self._has_begun = True
+            self._has_run_command |= context.cursor.rowcount < 0
+
+    def limit_idling(self, is_limited: bool) -> None:
+        # Like SHOW, neither statement takes a snapshot.
+        if is_limited == self.info.get(HAS_LIMITED_NAME, False) or self.autocommits():
+            return
+        if is_limited:
+            # The app has chosen the connection's name, so this lock is the mark instead.
+            self.run_text("LOCK surefoot.version IN ROW SHARE MODE")
         else:
-            self.postponed = write
+            self.run_text("SET LOCAL application_name = 'surefoot script'")
 
-    def run_locking(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
-        self._is_bounded = True
-        parameters.update(lock=self.state.lock, idle_limit=str(self.state.idle_limit))
-        return self.run_with(sql, parameters)
+    def label(self, lock: int) -> None:
+        self.run_text(f"SET LOCAL application_name = '{_label(lock)}'")
+        self._has_begun = True
 
-    def try_lock(self) -> bool:
-        self._is_bounded = True
-        return bool(self.run(_LOCK, lock=self.state.lock, limit=str(self.state.idle_limit))[0][0])
+    def leave_read_only(self) -> None:
+        if self._has_run_command and self.run_text("SHOW transaction_read_only")[0][0] == "on":
+            self.commit()
 
-    def has_written(self) -> bool:
+    def server_pid(self) -> int | None:
+        """The process id with which the server, or a pooler, greeted this connection."""
+        if self.dialect.driver == "asyncpg":
+            return int(self.driver.get_server_pid())
+        return int(self.driver.info.backend_pid) if hasattr(self.driver, "info") else None
+
+    def _ask(self, question: Sql) -> bool:
         try:
-            return self.has_changes or bool(self.run(_HAS_WRITTEN)[0][0])
+            return self.may_have_written() and bool(self.run(question)[0][0])
         except DBAPIError as error:
+            # After a failed statement, PostgreSQL has dropped the transaction's work already.
             if is_aborted(error):
                 return False
             raise
 
-    def leave_read_only(self) -> None:
-        for statement, _ in self.settings:
-            if _SETS_READ_ONLY.match(statement) and not self.has_written():
-                self.commit_on_driver()
-                self.try_lock()
-                return
 
-    def isolate(self, level: str) -> None:
-        self.execution_options(isolation_level=level)
-
-    def is_open_on_driver(self) -> bool:
-        return self._is_bounded
-
-    def ended(self) -> None:
-        if self._driver is not None:
-            self._driver.with_begin = ""
-        self._is_bounded, self._driver = False, None
-        super().ended()
-
-    def before_statement(self, statement: str, context: Any) -> str:
-        self.run_postponed()
-        if not self._is_bounded and self._needs_bound(statement):
-            self._lock_before_statement()
-        return super().before_statement(statement, context)
-
-    def _lock_before_statement(self) -> None:
-        """`try_lock`, in the trip of its BEGIN if the driver can and the watchdog sees that."""
-        driver, lock = self.connection.driver_connection, self.state.lock
-        can_join = hasattr(driver, "with_begin") and not driver.is_in_transaction()
-        if can_join and self._watchdog.covers_app and not self.autocommits():
-            driver.with_begin = _LOCK_TEMPLATE % {
-                "lock": "NULL" if lock is None else f"{lock:d}",
-                "limit": f"'{self.state.idle_limit:d}'",
-            }
-            self._is_bounded, self._driver = True, driver
-        else:
-            self.try_lock()
-
-    def _needs_bound(self, statement: str) -> bool:
-        if self.state.lock is not None:
-            return not _SETS.match(statement)
-        return bool(self.state.idle_limit) and takes_locks(statement)
+def end_labelled(connection: DriverConnection, lock: int) -> None:
+    """End the transactions that carry this label, and free their locks. SQLite cannot."""
+    connection.run(_END_LABELLED, label=_label(lock))
 
 
-@cache
-def _together(first: Sql, second: Sql) -> Sql:
-    """Two writes in one statement. Neither sees the other's rows."""
-    texts = first.for_database("postgresql"), second.for_database("postgresql")
-    return Sql("WITH postponed AS ({}) {}".format(*texts))
+def _label(lock: int) -> str:
+    return f"surefoot operation {lock:x}"

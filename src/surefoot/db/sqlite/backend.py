@@ -17,8 +17,10 @@ from surefoot.core.semaphore import FairSemaphore
 from surefoot.db import engines
 from surefoot.db.connection import DriverConnection
 from surefoot.db.runner import EngineRunner
-from surefoot.db.sqlite.connection import SqliteConnection
-from surefoot.db.state import ACQUIRE_TIMEOUT
+from surefoot.db.sqlite.connection import SqliteConnection, WriterQueue
+from surefoot.db.connection import ACQUIRE_TIMEOUT
+from surefoot.db.kinds import Kind
+from contextlib import closing, suppress
 
 # Connections to a file cost little, and with these a read never waits behind those that write.
 _OWN_POOL_SIZE = 32
@@ -40,52 +42,104 @@ class Sqlite:
         _check(url, self._file)
         # Outside a URI the driver would pass over `mode`, which the check has now honoured.
         self.url = url if is_uri else url.difference_update_query(["mode", "uri"])
-        self.writer: FairSemaphore | None = FairSemaphore(1)
+        self.writer: FairSemaphore | None = WriterQueue()
+        self._lock_folder = Path(f"{self._file}-surefoot-workers").absolute()
+        self._locks: dict[str, sqlite3.Connection] = {}
 
     def exists(self) -> bool:
         return self._file.exists()
 
-    def make_engine(self, *, is_async: bool, pool_size: int) -> Engine:
-        return self._make(self.url, is_async, pool_size)
+    def make_engine(self, *, is_async: bool, pool_size: int, is_plain: bool) -> Engine:
+        url = self.url.set(drivername="sqlite+aiosqlite" if is_async else "sqlite")
+        engine = _make(url, is_async, pool_size)
+        if not is_plain:
+            event.listen(engine, "connect", _enforce_and_sync)
+        return engine
 
     def adopt(self, engine: Engine) -> None:
-        # On checkout, not on connect: an app's own engine may have opened connections already.
-        if not event.contains(engine, "checkout", _configure):
-            event.listen(engine, "checkout", _configure)
-            event.listen(engine, "reset", _end_transaction)
+        # Not on connect, as the app's engine may have opened connections already.
+        if not event.contains(engine, "checkout", _use_wal):
+            event.listen(engine, "checkout", _use_wal)
 
     def make_own_engine(self, given: Engine | None, *, is_async: bool, pool_size: int) -> Engine:
-        return self._make(self.url, False, _OWN_POOL_SIZE)
+        return self.make_engine(is_async=False, pool_size=_OWN_POOL_SIZE, is_plain=False)
 
-    def make_side_engine(self) -> Engine | None:
+    def make_side_engine(self, *, for_claims: bool) -> Engine | None:
         url = URL.create("sqlite", database=f"{self._file}-surefoot")
-        engine = self._make(url, False, _OWN_POOL_SIZE)
-        event.listen(engine, "checkout", _prepare_side_file)
+        # Each claim is one statement, so a busy process never holds the file between two calls.
+        options = {"isolation_level": "AUTOCOMMIT"} if for_claims else {}
+        engine = _make(url, False, _OWN_POOL_SIZE, **options)
+        event.listen(engine, "connect", _prepare_side_file)
+        if for_claims:
+            # A claim's statement reads the records too, which are in the app's file.
+            attach = "ATTACH ? AS app", (str(self._file),)
+            event.listen(engine, "connect", lambda connection, _: connection.execute(*attach))
         return engine
 
     def check(self, connection: DriverConnection) -> None:
         """Writes begin a transaction of their own, whatever the driver is set to do."""
 
+    def describe_session(self, connection: DriverConnection) -> dict[str, str]:
+        """SQLite has no roles, and an app sets pragmas from a listener."""
+        return {}
+
     def adapt_migration(self, statement: str) -> str:
         return statement
 
     def begin_migrating(self, connection: DriverConnection) -> None:
-        assert isinstance(connection, SqliteConnection)
-        connection.begin_writing()
+        connection.prepare_for(Kind.WRITE, "", (), None)
 
-    async def keep_watching(
-        self, runners: Callable[[], list[EngineRunner]], own: EngineRunner, idle_limit: int
-    ) -> None:
+    def lock(self, connection: DriverConnection, worker: str) -> bool:
+        """The lock is an exclusive transaction on an empty file, which works on every system."""
+        if worker not in self._locks:
+            self._lock_folder.mkdir(exist_ok=True)
+            lock = sqlite3.connect(self._lock_folder / worker, check_same_thread=False)
+            lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+            self._locks[worker] = lock
+        return True
+
+    def unlock(self, worker: str) -> None:
+        if (lock := self._locks.pop(worker, None)) is not None:
+            lock.close()
+            with suppress(OSError):
+                (self._lock_folder / worker).unlink()
+
+    def is_locked(self, connection: DriverConnection, worker: str) -> bool:
+        return _is_locked(self._lock_folder / worker)
+
+    def reap_locks(self) -> None:
+        for file in self._lock_folder.glob("*"):
+            with suppress(OSError):
+                # A worker that is starting has made its file, and has yet to lock it.
+                if time.time() - file.stat().st_mtime > 60 and not _is_locked(file):
+                    file.unlink()
+
+    def is_alive(self, driver: Any) -> bool:
+        return True
+
+    async def watch_server(self, runners: Callable[[], list[EngineRunner]]) -> None:
+        """A file has no server that could go silent."""
+
+    async def watch_clients(self, own: EngineRunner, idle_limit_ms: int) -> None:
         """Nothing can take a file's lock from the process that holds it."""
 
-    def _make(self, url: URL, is_async: bool, pool_size: int) -> Engine:
-        url = url.set(drivername="sqlite+aiosqlite" if is_async else "sqlite")
-        # The connection that was used last has the best cache of pages.
-        # `_end_transaction` resets it, and saves aiosqlite's thread a trip where none is open.
-        options = {"pool_use_lifo": True, "pool_reset_on_return": None}
-        engine = engines.create(url, is_async=is_async, pool_size=pool_size, **options)
-        self.adopt(engine)
-        return engine
+
+def _make(url: URL, is_async: bool, pool_size: int, **options: Any) -> Engine:
+    # The connection that was used last has the best cache of pages.
+    options["pool_use_lifo"] = True
+    engine = engines.create(url, is_async=is_async, pool_size=pool_size, **options)
+    event.listen(engine, "connect", _use_wal)
+    return engine
+
+
+def _is_locked(file: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, timeout=0)) as probe:
+            probe.execute("PRAGMA schema_version")
+    except sqlite3.OperationalError:
+        # Any doubt counts as a lock, because the lease will tell in the end.
+        return file.exists()
+    return False
 
 
 def _check(url: URL, file: Path) -> None:
@@ -112,20 +166,19 @@ def _bad_url(reason: str) -> ConfigurationError:
     return ConfigurationError(f"APP_DATABASE_URL {reason}.")
 
 
-def _end_transaction(connection: Any, _record: Any, reset: PoolResetState) -> None:
-    """A COMMIT that SQLite refuses leaves the write lock held, and SQLAlchemy pools it so."""
-    if reset.asyncio_safe and getattr(connection, "driver_connection", connection).in_transaction:
-        connection.rollback()
-
-
-def _configure(connection: Any, record: Any, _proxy: Any) -> None:
-    if record.info.get("surefoot_configured"):
-        return
+def _enforce_and_sync(connection: Any, _record: Any) -> None:
     cursor = connection.cursor()
     cursor.execute("PRAGMA foreign_keys = ON")
     # An acknowledged commit must survive a power cut.
     cursor.execute("PRAGMA synchronous = FULL")
-    # Changing the journal ignores the busy time-out, and workers race to it on a new file.
+    cursor.close()
+
+
+def _use_wal(connection: Any, record: Any, _proxy: Any = None) -> None:
+    if record.info.get("surefoot.uses_wal"):
+        return
+    cursor = connection.cursor()
+    # Changing the journal ignores the busy time-out, and workers race to do it on a new file.
     deadline = time.monotonic() + ACQUIRE_TIMEOUT
     while True:
         try:
@@ -136,12 +189,10 @@ def _configure(connection: Any, record: Any, _proxy: Any) -> None:
                 raise
             time.sleep(0.005)
     cursor.close()
-    record.info["surefoot_configured"] = True
+    record.info["surefoot.uses_wal"] = True
 
 
-def _prepare_side_file(connection: Any, record: Any, _proxy: Any) -> None:
-    if not record.info.get("surefoot_prepared"):
-        # A power cut may cost the last counts. Unlike OFF, NORMAL cannot corrupt the file.
-        connection.execute("PRAGMA synchronous = NORMAL")
-        connection.executescript(files(__package__).joinpath("side.sql").read_text("utf-8"))
-        record.info["surefoot_prepared"] = True
+def _prepare_side_file(connection: Any, _record: Any) -> None:
+    # A power cut may cost the last counts. Unlike OFF, NORMAL cannot corrupt the file.
+    connection.execute("PRAGMA synchronous = NORMAL")
+    connection.executescript(files(__package__).joinpath("side.sql").read_text("utf-8"))

@@ -1,134 +1,148 @@
-"""A connection to SQLite: it queues for the one writer, at its first write."""
+"""What to ask SQLite about a transaction, and the queue for its one writer."""
 
-import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
-from weakref import WeakKeyDictionary
 
-from sqlalchemy import Compiled
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.sql.expression import RollbackToSavepointClause, SavepointClause
 from sqlalchemy.util import await_only
 
 from surefoot.core.errors import WriterBusy
+from surefoot.core.semaphore import FairSemaphore, Permit
 from surefoot.db.connection import DriverConnection
+from surefoot.db.kinds import Kind
 from surefoot.db.runner import wait_for
 from surefoot.db.sql import Rows, Sql
-from surefoot.db.statements import PREAMBLE
 
-_READS = re.compile(PREAMBLE + r"(?:select|pragma|explain|values)\b")
-_READS_WITH = re.compile(PREAMBLE + r"with\b(?!.*\b(?:insert|update|delete)\b)")
-_BEGINS = re.compile(PREAMBLE + r"begin\b\s*(immediate|exclusive)?")
-_NEEDS_NO_TRANSACTION = re.compile(PREAMBLE + r"(?:vacuum|attach|detach|commit|end|rollback)\b")
+_MOST_EXPLAINED = 1024
+# For each statement in text that SQLite has been asked about, whether it needs the writer.
+_needs_writer: dict[str, bool] = {}
 
-_locking_reads: WeakKeyDictionary[Compiled, bool] = WeakKeyDictionary()
+
+class WriterQueue(FairSemaphore):
+    """The queue for a file's one writer. SQLite's own wait sleeps and polls, in no fair order."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
+        self.holder: SqliteConnection | None = None
 
 
 class SqliteConnection(DriverConnection):
+    """As with plain sqlite3, a transaction begins at the first write, and reads hold no lock."""
+
     FILLINGS: ClassVar[Mapping[str, str]] = {
         "own": "surefoot_",
         "now": "(CAST((julianday('now') - 2440587.5) * 86400000 AS integer) + :skew)",
         "skip_locked": "",
     }
 
-    # The connection's count of changed rows when it became the writer; None while it is not.
-    _changes_before: int | None = None
+    writer: WriterQueue | None = None
+    _turn: Permit | None = None
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        # The driver's count of changed rows, less those of the open transaction. A transaction
+        # that was open before this object was made may have changed any.
+        self._settled: int = self.driver.total_changes - self.driver.in_transaction
+        self._savepoints: dict[str, int] = {}
 
     def run_with(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
-        if sql.writes:
-            self.begin_writing()
+        if sql.writes and self.writer is not None and not self.in_transaction():
+            self._take_writer(self.writer)
         return super().run_with(sql, parameters)
 
-    def run_locking(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
-        self.try_lock()
-        return self.run_with(sql, parameters)
-
-    def try_lock(self) -> bool:
-        """The one writer serves as every lock."""
-        if not self.begin_writing():
-            # The app has begun a transaction that takes the file's lock only when it writes.
-            self.run_text("DELETE FROM surefoot_version WHERE 0")
-        return True
-
-    def begin_writing(self) -> bool:
-        """False where the app's own BEGIN has come first."""
-        driver = self._driver
-        if self._changes_before is not None and driver.in_transaction:
-            return True
-        self._take_turn()
-        self._changes_before = driver.total_changes
-        if driver.in_transaction:
-            return False
-        self.run_text("BEGIN IMMEDIATE")
-        return True
-
-    def has_written(self) -> bool:
-        driver = self._driver
-        return bool(driver.in_transaction and driver.total_changes != self._changes_before)
-
-    def isolate(self, level: str) -> None:
-        """Any level is met by taking the writer at the first statement."""
-
-    def is_open_on_driver(self) -> bool:
-        return self._changes_before is not None
-
-    def ended(self) -> None:
-        self._changes_before = None
-        super().ended()
-
-    def before_statement(self, statement: str, context: Any) -> str:
-        statement = super().before_statement(statement, context)
-        if _READS.match(statement) or _READS_WITH.match(statement):
-            # SQLite has no FOR UPDATE; taking the writer gives the same protection.
-            if self.turn is None and (self.state.isolation or _locks_rows(context.compiled)):
-                self.begin_writing()
-        elif begins := _BEGINS.match(statement):
-            if begins[1]:
-                self._take_turn()
-        elif not _NEEDS_NO_TRANSACTION.match(statement) and not self.autocommits():
-            self.begin_writing()
-        return self._unless_begun(statement)
-
-    def has_matched_rows(self, cursor: Any) -> bool:
-        # With RETURNING, the count is known only once the rows have been read.
-        return bool(cursor.description or cursor.rowcount != 0)
-
-    def exec_driver_sql(self, statement: str, *args: Any, **kwargs: Any) -> Any:
-        return super().exec_driver_sql(self._unless_begun(statement), *args, **kwargs)
-
-    def _fetch(self, pooled: Any, statement: str, values: Any) -> Rows:
-        if not self.dialect.is_async:
-            return super()._fetch(pooled, statement, values)
-        # One trip to aiosqlite's thread, where a cursor takes four.
-        return list(await_only(pooled.driver_connection.execute_fetchall(statement, values)))
-
-    def _unless_begun(self, statement: str) -> str:
-        """An app's "begin" hook may send BEGIN when the library has begun the transaction."""
-        return "SELECT 1" if _BEGINS.match(statement) and self._driver.in_transaction else statement
-
-    @property
-    def _driver(self) -> Any:
-        return self.connection.driver_connection
-
-    def _take_turn(self) -> None:
-        state = self.state
-        if self.turn is None and state.writer is not None:
-            for other in state.connections or ():
-                if other.turn is not None and other.state.lock and not other.has_written():
-                    # It has the writer only for a key's claim, and would wait for this one.
-                    other.commit_on_driver()
-            is_async = self.dialect.is_async
-            self.turn = wait_for(state.writer, state.caller, state.writer_timeout, is_async)
-            if self.turn is None:
-                raise WriterBusy
-
-
-def _locks_rows(compiled: Compiled | None) -> bool:
-    """SQLite's compiler leaves FOR UPDATE out, so the neutral one is asked."""
-    if compiled is None:
-        return False
-    if compiled not in _locking_reads:
+    def in_transaction(self) -> bool | None:
         try:
-            _locking_reads[compiled] = " FOR UPDATE" in str(compiled.statement)
-        except Exception:
-            # Some constructs compile for SQLite alone.
-            _locking_reads[compiled] = False
-    return _locking_reads[compiled]
+            return bool(self.driver.in_transaction)
+        except (ValueError, self.dialect.loaded_dbapi.Error):
+            # Both drivers raise once they are closed.
+            return None
+
+    def holds_locks(self) -> bool:
+        return bool(self.in_transaction()) and (self._turn is not None or self._changes() > 0)
+
+    def has_changed_rows(self) -> bool:
+        return bool(self.in_transaction()) and self._changes() > 0
+
+    may_have_written = has_changed_rows
+
+    def has_committed_unseen(self) -> bool:
+        if self.in_transaction() is not False:
+            return False
+        self.release_writer()
+        self._settled += (changes := self._changes())
+        return changes > 0
+
+    def prepare_for(self, kind: Kind, statement: str, values: Any, context: Any) -> None:
+        if self.writer is None or self._turn is not None or self.autocommits():
+            return
+        if self.in_transaction():
+            if kind is Kind.WRITE and not self._changes():
+                # The app's own BEGIN took no lock. SQLite has no FOR UPDATE, so this write does.
+                self.run_text("DELETE FROM surefoot_version WHERE 0")
+        elif kind is Kind.WRITE or (kind is Kind.OTHER and self._ask(statement, values, context)):
+            self._take_writer(self.writer)
+
+    def note_sent(self, context: Any) -> None:
+        if context is None:
+            # Some errors make SQLite roll back, which must not pass for a commit.
+            if self.in_transaction() is False:
+                self._settled = self.driver.total_changes
+            return
+        clause = context.compiled and context.compiled.statement
+        if isinstance(clause, SavepointClause):
+            self._savepoints[clause.ident] = self._changes()
+        elif isinstance(clause, RollbackToSavepointClause) and clause.ident in self._savepoints:
+            self._settled = self.driver.total_changes - self._savepoints[clause.ident]
+
+    def release_writer(self) -> None:
+        if self._turn is not None:
+            turn, self._turn = self._turn, None
+            turn.release()
+
+    def _changes(self) -> int:
+        return int(self.driver.total_changes - self._settled)
+
+    def _take_writer(self, writer: WriterQueue) -> None:
+        # An `after_commit` hook that writes runs before its own session has left the queue.
+        if (holder := writer.holder) and holder.is_ending and not holder.in_transaction():
+            holder.release_writer()
+        self.release_writer()
+        self._turn = wait_for(writer, self.caller, self.patience, self.dialect.is_async)
+        if self._turn is None:
+            raise WriterBusy
+        writer.holder = self
+        try:
+            self.run_text("BEGIN IMMEDIATE")
+        except BaseException:
+            self.release_writer()
+            raise
+
+    def _ask(self, statement: str, values: Any, context: Any) -> bool:
+        """Ask SQLite whether a statement would write, or make a savepoint.
+
+        A first savepoint needs a transaction around it, or releasing it would commit. The answer
+        is read from EXPLAIN, whose output may change; the driver then begins the transaction.
+        """
+        if (known := _needs_writer.get(statement)) is not None:
+            return known
+        # A statement that does not compile raises its own error in a moment.
+        with suppress(DBAPIError):
+            first = values[0] if context and context.executemany else values
+            steps = [step[1:4] for step in self.run_text(f"EXPLAIN {statement}", first)]
+            names = {name for name, _, _ in steps}
+            writes = any(name == "Transaction" and file != 1 and mode for name, file, mode in steps)
+            if len(_needs_writer) >= _MOST_EXPLAINED:
+                _needs_writer.clear()
+            # `AutoCommit` is the app's own BEGIN or COMMIT.
+            known = (writes or "Savepoint" in names) and "AutoCommit" not in names
+            _needs_writer[statement] = known
+        return bool(known)
+
+    def _fetch(self, statement: str, values: Any) -> Rows:
+        if not self.dialect.is_async:
+            return super()._fetch(statement, values)
+        # This takes one trip to aiosqlite's thread, where a cursor takes four.
+        return list(await_only(self.driver.execute_fetchall(statement, values)))

@@ -1,5 +1,5 @@
 -- The side file holds what must move while a handler has the main file's one writer.
--- Nothing in it needs to last, so it has no version: a changed table takes a new name.
+-- It has no version: a changed table takes a new name. Its claims belong in backups.
 CREATE TABLE IF NOT EXISTS surefoot_heartbeats (
     owner TEXT PRIMARY KEY,
     alive_until INTEGER NOT NULL
@@ -19,4 +19,27 @@ CREATE TABLE IF NOT EXISTS surefoot_operation_signals (
     done INTEGER,
     total INTEGER,
     expires_at INTEGER NOT NULL
+);
+
+-- These two are described in the migration 0003-claims.postgresql.sql.
+CREATE TABLE IF NOT EXISTS surefoot_claims (
+    key_digest BLOB PRIMARY KEY,
+    tenant TEXT NOT NULL,
+    principal TEXT NOT NULL,
+    use_case TEXT NOT NULL,
+    request_hash BLOB NOT NULL,
+    owner TEXT NOT NULL,
+    may_rerun INTEGER NOT NULL,
+    committed INTEGER NOT NULL,
+    has_lock INTEGER NOT NULL,
+    created_at INTEGER NOT NULL,
+    expires_at INTEGER NOT NULL
+) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS surefoot_workers (
+    id TEXT PRIMARY KEY,
+    renewed_at INTEGER NOT NULL,
+    has_lock INTEGER NOT NULL,
+    issued INTEGER NOT NULL,
+    live TEXT NOT NULL
 );

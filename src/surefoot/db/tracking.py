@@ -1,0 +1,248 @@
+"""Following the transactions on the service's engines, through SQLAlchemy's events.
+
+The `commit` listener is on the `Engine` class, so it sees every commit in the process. It does
+nothing to a commit that no hook has a say in. The other listeners are on the service's engines.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+from sqlalchemy import Connection, Dialect, Engine, event
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.pool import PoolResetState
+
+from surefoot.core.logs import request_id
+from surefoot.db.commits import CommitHook, hook_in_context
+from surefoot.db.connection import DriverConnection
+from surefoot.db.kinds import Kind, kind_of
+
+_INFO_KEY = "surefoot.transaction"
+
+# By each engine that a service uses. An engine's views and copies share its dialect object.
+_connection_classes: WeakKeyDictionary[Dialect, type[DriverConnection]] = WeakKeyDictionary()
+
+
+class Owner(Protocol):
+    """What a transaction needs of the library's session that it belongs to."""
+
+    hook: CommitHook | None
+
+    def own(self, transaction: "TrackedTransaction") -> None: ...
+
+    def check_statement(self, transaction: "TrackedTransaction", kind: Kind, ran: bool) -> None: ...
+
+
+class TrackedTransaction:
+    """One transaction of SQLAlchemy's on one of the service's engines."""
+
+    owner: Owner | None = None
+    is_new = True
+    # How many of its statements may have changed something, if only a setting.
+    possible_writes = 0
+    # Whether one of its statements has failed, after which PostgreSQL will not commit it.
+    has_failed = False
+    # Whether somebody has been told of its rows, so that it must not roll back in silence.
+    is_promised = False
+    is_committing = False
+    has_committed = False
+    is_over = False
+    # Called once the transaction is known to have committed.
+    on_commit: tuple[Callable[[], object], ...] = ()
+
+    def __init__(self, connection: DriverConnection) -> None:
+        self.connection = connection
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.is_over or self.connection.is_ending)
+
+    @property
+    def may_have_written(self) -> bool:
+        return self.is_open and self.possible_writes > 0 and self.connection.may_have_written()
+
+    def hook(self) -> CommitHook | None:
+        """A commit belongs to its library session's hook, or else to the one in context."""
+        hook = self.owner and self.owner.hook
+        return hook if hook and hook.is_open else hook_in_context()
+
+    def report_unseen_commit(self, hook: CommitHook | None) -> None:
+        """Tell the hook of a commit that went round SQLAlchemy, such as a `COMMIT` in text."""
+        if self.connection.has_committed_unseen() and hook is not None:
+            # The rows are committed already, so an error here could prevent nothing.
+            with suppress(Exception):
+                hook.note_other_commit(self.connection.dialect.is_async)
+
+    def note_outcome(self) -> None:
+        """Find out whether its COMMIT went through. SQLAlchemy has no event that says so.
+
+        Call it from the connection's own task or thread, where no COMMIT can be under way.
+        """
+        if self.is_committing:
+            self.is_committing = False
+            self.has_committed = self.connection.in_transaction() is not True
+            for act in self.on_commit if self.has_committed else ():
+                act()
+
+    def end(self) -> None:
+        """Let go of all that the transaction held. Calling it again does nothing."""
+        if not self.is_over:
+            self.is_over, connection = True, self.connection
+            self.note_outcome()
+            self.on_commit = ()
+            if connection.watchdog is not None:
+                connection.watchdog.stop(connection)
+            connection.release_writer()
+
+    def wait_for_server(self) -> None:
+        watchdog = self.connection.watchdog
+        if watchdog is not None and watchdog.covers_app:
+            watchdog.start(self.connection)
+
+
+def track(engine: Engine, connection_class: type[DriverConnection]) -> None:
+    """Follow the engine's transactions from now on. Calling it again changes nothing."""
+    _connection_classes[engine.dialect] = connection_class
+    listeners: list[tuple[Any, str, Callable[..., None]]] = [
+        (Engine, "commit", _before_commit),
+        (Engine, "begin_twophase", _refuse_two_phases),
+        (engine, "before_cursor_execute", _before_statement),
+        (engine, "after_cursor_execute", _after_statement),
+        (engine, "rollback", _before_rollback),
+        (engine, "handle_error", _on_error),
+        (engine, "reset", _on_return_to_pool),
+    ]
+    for target, name, listener in listeners:
+        if not event.contains(target, name, listener):
+            event.listen(target, name, listener)
+
+
+def transaction_of(connection: Connection) -> TrackedTransaction:
+    """The transaction that a connection of a tracked engine is in."""
+    info = connection.info
+    last: TrackedTransaction | None = info.get(_INFO_KEY)
+    if last is not None and last.is_open:
+        return last
+    info[_INFO_KEY] = new = TrackedTransaction(_connection_classes[connection.dialect](connection))
+    if last is not None:
+        last.end()
+        # The app has committed its session's connection itself, and goes on using it.
+        if last.owner is not None:
+            last.owner.own(new)
+    return new
+
+
+def last_transaction(connection: Connection | None) -> TrackedTransaction | None:
+    """The connection's latest transaction, even if that is ending."""
+    if connection is None or connection.closed or connection.invalidated:
+        return None
+    return connection.info.get(_INFO_KEY)
+
+
+def _before_statement(
+    connection: Connection, _cursor: Any, statement: str, values: Any, context: Any, _many: bool
+) -> None:
+    transaction = transaction_of(connection)
+    owner, hook, kind = transaction.owner, transaction.hook(), kind_of(context and context.compiled)
+    if transaction.is_new and owner is None:
+        # A script or a migration on `surefoot.engine` may pause for as long as it likes.
+        if hook is None and request_id.get() == "-":
+            transaction.connection.limit_idling(False)
+    elif owner is not None:
+        owner.check_statement(transaction, kind, ran=False)
+    transaction.is_new = False
+    transaction.possible_writes += kind is not Kind.READ
+    transaction.report_unseen_commit(hook)
+    if hook is not None:
+        hook.watch(transaction)
+    transaction.connection.prepare_for(kind, statement, values, context)
+    transaction.wait_for_server()
+
+
+def _after_statement(
+    connection: Connection, _cursor: Any, _statement: str, _values: Any, context: Any, _many: bool
+) -> None:
+    transaction = transaction_of(connection)
+    driver = transaction.connection
+    if driver.watchdog is not None:
+        driver.watchdog.stop(driver)
+    driver.note_sent(context)
+    transaction.report_unseen_commit(transaction.hook())
+    if transaction.owner is not None:
+        transaction.owner.check_statement(transaction, kind_of(context and context.compiled), True)
+
+
+def _before_commit(connection: Connection) -> None:
+    """This is where a key's record joins the commit, whichever session or connection makes it."""
+    dialect, transaction = connection.dialect, None
+    if dialect in _connection_classes and not connection.invalidated:
+        transaction = transaction_of(connection)
+    hook = transaction.hook() if transaction else hook_in_context()
+    try:
+        if transaction is not None:
+            transaction.report_unseen_commit(hook)
+            if transaction.is_promised and transaction.has_failed:
+                # PostgreSQL would answer this COMMIT with a quiet ROLLBACK. A query raises.
+                transaction.connection.run_text("SELECT 1")
+        if hook is not None and transaction is not None and hook.is_ours(dialect):
+            hook.before_commit(transaction)
+        elif hook is not None and not connection.invalidated:
+            hook.note_other_commit(dialect.is_async)
+    except BaseException:
+        # SQLAlchemy would put the open transaction back in the pool, for its next user to commit.
+        _abort(connection)
+        if transaction is not None:
+            transaction.end()
+        raise
+    if transaction is not None:
+        transaction.is_committing = transaction.connection.is_ending = True
+        transaction.wait_for_server()
+
+
+def _abort(connection: Connection) -> None:
+    try:
+        if not connection.invalidated:
+            connection.connection.rollback()
+    except BaseException as error:
+        connection.invalidate(error)
+
+
+def _before_rollback(connection: Connection) -> None:
+    if (transaction := last_transaction(connection)) is not None and transaction.is_open:
+        transaction.report_unseen_commit(transaction.hook())
+        transaction.connection.is_ending = True
+        transaction.wait_for_server()
+
+
+def _on_error(context: ExceptionContext) -> None:
+    if (transaction := last_transaction(context.connection)) is not None:
+        transaction.has_failed, transaction.is_committing = True, False
+        driver = transaction.connection
+        driver.note_sent(None)
+        if context.is_disconnect:
+            transaction.end()
+        elif driver.watchdog is not None:
+            driver.watchdog.stop(driver)
+
+
+def _on_return_to_pool(dbapi_connection: Any, record: Any, reset: PoolResetState) -> None:
+    transaction: TrackedTransaction | None = record and record.info.pop(_INFO_KEY, None)
+    if transaction is None:
+        return
+    driver = transaction.connection
+    try:
+        transaction.note_outcome()
+        # A COMMIT that SQLite refuses leaves the transaction open, and SQLAlchemy pools it so.
+        if reset.asyncio_safe and driver.is_ending and driver.in_transaction():
+            dbapi_connection.rollback()
+    finally:
+        transaction.end()
+
+
+def _refuse_two_phases(_connection: Connection, _xid: Any) -> None:
+    if hook_in_context() is not None:
+        raise RuntimeError(
+            "A two-phase commit cannot carry an idempotency record. Leave `twophase` out, or give "
+            'the route policy(key="ignored").'
+        )

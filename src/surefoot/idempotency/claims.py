@@ -1,0 +1,168 @@
+"""The table of claims. A claim keeps duplicates out from before the handler runs.
+
+Claims and records are two tables, because a transaction that authentication began under REPEATABLE
+READ cannot see or update the claim, but can insert the record. Once a key has a record, its claim
+no longer counts. On SQLite these statements run on the side file, with the app's file attached.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from surefoot.db.connection import DriverConnection
+from surefoot.db.sql import BatchSql, Sql
+from surefoot.idempotency import records
+from surefoot.idempotency.records import REAP_BATCH, SCOPE_COLUMNS, Record, Scope, same_key
+
+
+class Claim(NamedTuple):
+    """A claim on a key. Times are milliseconds from now, on the database's clock."""
+
+    request_hash: bytes
+    # The token of the attempt that holds it.
+    owner: str
+    expires_in: int
+    # Whether the key is free again if that attempt dies.
+    may_rerun: bool
+    committed: bool = False
+    # Whether the attempt's worker held its lock when the claim was made.
+    has_lock: bool = False
+    # How long ago that was. None if the attempt is known to have ended.
+    age: int | None = 0
+
+    @classmethod
+    def of_row(cls, row: Sequence[Any]) -> "Claim":
+        request_hash, owner, expires_in, may_rerun, committed, has_lock, age = row
+        flags = bool(may_rerun), bool(committed), bool(has_lock)
+        return cls(bytes(request_hash), owner, expires_in, *flags, age)
+
+
+class Wanted(NamedTuple):
+    """A claim to be made, with its key."""
+
+    scope: Scope
+    claim: Claim
+
+    def values(self) -> tuple[Any, ...]:
+        return *self.scope, *self.claim[:3], int(self.claim.may_rerun)
+
+
+COLUMNS = """c.request_hash, c.owner, c.expires_at - {now}, c.may_rerun, c.committed, c.has_lock,
+    {now} - c.created_at"""
+
+_FIELDS = f"{SCOPE_COLUMNS}, request_hash bytea, owner text, expires_in bigint, may_rerun integer"
+_INSERT = """
+    INSERT INTO {own}claims AS c SELECT key_digest, tenant, principal, use_case, request_hash,
+        owner, may_rerun, %s, %s, {now}, {now} + expires_in
+"""
+_HAS_NO_RECORD = f"""NOT EXISTS (
+    SELECT 1 FROM {{own}}idempotency_keys AS k WHERE {same_key("given.")}
+)"""
+_HAS_LOCK = "(SELECT CAST(NOT pg_try_advisory_xact_lock_shared(CAST(:lock AS bigint)) AS integer))"
+# On PostgreSQL one statement makes the claims and reads the records. It inserts in one order, so
+# that two workers' batches cannot deadlock. On SQLite `_READ_BACK` follows.
+_TAKE = BatchSql(
+    _FIELDS,
+    f"{_INSERT % (0, 1)} FROM {{given}} WHERE {_HAS_NO_RECORD} ON CONFLICT DO NOTHING",
+    postgresql=f"""
+        WITH asked AS (
+            SELECT * FROM {{given}} LEFT JOIN LATERAL (
+                SELECT {records.COLUMNS} FROM {{own}}idempotency_keys AS k
+                WHERE {same_key("given.")} LIMIT 1
+            ) AS found (hash, state, ttl, writer, age, status, response, object) ON true
+        ), taken AS (
+            {_INSERT % (0, _HAS_LOCK)} FROM asked WHERE state IS NULL ORDER BY key_digest
+            ON CONFLICT DO NOTHING RETURNING owner
+        )
+        SELECT owner, owner IN (SELECT owner FROM taken),
+            hash, state, ttl, writer, age, status, response, object,
+            CASE WHEN :is_durable = 0 THEN set_config('synchronous_commit', 'off', true) END
+        FROM asked
+    """,
+)
+_READ_BACK = BatchSql(
+    _FIELDS,
+    f"""SELECT given.owner, c.owner = given.owner, {records.COLUMNS} FROM {{given}}
+    LEFT JOIN {{own}}claims AS c ON c.key_digest = given.key_digest
+    LEFT JOIN {{own}}idempotency_keys AS k ON {same_key("given.")}""",
+)
+_FIND = Sql(f"SELECT {COLUMNS} FROM {{own}}claims AS c WHERE key_digest = :key_digest")
+# A database crash may have lost the claim, which is then made again.
+_MARK = BatchSql(
+    _FIELDS,
+    f"""{_INSERT % (1, 0)} FROM {{given}} WHERE NOT EXISTS (
+        SELECT 1 FROM {{own}}idempotency_keys AS k
+        WHERE {same_key("given.")} AND k.owner <> given.owner
+    ) ON CONFLICT (key_digest) DO UPDATE SET may_rerun = 0, committed = 1
+    WHERE c.owner = excluded.owner RETURNING 1""",
+)
+_DELETE = Sql("""
+    DELETE FROM {own}claims
+    WHERE key_digest = :key_digest AND owner = :owner AND committed <= :committed RETURNING 1
+""")
+_USE_CASES = Sql("""
+    SELECT DISTINCT use_case FROM {own}claims WHERE tenant = :tenant AND principal = :principal
+""")
+# A claim stays for a minute beside its record: a duplicate may have read the records just before
+# that one was committed. Without a record it gets a day's grace, as its handler may still run.
+_REAP = Sql(f"""
+    DELETE FROM {{own}}claims WHERE key_digest IN (
+        SELECT key_digest FROM {{own}}claims AS c
+        WHERE (c.created_at <= (SELECT {{now}}) - 60000 OR c.expires_at <= (SELECT {{now}}))
+            AND (c.expires_at <= (SELECT {{now}}) - 86400000 OR (
+                SELECT k.created_at <= {{now}} - 60000 OR k.expires_at <= {{now}}
+                FROM {{own}}idempotency_keys AS k WHERE {same_key("c.")}
+            ))
+        LIMIT {REAP_BATCH} {{skip_locked}}
+    ) RETURNING 1
+""")
+
+
+def take(
+    connection: DriverConnection, wanted: Sequence[Wanted], lock: int
+) -> list[tuple[bool, Record | None]]:
+    """Claim each key that has no claim and no record. Returns whether it was, and its record.
+
+    `lock` is the number of this worker's advisory lock.
+    """
+    rows = [each.values() for each in wanted]
+    # A lost claim matters only if its work must not run again, so no other waits for the disk.
+    is_durable = not all(each.claim.may_rerun for each in wanted)
+    _set_durable(connection, is_durable)
+    found = connection.run_batch(_TAKE, rows, lock=lock, is_durable=int(is_durable))
+    by_owner = {row[0]: row for row in found or connection.run_batch(_READ_BACK, rows)}
+    answers = (by_owner[each.claim.owner] for each in wanted)
+    return [(bool(row[1]), Record.of_row(row[2:10])) for row in answers]
+
+
+def find(connection: DriverConnection, scope: Scope) -> Claim | None:
+    rows = connection.run(_FIND, key_digest=scope.key_digest)
+    return Claim.of_row(rows[0]) if rows else None
+
+
+def mark_committed(connection: DriverConnection, wanted: Wanted) -> bool:
+    """Mark a claim as never to run again. Returns False if the key is another attempt's by now."""
+    _set_durable(connection, True)
+    never_again = Wanted(wanted.scope, wanted.claim._replace(may_rerun=False))
+    return bool(connection.run_batch(_MARK, [never_again.values()]))
+
+
+def delete(connection: DriverConnection, scope: Scope, owner: str, committed: bool = False) -> bool:
+    """Delete an attempt's claim. One that is marked as committed goes only with `committed`."""
+    _set_durable(connection, True)
+    named = {"key_digest": scope.key_digest, "owner": owner, "committed": int(committed)}
+    return bool(connection.run_with(_DELETE, named))
+
+
+def use_cases(connection: DriverConnection, tenant: str, principal: str) -> list[str]:
+    return [row[0] for row in connection.run(_USE_CASES, tenant=tenant, principal=principal)]
+
+
+def reap(connection: DriverConnection) -> int:
+    return len(connection.run(_REAP))
+
+
+def _set_durable(connection: DriverConnection, is_durable: bool) -> None:
+    """Choose whether SQLite's side file waits for the disk at each commit."""
+    if connection.dialect.name == "sqlite" and connection.info.get("durable") != is_durable:
+        connection.run_text(f"PRAGMA main.synchronous = {'FULL' if is_durable else 'NORMAL'}")
+        connection.info["durable"] = is_durable

@@ -1,0 +1,154 @@
+"""What an operator does with keys: find one, list those that need a person, and release one."""
+
+import asyncio
+from contextlib import suppress
+from enum import StrEnum
+from typing import NamedTuple
+
+from surefoot.core.caller import Caller
+from surefoot.core.keyring import Keyring
+from surefoot.core.logs import logger
+from surefoot.db.connection import DriverConnection
+from surefoot.db.sql import Sql
+from surefoot.idempotency import aliases, claims, records
+from surefoot.idempotency.claims import Claim
+from surefoot.idempotency.decision import as_claim
+from surefoot.idempotency.keys import ScopedKey
+from surefoot.idempotency.records import Record, Scope, State, same_key
+from surefoot.idempotency.store import KeyStore
+
+_MOST = 10_000
+_SCOPE = "{0}.tenant, {0}.principal, {0}.use_case, {0}.key_digest, {0}.created_at"
+_UNANSWERED_RECORDS = Sql(f"""
+    SELECT {_SCOPE.format("k")}, {records.COLUMNS} FROM {{own}}idempotency_keys AS k
+    WHERE status IS NULL AND expires_at > {{now}} ORDER BY created_at LIMIT {_MOST}
+""")
+_BARE_CLAIMS = Sql(f"""
+    SELECT {_SCOPE.format("c")}, {claims.COLUMNS} FROM {{own}}claims AS c
+    WHERE may_rerun = 0 AND c.expires_at > {{now}}
+        AND (SELECT 1 FROM {{own}}idempotency_keys AS k WHERE {same_key("c.")}) IS NULL
+    ORDER BY c.created_at LIMIT {_MOST}
+""")
+
+
+class KeyState(StrEnum):
+    RUNNING = "running"
+    # Its work has succeeded, and a retry gets that answer.
+    DONE = "done"
+    # Its work has failed, and a retry gets that failure.
+    FAILED = "failed"
+    # Its worker has died. Nobody knows what it did, or only that it committed rows.
+    UNKNOWN = "unknown"
+    COMMITTED = "committed"
+    # Its worker has died before any commit, and a retry runs the work.
+    FREE = "free"
+    EXPIRED = "expired"
+
+
+class FoundKey(NamedTuple):
+    scope: Scope
+    claim: Claim
+    record: Record | None
+    is_running: bool = False
+    # Milliseconds since the epoch. It is known for listed keys only.
+    created_at: int = 0
+
+    @property
+    def id(self) -> str:
+        """A name for the key, whose own text is not stored."""
+        return self.scope.key_digest[:8].hex()
+
+    @property
+    def state(self) -> KeyState:
+        claim, record = self.claim, self.record
+        if self.is_running:
+            return KeyState.RUNNING
+        if claim.expires_in <= 0:
+            return KeyState.EXPIRED
+        if record is not None and record.status is not None:
+            has_failed = record.status >= 400 or record.state == State.FAILED
+            return KeyState.FAILED if has_failed else KeyState.DONE
+        if claim.may_rerun:
+            return KeyState.FREE
+        return KeyState.COMMITTED if claim.committed else KeyState.UNKNOWN
+
+    def why_not_release(self, force: bool) -> str | None:
+        """The reason for which an operator may not release it, if there is one."""
+        if self.state in (KeyState.FAILED, KeyState.UNKNOWN, KeyState.COMMITTED):
+            return _HAS_ROWS if self.claim.committed and not force else None
+        return _NOT_RELEASED[self.state]
+
+
+async def find_key(
+    store: KeyStore, keyring: Keyring, caller: Caller, realm: str, key: str, use_case: str | None
+) -> list[tuple[ScopedKey, FoundKey]]:
+    """A key's digest covers its use case, so each use case that the caller has used is tried."""
+    realm = await store.own.transact(aliases.stored_realm, realm)
+    owner = keyring.tenant(caller), keyring.principal(caller, realm)
+    names = {use_case} if use_case else {*await store.own.transact(records.use_cases, *owner)}
+    if not use_case:
+        names.update(await store.side.transact(claims.use_cases, *owner))
+    found = []
+    for name in sorted(names):
+        scope = (scoped := ScopedKey(keyring, caller, name, key, realm)).scope
+        record = await store.find_record(scope)
+        if claim := as_claim(record) if record else await store.find_claim(scope):
+            [is_running] = await store.are_running([claim])
+            found.append((scoped, FoundKey(scope, claim, record, is_running)))
+    return found
+
+
+async def find_unknown(store: KeyStore) -> list[FoundKey]:
+    """The keys whose attempt has died without an answer, oldest first."""
+    keys = await store.side.transact(_read_unanswered)
+    running = await store.are_running([key.claim for key in keys])
+    dead = {key.claim.owner for key, is_running in zip(keys, running, strict=True) if not is_running}
+    # They are read again, as an attempt may have stored its answer and ended in the meantime.
+    keys = await store.side.transact(_read_unanswered) if dead else []
+    return sorted((key for key in keys if key.claim.owner in dead), key=lambda key: key.created_at)
+
+
+async def release(store: KeyStore, key: FoundKey) -> bool:
+    """Let the next request with this key run. Returns False if it has changed since it was seen."""
+    return await store.free(key.scope, key.claim, key.record)
+
+
+async def keep_reporting(store: KeyStore) -> None:
+    """Log and count unknown outcomes, without waiting for a client's retry to meet them."""
+    known: set[str] = set()
+    while True:
+        await asyncio.sleep(min(store.worker.lease_ms / 2000, 15))
+        # Requests report an outage, so another warning from here would add nothing.
+        with suppress(Exception):
+            keys = await find_unknown(store)
+            store.telemetry.measure("idempotency.unknown", len(keys))
+            if use_cases := {key.scope.use_case for key in keys if key.claim.owner not in known}:
+                logger.error(
+                    "A keyed request to %s has ended with no known outcome. "
+                    "Run `surefoot keys list --unknown`.",
+                    ", ".join(sorted(use_cases)),
+                )
+            known = {key.claim.owner for key in keys}
+
+
+def _read_unanswered(connection: DriverConnection) -> list[FoundKey]:
+    keys = []
+    for sql in (_BARE_CLAIMS, _UNANSWERED_RECORDS):
+        for row in connection.run(sql):
+            record = Record.of_row(row[5:]) if sql is _UNANSWERED_RECORDS else None
+            claim = as_claim(record) if record else Claim.of_row(row[5:])
+            scope = Scope(row[0], row[1], row[2], bytes(row[3]))
+            keys.append(FoundKey(scope, claim, record, created_at=row[4]))
+    return keys
+
+
+_HAS_ROWS = (
+    "its rows are committed, so a rerun would write them again. Pass --force once you have "
+    "removed them"
+)
+_NOT_RELEASED = {
+    KeyState.DONE: "it is done, and a retry gets its result",
+    KeyState.RUNNING: "it is still running",
+    KeyState.FREE: "it is free already",
+    KeyState.EXPIRED: "it has expired, so it is free already",
+}

@@ -20,8 +20,8 @@ from surefoot.db.pools import Pools
 from surefoot.db.workers import Worker
 from surefoot.idempotency.codec import ResultCodec
 from surefoot.idempotency.objects import ObjectStore
-from surefoot.idempotency.store import KeyStore
 from surefoot.idempotency.operators import keep_reporting
+from surefoot.idempotency.store import KeyStore
 from surefoot.operations.definitions import Definition
 from surefoot.operations.runner import Runner
 from surefoot.operations.store import OperationStore

@@ -48,7 +48,7 @@ def protecting(database):
 
 @pytest.mark.parametrize(
     ("error", "statuses"),
-    [(None, [200, 200]), (HTTPException(402), [402, 402]), (OSError(), [500, 409])],
+    [(None, [200, 200]), (HTTPException(402), [402, 402]), (OSError(), [500, 500])],
     ids=["success", "refusal", "fault"],
 )
 def test_a_handler_that_calls_its_dependency_itself_writes_once(engine, get_db, error, statuses):
@@ -87,4 +87,4 @@ def test_a_second_session_beside_surefoots_is_an_outside_effect(engine):
             write(other)
         raise OSError
 
-    assert post_twice(surefoot, handler, policy(outside_effects=True)) == ([500, 409], 1)
+    assert post_twice(surefoot, handler, policy(outside_effects=True)) == ([500, 500], 1)

@@ -32,6 +32,7 @@ class Shop:
         def order(session=Depends(surefoot.sync_session)):
             session.execute(text("INSERT INTO orders VALUES (1)"))
             session.commit()
+            assert not self.fails
             return {"ordered": True}
 
         def charge(derived_key: DerivedKey):
@@ -39,7 +40,7 @@ class Shop:
             self.entered.set()
             assert self.may_finish.wait(60)
             if self.fails:
-                raise RuntimeError("The provider hung up.")
+                raise self.fails if self.fails is not True else RuntimeError("It hung up.")
             return {"charged": True}
 
         @surefoot.operation("stocktake")

@@ -1,12 +1,14 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from click.testing import CliRunner
 from sqlalchemy import text
 
+from surefoot.cli import main
 from surefoot.testing import move_clock
-from tests.support.parts import service_of
 from tests.support.services import wait_until
 
 ANA = ("k", "--caller", "ana")
@@ -24,11 +26,20 @@ def execute(shop, statement, **values):
         return result.scalar() if result.returns_rows else None
 
 
+class Death(BaseException):
+    """Ends a handler as a cancellation does, so that nothing is stored."""
+
+
 def leave_unknown(shop, path="/v1/charges", **headers):
-    shop.fails = True
-    assert shop.post(path, "k", **headers).status_code == 500
+    shop.fails = Death()
+    shop.post(path, "k", **headers)
     shop.fails = False
     assert shop.post(path, "k", **headers).json()["error"]["code"] == "IDEMPOTENT_OUTCOME_UNKNOWN"
+    wait_until(lambda: is_listed(shop, path), 30, "The worker has not let go")
+
+
+def is_listed(shop, path):
+    return path in CliRunner().invoke(main, ["keys", "list", "--unknown"]).stdout
 
 
 @contextmanager
@@ -61,7 +72,7 @@ def test_an_unknown_key_is_logged_listed_and_released_with_no_retry(
     shop.post("/v1/orders", "done")
     with charge_running(shop):
         assert cli("keys", "list", "--unknown").stdout == ""
-        shop.fails = True
+        shop.fails = Death()
     wait_until(lambda: "keys list --unknown" in caplog.text, 30, "Nothing was logged")
     (line,) = cli("keys", "list", "--unknown").stdout.splitlines()
     assert line.endswith("POST /v1/charges  unknown")
@@ -116,23 +127,22 @@ def test_a_running_key_is_never_released(shop, cli, mistake):
 
 
 def test_a_key_whose_lease_is_being_renewed_is_never_released(open_shop, database_url, mistake):
-    shop = open_shop(database_url, idempotency_lease="4s")
-    with charge_running(shop):
-        execute(shop, "UPDATE {} SET lease_until = 0")
-        owner = execute(shop, "SELECT owner FROM {}")
-        service = service_of(shop.client.app)
-        leases = shop.client.portal.call(service.runtime).leases
-        wait_until(lambda: shop.client.portal.call(leases.is_alive, owner, 0), 30, "no renewal")
+    with charge_running(open_shop(database_url, idempotency_lease="1s")):
+        time.sleep(1.2)
         assert "still running" in mistake("keys", "release", *ANA)
 
 
-def test_a_key_whose_lease_has_lapsed_is_released(open_shop, database_url, cli):
-    shop = open_shop(database_url, idempotency_lease="1h")
-    with charge_running(shop):
-        execute(shop, "UPDATE {} SET lease_until = 0")
-        assert ": unknown," in cli("keys", "show", *ANA).output
-        assert cli("keys", "release", *ANA).exit_code == 0
-        assert execute(shop, "SELECT count(*) FROM {}") == 0
+def test_a_stored_failure_is_released_and_after_a_commit_only_by_force(shop, cli, mistake):
+    shop.fails = True
+    assert [shop.post(path, "k").status_code for path in ("/v1/charges", "/v1/orders")] == [500] * 2
+    shop.fails = False
+    assert "/v1/charges: failed (status 500)" in cli("keys", "show", *ANA).output
+    assert "released" in cli("keys", "release", *ANA, "--use-case", "POST /v1/charges").output
+    assert (shop.post("/v1/charges", "k").status_code, len(shop.charges)) == (201, 2)
+    order = "keys", "release", *ANA, "--use-case", "POST /v1/orders"
+    assert "--force" in mistake(*order)
+    assert "released" in cli(*order, "--force").output
+    assert (shop.post("/v1/orders", "k").status_code, shop.orders()) == (201, 2)
 
 
 def test_reap_deletes_expired_keys_with_progress_and_keeps_live_ones(shop, cli):
@@ -154,7 +164,7 @@ def test_reap_deletes_expired_keys_with_progress_and_keeps_live_ones(shop, cli):
 
 
 def test_an_expired_key_needs_no_release(shop, mistake):
-    leave_unknown(shop)
+    shop.post("/v1/orders", "k")
     execute(shop, "UPDATE {} SET expires_at = 1")
     assert "expired" in mistake("keys", "release", *ANA)
 

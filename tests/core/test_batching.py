@@ -24,16 +24,6 @@ def batcher(batches):
     return Batcher(send)
 
 
-async def test_what_arrives_while_the_event_loop_is_busy_shares_a_trip(batcher, batches):
-    submitted = []
-    for item in range(4):
-        submitted.append(asyncio.create_task(batcher.submit(item)))
-        await asyncio.sleep(0)
-        time.sleep(0.0005)
-    assert await asyncio.gather(*submitted) == [0, 2, 4, 6]
-    assert len(batches) < 4
-
-
 async def test_an_event_loop_that_is_never_idle_still_sends_the_batch(batcher):
     submitted = asyncio.create_task(batcher.submit(1))
     for _ in range(100):

@@ -122,7 +122,7 @@ async def test_writes_resume_after_a_failover(
         # This leaves a read-only connection in the pool.
         assert replayed(await shop.post("before"))
     for number in range(4):
-        # A handler with outside effects that meets it leaves its key's outcome unknown.
+        # A handler with outside effects that meets it has that failure stored.
         if (status := (await shop.post(f"{key}{number}" if options else key)).status_code) != 503:
             break
     assert status == 201

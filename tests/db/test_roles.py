@@ -65,7 +65,7 @@ async def test_the_manuals_grants_are_enough_and_cover_later_tables(open_shop, p
     [
         "USAGE ON SCHEMA surefoot",
         "ALL ON surefoot.aliases",
-        "ALL ON FUNCTION surefoot.claim_new_key",
+        "ALL ON FUNCTION surefoot.record_key",
     ],
 )
 async def test_a_missing_grant_stops_start_up_with_its_fix(

@@ -197,7 +197,7 @@ async def test_sqlite_opens_the_file_that_is_named_and_counts_beside_it(open_sho
     assert replayed(retry) and "x-ratelimit-remaining" in retry.headers
     assert shop.titles() == ["a"]
     files = {path.name.removesuffix("-wal").removesuffix("-shm") for path in tmp_path.iterdir()}
-    assert files == {"a@b.db", "a@b.db-surefoot"}
+    assert files == {"a@b.db", "a@b.db-surefoot", "a@b.db-surefoot-workers"}
 
 
 @pytest.mark.parametrize(("query", "milliseconds"), [("", 5000), ("?timeout=30", 30_000)])

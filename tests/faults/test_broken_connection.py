@@ -57,9 +57,8 @@ def test_a_connection_that_breaks_at_any_reply_is_a_503_and_one_row(service, han
     enter_until_done(server, handler, "first")
     for reply in itertools.count(1):
         name = f"{handler}-{ending}-{reply}-"
-        # Finding its connections dead makes the pool open a new one.
+        # The pool finds its connections dead, and opens new ones.
         relay.cut()
-        assert_told_to_retry(enter(server, handler, name))
         relay.replies_left = reply
         response = enter(server, handler, name)
         left, relay.replies_left = relay.replies_left, 0

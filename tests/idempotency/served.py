@@ -65,5 +65,11 @@ def make():
         shop.add(handler, Depends(authenticate), path=path)
     for path, handler in [("/async/flushes", on_the_loop), ("/sync/flushes", in_a_thread)]:
         shop.add(handler, Depends(authenticate), policy(commit_on_success=True), path=path)
+    for path, handler, options in [
+        ("/own", with_its_own_session, policy(outside_effects=False)),
+        ("/safe", on_the_loop, policy(outside_effects=True, rerun_safe=True)),
+        ("/outside", on_the_loop, policy(outside_effects=True)),
+    ]:
+        shop.add(handler, Depends(authenticate), options, path=path)
     shop.add(on_the_loop, Depends(authenticate), policy(ttl="1h"), path="/lasting")
     return shop.app

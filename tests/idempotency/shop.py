@@ -9,15 +9,27 @@ from typing import Annotated
 import httpx
 from fastapi import Depends, FastAPI, HTTPException
 from fastapi.security import HTTPBearer
-from sqlalchemy import ForeignKey, QueuePool, insert, inspect, select, text
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy import (
+    ForeignKey,
+    NullPool,
+    QueuePool,
+    create_engine,
+    insert,
+    inspect,
+    make_url,
+    select,
+    text,
+)
+from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker, create_async_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, sessionmaker
 from sqlalchemy.util import await_only
 from sqlalchemy.util.concurrency import in_greenlet
 
 from surefoot import Caller, Surefoot
+from surefoot.db.sql import Sql
 from tests.support.parts import runtime_of, service_of
 
-PATIENCE = 30
+PATIENCE = 8
 
 
 class Base(DeclarativeBase):
@@ -185,17 +197,22 @@ class Shop:
     def records(self):
         return self.query("SELECT * FROM {own}idempotency_keys")
 
+    async def claims(self, statement="SELECT owner, may_rerun, committed FROM {own}claims"):
+        """On SQLite they are in the side file, so this goes through the service."""
+        runner = (await runtime_of(self.app)).pools.claims
+        return await runner.transact(lambda connection: connection.run(Sql(statement)))
+
     def advance(self, seconds):
         service_of(self.app).clock.skew_ms += int(seconds * 1000)
 
     async def leaks(self):
         """Whatever is still held although no request runs."""
         runtime = await runtime_of(self.app)
-        held = {"keys": len(runtime.keys.in_flight.queues), "leases": len(runtime.leases.held)}
+        held = {"keys": len(runtime.keys.running), "tokens": len(runtime.worker.live)}
         for number, runner in enumerate(runtime.pools.runners()):
             if isinstance(runner.engine.pool, QueuePool):
                 held[f"connections of {number}"] = runner.engine.pool.checkedout()
-            held[f"places of {number}"] = runner.places.in_use
+            held[f"slots of {number}"] = runner.slots.in_use
             held[f"writer of {number}"] = runner.writer and runner.writer.in_use
         held["threads"] = runtime.pools.threads.in_use
         return {name: count for name, count in held.items() if count}
@@ -208,6 +225,7 @@ def empty(engine):
         connection.execute(text("DELETE FROM orders"))
         if engine.name != "sqlite" and inspect(engine).has_schema("surefoot"):
             connection.execute(text("DELETE FROM surefoot.idempotency_keys"))
+            connection.execute(text("DELETE FROM surefoot.claims"))
             connection.execute(text("DELETE FROM surefoot.aliases"))
 
 
@@ -227,3 +245,33 @@ async def opened(database, is_async, keep_rows=False, **options):
     finally:
         await shop.surefoot.aclose()
         shop.surefoot.close()
+
+
+def giving(maker):
+    """The `get_db` dependency of an app that makes its own sessions."""
+
+    async def get_async_db():
+        async with maker() as session:
+            yield session
+
+    def get_db():
+        with maker() as session:
+            yield session
+
+    return get_async_db if isinstance(maker, async_sessionmaker) else get_db
+
+
+def engine_for(url, is_async, **options):
+    """An engine as an app would make it. It pools nothing, so it needs no closing."""
+    address = make_url(url)
+    drivers = {"sqlite": ("pysqlite", "aiosqlite"), "postgresql": ("psycopg", "asyncpg")}
+    address = address.set(
+        drivername=f"{address.drivername}+{drivers[address.drivername][is_async]}"
+    )
+    make = create_async_engine if is_async else create_engine
+    return make(address, **{"poolclass": NullPool, **options})
+
+
+def sessions_of(engine, **options):
+    maker = async_sessionmaker if isinstance(engine, AsyncEngine) else sessionmaker
+    return maker(engine, expire_on_commit=False, **options)

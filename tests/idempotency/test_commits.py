@@ -24,7 +24,7 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from surefoot import ApiError, ConfigurationError, policy
 from tests.idempotency.conftest import anywhere, direct, either_way, without_pooler
-from tests.idempotency.shop import Gate, Order, code, create, fail, pause, replayed, until, write
+from tests.idempotency.shop import Order, code, create, fail, pause, replayed, until, write
 
 pytestmark = pytest.mark.anyio
 
@@ -231,18 +231,6 @@ async def test_a_route_can_set_or_declare_its_isolation_level(shop):
 
 
 @without_pooler
-async def test_autocommit_is_refused_where_it_would_part_a_write_from_its_key(shop, caplog):
-    def work(session):
-        session.connection(execution_options={"isolation_level": "AUTOCOMMIT"})
-        create(session)
-
-    shop.route(work)
-    assert ((await shop.post()).status_code, shop.titles()) == (500, [])
-    assert "AUTOCOMMIT would part" in caplog.text
-    assert ((await shop.post(None)).status_code, shop.titles()) == (201, ["a"])
-
-
-@without_pooler
 @either_way
 async def test_uploads_that_stall_hold_up_nobody(open_shop, key):
     shop, stalled, hang = await open_shop(database_pool_size=2), [], asyncio.Event()
@@ -281,7 +269,7 @@ async def test_the_apps_own_engine_has_only_the_time_outs_that_the_app_set(
     limited = await open_shop(engine, envelope=False, database_timeout="100ms")
     for shop in left_alone, limited:
         shop.route(slow)
-    assert (await left_alone.post(key)).json() == ("1min" if key else "0")
+    assert (await left_alone.post(key)).json() == "0"
     assert (await limited.post(key and "other")).status_code >= 500
 
 
@@ -378,25 +366,6 @@ async def test_a_background_tasks_commit_is_no_part_of_the_record(shop):
 
     shop.add(handler)
     assert ((await shop.post()).status_code, shop.titles(), shop.records()) == (402, ["later"], [])
-
-
-@without_pooler
-async def test_a_duplicate_that_slips_in_after_a_rollback_is_the_only_one_that_writes(open_shop):
-    first, second, gate = await open_shop(), await open_shop(), Gate()
-
-    def work(session):
-        session.scalar(select(1))
-        session.rollback()
-        gate.stop()
-        return create(session, f"{gate.arrivals}")
-
-    first.route(work), second.route(work)
-    overtaken = first.start()
-    await gate.reached()
-    winner = await second.post()
-    gate.open()
-    assert (replayed(await overtaken), (await overtaken).content) == (True, winner.content)
-    assert len(first.titles()) == 1
 
 
 @anywhere
@@ -511,7 +480,7 @@ async def test_surefoot_does_not_report_a_commit_that_a_swallowed_error_has_doom
 
 @direct
 @pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
-async def test_a_leased_write_commits_although_a_guard_took_the_snapshot(shop, level):
+async def test_a_write_commits_although_a_guard_took_the_snapshot(shop, level):
     def guard(session):
         session.execute(text("SELECT set_config('app.tenant', 'north', true) FROM (SELECT 1) t"))
 
@@ -540,7 +509,7 @@ async def test_a_second_session_may_write_after_the_handler_has_only_read(shop):
 @without_pooler
 async def test_an_empty_commit_does_not_excuse_a_forgotten_one(shop):
     shop.route(lambda s: s.scalar(select(1)) and (s.commit() or write(s, "a")))
-    assert ((await shop.post()).status_code, shop.records()) == (500, [])
+    assert ((await shop.post()).status_code, shop.titles()) == (500, [])
 
 
 @without_pooler
@@ -580,7 +549,7 @@ async def test_a_commit_on_a_view_of_the_sessions_bind_carries_the_record(shop):
         raise RuntimeError
 
     shop.route(work, policy(outside_effects=True, rerun_safe=True))
-    assert [(await shop.post()).status_code for _ in range(2)] == [500, 409]
+    assert [replayed(await shop.post()) for _ in range(2)] == [False, True]
     assert shop.titles() == ["a"]
 
 

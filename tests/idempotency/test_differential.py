@@ -8,12 +8,12 @@ from contextlib import suppress
 import pytest
 from sqlalchemy import create_engine, event, insert, make_url, select, text
 from sqlalchemy.exc import SQLAlchemyError
-from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
-from sqlalchemy.orm import Session
+from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
+from sqlalchemy.orm import Session, sessionmaker
 
 from surefoot import policy
 from tests.idempotency.conftest import without_pooler
-from tests.idempotency.shop import Order, replayed
+from tests.idempotency.shop import Order, giving, replayed
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore::sqlalchemy.exc.SAWarning")]
 
@@ -103,16 +103,21 @@ async def play_plainly(engine, script):
 
 @without_pooler
 async def test_any_script_leaves_the_rows_and_fires_the_events_of_plain_sqlalchemy(
-    shop, url, is_async
+    shop, open_shop, url, is_async
 ):
     engine, current = plain_engine(url, is_async), []
     shop.route(lambda session: play(session, current))
     shop.route(lambda s: play(s, current), policy(outside_effects=True), path="/leased")
+    makers = async_sessionmaker if is_async else sessionmaker
+    own_session = giving(makers(engine, expire_on_commit=False))
+    owner = await open_shop(engine)
+    owner.route(lambda s: play(s, current), session=own_session, path="/own")
     for number, current[:] in enumerate(scripts(1, 60)):
         expected = await play_plainly(engine, current), shop.titles()
-        for path, key in ("/orders", None), ("/orders", f"{number}"), ("/leased", f"{number}"):
+        keyed = [(path, f"{number}") for path in ("/orders", "/leased", "/own")]
+        for path, key in ("/orders", None), *keyed:
             shop.query("DELETE FROM orders")
-            answer = await shop.post(key, path=path)
+            answer = await (owner if path == "/own" else shop).post(key, path=path)
             assert (answer.json().get("data"), shop.titles()) == expected, (current, path, key)
         shop.query("DELETE FROM orders")
     await engine.dispose() if is_async else engine.dispose()

@@ -4,22 +4,21 @@ import asyncio
 import time
 
 import pytest
-from fastapi import Depends
+from fastapi import Depends, HTTPException
 from sqlalchemy import create_engine, select
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from tests.idempotency.conftest import anywhere, on_postgresql
-from tests.idempotency.shop import Gate, Order, code, create, replayed, until
+from tests.idempotency.shop import Gate, Order, code, create, replayed, until, write
 from tests.support.parts import runtime_of
 
 pytestmark = pytest.mark.anyio
 
 
 async def waiting(shop, count):
+    """Until so many requests with a key have reached this worker."""
     runtime = await runtime_of(shop.app)
-    await until(
-        lambda: sum(line.length for line in runtime.keys.in_flight.queues.values()) >= count
-    )
+    await until(lambda: len(runtime.worker.live) >= count)
 
 
 async def test_a_duplicate_of_a_slow_request_waits_and_is_told_to_poll(shop):
@@ -43,7 +42,8 @@ async def test_a_waiting_duplicate_follows_the_first_here_or_elsewhere(open_shop
 
     def work(session):
         gate.stop()
-        assert not (first_fails and gate.arrivals == 1)
+        if first_fails and gate.arrivals == 1:
+            raise HTTPException(402)
         return create(session)
 
     for shop in shops:
@@ -55,7 +55,7 @@ async def test_a_waiting_duplicate_follows_the_first_here_or_elsewhere(open_shop
     await waiting(shops[0], 2), await waiting(shops[1], 1)
     gate.open()
     answers = await asyncio.gather(*duplicates)
-    assert (await first).status_code == (500 if first_fails else 201)
+    assert (await first).status_code == (402 if first_fails else 201)
     assert [answer.status_code for answer in answers] == [201, 201]
     assert sorted(map(replayed, answers)) == [not first_fails, True]
     assert shops[0].titles() == ["a"]
@@ -93,42 +93,19 @@ async def test_more_requests_than_connections_and_threads_all_finish(open_shop):
 @anywhere
 async def test_a_write_that_cannot_get_its_turn_is_a_503_that_uses_up_no_key(shop):
     gate = Gate()
-    shop.route(lambda session: gate.stop() or create(session))
-    shop.leased_route(path="/leased")
+    shop.route(lambda session: write(session, "a") or gate.stop() or session.commit())
     slow = shop.start("slow")
     await gate.reached()
-    for refused in await asyncio.gather(shop.post(), shop.post(path="/leased")):
-        assert code(refused) == (503, "DEPENDENCY_UNAVAILABLE")
+    assert code(await shop.post()) == (503, "DEPENDENCY_UNAVAILABLE")
     gate.open()
     await slow
-    assert [(await shop.post(path=p)).status_code for p in ("/orders", "/leased")] == [201, 201]
-    assert len(shop.titles()) == 3
-
-
-async def test_the_unique_constraint_settles_a_race_that_a_rollback_opened(open_shop):
-    slow, quick, gate = await open_shop(), await open_shop(), Gate()
-
-    def work(session):
-        session.scalar(select(Order.id))
-        session.rollback()
-        gate.stop()
-        return create(session, "loser")
-
-    slow.route(work)
-    quick.route(lambda session: create(session, "winner"))
-    request = slow.start()
-    await gate.reached()
-    winner = await quick.post()
-    gate.open()
-    loser = await request
-    assert (loser.content, replayed(loser)) == (winner.content, True)
-    assert slow.titles() == ["winner"]
+    assert ((await shop.post()).status_code, len(shop.titles())) == (201, 2)
 
 
 @pytest.mark.parametrize("url", ["postgresql"], indirect=True)
 @pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
 @pytest.mark.parametrize("reference", [None, "r"], ids=["", "unique value"])
-async def test_a_snapshot_older_than_the_lock_still_replays(
+async def test_a_snapshot_older_than_the_claim_still_replays(
     open_shop, url, is_async, level, reference
 ):
     make, driver = (create_async_engine, "asyncpg") if is_async else (create_engine, "psycopg")

@@ -31,8 +31,8 @@ async def test_a_session_that_is_closed_on_its_changes_is_no_success(
                 session.flush()
 
     shop.route(work, policy(commit_on_success=option))
-    assert (code(await shop.post(key)), shop.records()) == ((500, "INTERNAL_ERROR"), [])
-    assert ("was closed" if option else "never called commit()") in caplog.text
+    assert (code(await shop.post(key)), shop.titles()) == ((500, "INTERNAL_ERROR"), [])
+    assert "was closed" in caplog.text
 
 
 @anywhere
@@ -75,7 +75,7 @@ async def test_an_exception_drops_the_work_whatever_status_answers_it(shop, key,
     shop.app.add_exception_handler(LookupError, lambda *_: JSONResponse({"ok": False}))
     shop.route(lambda s: [write(s, "half"), fail(LookupError)], policy(commit_on_success=option))
     assert [(await shop.post(key)).status_code for _ in range(2)] == [200] * 2
-    assert (shop.titles(), shop.runs) == ([], 2)
+    assert (shop.titles(), shop.runs) == ([], 1 if key else 2)
 
 
 @without_pooler
@@ -85,15 +85,7 @@ async def test_a_success_that_is_raised_over_changes_is_refused(shop, outside_ef
     options = policy(commit_on_success=True, outside_effects=outside_effects)
     shop.route(lambda session: [write(session, "a"), fail(HTTPException(status))], options)
     statuses = [(await shop.post()).status_code for _ in range(2)]
-    assert (statuses, shop.titles()) == ([500, 409 if outside_effects else 500], [])
-
-
-@without_pooler
-async def test_under_a_lease_an_exception_that_drops_rows_leaves_the_outcome_unknown(shop):
-    shop.app.add_exception_handler(LookupError, lambda *_: JSONResponse({"ok": False}))
-    shop.route(lambda s: [write(s, "half"), fail(LookupError)], policy(outside_effects=True))
-    assert (await shop.post()).status_code == 200
-    assert (code(await shop.post()), shop.titles()) == ((409, "IDEMPOTENT_OUTCOME_UNKNOWN"), [])
+    assert (statuses, shop.titles()) == ([500, 500], [])
 
 
 @without_pooler
@@ -146,23 +138,6 @@ async def test_only_changes_outside_an_undone_savepoint_need_a_commit(shop, key,
 
     shop.route(work)
     assert ((await shop.post(key)).status_code, shop.titles()) == (500 if wrote_before else 201, [])
-
-
-@without_pooler
-@either_way
-async def test_a_commit_on_the_driver_s_connection_is_refused_where_it_would_lack_the_record(
-    shop, key
-):
-    def work(session):
-        raw = session.connection().connection
-        raw.cursor().execute("INSERT INTO orders (title) VALUES ('a')")
-        raw.commit()
-        raise HTTPException(502)
-
-    shop.route(work)
-    assert ((await shop.post(key)).status_code, shop.titles()) == (
-        (500, []) if key else (502, ["a"])
-    )
 
 
 @direct

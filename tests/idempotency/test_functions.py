@@ -67,12 +67,15 @@ async def test_a_failure_frees_the_key_unless_it_follows_a_commit(shop):
 
 
 @without_pooler
-async def test_a_failure_with_outside_effects_is_unknown_unless_a_rerun_is_safe(shop):
+@pytest.mark.parametrize("terms", [{"outside_effects": True}, {"rerun_safe": False}], ids=str)
+async def test_a_failure_is_stored_where_a_rerun_is_not_safe(shop, terms):
     with pytest.raises(KeyError):
-        await run(shop, crash, outside_effects=True)
-    with pytest.raises(ApiError, match="IDEMPOTENT_OUTCOME_UNKNOWN"):
-        await run(shop, pay, outside_effects=True)
-    await run(shop, pay, outside_effects=True, rerun_safe=True)
+        await run(shop, crash, **terms)
+    with pytest.raises(ApiError, match="INTERNAL_ERROR"):
+        await run(shop, pay, **terms)
+    with pytest.raises(KeyError):
+        await run(shop, crash, key="safe", outside_effects=True, rerun_safe=True)
+    await run(shop, pay, key="safe", outside_effects=True, rerun_safe=True)
     assert shop.titles() == ["a"]
 
 

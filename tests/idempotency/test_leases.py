@@ -1,4 +1,4 @@
-"""Handlers that act outside the library's transaction: never twice."""
+"""Handlers that have sessions of their own, and workers that stall past their lease."""
 
 import asyncio
 
@@ -11,7 +11,6 @@ from sqlalchemy.orm import Session
 from surefoot import ApiError, policy
 from tests.idempotency.conftest import anywhere, without_pooler
 from tests.idempotency.shop import Gate, Order, code, create, fail, replayed, until
-from tests.support.parts import runtime_of
 
 pytestmark = pytest.mark.anyio
 
@@ -26,15 +25,14 @@ async def test_a_success_is_stored_and_a_refusal_frees_the_key(shop):
     assert (replayed(answers[3]), shop.titles()) == (True, ["a"])
 
 
-async def test_a_fault_leaves_the_outcome_unknown_until_the_key_expires(shop, caplog):
+async def test_a_fault_is_replayed_until_the_key_expires(shop, caplog):
     shop.leased_route(lambda session: create(session) and fail(RuntimeError()))
-    assert (await shop.post()).status_code == 500
-    assert code(await shop.post()) == UNKNOWN
-    assert "surefoot keys release" in caplog.text and "rerun_safe" in caplog.text
+    assert [replayed(await shop.post()) for _ in range(2)] == [False, True]
+    assert "surefoot keys release --force" in caplog.text
     assert code(await shop.post(json="other")) == (422, "IDEMPOTENT_REQUEST_MISMATCH")
     assert shop.titles() == ["a"]
     shop.advance(24 * 3600 + 1)
-    assert (await shop.post()).status_code == 500
+    assert (replayed(await shop.post()), shop.titles()) == (False, ["a", "a"])
 
 
 @without_pooler
@@ -98,24 +96,6 @@ async def test_a_commit_is_noticed_after_a_nested_run_once(shop):
     assert shop.titles() == ["a"]
 
 
-async def test_with_outside_effects_the_claim_comes_first_and_commit_is_real(shop):
-    def work(session):
-        states = [row.state for row in shop.records()]
-        create(session)
-        return states + shop.titles()
-
-    shop.route(work, policy(outside_effects=True))
-    assert [(await shop.post()).json()["data"] for _ in range(2)] == [["running", "a"]] * 2
-
-
-@without_pooler
-async def test_a_database_error_after_an_outside_effect_does_not_repeat_the_effect(shop):
-    shop.query("INSERT INTO orders (title, reference) VALUES ('taken', 'r')")
-    shop.route(lambda session: create(session, reference="r"), policy(outside_effects=True))
-    assert code(await shop.post()) == (409, "CONFLICT")
-    assert (code(await shop.post()), shop.runs) == (UNKNOWN, 1)
-
-
 @without_pooler
 async def test_a_lease_is_renewed_while_the_handler_runs(open_shop):
     owner, other, gate = await open_shop(idempotency_lease="1s"), await open_shop(), Gate()
@@ -125,8 +105,8 @@ async def test_a_lease_is_renewed_while_the_handler_runs(open_shop):
     await gate.reached()
     # The first lease is over for `other`, and only a renewal made from now on is not.
     owner.advance(3600), other.advance(1800)
-    runtime = await runtime_of(other.app)
-    while not await runtime.leases.is_alive(owner.records()[0].owner, 0):
+    renewed = "SELECT 1 FROM {own}workers WHERE renewed_at > {now} AND live <> ''"
+    while not await other.claims(renewed):
         await asyncio.sleep(0.02)
     assert code(await other.post()) == (409, "IDEMPOTENT_IN_FLIGHT")
     gate.open()
@@ -156,7 +136,7 @@ async def test_a_dependency_that_commits_after_the_response_precedes_the_record(
         with Session(shop.surefoot.engine) as session:
             sessions.append(session)
             yield session
-            states.append([row.state for row in shop.records()])
+            states.append(shop.records())
             session.commit()
 
     def handler():
@@ -168,11 +148,12 @@ async def test_a_dependency_that_commits_after_the_response_precedes_the_record(
     sessions = []
     shop.add(handler, Depends(own_session)) if as_guard else shop.add(with_parameter)
     await shop.post("fails late")
-    assert code(await shop.post("fails late")) == UNKNOWN
+    retry = await shop.post("fails late")
+    assert (code(retry), replayed(retry)) == ((409, "CONFLICT"), True)
     shop.query("DELETE FROM {own}idempotency_keys")
     states.clear()
     await shop.post()
-    assert states == [["running"]]
+    assert states == [[]]
     assert (replayed(await shop.post()), shop.titles()) == (True, ["a"])
 
 

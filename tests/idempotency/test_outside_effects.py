@@ -16,7 +16,6 @@ from tests.idempotency.shop import Gate, Order, code, create, current_user, fail
 
 pytestmark = pytest.mark.anyio
 
-UNKNOWN = (409, "IDEMPOTENT_OUTCOME_UNKNOWN")
 OUTSIDE = policy(outside_effects=True)
 
 
@@ -38,7 +37,8 @@ async def test_a_failure_that_may_follow_a_charge_is_never_run_again(open_shop, 
     shop.route(lambda _: fail(ending) if isinstance(ending, Exception) else ending, OUTSIDE)
     first = await shop.post()
     assert "retry-after" not in first.headers and '"retryable":true' not in first.text
-    assert (code(await shop.post()), shop.runs) == (UNKNOWN, 1)
+    retry = await shop.post()
+    assert (retry.status_code, replayed(retry), shop.runs) == (first.status_code, True, 1)
 
 
 @anywhere
@@ -48,16 +48,7 @@ async def test_a_database_error_is_no_refusal_whoever_answers_it(open_shop, enve
     shop.app.add_exception_handler(IntegrityError, lambda *_: JSONResponse({}, 409))
     shop.route(lambda session: create(session, parent=-1), OUTSIDE)
     assert (await shop.post()).status_code == 409
-    assert (code(await shop.post()), shop.runs) == (UNKNOWN, 1)
-
-
-@without_pooler
-async def test_a_safe_rerun_does_not_repeat_a_committed_row(shop):
-    shop.route(lambda s: create(s) and 1 / 0, policy(outside_effects=True, rerun_safe=True))
-    assert (await shop.post()).status_code == 500
-    retry = await shop.post()
-    assert (code(retry), retry.json()["error"]["details"]) == (UNKNOWN, {"committed": True})
-    assert shop.titles() == ["a"]
+    assert (replayed(await shop.post()), shop.runs) == (True, 1)
 
 
 @without_pooler
@@ -192,7 +183,8 @@ async def test_a_success_is_never_replayed_without_the_row_that_middleware_commi
     commit(shop.app, finish)
     shop.add(handler)
     await shop.post("fails", params={"parent": -1})
-    assert code(await shop.post("fails", params={"parent": -1})) == UNKNOWN
+    retry = await shop.post("fails", params={"parent": -1})
+    assert (retry.status_code >= 400, replayed(retry)) == (True, True)
     assert [replayed(await shop.post()) for _ in range(2)] == [False, True]
     assert shop.titles() == ["a"]
 
@@ -233,11 +225,11 @@ async def test_a_failure_whose_text_cannot_be_encoded_is_sent_and_stored(shop, e
 async def test_a_safe_rerun_does_not_repeat_rows_of_another_of_surefoots_sessions(shop):
     shop.leased_route(lambda session: create(session) and 1 / 0, policy(rerun_safe=True))
     await shop.post()
-    assert (code(await shop.post()), shop.titles()) == (UNKNOWN, ["a"])
+    assert (replayed(await shop.post()), shop.titles()) == (True, ["a"])
 
 
 @anywhere
-async def test_a_handler_that_outlives_its_middleware_leaves_its_key_unknown(shop):
+async def test_a_handler_that_outlives_its_middleware_is_not_replayed_as_a_success(shop):
     gate, tasks = Gate(), []
 
     def shielding(app):
@@ -255,4 +247,4 @@ async def test_a_handler_that_outlives_its_middleware_leaves_its_key_unknown(sho
     await asyncio.wait([request])
     gate.open()
     await asyncio.wait(tasks)
-    assert code(await shop.post()) == UNKNOWN
+    assert (code(await shop.post()), shop.runs) == ((500, "INTERNAL_ERROR"), 1)

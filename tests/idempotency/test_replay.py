@@ -8,7 +8,7 @@ from fastapi import BackgroundTasks, Depends, Form, Header, Request, Response, U
 from fastapi.responses import StreamingResponse
 from sqlalchemy import func, select
 
-from surefoot import DerivedKey, policy
+from surefoot import ApiError, DerivedKey, policy
 from tests.idempotency.conftest import anywhere, without_pooler
 from tests.idempotency.shop import Order, code, create, replayed
 
@@ -262,7 +262,7 @@ async def test_the_derived_key_is_stable_across_attempts_and_private_to_its_scop
 
     async def handler(derived: DerivedKey, session=Depends(shop.session)):
         seen.append(derived)
-        raise RuntimeError
+        raise ApiError("CONFLICT")
 
     shop.add(handler)
     for request in {}, {}, {"token": "ben"}, {"key": "other"}:

@@ -2,9 +2,12 @@
 
 import asyncio
 import sys
+import time
+from functools import partial
 
 import httpx
 import pytest
+from sqlalchemy import NullPool, create_engine, text
 
 from tests.idempotency.conftest import without_pooler
 from tests.idempotency.shop import PATIENCE, Base, Shop, code, headers, opened, replayed
@@ -32,7 +35,27 @@ def post(server, path, key, **more):
     return httpx.post(server.url + path, headers={**headers(key), **more}, timeout=PATIENCE)
 
 
-LAPSE = "UPDATE {own}idempotency_keys SET lease_until = lease_until - 3600000"
+def let_lease_lapse(tables):
+    """Age all that dead workers have left by two hours."""
+    side = tables.surefoot.engine
+    if side.name == "sqlite":
+        side = create_engine(f"{side.url}-surefoot", poolclass=NullPool)
+    own = "surefoot_" if side.name == "sqlite" else "surefoot."
+    tables.query("UPDATE {own}idempotency_keys SET created_at = created_at - 7200000")
+    with side.begin() as connection:
+        connection.execute(text(f"UPDATE {own}claims SET created_at = created_at - 7200000"))
+        connection.execute(text(f"UPDATE {own}workers SET renewed_at = renewed_at - 7200000"))
+
+
+def post_once_free(server, path, key, test):
+    """Behind a pooler no lock shows that the worker has died, so its key is free within 3 s."""
+    first = post(server, path, key)
+    if "pgbouncer" in test and first.status_code == 409:
+        time.sleep(3)
+        return post(server, path, key)
+    return first
+
+
 POINTS = {
     "before the write": False,
     "after the write": False,
@@ -41,22 +64,21 @@ POINTS = {
 }
 
 
-def test_a_server_killed_at_any_point_makes_one_row(url, tables):
+def test_a_server_killed_at_any_point_makes_one_row(url, tables, request):
     command = [sys.executable, "-m", "tests.idempotency.forking", "{port}"]
     env = {"APP_DATABASE_URL": url, "APP_IDEMPOTENCY_LEASE": "1h"}
     with Server(command=command, env=env) as server:
-        for path in "/async", "/sync", "/async/flushes", "/sync/flushes":
+        for path in "/async", "/sync", "/async/flushes", "/sync/flushes", "/own", "/safe":
             for point, committed in POINTS.items():
                 with pytest.raises(httpx.TransportError):
                     post(server, path, point, **{"x-die": point})
                 assert tables.titles() == [path] * committed, point
-                retry = post(server, path, point)
+                ask = post if committed else partial(post_once_free, test=request.node.name)
+                retry = ask(server, path, point)
                 if committed and not path.endswith("/flushes"):
                     # The handler committed, and its answer was still to follow.
                     assert code(retry) == (409, "IDEMPOTENT_IN_FLIGHT")
-                    tables.query(
-                        "UPDATE {own}idempotency_keys SET lease_until = lease_until - 3600000"
-                    )
+                    let_lease_lapse(tables)
                     retry = post(server, path, point)
                     assert code(retry) == (409, "IDEMPOTENT_OUTCOME_UNKNOWN")
                     assert retry.json()["error"]["details"] == {"committed": True}
@@ -71,14 +93,21 @@ def test_a_server_killed_at_any_point_makes_one_row(url, tables):
             assert (replayed(post(server, path, "late")), tables.titles()) == (True, [path])
             tables.query("DELETE FROM orders")
 
-        # Here authentication uses the library's session, and the handler its own.
-        with pytest.raises(httpx.TransportError):
-            post(server, "/leased", "k", **{"x-die": "after the commit"})
-        assert code(post(server, "/leased", "k")) == (409, "IDEMPOTENT_IN_FLIGHT")
-        tables.query(LAPSE)
-        assert code(post(server, "/leased", "k")) == (409, "IDEMPOTENT_OUTCOME_UNKNOWN")
-        assert tables.titles() == ["/leased"]
-        assert server.log.count("The worker was killed.") == 21
+        # Nobody has said that these routes do nothing outside the database.
+        for path in "/leased", "/outside":
+            for point, details in (
+                ("after the write", {}),
+                ("after the commit", {"committed": True}),
+            ):
+                with pytest.raises(httpx.TransportError):
+                    post(server, path, point, **{"x-die": point})
+                assert code(post(server, path, point)) == (409, "IDEMPOTENT_IN_FLIGHT")
+                let_lease_lapse(tables)
+                retry = post(server, path, point)
+                assert code(retry) == (409, "IDEMPOTENT_OUTCOME_UNKNOWN")
+                assert retry.json()["error"]["details"] == details
+        assert tables.titles() == ["/leased", "/outside"]
+        assert server.log.count("The worker was killed.") == 34
 
 
 @pytest.mark.anyio
@@ -111,7 +140,7 @@ def test_four_workers_start_on_an_empty_database_and_reap_by_themselves(url):
         assert [post(server, p, "k").status_code for p in ("/async", "/lasting")] == [201, 201]
         wait_until(lambda: len(tables.records()) == 1, PATIENCE, "nothing was reaped")
         assert tables.records()[0].use_case == "POST /lasting"
-        assert tables.query("SELECT * FROM {own}version") == [(1,), (2,)]
+        assert tables.query("SELECT * FROM {own}version") == [(1,), (2,), (3,)]
         assert "Traceback" not in server.log and "died" not in server.log
     tables.surefoot.engine.dispose()
 

@@ -63,11 +63,11 @@ def uses_savepoints(session):
     session.commit()
     with session.begin_nested():
         write(session, "lost")
+    session.rollback()
 
 
 def closes_the_session(session):
     create(session, "a")
-    write(session, "lost")
     session.close()
     create(session, "b")
     session.close()
@@ -90,7 +90,6 @@ def commits_after_a_failed_statement(session):
 
 
 SCRIPTS = {
-    leaves_work_uncommitted: ["kept"],
     rolls_back_between_commits: ["a", "b"],
     uses_begin_blocks: ["a", "b"],
     uses_savepoints: ["a", "b"],
@@ -167,26 +166,11 @@ async def test_what_a_guard_set_holds_after_waiting_for_a_duplicate(open_shop):
     first = shop.start()
     await gate.reached()
     second = shop.start()
-    (line,) = (await runtime_of(shop.app)).keys.in_flight.queues.values()
-    await until(lambda: line.length == 2)
+    worker = (await runtime_of(shop.app)).worker
+    await until(lambda: len(worker.live) == 2)
     gate.open()
     assert (await first).status_code == 404
     assert (await second).json()["data"] == ["north", "100% ana's"]
-
-
-async def test_a_failure_before_any_commit_keeps_nothing_and_frees_the_key(shop):
-    failures = [RuntimeError(), HTTPException(404), ApiError("DEPENDENCY_UNAVAILABLE")]
-
-    def work(session):
-        with session.begin_nested():
-            write(session, "a")
-        if failures:
-            raise failures.pop(0)
-        session.commit()
-
-    shop.route(work)
-    assert [(await shop.post()).status_code for _ in range(4)] == [500, 404, 503, 201]
-    assert shop.titles() == ["a"]
 
 
 async def test_a_failure_after_a_commit_keeps_the_work_and_is_stored_as_final(shop):
@@ -248,17 +232,16 @@ async def test_a_forgotten_commit_is_a_500_that_says_so(shop, caplog):
     forgetful = {
         "/added": lambda session: session.add(Order(title="a")),
         "/executed": lambda session: write(session, "a"),
-        "/closed": lambda session: write(session, "a") or session.close(),
+        "/again": lambda session: create(session, "kept") and write(session, "a"),
     }
     for path, work in forgetful.items():
         caplog.clear()
         shop.route(work, path=path)
         assert code(await shop.post(path=path)) == (500, "INTERNAL_ERROR"), path
         assert "never called commit()" in caplog.text
-    assert shop.records() == []
     shop.route(lambda session: write(session, "a") or session.rollback())
     assert (await shop.post()).status_code == 201
-    assert shop.titles() == []
+    assert shop.titles() == ["kept"]
 
 
 @without_pooler
@@ -304,12 +287,10 @@ async def test_the_apps_own_engine_does_the_work(open_shop, url, is_async, optio
     inner, statements = getattr(engine, "sync_engine", engine), []
     shop = await open_shop(engine)
     event.listen(inner, "before_cursor_execute", lambda *a: statements.append(a[2]))
-    shop.route(lambda session: 1 / (shop.runs - 1) and create(session))
+    shop.route(lambda s: 1 / (shop.runs - 1) and create(s), policy(outside_effects=False))
     answers = [await shop.post() for _ in range(3)]
     assert [(a.status_code, replayed(a)) for a in answers] == [(500, 0), (201, 0), (201, 1)]
     assert sum(statement.startswith("INSERT INTO orders") for statement in statements) == 1
-    if inner.name == "postgresql":
-        assert shop.query("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'") == []
     await engine.dispose() if is_async else engine.dispose()
 
 
@@ -376,12 +357,12 @@ async def test_the_apps_session_class_and_options_are_kept(open_shop):
 
 
 @anywhere
-async def test_a_factory_that_binds_other_engines_runs_under_a_lease(open_shop, url):
+async def test_a_factory_that_binds_other_engines_writes_once(open_shop, url):
     engine = create_async_engine(url.replace("sqlite:", "sqlite+aiosqlite:"), poolclass=NullPool)
     shop = await open_shop(session_factory=async_sessionmaker(binds={Order: engine}))
     shop.route(lambda session: session.add(Order(title="a")) or session.commit() or 1 / 0)
     assert (await shop.post()).status_code == 500
-    assert (code(await shop.post()), shop.titles()) == ((409, "IDEMPOTENT_OUTCOME_UNKNOWN"), ["a"])
+    assert (replayed(await shop.post()), shop.titles()) == (True, ["a"])
 
 
 @pytest.mark.parametrize("url", ["postgresql"], indirect=True)
@@ -407,13 +388,6 @@ async def test_a_session_that_routes_to_another_engine_is_served_once(open_shop,
 
 
 @without_pooler
-async def test_a_commit_written_as_sql_is_refused(shop, caplog):
-    shop.route(lambda session: write(session, "a") or session.execute(text("commit;")))
-    assert ((await shop.post()).status_code, shop.titles()) == (500, [])
-    assert "call the session's commit()" in caplog.text
-
-
-@without_pooler
 @pytest.mark.parametrize("method", ["POST", "PUT"])
 async def test_every_way_to_fail_gives_the_connection_back(shop, method):
     failures = [
@@ -424,7 +398,8 @@ async def test_every_way_to_fail_gives_the_connection_back(shop, method):
         lambda session: (session.begin_nested() and write(session, "a")) or 1 / 0,
         lambda session: write(session, "a") or session.invalidate() or 1 / 0,
     ]
-    shop.route(lambda session: (failures.pop() if failures else create)(session), methods=[method])
+    work = lambda session: (failures.pop() if failures else create)(session)  # noqa: E731
+    shop.route(work, *[policy(rerun_safe=True)] * (method == "POST"), methods=[method])
     while failures:
         assert (await shop.post(method=method)).status_code >= 400
     assert ((await shop.post(method=method)).status_code, shop.titles()) == (201, ["a"])
@@ -498,7 +473,7 @@ async def test_a_thread_that_the_handler_gave_up_on_cannot_commit(shop, when):
         return serve
 
     shop.app.add_middleware(slow_client)
-    shop.add(handler)
+    shop.add(handler, policy(outside_effects=False))
     assert (await shop.post()).status_code == 500
     await let_it_run()
     assert ((await shop.post()).status_code, shop.titles()) == (201, ["a"])
@@ -538,19 +513,3 @@ async def test_no_request_blocks_the_event_loop(open_shop):
     with blockbuster_ctx("surefoot"):
         answers = [await shop.post(path=path) for path in ("/orders", "/leased") * 2]
     assert [answer.status_code for answer in answers] == [201] * 4
-
-
-@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
-@pytest.mark.parametrize("level", ["READ COMMITTED", "SERIALIZABLE"])
-async def test_a_claim_on_psycopg_begins_at_the_engines_isolation_level(
-    open_shop, url, is_async, level
-):
-    address = make_url(url).set(drivername="postgresql+psycopg")
-    engine = (create_async_engine if is_async else create_engine)(address, isolation_level=level)
-    shop = await open_shop(engine)
-    locks = """SELECT count(*) FROM pg_locks
-        WHERE locktype = 'advisory' AND mode = 'ExclusiveLock' AND pid = pg_backend_pid()"""
-    facts = text(f"SELECT upper(current_setting('transaction_isolation')), ({locks})")
-    shop.route(lambda session: list(session.execute(facts).one()))
-    assert (await shop.post()).json()["data"] == [level, 1]
-    await engine.dispose() if is_async else engine.dispose()

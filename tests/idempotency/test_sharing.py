@@ -10,12 +10,12 @@ import weakref
 
 import pytest
 from fastapi import Depends, Request
-from sqlalchemy import NullPool, event, insert, select
+from sqlalchemy import NullPool, event
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
 from tests.idempotency.conftest import anywhere, without_pooler
-from tests.idempotency.shop import Gate, Order, create, replayed, until
+from tests.idempotency.shop import Gate, create, replayed, until, write
 from tests.support.parts import runtime_of
 
 pytestmark = pytest.mark.anyio
@@ -76,42 +76,18 @@ async def test_a_finished_request_leaves_its_session_to_nobody(shop):
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 async def test_a_replay_passes_a_crowd_that_waits_for_the_writer(shop):
     gate = Gate()
-    shop.route(lambda session: (shop.runs > 1 and gate.stop()) or create(session))
+    shop.route(
+        lambda session: write(session, "a") or (shop.runs > 1 and gate.stop()) or session.commit()
+    )
     await shop.post("done")
     crowd = [shop.start(f"k{number}") for number in range(8)]
     writer = (await runtime_of(shop.app)).pools.own.writer
-    await until(lambda: writer.waiting == 7)
+    await until(lambda: writer.waiting == 5)
     latecomer = shop.start("late")
     assert replayed(await shop.post("done"))
     gate.open()
     assert {answer.status_code for answer in await asyncio.gather(*crowd, latecomer)} == {201}
     assert len(shop.titles()) == 10
-
-
-@anywhere
-async def test_keyed_writes_that_queue_leave_the_pool_to_readers(open_shop):
-    shop, gate = await open_shop(database_pool_size=4), Gate()
-    shop.route(lambda session: gate.stop() or create(session))
-    shop.route(lambda session: session.scalar(select(1)), methods=["GET"], status_code=200)
-    crowd = [shop.start(f"k{number}") for number in range(4)]
-    writer = (await runtime_of(shop.app)).pools.own.writer
-    await until(lambda: writer.waiting == 3)
-    assert (await shop.post(method="GET")).json()["data"] == 1
-    gate.open()
-    assert {answer.status_code for answer in await asyncio.gather(*crowd)} == {201}
-
-
-@anywhere
-async def test_a_keyed_write_gives_way_to_writers_that_hold_the_whole_pool(open_shop):
-    shop, crowd = await open_shop(database_pool_size=2), []
-    shop.route(methods=["PUT", "POST"])
-    writer = (await runtime_of(shop.app)).pools.own.writer
-    with shop.surefoot.open_sync_session() as holder:
-        holder.execute(insert(Order).values(title="first"))
-        for method in ("POST", "PUT", "PUT"):
-            crowd.append(shop.start(method=method))
-            await until(lambda: writer.waiting == len(crowd))
-    assert [answer.status_code for answer in await asyncio.gather(*crowd)] == [201] * 3
 
 
 @anywhere
@@ -122,12 +98,12 @@ async def test_a_keyed_write_and_writers_that_fill_the_pool_are_all_served(open_
     shop.route(methods=["POST", "PUT"])
     writer = (await runtime_of(shop.app)).pools.own.writer
     turn = await writer.acquire(None, 1)
-    for method in ["POST"] + ["PUT"] * 6:
+    for method in ["POST"] + ["PUT"] * 5:
         crowd.append(shop.start(method=method, token=f"caller{len(crowd)}"))
         await until(lambda: writer.waiting == len(crowd))
     turn.release()
     assert {answer.status_code for answer in await asyncio.gather(*crowd)} == {201}
-    assert len(shop.titles()) == 7
+    assert len(shop.titles()) == 6
     await engine.dispose()
 
 

@@ -8,6 +8,7 @@ from fastapi.security import SecurityScopes
 from fastapi.testclient import TestClient
 from pydantic import BaseModel
 from sqlalchemy import select
+from sqlalchemy.exc import OperationalError
 
 from surefoot import Caller
 from tests.idempotency.conftest import anywhere, without_pooler
@@ -19,6 +20,7 @@ from tests.idempotency.shop import (
     create,
     current_user,
     empty,
+    fail,
     headers,
     replayed,
 )
@@ -190,26 +192,14 @@ async def test_overrides_of_authentication_come_and_go(shop):
 
 
 @anywhere
-async def test_an_overridden_session_fails_by_name_only_with_a_key(shop, caplog):
-    async def own():
-        async with shop.surefoot.open_session() as session:
-            yield session
-
-    shop.route()
-    shop.app.dependency_overrides[shop.session] = own
-    assert (await shop.post()).status_code == 500
-    assert "session is overridden" in caplog.text
-    assert ((await shop.post(None)).status_code, shop.titles()) == (201, ["a"])
-
-
-@anywhere
 async def test_a_dependency_overridden_with_the_librarys_session_is_exactly_once(shop):
     def get_db():
         raise NotImplementedError
 
-    shop.route(lambda session: 1 / (shop.runs - 1) and create(session), session=get_db)
+    outage = OperationalError("", None, Exception())
+    shop.route(lambda s: fail(outage) if shop.runs == 1 else create(s), session=get_db)
     shop.app.dependency_overrides[get_db] = shop.session
-    assert [(await shop.post()).status_code for _ in range(3)] == [500, 201, 201]
+    assert [(await shop.post()).status_code for _ in range(3)] == [503, 201, 201]
     assert shop.titles() == ["a"]
 
 

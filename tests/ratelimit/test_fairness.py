@@ -12,6 +12,7 @@ from sqlalchemy import text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from surefoot import ApiError
+from tests.support.parts import runtime_of
 from tests.support.services import Postgres
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]
@@ -22,7 +23,7 @@ class Work:
     """A keyed write that holds its connection until the gate that it names is opened."""
 
     def __init__(self, shop):
-        self._shop, self._tasks = shop, []
+        self.app, self._shop, self._tasks = shop.app, shop, []
         self.gates = {"slow": asyncio.Semaphore(0), "brief": asyncio.Semaphore(0)}
         self.inside = dict.fromkeys(self.gates, 0)
 
@@ -77,29 +78,28 @@ async def open_work(start, postgres_url):
         await engine.dispose()
 
 
-async def test_a_flood_of_slow_writes_has_nearly_all_the_pool_but_holds_nobody_up(open_work):
+async def test_a_flood_of_slow_writes_has_three_quarters_of_the_pool_but_holds_nobody_up(open_work):
     work = await open_work()
     flood = [work.send("flooder", "slow") for _ in range(200)]
-    await work.until("slow", POOL - 1)
+    await work.until("slow", POOL * 3 // 4)
     assert await statuses(work.send(f"user{n % 10}") for n in range(30)) == {200}
     assert not any(task.done() for task in flood)
     work.open("slow")
     assert await statuses(flood) == {200}
 
 
-async def test_a_flood_leaves_more_room_once_others_have_had_to_wait(open_work):
+async def test_a_connection_that_comes_free_goes_to_the_caller_who_holds_fewest(open_work):
     work = await open_work()
-    flood = [work.send("flooder", "slow") for _ in range(30)]
-    await work.until("slow", POOL - 1)
-    assert await statuses([work.send(f"user{n}") for n in range(10)]) == {200}
-    work.open("slow", times=3)
-    await work.until("slow", POOL // 2)
-    others = [work.send(f"user{n}", "brief") for n in range(3)]
-    await work.until("brief", 3)
-    work.open("brief")
-    assert await statuses(others) == {200}
-    work.open("slow")
-    assert await statuses(flood) == {200}
+    floods = [work.send(f"flooder{n % 2}", "slow") for n in range(30)]
+    await work.until("slow", POOL)
+    other = work.send("ana", "brief")
+    slots = (await runtime_of(work.app)).pools.main.slots
+    while slots.waiting < len(floods) - POOL + 1:
+        await asyncio.sleep(0.005)
+    work.open("slow", times=1)
+    await work.until("brief", 1)
+    work.open("brief"), work.open("slow")
+    assert await statuses([other, *floods]) == {200}
 
 
 async def test_an_anonymous_flood_is_one_caller_whatever_its_cookies(open_work):
@@ -107,29 +107,22 @@ async def test_an_anonymous_flood_is_one_caller_whatever_its_cookies(open_work):
     flood = [
         work.send(None, "slow", "/anonymous", headers={"cookie": f"n={n}"}) for n in range(2 * POOL)
     ]
-    await work.until("slow", POOL - 1)
+    await work.until("slow", POOL * 3 // 4)
     assert await statuses([work.send("ana")]) == {200}
     work.open("slow")
     assert await statuses(flood) == {200}
 
 
-async def test_under_overload_the_excess_is_refused_at_once_and_the_rest_is_served(
-    open_work, warnings
-):
-    work = await open_work(timeout=1.5)
-    holders = [work.send(f"holder{n}", "slow") for n in range(POOL)]
-    await work.until("slow", POOL)
-    first = work.send("first")
-    await asyncio.sleep(1.2)
-    line = [work.send("second")]
-    assert await statuses([first]) == {503}
-    crowd = [work.send(f"user{n}") for n in range(100)]
-    refused = await next(asyncio.as_completed(crowd))
-    work.open("slow")
+async def test_past_a_full_queue_only_the_caller_with_most_waiting_is_refused(open_work, warnings):
+    work = await open_work()
+    flood = [work.send("flooder", "slow") for _ in range(1020)]
+    refused = await next(asyncio.as_completed(flood))
     assert (refused.status_code, refused.json()["error"]["retryable"]) == (503, True)
-    assert await statuses([*holders, *line, *crowd]) == {200, 503}
+    assert await statuses([work.send(f"user{n}") for n in range(10)]) == {200}
+    work.open("slow")
+    assert await statuses(flood) == {200, 503}
+    assert 1000 < sum(task.result().status_code == 200 for task in flood) <= 1000 + POOL
     assert any("too many requests wait" in warning for warning in warnings())
-    assert await statuses([work.send(f"user{n}") for n in range(100)]) == {200}
 
 
 async def test_four_workers_fit_a_default_postgresql_and_each_says_so(start, postgres_url, caplog):

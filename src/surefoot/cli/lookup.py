@@ -1,19 +1,12 @@
 """Opening the service for an operator."""
 
 from datetime import UTC, datetime
-from typing import NamedTuple
 
 import click
 
-from surefoot.core.caller import Caller
 from surefoot.db import migrations
-from surefoot.idempotency import aliases, records
-from surefoot.idempotency.keys import ScopedKey
-from surefoot.idempotency.records import Record, State
 from surefoot.runtime import Runtime
 from surefoot.service import Service
-
-
 
 
 def open_runtime(service: Service) -> Runtime:
@@ -31,7 +24,3 @@ def open_runtime(service: Service) -> Runtime:
 
 def show_time(milliseconds: float) -> str:
     return f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
-
-
-
-

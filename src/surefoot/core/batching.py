@@ -1,8 +1,7 @@
 """Sharing one round trip among the requests that are ready for it together."""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable, Sequence, Sized
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from typing import Generic, TypeVar
 
@@ -12,8 +11,6 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LARGEST_BATCH = 32
-
-
 
 
 class Batcher(Generic[Item, Result]):

@@ -2,12 +2,12 @@
 
 import asyncio
 import os
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from weakref import WeakSet
 import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 from sqlalchemy import URL, Dialect, Engine
 from sqlalchemy.exc import ArgumentError
@@ -18,18 +18,17 @@ from surefoot.core.counters import CounterStore
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.logs import logger
 from surefoot.core.quantities import bare
-from surefoot.core.semaphore import FairSemaphore
 from surefoot.core.settings import Settings
 from surefoot.db import engines
 from surefoot.db.backend import Backend
-from surefoot.db.tracking import track
 from surefoot.db.factory import SessionFactory
-from surefoot.db.sqlite.connection import WriterQueue
 from surefoot.db.postgresql.backend import Postgres
 from surefoot.db.postgresql.counters import PostgresCounters
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sqlite.backend import Sqlite
+from surefoot.db.sqlite.connection import WriterQueue
 from surefoot.db.sqlite.counters import SqliteCounters
+from surefoot.db.tracking import track
 from surefoot.db.urls import parse_url
 from surefoot.db.watchdog import Watchdog
 

@@ -4,9 +4,9 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import URL, Engine, QueuePool, SingletonThreadPool, StaticPool
 import sqlalchemy
 import sqlalchemy.ext.asyncio
+from sqlalchemy import URL, Engine, QueuePool, SingletonThreadPool, StaticPool
 
 from surefoot.core.compat import pool_overflow
 from surefoot.core.errors import ConfigurationError
@@ -17,7 +17,9 @@ _WITHOUT_A_LIMIT = 100
 
 def create(url: URL, *, is_async: bool, pool_size: int, **options: Any) -> Engine:
     # Looked up now, as a tracer may have replaced these functions since Surefoot was imported.
-    make: Callable[..., Any] = sqlalchemy.ext.asyncio.create_async_engine if is_async else sqlalchemy.create_engine
+    make: Callable[..., Any] = (
+        sqlalchemy.ext.asyncio.create_async_engine if is_async else sqlalchemy.create_engine
+    )
     made = make(
         url,
         pool_size=pool_size,

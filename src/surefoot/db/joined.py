@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 
 from surefoot.core.errors import ConfigurationError
 from surefoot.db.connection import DriverConnection
-from surefoot.db.factory import SessionFactory, sync_side
+from surefoot.db.factory import SessionFactory, has_unflushed_changes, sync_side
 from surefoot.db.runner import EngineRunner
 from surefoot.db.scope import CLOSED_EARLY, SessionScope, report_lost_changes
 from surefoot.db.tracking import TrackedTransaction, transaction_of
@@ -151,6 +151,9 @@ class JoinedScope(SessionScope):
             self.own(transaction := transaction_of(connection))
             transaction.connection.label(self._lock)
         return connection
+
+    def _is_dirty(self) -> bool:
+        return self.sync_session is not None and has_unflushed_changes(self.sync_session)
 
     def _has_changes(self) -> bool:
         return self._is_dirty() or (self._joined is not None and super()._has_changes())

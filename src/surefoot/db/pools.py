@@ -81,7 +81,9 @@ class Pools:
 
     @cached_property
     def _joining(self) -> Mapping[bool, SessionFactory]:
-        return {kind: JoinedScope.adapt(factory) for kind, factory in self.database.factories.items()}
+        return {
+            kind: JoinedScope.adapt(factory) for kind, factory in self.database.factories.items()
+        }
 
     async def check_ready(self) -> None:
         """It asks through the library's own pool, so a busy service is still a ready one."""

@@ -135,7 +135,9 @@ class EngineRunner:
 
     def take_slot(self, caller: Hashable, timeout: float) -> Permit:
         """Wait for the right to one of the pool's connections."""
-        slot = self.slots.try_acquire(caller) or wait_for(self.slots, caller, timeout, self.is_async)
+        slot = self.slots.try_acquire(caller) or wait_for(
+            self.slots, caller, timeout, self.is_async
+        )
         if slot is None:
             raise Outage("no database connection came free")
         return slot

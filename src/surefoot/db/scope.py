@@ -84,7 +84,7 @@ class SessionScope:
     def borrow(self, given: Any) -> None:
         """Serve a session that a test has put in the library's place. The test closes it."""
         session = self._attach(given)
-        self._borrowed_listeners = (*self._factory.listeners, ("after_commit", _note_test_commit))
+        self._borrowed_listeners = (*self._factory.listeners, _COUNTS_COMMITS)
         for name, listener in self._borrowed_listeners:
             event.listen(session, name, listener)
 
@@ -174,6 +174,10 @@ class SessionScope:
         if not self.is_closed:
             self.runner.equip(transaction.connection, self.caller, self.patience or ACQUIRE_TIMEOUT)
 
+    def note_rollback(self) -> None:
+        """A rollback says that the work means to keep nothing of what it has changed so far."""
+        self.was_closed_on_changes &= self.commits_on_success
+
     def check_statement(self, transaction: TrackedTransaction, kind: Kind, ran: bool) -> None:
         driver = transaction.connection
         if transaction.is_new and self.limits_idling is not None:
@@ -209,10 +213,12 @@ class SessionScope:
         return connection
 
     def _close(self, close: Any) -> None:
+        drops_changes = self.was_closed_on_changes
         try:
-            self.was_closed_on_changes |= self.guards_changes and self._has_changes()
+            drops_changes |= self.guards_changes and self._has_changes()
         finally:
             close()
+            self.was_closed_on_changes = drops_changes
 
     _reset = _close
 
@@ -248,14 +254,13 @@ class SessionScope:
         else:
             slot.release()
 
-
     def _let_go(self) -> None:
         """The session's transaction is over, and its connection is back in the pool."""
-        if (transaction := self.transaction) is not None and not self._borrowed_listeners:
-            if not transaction.is_over or transaction.owner is self:
-                transaction.end()
-                self.has_committed |= transaction.has_committed and transaction.possible_writes > 0
-                transaction.owner = None
+        transaction = self.transaction
+        if transaction and transaction.owner is self and not self._borrowed_listeners:
+            transaction.end()
+            transaction.owner = None
+            self.has_committed |= transaction.has_committed and transaction.possible_writes > 0
         if self._slot is not None:
             slot, self._slot = self._slot, None
             slot.release()
@@ -298,7 +303,13 @@ class SessionScope:
         return transaction.possible_writes > 0 and transaction.connection.has_changed_rows()
 
     def _is_dirty(self) -> bool:
-        return self.sync_session is not None and has_unflushed_changes(self.sync_session)
+        if self.sync_session is None:
+            return False
+        # The work may have rolled back on the session's connection, which the session misses.
+        transaction = self.transaction
+        if transaction and transaction.owner is self and transaction.is_rolled_back:
+            return False
+        return has_unflushed_changes(self.sync_session)
 
 
 def add_listeners(factory: SessionFactory) -> SessionFactory:
@@ -329,6 +340,9 @@ def _note_test_commit(session: Session) -> None:
         if scope.transaction is not None:
             scope.transaction.note_outcome()
         scope.hook.note_other_commit(scope.runner.is_async)
+
+
+_COUNTS_COMMITS: Listener = "after_commit", _note_test_commit
 
 
 def scope_of(session: Session) -> SessionScope | None:

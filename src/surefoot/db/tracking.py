@@ -31,6 +31,8 @@ class Owner(Protocol):
 
     def own(self, transaction: "TrackedTransaction") -> None: ...
 
+    def note_rollback(self) -> None: ...
+
     def check_statement(self, transaction: "TrackedTransaction", kind: Kind, ran: bool) -> None: ...
 
 
@@ -46,7 +48,7 @@ class TrackedTransaction:
     # Whether somebody has been told of its rows, so that it must not roll back in silence.
     is_promised = False
     is_committing = False
-    has_committed = False
+    has_committed = is_rolled_back = False
     is_over = False
     # Called once the transaction is known to have committed.
     on_commit: tuple[Callable[[], object], ...] = ()
@@ -84,6 +86,11 @@ class TrackedTransaction:
             self.has_committed = self.connection.in_transaction() is not True
             for act in self.on_commit if self.has_committed else ():
                 act()
+
+    def note_rollback(self) -> None:
+        self.is_rolled_back = self.connection.is_ending = True
+        if self.owner is not None:
+            self.owner.note_rollback()
 
     def end(self) -> None:
         """Let go of all that the transaction held. Calling it again does nothing."""
@@ -193,6 +200,7 @@ def _before_commit(connection: Connection) -> None:
         # SQLAlchemy would put the open transaction back in the pool, for its next user to commit.
         _abort(connection)
         if transaction is not None:
+            transaction.note_rollback()
             transaction.end()
         raise
     if transaction is not None:
@@ -211,12 +219,14 @@ def _abort(connection: Connection) -> None:
 def _before_rollback(connection: Connection) -> None:
     if (transaction := last_transaction(connection)) is not None and transaction.is_open:
         transaction.report_unseen_commit(transaction.hook())
-        transaction.connection.is_ending = True
+        transaction.note_rollback()
         transaction.wait_for_server()
 
 
 def _on_error(context: ExceptionContext) -> None:
     if (transaction := last_transaction(context.connection)) is not None:
+        if transaction.is_committing:
+            transaction.note_rollback()
         transaction.has_failed, transaction.is_committing = True, False
         driver = transaction.connection
         driver.note_sent(None)

@@ -109,7 +109,9 @@ class Worker:
     async def wait_until_started(self) -> None:
         """After the first `hold`, wait for the lock and the first renewal, or for their failure."""
         if self._thread is not None and not (started := self._thread.started).done():
-            started.result() if is_blocking() else await asyncio.shield(asyncio.wrap_future(started))
+            started.result() if is_blocking() else await asyncio.shield(
+                asyncio.wrap_future(started)
+            )
 
     def run_from_event(self, is_async: bool, function: Callable[..., T], *args: Any) -> T:
         """Run the library's own statement from inside one of SQLAlchemy's events.
@@ -206,7 +208,9 @@ class _Renewer:
                     is_failing = False
                 except Exception as error:
                     if not (is_failing or is_last) and self._worker.live:
-                        logger.warning("This worker's lease was not renewed (%s).", type(error).__name__)
+                        logger.warning(
+                            "This worker's lease was not renewed (%s).", type(error).__name__
+                        )
                     is_failing = True
                 if not self.started.done():
                     self.started.set_result(None)

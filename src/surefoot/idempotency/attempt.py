@@ -81,7 +81,10 @@ class Attempt:
     async def commit(self, scope: SessionScope, result: Result) -> None:
         """Commit for work that has succeeded. If this is its first commit, it has the answer."""
         if scope.is_in_transaction and not (self.has_committed or scope.uses_other_engines):
-            self._answer = scope, await self._store.codec.seal(self.request.key, self._record, result)
+            self._answer = (
+                scope,
+                await self._store.codec.seal(self.request.key, self._record, result),
+            )
         try:
             await scope.commit()
         finally:
@@ -133,7 +136,7 @@ class Attempt:
             if not may_claim:
                 record = await store.find_record(scope)
             elif scope.key_digest not in store.running:
-                is_taken, record = await store.taking.submit(Wanted(scope, self._claim))
+                is_taken, record = await store.take(Wanted(scope, self._claim))
                 if is_taken and record is None:
                     return None
             if record is not None:
@@ -264,7 +267,9 @@ class Attempt:
         if not self._frees_key(ending):
             self.is_answered = await store.saving.submit(await self._seal(ending, result))
             if self.is_answered and ending not in (Ending.SUCCESS, Ending.REFUSAL):
-                logger.warning(_STORED_AFTER_COMMIT if self.has_committed else _STORED, scope.use_case)
+                logger.warning(
+                    _STORED_AFTER_COMMIT if self.has_committed else _STORED, scope.use_case
+                )
             if not self.is_answered:
                 await store.delete_claim(scope, owner, committed=True)
             return self.is_answered

@@ -102,7 +102,9 @@ async def find_unknown(store: KeyStore) -> list[FoundKey]:
     """The keys whose attempt has died without an answer, oldest first."""
     keys = await store.side.transact(_read_unanswered)
     running = await store.are_running([key.claim for key in keys])
-    dead = {key.claim.owner for key, is_running in zip(keys, running, strict=True) if not is_running}
+    dead = {
+        key.claim.owner for key, is_running in zip(keys, running, strict=True) if not is_running
+    }
     # They are read again, as an attempt may have stored its answer and ended in the meantime.
     keys = await store.side.transact(_read_unanswered) if dead else []
     return sorted((key for key in keys if key.claim.owner in dead), key=lambda key: key.created_at)

@@ -65,7 +65,7 @@ class Entry(NamedTuple):
 
 
 COLUMNS = """k.request_hash, k.state, k.expires_at - {now}, k.owner,
-    CASE WHEN k.lease_until IS NOT NULL THEN {now} - k.created_at END,
+    CASE WHEN k.lease_until IS NOT NULL AND k.state <> 'unknown' THEN {now} - k.created_at END,
     k.status, k.response, k.response_object"""
 SCOPE_COLUMNS = "tenant text, principal text, use_case text, key_digest bytea"
 
@@ -80,16 +80,19 @@ _FIELDS = (
     "status integer, response bytea, response_object text"
 )
 _NAMES = [field.split()[0] for field in _FIELDS.split(",")]
-# The UNIQUE constraint has the last word. A record gives way only to its own attempt's answer.
+# The UNIQUE constraint has the last word. An attempt's own record is no conflict, and takes an
+# answer if it has none.
 _UPSERT = """
     INSERT INTO {own}idempotency_keys AS k (
         tenant, principal, use_case, key_digest, request_hash, state, expires_at, owner,
         status, response, response_object, lease_until, created_at
     ) %s
     ON CONFLICT (tenant, principal, use_case, key_digest) DO UPDATE SET
-        lease_until = excluded.lease_until, status = excluded.status,
-        response = excluded.response, response_object = excluded.response_object
-    WHERE k.owner = excluded.owner AND k.status IS NULL
+        lease_until = CASE WHEN k.status IS NULL THEN excluded.lease_until END,
+        status = coalesce(k.status, excluded.status),
+        response = coalesce(k.response, excluded.response),
+        response_object = coalesce(k.response_object, excluded.response_object)
+    WHERE k.owner = excluded.owner
 """
 # The rows go in one order, so that two workers' batches cannot deadlock.
 _SAVE = BatchSql(
@@ -151,11 +154,11 @@ def carry(
     parameters["lease"] = None if entry.record.has_answer else lease_ms
     parameters["idle_limit"] = str(idle_limit_ms)
     rows = connection.run_with(_CARRY, parameters)
-    return rows[0][0] if rows else False  # type: ignore[no-any-return]
+    return rows[0][0] if rows else False
 
 
 def save(connection: DriverConnection, entries: Sequence[Entry]) -> list[bool]:
-    """Store answers. Returns False for each key that has another answer, or another's record."""
+    """Store answers. Returns False for each key that has another attempt's record."""
     saved = {row[0] for row in connection.run_batch(_SAVE, [each.values() for each in entries])}
     return [entry.record.owner in saved for entry in entries]
 

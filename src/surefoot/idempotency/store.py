@@ -6,9 +6,12 @@ from contextlib import suppress
 from contextvars import Context
 from functools import partial
 
+from sqlalchemy.exc import DBAPIError
+
 from surefoot.core.batching import Batcher
 from surefoot.core.clock import Clock
 from surefoot.core.telemetry import Telemetry
+from surefoot.db.faults import is_read_only
 from surefoot.db.pools import Pools
 from surefoot.db.workers import Standing, Worker
 from surefoot.idempotency import claims, records
@@ -52,6 +55,16 @@ class KeyStore:
         self.saving = Batcher[Entry, bool](partial(self.own.transact_retrying, records.save))
         self._loop = asyncio.get_running_loop()
         self._unfinished: set[asyncio.Task[None]] = set()
+
+    async def take(self, wanted: Wanted) -> tuple[bool, Record | None]:
+        """Try to claim a key. Returns whether that worked, and the key's record if it has one."""
+        try:
+            return await self.taking.submit(wanted)
+        except DBAPIError as error:
+            # A database that takes no writes can still replay.
+            if is_read_only(error) and (record := await self.find_record(wanted.scope)):
+                return False, record
+            raise
 
     def find_record(self, scope: Scope) -> Awaitable[Record | None]:
         return self.own.transact_retrying(records.find, scope)

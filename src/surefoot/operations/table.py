@@ -10,6 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from surefoot.db.connection import DriverConnection
+from surefoot.db.postgresql.connection import end_labelled
 from surefoot.db.sql import Sql, numbered
 
 RETENTION_MS = 7 * 24 * 3600 * 1000
@@ -118,15 +119,6 @@ _RELEASE = Sql(f"""
     WHERE id = :id AND worker = :worker
 """)
 _ADVANCE = Sql(f"UPDATE {{own}}operations SET runs = 1 WHERE {_FENCE} RETURNING 1")
-# SQLite offers no way to.
-_EVICT = Sql(
-    "SELECT 1",
-    postgresql="""
-    SELECT pg_terminate_backend(pid) FROM pg_locks
-    WHERE locktype = 'advisory' AND objsubid = 1 AND granted
-        AND CAST(classid AS bigint) << 32 | CAST(objid AS bigint) = :lock
-""",
-)
 
 _ENTRIES = Sql("SELECT content FROM {own}operation_steps WHERE operation = :id ORDER BY number")
 
@@ -213,7 +205,7 @@ def lock_of(worker: str) -> int:
 
 def evict(connection: DriverConnection, worker: str) -> None:
     """End the worker's transaction, and its row locks with it."""
-    connection.run(_EVICT, lock=lock_of(worker))
+    end_labelled(connection, lock_of(worker))
 
 
 def add_entries(

@@ -81,14 +81,18 @@ class _Trial:
         """Say where it was cut off. None means that it has no such moment."""
         cutter, pools = Cutter(moment), [runtime.pools for runtime in self._service.runtimes()]
         runners = {runner for each in pools for runner in each.runners()}
-        with cutter.watching(runners, [r for each in pools for r in (each.own, each.side)]):
+        with cutter.watching(
+            runners, [r for each in pools for r in (each.own, each.side, each.claims)]
+        ):
             with suppress(Exception):
                 self._send()
             self._wait(lambda: cutter.has_crashed or self._hurry())
             for runtime in self._service.runtimes() if cutter.has_crashed else ():
                 # A process that has crashed does not go on trying to store its answers.
                 _run_on(runtime, runtime.keys.stop_saving())
-            self._wait(lambda: not any(each.leases.held for each in self._service.runtimes()))
+            self._wait(
+                lambda: not any(e.leases.held or e.worker.live for e in self._service.runtimes())
+            )
         if not cutter.has_crashed:
             return None
         self._let_leases_lapse()

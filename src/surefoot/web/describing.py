@@ -8,10 +8,10 @@ from fastapi.security import OAuth2PasswordRequestForm
 from starlette.responses import Response
 
 from surefoot.core.errors import ConfigurationError
+from surefoot.idempotency.decision import Rerun
 from surefoot.rest import media
 from surefoot.rest.answers import WithMeta
 from surefoot.rest.deprecation import SINCE_ALWAYS
-from surefoot.idempotency.decision import Rerun
 from surefoot.service import Service
 from surefoot.web import compat
 from surefoot.web.conditional import read_if_match

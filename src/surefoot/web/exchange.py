@@ -28,12 +28,12 @@ from surefoot.core.errors import ApiError, ConfigurationError
 from surefoot.core.items import set_item_aside
 from surefoot.core.logs import log_unhandled
 from surefoot.core.telemetry import server_span
+from surefoot.db.commits import CommitHook
 from surefoot.db.factory import sync_side
 from surefoot.db.faults import explain
 from surefoot.idempotency.attempt import Attempt, CommitDiscarder, CommitRefuser
 from surefoot.idempotency.decision import ending_of
 from surefoot.idempotency.result import Result
-from surefoot.db.commits import CommitHook
 from surefoot.rest.answers import Answer
 from surefoot.rest.asgi import App, Receive, Scope, Send
 from surefoot.runtime import Runtime
@@ -312,8 +312,10 @@ class Exchange:
         result = answer.result()
         exits_late = route.exits_late and self._stage is not Stage.UNWOUND
         may_go_on = (exits_late or request.has_middleware) and not attempt.is_answered
-        is_put_off = may_go_on and not attempt.is_lost and (
-            request.has_middleware or pending.must_wait(attempt)
+        is_put_off = (
+            may_go_on
+            and not attempt.is_lost
+            and (request.has_middleware or pending.must_wait(attempt))
         )
         if is_put_off and pending.is_too_late:
             # A middleware has given up on the handler, and will commit nothing of its work.
@@ -336,11 +338,10 @@ class Exchange:
         return answer
 
     async def _wait(self, accepted: Answer) -> Answer:
-        # The key's answer is the 202, whichever answer the wait ends in.
-        await self.request.pending.response_starts(accepted.status)
         answer = await wait_for_answer(accepted, self.request, self.runtime.operations)
         if answer is None:
             return accepted
+        self.request.pending.waited_status = answer.status
         return self.renderer.render(answer, self.scope) if self.request.envelope else answer
 
     # When something goes wrong

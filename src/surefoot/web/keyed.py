@@ -1,6 +1,6 @@
 """What makes a request keyed, whose key it is, and what must be equal for a retry to match it."""
 
-from surefoot.core.errors import ApiError, ConfigurationError
+from surefoot.core.errors import ApiError
 from surefoot.core.keyring import Keyring
 from surefoot.idempotency.decision import KeyedRequest
 from surefoot.idempotency.fingerprint import digest_fields, digest_query

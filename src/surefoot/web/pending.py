@@ -39,6 +39,8 @@ class PendingAttempt(HookHolder):
     has_failed_in_background = False
     # An exception from the app's middleware, which Starlette answers before it raises it on.
     middleware_error: Exception | None = None
+    # The status in which the wait for an operation ended. The key's answer stays the 202.
+    waited_status: int | None = None
     _is_finished = False
 
     def note_dependencies(self, given: Iterable[Any], are_all: bool) -> None:
@@ -80,7 +82,7 @@ class PendingAttempt(HookHolder):
     async def response_starts(self, status: int) -> None:
         if self.attempt is None or self._is_finished:
             return
-        if status >= 400 and self._ending is Ending.SUCCESS:
+        if status >= 400 and status != self.waited_status and self._ending is Ending.SUCCESS:
             self._turn_into_failure(self.middleware_error or ApiError(general_code(status)))
         if not self.must_wait(self.attempt):
             await self._finish(self.attempt)

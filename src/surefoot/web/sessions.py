@@ -110,10 +110,9 @@ class RequestSessions:
         route = self._request.route
         assert route is not None
         for scope in self.scopes.values():
-            if is_unwound or (has_failed and scope.commits_on_success):
-                await scope.release(drop_pending=has_failed)
             # A `yield` dependency or a background task may go on with the same transaction.
-            elif not route.exits_late and (scope.has_only_read or not route.has_background_tasks):
+            may_go_on = route.exits_late or (route.has_background_tasks and not scope.has_only_read)
+            if is_unwound or not may_go_on or (has_failed and scope.commits_on_success):
                 await scope.release(drop_pending=has_failed)
         self._release_thread()
 

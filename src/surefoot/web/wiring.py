@@ -126,7 +126,8 @@ class Wiring:
 
     def _find_access_checks(self, nodes: list[Dependant]) -> Iterator[Dependant]:
         for node in nodes:
-            if self._authenticates(node) or self._is_guard(node) or self._gives_session(node):
+            has_run = any(node.call is other.call for other in self._in_authentication)
+            if has_run or self._is_guard(node) or self._gives_session(node):
                 continue
             if self._looks_at_caller(node) and self._can_be_asked_again(node):
                 yield node

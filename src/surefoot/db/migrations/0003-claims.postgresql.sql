@@ -44,9 +44,11 @@ BEGIN
         a_tenant, a_principal, a_use_case, a_key, a_hash, 'done', a_owner, a_now + lease,
         a_status, a_response, a_object, a_now, a_now + ttl
     ) ON CONFLICT ON CONSTRAINT idempotency_scope DO UPDATE SET
-        lease_until = excluded.lease_until, status = excluded.status,
-        response = excluded.response, response_object = excluded.response_object
-    WHERE k.owner = excluded.owner AND k.status IS NULL;
+        lease_until = CASE WHEN k.status IS NULL THEN excluded.lease_until END,
+        status = coalesce(k.status, excluded.status),
+        response = coalesce(k.response, excluded.response),
+        response_object = coalesce(k.response_object, excluded.response_object)
+    WHERE k.owner = excluded.owner;
     RETURN FOUND;
 END
 $$;

@@ -12,8 +12,8 @@ from sqlalchemy.util import await_only
 
 from surefoot.core.errors import import_extra
 from surefoot.db import engines
-from surefoot.db.postgresql.urls import bad_url
 from surefoot.db.connection import ACQUIRE_TIMEOUT
+from surefoot.db.postgresql.urls import bad_url
 
 # The options that asyncpg reads as libpq does.
 _ASYNCPG_OPTIONS = {

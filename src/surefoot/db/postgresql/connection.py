@@ -89,7 +89,7 @@ class PostgresConnection(DriverConnection):
             # The app has chosen the connection's name, so this lock is the mark instead.
             self.run_text("LOCK surefoot.version IN ROW SHARE MODE")
         else:
-            self.run_text("SET LOCAL application_name = 'surefoot script'")
+            self.run_text("SET LOCAL application_name = ''")
 
     def label(self, lock: int) -> None:
         self.run_text(f"SET LOCAL application_name = '{_label(lock)}'")

@@ -3,24 +3,22 @@
 import sqlite3
 import time
 from collections.abc import Callable
+from contextlib import closing, suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from sqlalchemy import URL, Engine, event
-from sqlalchemy.pool import PoolResetState
 from sqlalchemy.util import asbool
 
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.semaphore import FairSemaphore
 from surefoot.db import engines
-from surefoot.db.connection import DriverConnection
+from surefoot.db.connection import ACQUIRE_TIMEOUT, DriverConnection
+from surefoot.db.kinds import Kind
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sqlite.connection import SqliteConnection, WriterQueue
-from surefoot.db.connection import ACQUIRE_TIMEOUT
-from surefoot.db.kinds import Kind
-from contextlib import closing, suppress
 
 # Connections to a file cost little, and with these a read never waits behind those that write.
 _OWN_POOL_SIZE = 32

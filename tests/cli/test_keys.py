@@ -1,5 +1,6 @@
+import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
@@ -26,13 +27,10 @@ def execute(shop, statement, **values):
         return result.scalar() if result.returns_rows else None
 
 
-class Death(BaseException):
-    """Ends a handler as a cancellation does, so that nothing is stored."""
-
-
 def leave_unknown(shop, path="/v1/charges", **headers):
-    shop.fails = Death()
-    shop.post(path, "k", **headers)
+    shop.fails = asyncio.CancelledError()
+    with pytest.raises(CancelledError):
+        shop.post(path, "k", **headers)
     shop.fails = False
     assert shop.post(path, "k", **headers).json()["error"]["code"] == "IDEMPOTENT_OUTCOME_UNKNOWN"
     wait_until(lambda: is_listed(shop, path), 30, "The worker has not let go")
@@ -72,7 +70,7 @@ def test_an_unknown_key_is_logged_listed_and_released_with_no_retry(
     shop.post("/v1/orders", "done")
     with charge_running(shop):
         assert cli("keys", "list", "--unknown").stdout == ""
-        shop.fails = Death()
+        shop.fails = asyncio.CancelledError()
     wait_until(lambda: "keys list --unknown" in caplog.text, 30, "Nothing was logged")
     (line,) = cli("keys", "list", "--unknown").stdout.splitlines()
     assert line.endswith("POST /v1/charges  unknown")

@@ -111,18 +111,16 @@ class TrackedTransaction:
 def track(engine: Engine, connection_class: type[DriverConnection]) -> None:
     """Follow the engine's transactions from now on. Calling it again changes nothing."""
     _connection_classes[engine.dialect] = connection_class
-    listeners: list[tuple[Any, str, Callable[..., None]]] = [
-        (Engine, "commit", _before_commit),
-        (Engine, "begin_twophase", _refuse_two_phases),
-        (engine, "before_cursor_execute", _before_statement),
-        (engine, "after_cursor_execute", _after_statement),
-        (engine, "rollback", _before_rollback),
-        (engine, "handle_error", _on_error),
-        (engine, "reset", _on_return_to_pool),
-    ]
-    for target, name, listener in listeners:
-        if not event.contains(target, name, listener):
-            event.listen(target, name, listener)
+    if not event.contains(Engine, "commit", _before_commit):
+        event.listen(Engine, "commit", _before_commit)
+        event.listen(Engine, "begin_twophase", _refuse_two_phases)
+    # An engine takes each listener only once. `event.contains` goes by the engine's id, and would
+    # mistake a new engine for one that has been collected.
+    event.listen(engine, "before_cursor_execute", _before_statement)
+    event.listen(engine, "after_cursor_execute", _after_statement)
+    event.listen(engine, "rollback", _before_rollback)
+    event.listen(engine, "handle_error", _on_error)
+    event.listen(engine, "reset", _on_return_to_pool)
 
 
 def transaction_of(connection: Connection) -> TrackedTransaction:

@@ -30,12 +30,15 @@ class Cutter:
     @contextmanager
     def watching(self, runners: Iterable[EngineRunner], own: list[EngineRunner]) -> Iterator[None]:
         """`own` are the runners of the library's single statements; the rest serve sessions."""
+        # A copy of an engine shares its listeners.
+        heard: list[object] = []
         with ExitStack() as undo:
             for runner in runners:
                 if runner in own:
                     tapped = partial(self._transact, runner.transact_on)
                     undo.enter_context(patch.object(runner, "transact_on", tapped))
-                elif not event.contains(runner.engine, "commit", self._before_commit):
+                elif runner.engine.dispatch not in heard:
+                    heard.append(runner.engine.dispatch)
                     event.listen(runner.engine, "commit", self._before_commit)
                     undo.callback(event.remove, runner.engine, "commit", self._before_commit)
             yield

@@ -88,8 +88,7 @@ class Postgres:
         return engine
 
     def adopt(self, engine: Engine) -> None:
-        if not event.contains(engine, "handle_error", _note_error):
-            event.listen(engine, "handle_error", _note_error)
+        event.listen(engine, "handle_error", _note_error)
 
     def make_own_engine(self, given: Engine | None, *, is_async: bool, pool_size: int) -> Engine:
         if given is not None:

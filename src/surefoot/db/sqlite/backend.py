@@ -56,8 +56,7 @@ class Sqlite:
 
     def adopt(self, engine: Engine) -> None:
         # Not on connect, as the app's engine may have opened connections already.
-        if not event.contains(engine, "checkout", _use_wal):
-            event.listen(engine, "checkout", _use_wal)
+        event.listen(engine, "checkout", _use_wal)
 
     def make_own_engine(self, given: Engine | None, *, is_async: bool, pool_size: int) -> Engine:
         return self.make_engine(is_async=False, pool_size=_OWN_POOL_SIZE, is_plain=False)

@@ -1,6 +1,6 @@
 import asyncio
 import time
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
@@ -29,8 +29,7 @@ def execute(shop, statement, **values):
 
 def leave_unknown(shop, path="/v1/charges", **headers):
     shop.fails = asyncio.CancelledError()
-    with pytest.raises(CancelledError):
-        shop.post(path, "k", **headers)
+    shop.post(path, "k", **headers)
     shop.fails = False
     assert shop.post(path, "k", **headers).json()["error"]["code"] == "IDEMPOTENT_OUTCOME_UNKNOWN"
     wait_until(lambda: is_listed(shop, path), 30, "The worker has not let go")

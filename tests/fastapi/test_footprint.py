@@ -113,10 +113,10 @@ print([name for name in before if before[name] != after.get(name)])
 """
 
 
-def test_only_the_log_record_factory_changes_for_the_whole_process(tmp_path):
+def test_only_the_log_record_factory_and_the_commit_listener_change_for_the_whole_process(tmp_path):
     command = [sys.executable, "-c", PROGRAM]
     ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert ran.stdout.strip() == "['record factory']", ran.stderr
+    assert ran.stdout.strip() == "['record factory', 'listeners']", ran.stderr
 
 
 @pytest.mark.anyio

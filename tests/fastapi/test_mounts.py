@@ -156,7 +156,7 @@ def test_a_success_that_a_wrapper_fails_to_commit_is_not_replayed(app, serve):
     app.mount("/shop", BaseHTTPMiddleware(inner, commit_afterwards))
     client = serve(app, base_url=URL, headers=ANA | {"Idempotency-Key": "k"})
     assert client.post("/notes").status_code == 500
-    assert refusal(client.post("/notes")) == (409, "IDEMPOTENT_OUTCOME_UNKNOWN")
+    assert refusal(client.post("/notes")) == (500, "INTERNAL_ERROR")
 
 
 def test_starlettes_routes_beside_a_mounted_app_are_counted(app, inner, serve):

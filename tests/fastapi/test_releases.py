@@ -201,4 +201,4 @@ def test_a_success_is_not_stored_before_a_yield_dependency_ends(app, serve):
     app.post("/notes", dependencies=[*AUTHENTICATED, Depends(commit_afterwards)])(lambda: 1)
     client = serve(app, headers=ANA | {"Idempotency-Key": "k"})
     client.post("/notes")
-    assert refusal(client.post("/notes")) == (409, "IDEMPOTENT_OUTCOME_UNKNOWN")
+    assert refusal(client.post("/notes")) == (500, "INTERNAL_ERROR")

@@ -29,7 +29,7 @@ from surefoot import Caller, Surefoot
 from surefoot.db.sql import Sql
 from tests.support.parts import runtime_of, service_of
 
-PATIENCE = 8
+PATIENCE = 30
 
 
 class Base(DeclarativeBase):

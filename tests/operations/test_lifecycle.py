@@ -266,8 +266,8 @@ def test_a_lost_connection_is_tried_again(postgres_url, open_shop, kind):
     eventually(shop.calls)
     with shop.surefoot.engine.connect() as connection:
         connection.exec_driver_sql(
-            "SELECT pg_terminate_backend(pid, 5000) FROM pg_locks JOIN pg_database d "
-            "ON d.oid = database WHERE locktype = 'advisory' AND datname = current_database()"
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+            "WHERE state = 'idle in transaction' AND datname = current_database()"
         )
     shop.open("go")
     assert shop.client.outcome(url)["status"] == "SUCCEEDED"

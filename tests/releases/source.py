@@ -1,4 +1,4 @@
-"""The first release's code, from git's history, for tests that run it in a process of its own."""
+"""The last release's code, from git's history, for tests that run it in a process of its own."""
 
 import io
 import subprocess
@@ -11,19 +11,19 @@ from packaging.requirements import Requirement
 
 from tests.support.server import PROJECT_ROOT
 
-# Version 0.1.0.
-COMMIT = "1e8efaf21840d59fea5a6df8b3d3a05b4f32e7cc"
+# Version 0.2.0.
+COMMIT = "57b597cedb8d577dba6c9767728ded34ef8be86a"
 
 
 def why_release_cannot_run() -> str | None:
     try:
         project = tomllib.loads(_git("show", f"{COMMIT}:pyproject.toml").decode())["project"]
     except (OSError, subprocess.CalledProcessError):
-        return "this checkout's history lacks the commit of 0.1.0"
+        return "this checkout's history lacks the commit of 0.2.0"
     for line in (*project["dependencies"], *project["optional-dependencies"]["postgres"]):
         needed = Requirement(line)
         if (installed := version(needed.name)) not in needed.specifier:
-            return f"0.1.0 needs {line}, and {installed} is installed"
+            return f"0.2.0 needs {line}, and {installed} is installed"
     return None
 
 

@@ -1,7 +1,7 @@
 """The app under torture. Nothing in its tables would stop a duplicate: that is the library's job.
 
 `BANK_HANDLERS` is `async`, `sync`, or `apart`: a deliberately broken variant, whose write commits
-before the key's record and on another connection. An upgrade runs this module on the old release
+where Surefoot cannot see it. An upgrade runs this module on the old release
 as well, with `BANK_VERSION` set to `old`.
 """
 
@@ -32,9 +32,6 @@ _MOVE = text("""
     WHERE id IN (:payer, :payee)
 """)
 _ENTER = text("INSERT INTO transfers VALUES (:reference, :receipt, :payer, :payee, :amount)")
-_ENTERED_BY_RELEASE = text(
-    "SELECT receipt FROM transfers WHERE reference = :reference AND receipt LIKE 'old-%'"
-)
 _SUREFOOT_COMMITS = (Kind.PLAIN, Kind.LARGE)
 
 
@@ -72,19 +69,31 @@ def move(session: Session, order: Order) -> Receipt:
 
 
 def pay(session: Session, order: Order) -> Receipt:
-    # The old release does not record a leased handler's commit, so whoever reruns must look.
-    may_be_entered = IS_UPGRADING and order.kind is Kind.RERUN_SAFE
-    if may_be_entered and (earlier := session.scalar(_ENTERED_BY_RELEASE, order.model_dump())):
-        return Receipt(receipt=earlier, statement="")
     receipt = move(session, order)
     if order.kind is Kind.DECLINED:
         raise ApiError("CONFLICT")
-    if order.kind not in _SUREFOOT_COMMITS or HANDLERS == "apart" or VERSION == "old":
+    if order.kind not in _SUREFOOT_COMMITS or HANDLERS == "apart":
         session.commit()
     if order.pause:
         logging.warning("Committed %s.", order.reference)
     if order.kind is Kind.FAILS_AFTER_COMMIT:
         raise ApiError("FORBIDDEN", details={"receipt": receipt.receipt})
+    return receipt
+
+
+def pay_apart(order: Order) -> Receipt:
+    with Session(surefoot.engine) as session:
+        return pay(session, order)
+
+
+def own_session():
+    with Session(surefoot.engine) as session:
+        yield session
+
+
+def deposit(order: Order, session: Annotated[Session, Depends(own_session)]) -> Receipt:
+    receipt = pay(session, order)
+    time.sleep(order.pause)
     return receipt
 
 
@@ -128,8 +137,8 @@ else:
 
     async def transfer(order: Order, session: BankSession) -> Receipt:
         if HANDLERS == "apart":
-            async with surefoot.open_session() as other:
-                return await other.run_sync(pay, order)
+            # This thread lacks the request's context, so its commit carries no record.
+            return await asyncio.get_running_loop().run_in_executor(None, pay_apart, order)
         receipt = await session.run_sync(pay, order)
         await asyncio.sleep(order.pause)
         return receipt
@@ -142,12 +151,12 @@ else:
         return await settle.start(session, order)
 
 
-# The old release has no such option: it commits with the answer whatever the handler does.
-_EXACTLY_ONCE = policy() if VERSION == "old" else policy(commit_on_success=True)
+_EXACTLY_ONCE = policy(commit_on_success=True)
 _RERUN_SAFE = policy(outside_effects=True, rerun_safe=True, key="required")
 
 app.post("/v1/transfers", status_code=201, dependencies=[_EXACTLY_ONCE])(transfer)
 app.post("/v1/payments", status_code=201)(transfer)
+app.post("/v1/deposits", status_code=201, dependencies=[policy(outside_effects=False)])(deposit)
 app.post("/v1/charges", status_code=201, dependencies=[_RERUN_SAFE])(charge_and_transfer)
 app.post("/v1/payouts", status_code=201, dependencies=[policy(outside_effects=True)])(transfer)
 app.post("/v1/settlements", status_code=202)(start_settling)

@@ -51,7 +51,13 @@ Finding = tuple[Violation, str]
 
 UNKNOWN = "IDEMPOTENT_OUTCOME_UNKNOWN"
 _EXPECTED = {Kind.DECLINED: 409, Kind.FAILS_AFTER_COMMIT: 403, Kind.OPERATION: 202}
-_HANDLER_COMMITS = (Kind.HANDLER_COMMITS, Kind.FAILS_AFTER_COMMIT, Kind.LEASED, Kind.RERUN_SAFE)
+_HANDLER_COMMITS = (
+    Kind.HANDLER_COMMITS,
+    Kind.FAILS_AFTER_COMMIT,
+    Kind.OWN_SESSION,
+    Kind.LEASED,
+    Kind.RERUN_SAFE,
+)
 
 _PAID = {"reserve", "charge", "confirm"}
 _RELEASED = {"reserve", "release"}
@@ -127,7 +133,7 @@ def _check_checkout(checkout: Transfer, done: set[str]) -> Iterator[Finding]:
 def _check_transfer(transfer: Transfer, kept: list[str], done: list[str]) -> Iterator[Finding]:
     if transfer.kind is Kind.RERUN_SAFE and not done:
         yield Violation.LOST, "it was never charged"
-    if not kept and any(map(_says_committed, transfer.answers)):
+    if not kept and any(_says_committed(transfer, answer) for answer in transfer.answers):
         yield Violation.LOST, "it is said to be committed, and has no row"
     told = [answer for answer in transfer.answers if not _is_fair_doubt(transfer, answer)]
     if wrong := [answer for answer in told if not _is_expected(transfer, answer)]:
@@ -138,19 +144,20 @@ def _check_transfer(transfer: Transfer, kept: list[str], done: list[str]) -> Ite
         yield from _check_effect(transfer, told[0], kept)
 
 
-def _says_committed(answer: Answer) -> bool:
-    """Whether it says that the rows are committed, but that the answer is not stored."""
-    if answer.is_from_release:
-        return answer.code == "IDEMPOTENT_RESULT_UNAVAILABLE"
+def _says_committed(transfer: Transfer, answer: Answer) -> bool:
+    """Whether it says that the rows are committed, but that the handler's answer is not stored."""
+    # Unless the route has outside effects, a database's failure is stored only after a commit.
+    if answer.code == "DEPENDENCY_UNAVAILABLE":
+        return transfer.kind is not Kind.LEASED
     return answer.code == UNKNOWN and answer.details.get("committed") is True
 
 
 def _is_fair_doubt(transfer: Transfer, answer: Answer) -> bool:
     """Whether the route's promise allows this answer in place of the handler's own."""
-    # Under a lease, these are honest whether the write was kept or not.
+    # With outside effects, these are honest whether the write was kept or not.
     if transfer.kind is Kind.LEASED and answer.code in (UNKNOWN, "DEPENDENCY_UNAVAILABLE"):
         return True
-    return transfer.kind in _HANDLER_COMMITS and _says_committed(answer)
+    return transfer.kind in _HANDLER_COMMITS and _says_committed(transfer, answer)
 
 
 def _is_expected(transfer: Transfer, answer: Answer) -> bool:

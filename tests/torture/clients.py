@@ -25,7 +25,7 @@ _SENT_TO_BOTH = 0.03
 
 
 class Clients:
-    def __init__(self, ports: list[int], seed: str, *, with_checkouts: bool = True) -> None:
+    def __init__(self, ports: list[int], seed: str, *, left_out: tuple[Kind, ...] = ()) -> None:
         self.ports = ports
         self.transfers: list[Transfer] = []
         self.finished = self.given_up = 0
@@ -35,7 +35,7 @@ class Clients:
         # Apart from the rest, so that a seed gives the same transfers whatever the timing.
         self._workload = random.Random(f"{seed} workload")
         self._chance = random.Random(f"{seed} clients")
-        self._with_checkouts = with_checkouts
+        self._left_out = left_out
         self._idle = {port: [] for port in ports}
 
     def count(self, setback: str, port: int | None = None) -> int:
@@ -43,7 +43,7 @@ class Clients:
 
     def new(self, kind: Kind | None = None, pause: float = 0) -> Transfer:
         transfer = Transfer.draw(self._chance if kind else self._workload, kind, pause)
-        if transfer.kind is Kind.CHECKOUT and not self._with_checkouts:
+        if transfer.kind in self._left_out:
             return self.new()
         self.transfers.append(transfer)
         return transfer

@@ -46,6 +46,9 @@ def _logged(text: str, processes) -> Callable[[], list]:
     return lambda: [each for pair in starts.items() for each in since(*pair)]
 
 
+_COMMITTING = (Kind.PLAIN, Kind.HANDLER_COMMITS, Kind.OWN_SESSION)
+
+
 class Faults:
     def __init__(self, deployment: Deployment, clients: Clients, chance: random.Random) -> None:
         self._deployment, self._clients, self._chance = deployment, clients, chance
@@ -122,11 +125,13 @@ class Faults:
     async def cut_after_commit(self) -> bool:
         """Evidence: PostgreSQL confirmed a transfer's COMMIT, and the server never heard of it."""
         wire = self._deployment.wire
-        transfer = self._clients.new(self._chance.choice([Kind.PLAIN, Kind.HANDLER_COMMITS]))
+        transfer = self._clients.new(self._chance.choice(_COMMITTING))
         earlier, wire.target_text = wire.commits_cut, transfer.reference.encode()
         await self._clients.finish(transfer, self._deployment.servers[0].port)
         wire.target_text = None
-        return wire.commits_cut > earlier and transfer.was_retried
+        # After the handler's own commit the 503 is stored, and so is not retried.
+        is_told = transfer.was_retried or any(answer.status == 503 for answer in transfer.answers)
+        return wire.commits_cut > earlier and is_told
 
     async def hang_up_in_request(self) -> bool:
         """Evidence: the app had asked for the body, of which it got only a part."""

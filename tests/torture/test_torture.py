@@ -64,7 +64,6 @@ def refused(status, code, **details):
 UNKNOWN = refused(409, "IDEMPOTENT_OUTCOME_UNKNOWN")
 COMMITTED = refused(409, "IDEMPOTENT_OUTCOME_UNKNOWN", committed=True)
 NO_RESULT = refused(409, "IDEMPOTENT_RESULT_UNAVAILABLE")
-NO_RESULT_FROM_RELEASE = NO_RESULT._replace(is_from_release=True)
 UNAVAILABLE = refused(503, "DEPENDENCY_UNAVAILABLE")
 
 
@@ -82,15 +81,15 @@ UNAVAILABLE = refused(503, "DEPENDENCY_UNAVAILABLE")
         (Kind.PLAIN, [UNKNOWN], "a", None, [Violation.BAD_ANSWER]),
         (Kind.PLAIN, [paid("a")], "a", "balance", [Violation.BALANCE]),
         (Kind.PLAIN, [COMMITTED], "a", None, [Violation.BAD_ANSWER]),
-        (Kind.PLAIN, [NO_RESULT_FROM_RELEASE], "a", None, [Violation.BAD_ANSWER]),
         (Kind.HANDLER_COMMITS, [COMMITTED, paid("a")], "a", None, []),
         (Kind.HANDLER_COMMITS, [COMMITTED], "", None, [Violation.LOST]),
         (Kind.HANDLER_COMMITS, [COMMITTED], "ab", None, [Violation.DUPLICATE]),
         (Kind.HANDLER_COMMITS, [UNKNOWN], "a", None, [Violation.BAD_ANSWER]),
-        (Kind.HANDLER_COMMITS, [UNAVAILABLE], "a", None, [Violation.BAD_ANSWER]),
+        (Kind.HANDLER_COMMITS, [UNAVAILABLE], "a", None, []),
+        (Kind.HANDLER_COMMITS, [UNAVAILABLE], "", None, [Violation.LOST]),
+        (Kind.PLAIN, [UNAVAILABLE], "a", None, [Violation.BAD_ANSWER]),
+        (Kind.OWN_SESSION, [UNKNOWN], "", None, [Violation.BAD_ANSWER]),
         (Kind.HANDLER_COMMITS, [NO_RESULT], "a", None, [Violation.BAD_ANSWER]),
-        (Kind.HANDLER_COMMITS, [NO_RESULT_FROM_RELEASE], "a", None, []),
-        (Kind.HANDLER_COMMITS, [NO_RESULT_FROM_RELEASE], "", None, [Violation.LOST]),
         (Kind.RERUN_SAFE, [COMMITTED], "a", None, []),
         (Kind.RERUN_SAFE, [UNKNOWN], "a", None, [Violation.BAD_ANSWER]),
         (Kind.RERUN_SAFE, [paid("a")], "a", "charged twice", [Violation.DUPLICATE]),

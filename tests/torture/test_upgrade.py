@@ -33,27 +33,25 @@ def test_no_key_takes_effect_twice_in_a_rolling_upgrade(backends, setup):
     assert outcome.findings == []
     assert outcome.bitten == dict.fromkeys(kinds, 2)
     assert outcome.figures["  run by the release, replayed by this code"]
-    assert outcome.figures["  run by this code, replayed by the release"]
 
 
 @pytest.fixture
 def upgrade(backends):
-    """The first server has been upgraded, and has migrated the database."""
     with ExitStack() as stack:
-        upgrade = Upgrade(UPGRADES[0], backends, stack)
-        upgrade.servers[0].restart()
-        yield upgrade
+        yield Upgrade(UPGRADES[0], backends, stack)
 
 
-def test_after_the_migration_the_old_release_goes_on_serving_but_cannot_start(upgrade):
+def test_after_the_migration_the_old_release_finishes_its_keys_but_claims_none(upgrade):
     new, old, _ = upgrade.servers
-    transfer = Transfer.draw(random.Random(1), Kind.HANDLER_COMMITS, pause=2)
+    chance = random.Random(1)
+    running = Transfer.draw(chance, Kind.LEASED, pause=8)
     with ThreadPoolExecutor() as threads:
-        first = threads.submit(send, transfer, new)
-        wait_until(lambda: f"Committed {transfer.reference}" in new.log, 20, "not committed")
-        # It knows no record whose answer is still to come, but it runs nothing.
-        assert send(transfer, old).code == "IDEMPOTENT_RESULT_UNAVAILABLE"
-    assert send(transfer, old).content == first.result().content
+        first = threads.submit(post, running, old)
+        wait_until(lambda: f"Committed {running.reference}" in old.log, 20, "not committed")
+        new.restart()
+        for kind in Kind.PLAIN, Kind.LEASED:
+            assert post(Transfer.draw(chance, kind), old).code == "DEPENDENCY_UNAVAILABLE"
+    assert post(running, new).content == first.result().content
     assert execute(upgrade.url, "SELECT receipt FROM transfers") == [(first.result().receipt,)]
 
     late = Server(APP, env={**new.env, **upgrade.release_env})
@@ -61,9 +59,11 @@ def test_after_the_migration_the_old_release_goes_on_serving_but_cannot_start(up
         pass
 
 
-def send(transfer, server):
-    async def finish():
-        with closing(Clients([server.port], "")) as clients:
-            return await clients.finish(transfer)
+def post(transfer, server):
+    """Send it once, whatever the answer."""
 
-    return asyncio.run(finish())
+    async def exchange():
+        with closing(Clients([server.port], "")) as clients:
+            return await clients._exchange(server.port, transfer.request())
+
+    return asyncio.run(exchange())

@@ -23,6 +23,8 @@ class Kind(StrEnum):
     # The promise is "once, and the answer follows".
     HANDLER_COMMITS = "handler commits"
     FAILS_AFTER_COMMIT = "fails after commit"
+    # The same, on a session of the app's own.
+    OWN_SESSION = "own session"
     # The route declares outside effects, so the promise is "never twice".
     LEASED = "leased"
     # The same, but it charges under the derived key before it commits, and may be run again.
@@ -51,7 +53,8 @@ _PERCENT = {
     Kind.PLAIN: 50,
     Kind.LARGE: 1,
     Kind.DECLINED: 2,
-    Kind.HANDLER_COMMITS: 40,
+    Kind.HANDLER_COMMITS: 25,
+    Kind.OWN_SESSION: 15,
     Kind.FAILS_AFTER_COMMIT: 2,
     Kind.LEASED: 3,
     Kind.RERUN_SAFE: 0.5,
@@ -63,6 +66,7 @@ _TROUBLES = [Trouble.NONE, Trouble.NONE, Trouble.HANGS, Trouble.FAILS]
 _PATHS = {
     Kind.HANDLER_COMMITS: "/v1/payments",
     Kind.FAILS_AFTER_COMMIT: "/v1/payments",
+    Kind.OWN_SESSION: "/v1/deposits",
     Kind.LEASED: "/v1/payouts",
     Kind.RERUN_SAFE: "/v1/charges",
     Kind.OPERATION: "/v1/settlements",

@@ -25,9 +25,8 @@ CLIENTS = 12
 # A fault can miss, say if the request in hand was just being answered. It is then tried again.
 _MOST_TRIES = 8
 _AUDITED = 0.02
-_ADVISORY_LOCKS = """
-    SELECT pid FROM pg_locks JOIN pg_database ON database = pg_database.oid
-    WHERE locktype = 'advisory' AND datname = current_database()
+_WRITING = """
+    SELECT pid FROM pg_stat_activity WHERE backend_xid IS NOT NULL AND datname = current_database()
 """
 
 
@@ -69,7 +68,9 @@ def run_trial(
         if logs is not None:
             stack.callback(_save_logs, deployment, logs / str(setup))
         ports = [server.port for server in deployment.servers]
-        clients = Clients(ports, f"{seed} {setup}", with_checkouts=setup not in UPGRADES)
+        # The old release promises less for an app's own sessions.
+        left_out = (Kind.CHECKOUT, Kind.OWN_SESSION) if setup in UPGRADES else ()
+        clients = Clients(ports, f"{seed} {setup}", left_out=left_out)
         injector = Faults(deployment, clients, chance)
         uvloop.run(_drive(clients, injector, schedule, writes, chance, outcome))
         outcome.findings += [*injector.findings, *_inspect(deployment)]
@@ -98,7 +99,7 @@ def _figures(transfers: list[Transfer], books: Books) -> dict[str, int]:
         "  retried": sum(transfer.was_retried for transfer in transfers),
         "  replayed": sum(any(answer.is_replay for answer in told) for told in answers),
         "  committed, answer lost": unknown.total() - unknown[Kind.LEASED] - unknown[Kind.CHECKOUT],
-        "  leased, outcome unknown": unknown[Kind.LEASED],
+        "  outside effects, outcome unknown": unknown[Kind.LEASED],
         "  operations succeeded": reports.count("SUCCEEDED"),
         "  operations failed": reports.count("FAILED"),
         "  checkouts paid and confirmed": actions["confirm"],
@@ -122,7 +123,6 @@ def _crossings(transfers: list[Transfer], books: Books) -> dict[str, int]:
             replays[is_old] += any(answer.is_replay for answer in crossed)
     return {
         "  run by the release, replayed by this code": replays[True],
-        "  run by this code, replayed by the release": replays[False],
         "  operations started and run by different versions": operations,
     }
 
@@ -177,7 +177,7 @@ async def _audit(clients: Clients, chance: random.Random) -> None:
                 await clients.follow(transfer, deadline)
             if (
                 transfer.was_retried
-                or transfer.kind not in (Kind.PLAIN, Kind.HANDLER_COMMITS)
+                or transfer.kind not in (Kind.PLAIN, Kind.HANDLER_COMMITS, Kind.OWN_SESSION)
                 or chance.random() < _AUDITED
             ):
                 await clients.finish(transfer)
@@ -195,9 +195,9 @@ def _inspect(deployment: Deployment) -> Iterator[Finding]:
         return
     # An attempt whose client gave up may still be running.
     deadline = time.monotonic() + STUCK
-    while held := execute(deployment.url, _ADVISORY_LOCKS):
+    while held := execute(deployment.url, _WRITING):
         if time.monotonic() > deadline:
-            yield Violation.STUCK, f"{len(held)} locks are still held"
+            yield Violation.STUCK, f"{len(held)} transactions still hold locks"
             return
         time.sleep(0.1)
 

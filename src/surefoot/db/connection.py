@@ -47,8 +47,8 @@ class DriverConnection:
         # garbage collector takes it.
         self._connection = ref(connection)
         self._dbapi: Any = pooled.dbapi_connection
-        self.driver: Any = pooled.driver_connection
         self.dialect = connection.dialect
+        self.driver: Any = self.dialect.get_driver_connection(self._dbapi)
         # A dict that lasts as long as the driver's connection does.
         self.info = pooled.info
 

@@ -6,11 +6,7 @@ import subprocess
 import pytest
 
 from tests import test_docs
-
-COMMITS = {
-    "0.1.0": "1e8efaf21840d59fea5a6df8b3d3a05b4f32e7cc",
-    "0.2.0": "57b597cedb8d577dba6c9767728ded34ef8be86a",
-}
+from tests.releases.source import COMMITS
 
 
 def git(*arguments):

@@ -1,4 +1,4 @@
-"""The last release's code, from git's history, for tests that run it in a process of its own."""
+"""A release's code, from git's history, for tests that run it in a process of its own."""
 
 import io
 import subprocess
@@ -11,25 +11,30 @@ from packaging.requirements import Requirement
 
 from tests.support.server import PROJECT_ROOT
 
-# Version 0.2.0.
-COMMIT = "57b597cedb8d577dba6c9767728ded34ef8be86a"
+COMMITS = {
+    "0.1.0": "1e8efaf21840d59fea5a6df8b3d3a05b4f32e7cc",
+    "0.2.0": "57b597cedb8d577dba6c9767728ded34ef8be86a",
+}
+LATEST = "0.2.0"
 
 
-def why_release_cannot_run() -> str | None:
+def why_release_cannot_run(release: str = LATEST) -> str | None:
     try:
-        project = tomllib.loads(_git("show", f"{COMMIT}:pyproject.toml").decode())["project"]
+        project = tomllib.loads(_git("show", f"{COMMITS[release]}:pyproject.toml").decode())[
+            "project"
+        ]
     except (OSError, subprocess.CalledProcessError):
-        return "this checkout's history lacks the commit of 0.2.0"
+        return f"this checkout's history lacks the commit of {release}"
     for line in (*project["dependencies"], *project["optional-dependencies"]["postgres"]):
         needed = Requirement(line)
         if (installed := version(needed.name)) not in needed.specifier:
-            return f"0.2.0 needs {line}, and {installed} is installed"
+            return f"{release} needs {line}, and {installed} is installed"
     return None
 
 
-def extract_release(folder: Path) -> str:
+def extract_release(folder: Path, release: str = LATEST) -> str:
     """Give the `PYTHONPATH` that runs it."""
-    with tarfile.open(fileobj=io.BytesIO(_git("archive", COMMIT, "src"))) as archive:
+    with tarfile.open(fileobj=io.BytesIO(_git("archive", COMMITS[release], "src"))) as archive:
         archive.extractall(folder, filter="data")
     return str(folder / "src")
 

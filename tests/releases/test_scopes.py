@@ -21,9 +21,9 @@ def post(server, path, key="k", account="A"):
 
 
 def test_keys_replay_after_a_rename_and_beside_an_authentication_header(database_url, tmp_path):
-    if reason := why_release_cannot_run():
+    if reason := why_release_cannot_run("0.1.0"):
         pytest.skip(reason)
-    release = extract_release(tmp_path)
+    release = extract_release(tmp_path, "0.1.0")
     with serve(database_url, "/v1/teams/{id}/notes", PYTHONPATH=release) as old:
         stored = [post(old, path) for path in PATHS]
     assert all(answer.json()["data"]["code"].startswith(release) for answer in stored)

@@ -23,7 +23,7 @@ _SYNC, _FLUSH = b"S\0\0\0\4", b"H\0\0\0\4"
 
 
 class Fading(Link):
-    """Falls silent once a transaction has asked for its `relay.last`-th reply."""
+    """Silences its host once a transaction has asked for its `relay.last`-th reply."""
 
     asked = 0
 
@@ -32,7 +32,9 @@ class Fading(Link):
         if relay.last and (self.asked or b"BEGIN" in data):
             self.asked += data.startswith(b"Q") or data.endswith((_SYNC, _FLUSH))
             if self.asked == relay.last or is_commit(data):
-                relay.last, self.is_silent = 0, True
+                relay.last = 0
+                for link in list(relay.links):
+                    link.is_silent = True
                 relay.faded.set_result(data)
         super().from_client(data)
 
@@ -42,7 +44,11 @@ def pair(request):
     """Two servers on one database: the victim, which reaches it through a relay, and its peer."""
     cluster = request.getfixturevalue(request.param)
     url = create_ledger(cluster.create_database())
-    settings = {"database_idle_timeout": "500ms", "rate_limit_enabled": False}
+    settings = {
+        "database_idle_timeout": "500ms",
+        "idempotency_lease": "1s",
+        "rate_limit_enabled": False,
+    }
     with Relay(url, Fading) as relay:
         relay.last = 0
         with serve(relay.url, **settings) as victim, serve(url, **settings) as peer:
@@ -98,7 +104,7 @@ def test_on_sqlite_a_frozen_writer_blocks_writes_until_it_is_killed(sqlite_url):
     url = create_ledger(sqlite_url)
     with (
         serve(url, database_idle_timeout="500ms") as victim,
-        serve(url, database_idle_timeout="500ms") as peer,
+        serve(url, database_idle_timeout="500ms", idempotency_wait="5s") as peer,
         ThreadPoolExecutor() as threads,
     ):
         earlier = enter_until_done(peer, "async", "earlier")

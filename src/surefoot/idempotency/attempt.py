@@ -39,8 +39,8 @@ class Attempt:
     is_open = False
     # Whether the work is known to have committed, with the record or without.
     has_committed = False
-    # Whether its answer is known to be stored, and whether that was inside the work's commit.
-    is_answered = was_answered_at_commit = False
+    # Whether its answer is known to be stored.
+    is_answered = False
     # Whether another attempt has taken the key, so that a commit had to be refused.
     is_lost = False
 
@@ -236,8 +236,7 @@ class Attempt:
 
     def _note_record(self, record: Record) -> None:
         self._has_record = self.has_committed = True
-        if record.has_answer:
-            self.is_answered = self.was_answered_at_commit = True
+        self.is_answered |= record.has_answer
 
     # Ending
 

@@ -312,10 +312,10 @@ class Exchange:
         result = answer.result()
         exits_late = route.exits_late and self._stage is not Stage.UNWOUND
         may_go_on = (exits_late or request.has_middleware) and not attempt.is_answered
+        # A middleware may commit in the handler's place, before it lets the response through.
+        may_commit = request.has_middleware and not attempt.has_committed
         is_put_off = (
-            may_go_on
-            and not attempt.is_lost
-            and (request.has_middleware or pending.must_wait(attempt))
+            may_go_on and not attempt.is_lost and (may_commit or pending.must_wait(attempt))
         )
         if is_put_off and pending.is_too_late:
             # A middleware has given up on the handler, and will commit nothing of its work.

@@ -74,37 +74,38 @@ class PendingAttempt(HookHolder):
 
     def will_store(self, error: Exception) -> bool:
         """Whether a retry will get this error of a middleware, rather than run the work again."""
-        if self.attempt is None or self._is_finished:
+        if self.attempt is None:
             return False
         ending = _late_ending(error) if self._ending is Ending.SUCCESS else self._ending
         return not frees_key(ending, self.attempt.request.rerun, self.attempt.has_committed)
 
     async def response_starts(self, status: int) -> None:
-        if self.attempt is None or self._is_finished:
+        if (attempt := self.attempt) is None:
             return
         if status >= 400 and status != self.waited_status and self._ending is Ending.SUCCESS:
-            self._turn_into_failure(self.middleware_error or ApiError(general_code(status)))
-        if not self.must_wait(self.attempt):
-            await self._finish(self.attempt)
+            await self._fail(attempt, self.middleware_error or ApiError(general_code(status)))
+        if not (self._is_finished or self.must_wait(attempt)):
+            await self._finish(attempt)
 
     async def request_ends(self, error: Exception | None) -> None:
         if (attempt := self.attempt) is None:
             return
-        has_failed = error is not None and self._ending is Ending.SUCCESS
-        if error is not None and has_failed:
-            self._turn_into_failure(error)
+        if error is not None and self._ending is Ending.SUCCESS:
+            # Once the answer is stored, only an error that may be a failed commit counts.
+            may_be_commit = not attempt.has_committed or isinstance(error, SQLAlchemyError)
+            if not self._is_finished or (may_be_commit and not self.has_failed_in_background):
+                await self._fail(attempt, error)
         if not self._is_finished:
             await self._finish(attempt)
-        elif has_failed and attempt.is_answered and not self.has_failed_in_background:
-            # The stored success may stand for rows that were to follow it, and now never will.
-            may_have_lost_rows = not attempt.has_committed or isinstance(error, SQLAlchemyError)
-            if may_have_lost_rows and not attempt.was_answered_at_commit:
-                with suppress(Exception):
-                    await attempt.replace_answer(self._result)
 
-    def _turn_into_failure(self, error: Exception) -> None:
+    async def _fail(self, attempt: Attempt, error: Exception) -> None:
+        """The app has turned the handler's success into a failure."""
         failure = self._errors.resolve(explain(error) or ApiError("INTERNAL_ERROR")).final()
         self._ending, self._result = _late_ending(error), Result(failure.status, failure=failure)
+        if self._is_finished and attempt.is_answered:
+            # The stored success may stand for rows that were to follow it, and now never will.
+            with suppress(Exception):
+                await attempt.replace_answer(self._result)
 
     async def _finish(self, attempt: Attempt) -> None:
         self._is_finished = True

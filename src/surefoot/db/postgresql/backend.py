@@ -164,8 +164,10 @@ class Postgres:
 
 def _replace_if_closed(_dbapi_connection: Any, record: Any, _proxy: Any) -> None:
     """The server may have closed a connection while it sat in the pool."""
-    if not connecting.is_alive(record.driver_connection):
+    # A new connection is left to raise the driver's own error, as the pool replaces only one.
+    if record.info.get("surefoot.was_used") and not connecting.is_alive(record.driver_connection):
         raise DisconnectionError
+    record.info["surefoot.was_used"] = True
 
 
 def _note_name(_dbapi_connection: Any, record: Any) -> None:

@@ -32,7 +32,7 @@ class Fading(Link):
         if relay.last and (self.asked or b"BEGIN" in data):
             self.asked += data.startswith(b"Q") or data.endswith((_SYNC, _FLUSH))
             if self.asked == relay.last or is_commit(data):
-                relay.last = 0
+                relay.last, relay.is_refusing = 0, True
                 for link in list(relay.links):
                     link.is_silent = True
                 relay.faded.set_result(data)
@@ -89,6 +89,7 @@ def test_a_host_lost_at_any_step_of_a_write_loses_its_locks(pair, handler, keyed
                 relay.last = 0
                 enter_until_done(peer, handler, name)
             finally:
+                relay.is_refusing = False
                 relay.cut()
             assert_told_to_retry(first.result())
         # The cut took the victim's other connections too.

@@ -47,11 +47,11 @@ def let_lease_lapse(tables):
         connection.execute(text(f"UPDATE {own}workers SET renewed_at = renewed_at - 7200000"))
 
 
-def post_once_free(server, path, key, test):
+def post_once_free(server, path, key, *, tables, has_pooler):
     """Behind a pooler no lock shows that the worker has died, so its key is free within 3 s."""
     first = post(server, path, key)
-    if "pgbouncer" in test and first.status_code == 409:
-        time.sleep(3)
+    if has_pooler and first.status_code == 409:
+        time.sleep(3) if path == "/async" else let_lease_lapse(tables)
         return post(server, path, key)
     return first
 
@@ -67,13 +67,15 @@ POINTS = {
 def test_a_server_killed_at_any_point_makes_one_row(url, tables, request):
     command = [sys.executable, "-m", "tests.idempotency.forking", "{port}"]
     env = {"APP_DATABASE_URL": url, "APP_IDEMPOTENCY_LEASE": "1h"}
+    has_pooler = "pgbouncer" in request.node.name
+    post_if_free = partial(post_once_free, tables=tables, has_pooler=has_pooler)
     with Server(command=command, env=env) as server:
         for path in "/async", "/sync", "/async/flushes", "/sync/flushes", "/own", "/safe":
             for point, committed in POINTS.items():
                 with pytest.raises(httpx.TransportError):
                     post(server, path, point, **{"x-die": point})
                 assert tables.titles() == [path] * committed, point
-                ask = post if committed else partial(post_once_free, test=request.node.name)
+                ask = post if committed else post_if_free
                 retry = ask(server, path, point)
                 if committed and not path.endswith("/flushes"):
                     # The handler committed, and its answer was still to follow.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 from weakref import ref
 
 from sqlalchemy import Connection
@@ -48,7 +48,7 @@ class DriverConnection:
         self._connection = ref(connection)
         self._dbapi: Any = pooled.dbapi_connection
         self.dialect = connection.dialect
-        self.driver: Any = self.dialect.get_driver_connection(self._dbapi)
+        self.driver: Any = self.dialect.get_driver_connection(cast(Any, self._dbapi))
         # A dict that lasts as long as the driver's connection does.
         self.info = pooled.info
 

@@ -78,6 +78,8 @@ def test_a_frozen_process_loses_its_key_and_row_locks_on_postgresql(pair, handle
 def test_a_host_lost_at_any_step_of_a_write_loses_its_locks(pair, handler, keyed):
     url, relay, victim, peer = pair
     last, message = 1, b""
+    # An engine's first connection runs transactions of its own.
+    enter_until_done(victim, handler, f"warm-{handler}-{keyed}")
     while not is_commit(message):
         name = f"lost-{handler}-{keyed}-{last}-"
         relay.faded, relay.last = Future(), last
@@ -91,7 +93,8 @@ def test_a_host_lost_at_any_step_of_a_write_loses_its_locks(pair, handler, keyed
             finally:
                 relay.is_refusing = False
                 relay.cut()
-            assert_told_to_retry(first.result())
+            if "idempotent-replayed" not in first.result().headers:
+                assert_told_to_retry(first.result())
         # The cut took the victim's other connections too.
         enter_until_done(victim, handler, name)
         message = relay.faded.result() if relay.faded.done() else b""

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from surefoot.rest.patching import apply_patch as apply_patch
     from surefoot.rest.patching import patch_model as patch_model
     from surefoot.web.conditional import IfMatch as IfMatch
+    from surefoot.web.costs import RequestCost as RequestCost
     from surefoot.web.dependencies import ApiVersion as ApiVersion
     from surefoot.web.dependencies import DerivedKey as DerivedKey
     from surefoot.web.paging import Collection as Collection
@@ -57,6 +58,7 @@ _HOMES = {
     "Page": "rest.pages",
     "PageRequest": "rest.pages",
     "RateLimitStatus": "ratelimit.direct",
+    "RequestCost": "web.costs",
     "Surefoot": "app",
     "Ulid": "rest.pagination.ids",
     "UncountedPage": "rest.pages",

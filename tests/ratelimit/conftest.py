@@ -46,6 +46,9 @@ class Shop:
     async def remaining(self, *args, **kwargs):
         return int((await self.get(*args, **kwargs)).headers["x-ratelimit-remaining"])
 
+    async def used(self, caller):
+        return {usage.name: usage.used for usage in await self.surefoot.usage(caller)}
+
     async def until_counted(self):
         async with asyncio.timeout(20):
             while "x-ratelimit-limit" not in (await self.get("/me", "probe")).headers:

@@ -3,7 +3,9 @@
 import asyncio
 
 import pytest
+from fastapi import BackgroundTasks, Response
 from fastapi.responses import StreamingResponse
+from starlette.background import BackgroundTask
 
 from surefoot import policy
 
@@ -28,6 +30,12 @@ class Slow:
 
         return StreamingResponse(chunks())
 
+    async def task(self, tasks: BackgroundTasks, wait: bool = False):
+        tasks.add_task(self.handle, wait)
+
+    async def task_of_response(self, wait: bool = False):
+        return Response(background=BackgroundTask(self.handle, wait))
+
     async def begin(self, shop, path):
         request = asyncio.create_task(shop.get(f"{path}?wait=1", "ana"))
         await asyncio.wait_for(self.entered.get(), 20)
@@ -49,7 +57,7 @@ async def test_of_a_burst_only_so_many_run_and_the_rest_spend_nothing(roomy, war
     assert ["2 at once" in warning for warning in warnings()] == [True]
 
 
-async def test_a_place_is_free_by_the_time_that_any_answer_arrives(roomy):
+async def test_a_slot_is_free_by_the_time_that_any_answer_arrives(roomy):
     roomy.add("/one", policy(concurrency=1, limits="3/hour"))
     statuses = [
         (await roomy.get(f"/one?status={s}", "ana")).status_code for s in (500, "x", 200, 200)
@@ -59,9 +67,9 @@ async def test_a_place_is_free_by_the_time_that_any_answer_arrives(roomy):
     assert await roomy.statuses(1, "/one", "ana") == [200]
 
 
-@pytest.mark.parametrize("kind", ["handle", "stream"])
+@pytest.mark.parametrize("kind", ["handle", "stream", "task", "task_of_response"])
 @pytest.mark.parametrize("is_cancelled", [False, True])
-async def test_a_place_is_held_to_the_end_however_that_comes(start, kind, is_cancelled):
+async def test_a_slot_is_held_to_the_end_however_that_comes(start, kind, is_cancelled):
     shop, slow = await start(rate_limit="99/hour"), Slow()
     shop.add("/one", policy(concurrency=1), handler=getattr(slow, kind))
     request = await slow.begin(shop, "/one")
@@ -71,7 +79,7 @@ async def test_a_place_is_held_to_the_end_however_that_comes(start, kind, is_can
     assert await shop.statuses(2, "/one", "ana") == [200, 200]
 
 
-async def test_a_cancellation_at_any_moment_loses_no_place_and_makes_none(start):
+async def test_a_cancellation_at_any_moment_loses_no_slot_and_makes_none(start):
     shop, slow = await start(rate_limit="999/hour"), Slow()
     shop.add("/one", policy(concurrency=1), handler=slow.handle)
     for turns in range(60):
@@ -86,7 +94,7 @@ async def test_a_cancellation_at_any_moment_loses_no_place_and_makes_none(start)
     await request
 
 
-async def test_routes_share_places_by_name_and_a_cap_may_only_observe(start, warnings):
+async def test_routes_share_slots_by_name_and_a_cap_may_only_observe(start, warnings):
     shop, slow = await start(rate_limit="99/hour"), Slow()
     for path in ("/csv", "/pdf"):
         shop.add(path, policy(concurrency=1, shared="exports"), handler=slow.handle)
@@ -97,3 +105,41 @@ async def test_routes_share_places_by_name_and_a_cap_may_only_observe(start, war
     assert ["only observes" in warning for warning in warnings()] == [False, True]
     slow.may_end.set()
     await asyncio.gather(*running)
+
+
+async def test_a_request_waits_for_a_slot_whose_holder_has_answered(start, monkeypatch):
+    """The holder's worker is still closing up when the client's next request reaches another."""
+    monkeypatch.setattr("surefoot.ratelimit.slots._PAUSES", (0.01,) * 2000)
+    slow, workers = Slow(), [await start(rate_limit="99/hour") for _ in range(2)]
+    for worker in workers:
+        worker.add("/one", policy(concurrency=1), handler=slow.task)
+    first = await slow.begin(workers[0], "/one")
+    second = asyncio.create_task(workers[1].get("/one", "ana"))
+    assert not (await asyncio.wait([second], timeout=0.1))[0]
+    slow.may_end.set()
+    assert [answer.status_code for answer in await asyncio.gather(first, second)] == [200, 200]
+
+
+async def test_one_timer_renews_every_slot_of_a_worker(start, monkeypatch):
+    shop, slow = await start(rate_limit="99/hour", idempotency_lease="3s"), Slow()
+    shop.add("/five", policy(concurrency=5), handler=slow.handle)
+    loop, timers = asyncio.get_running_loop(), []
+    call_later = loop.call_later
+
+    def noting(delay, callback, *args, **options):
+        if "Slot" in getattr(callback, "__qualname__", ""):
+            # The test fires the timer itself.
+            return timers.append(callback) or call_later(3600, print)
+        return call_later(delay, callback, *args, **options)
+
+    monkeypatch.setattr(loop, "call_later", noting)
+    running = [await slow.begin(shop, "/five") for _ in range(5)]
+    for _ in range(8):
+        shop.wait(0.5)
+        (renew,), timers[:] = timers, []
+        renew()
+    assert await shop.statuses(1, "/five", "ana") == [429]
+    slow.may_end.set()
+    await asyncio.gather(*running)
+    timers.pop()()
+    assert timers == []

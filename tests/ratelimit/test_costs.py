@@ -16,11 +16,38 @@ pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]
 
 async def test_a_cost_is_spent_of_every_limit_or_of_none(start, store, algorithm):
     shop = await start(**store, rate_limit="10/hour", rate_limit_algorithm=algorithm)
-    shop.add("/big", policy(cost=4, limits="9/hour"))
+    shop.add("/big", policy(cost=4), policy(limits="9/hour"))
     burst = await asyncio.gather(*(shop.get("/big", "ana") for _ in range(6)))
     assert sorted(answer.status_code for answer in burst) == [200] * 2 + [429] * 4
     assert (await shop.get("/big", "ana")).headers["x-ratelimit-remaining"] in ("1", "2")
     assert await shop.statuses(3, "/me", "ana") == [200, 200, 429]
+
+
+async def test_a_cost_beside_limits_is_spent_of_those_limits_alone(shop):
+    shop.add("/big", policy(limits="5000/day", cost=2000))
+    assert await shop.statuses(3, "/big", "ana") == [200, 200, 429]
+    assert await shop.used("ana") == {"default": 2, "GET /big": 4000}
+
+
+async def test_limits_of_one_period_count_apart_where_their_costs_differ(roomy):
+    roomy.add("/big", policy(limits="2/day"), policy(limits="900/day", cost=300), policy(cost=1))
+    answers = [await roomy.get("/big", "ana") for _ in range(3)]
+    assert [answer.status_code for answer in answers] == [200, 200, 429]
+    assert (
+        answers[0]
+        .headers["ratelimit-policy"]
+        .endswith('"route";q=900;w=86400, "route-2";q=2;w=86400')
+    )
+    assert await roomy.used("ana") == {"default": 2, "GET /big": 600, "GET /big #2": 2}
+    assert len(await roomy.surefoot.reset_usage("ana", name="GET /big")) == 2
+
+
+async def test_routes_spend_their_own_costs_of_a_limit_that_they_share(start):
+    shop, credits = await start(), {"limits": "100/day", "shared": "credits"}
+    shop.add("/big", policy(**credits), policy(**credits, cost=30))
+    shop.add("/small", policy(**credits))
+    assert [(await shop.get(path, "ana")).status_code for path in ("/big", "/small")] == [200] * 2
+    assert await shop.used("ana") == {"default": 2, "credits": 31}
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -128,7 +155,7 @@ async def test_checks_table_shows_every_kind_of_limit(start):
     await shop.get("/health")
     table = tabulate(list(find_routes(installed_on(shop.app))))
     assert (
-        "3/1h, 9/month + 2 at once (shared as paid), 5/1m (failures only, observed), cost 2"
+        "3/1h, 9/month + 2 at once (shared as paid, cost 2), 5/1m (failures only, observed)"
         in table
     )
 

@@ -3,10 +3,12 @@
 import asyncio
 from collections import Counter
 
+import httpx
 import pytest
 from fastapi import Depends, HTTPException
 
 from surefoot import ApiError, ErrorCode, policy
+from surefoot.client import AsyncRetryClient
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]
 
@@ -106,3 +108,11 @@ async def test_one_guesser_behind_an_unlisted_proxy_does_not_close_the_login(sta
     assert await shop.statuses(2, "/login?status=401", **via) == [401, 401]
     assert await shop.statuses(1, "/login", **via) == [200]
     assert ["APP_TRUSTED_PROXIES" in warning for warning in warnings()] == [True]
+
+
+async def test_a_key_that_a_login_refuses_is_no_failure(start):
+    shop = await start(rate_limit="99/hour")
+    shop.app.post("/login", dependencies=[policy(limits="1/hour", failures_only=True)])(lambda: 1)
+    async with AsyncRetryClient(transport=httpx.ASGITransport(shop.app), deadline=5) as client:
+        answers = [await client.post("http://shop/login") for _ in range(3)]
+    assert [answer.status_code for answer in answers] == [200] * 3

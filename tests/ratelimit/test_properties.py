@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from surefoot import Limit, policy
-from surefoot.core.limits import parse_limits
+from surefoot.core.limits import MONTH, parse_limits
 from surefoot.core.networks import parse_networks
 from surefoot.core.quantities import format_duration, parse_duration
 from surefoot.ratelimit.addresses import find_origin
@@ -91,7 +91,7 @@ def test_any_text_is_a_usable_limit_or_refused_with_advice(text):
     except ValueError as error:
         assert "600/minute" in str(error) or "366d" in str(error)
     else:
-        assert limits and all(0 < limit.requests < 10**15 and limit.window > 0 for limit in limits)
+        assert limits and all(0 <= limit.requests < 10**15 and limit.window > 0 for limit in limits)
         assert parse_limits(limits) == limits
 
 
@@ -106,11 +106,20 @@ def test_a_limit_means_what_it_says(requests, per, length, unit):
     assert parse_limits(f" {requests}{per}{length}{unit[0]}\n") == parse_limits(limit) == (limit,)
 
 
-@pytest.mark.parametrize(
-    "text", ["", "0/s", "5/0s", "1,000/hour", "5/2 months", "9/500ms", "1/367d"]
-)
+@pytest.mark.parametrize("text", ["", "5/0s", "1,000/hour", "5/2 months", "9/500ms", "1/367d"])
 def test_a_doubtful_limit_is_refused(text):
     with pytest.raises(ValueError, match=r"600/minute|366d"):
+        parse_limits(text)
+
+
+@pytest.mark.parametrize("text", ["9/month from 17", "9 per Month from the 17th", "9/mo  from 017"])
+def test_a_billing_day_follows_a_month(text):
+    assert parse_limits(text) == parse_limits(Limit(9, MONTH, 17)) == (Limit(9, MONTH, 17),)
+
+
+@pytest.mark.parametrize("text", ["9/month from 0", "9/month from 32", "9/day from 3"])
+def test_a_billing_day_that_no_month_has_is_refused(text):
+    with pytest.raises(ValueError, match="billing day is 1 to 31"):
         parse_limits(text)
 
 

@@ -6,6 +6,7 @@ from datetime import datetime
 import psycopg
 import pytest
 
+from surefoot import policy
 from tests.support.services import Postgres
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]
@@ -34,6 +35,65 @@ async def test_a_quota_lasts_for_a_calendar_month_in_utc(start, store, algorithm
     assert ["2/month" in each and "runbook QUOTA_EXCEEDED" in each for each in warnings()] == [True]
     shop.wait(refused.headers["retry-after"])
     assert await shop.statuses(3, "/me", "ana") == [200, 200, 429]
+
+
+async def test_a_quota_starts_again_on_its_billing_day(start, store):
+    shop = await start(**store, rate_limit="2/month from 17, 9/month")
+    go_to(shop, "2032-01-31T12:00:00Z")
+    assert await shop.statuses(1, "/me", "ana") == [200]
+    go_to(shop, "2032-02-16T23:59:59Z")
+    assert await shop.statuses(1, "/me", "ana") == [200]
+    refused = await shop.get("/me", "ana")
+    assert refused.json()["error"]["details"]["resetAt"] == "2032-02-17T00:00:00Z"
+    assert f"q=2;w={31 * 86400}" in refused.headers["ratelimit-policy"]
+    usages = await shop.surefoot.usage("ana")
+    assert [(each.window, each.used, each.reset.day) for each in usages] == [
+        ("month", 1, 1),
+        ("month from 17", 2, 17),
+    ]
+    shop.wait(1)
+    assert await shop.statuses(3, "/me", "ana") == [200, 200, 429]
+
+
+@pytest.mark.parametrize(
+    ("now", "reset"),
+    [
+        ("2031-01-31", "2031-02-28"),
+        ("2031-02-28", "2031-03-31"),
+        ("2032-02-28", "2032-02-29"),
+        ("2031-04-01", "2031-04-30"),
+        ("2032-01-30", "2032-01-31"),
+    ],
+)
+async def test_a_shorter_month_starts_again_on_its_last_day(start, now, reset):
+    shop = await start(rate_limit="1/month from 31")
+    go_to(shop, f"{now}T00:00:00Z")
+    assert (await shop.get("/status")).headers["x-ratelimit-reset"] == f"{reset}T00:00:00Z"
+
+
+@pytest.mark.parametrize(
+    ("limit", "code"), [("0/month", "QUOTA_EXCEEDED"), ("0/hour", "RATE_LIMIT_EXCEEDED")]
+)
+async def test_a_plan_of_nothing_answers_429(start, algorithm, limit, code):
+    def plan(caller):
+        return "9/hour" if caller and caller.org == "pro" else limit
+
+    shop = await start(rate_limit=plan, rate_limit_algorithm=algorithm)
+    shop.add("/big", policy(cost=5))
+    for path, token in [("/me", "ana"), ("/big", "ana"), ("/status", None), ("/me", "wrong")]:
+        refused = await shop.get(path, token)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (429, code)
+        assert refused.headers["x-ratelimit-remaining"] == "0"
+    assert await shop.statuses(1, "/me", "bob,org=pro") == [200]
+    assert not await shop.surefoot.hit("ana", "sms", limit, cost=2)
+
+
+async def test_guessing_is_limited_although_anonymous_callers_get_nothing(start):
+    shop = await start(rate_limit=lambda caller: "9/hour" if caller else "0/month")
+    await asyncio.gather(*(shop.get("/me", "wrong") for _ in range(600)))
+    assert await shop.statuses(1, "/me", "ana") == [429]
+    shop.wait(60)
+    assert await shop.statuses(1, "/me", "ana") == [200]
 
 
 async def test_decembers_quota_ends_with_the_year(start):

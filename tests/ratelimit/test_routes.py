@@ -4,6 +4,7 @@ from datetime import datetime
 
 import http_sf
 import pytest
+from fastapi import Depends, FastAPI
 
 from surefoot import ConfigurationError, policy
 from surefoot.ratelimit.algorithms import FixedWindow
@@ -170,3 +171,25 @@ async def test_an_async_function_cannot_choose_limits():
 
     with pytest.raises(ConfigurationError, match="plain function"):
         policy(limits=choose)
+
+
+@pytest.mark.parametrize("under", ["host", "path"])
+async def test_two_apps_with_the_same_route_count_it_apart(start, under):
+    shop = await start(rate_limit="99/hour")
+    for name in ("eu", "us"):
+        inner = FastAPI(dependencies=[Depends(shop.app.state.user)])
+        inner.get("/x", dependencies=[policy(limits="1/hour", concurrency=1)])(lambda: None)
+        if under == "host":
+            shop.app.host(f"{name}.test", inner)
+        else:
+            shop.surefoot.install(inner)
+            shop.app.mount(f"/{name}", inner)
+    statuses = [
+        await shop.statuses(
+            2, "/x" if under == "host" else f"/{name}/x", "ana", headers={"host": f"{name}.test"}
+        )
+        for name in ("eu", "us")
+    ]
+    assert statuses == [[200, 429]] * 2
+    label = "GET /x at eu.test" if under == "host" else "GET /x at /eu"
+    assert (await shop.used("ana"))[label] == 1

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from surefoot.core.limits import Limits, Rule
+from surefoot.core.limits import Cost, Limits, Rule
 from surefoot.core.quantities import format_duration
 from surefoot.openapi.references import Json
 from surefoot.web.installed import InstalledApp
@@ -80,8 +80,7 @@ def _limits(route: Route) -> str:
     if policy.rate_limited is False or not settings.rate_limit_enabled:
         return "none"
     written = _written(settings.rate_limit) + [_rule(rule) for rule in policy.limits]
-    if policy.cost not in (None, 1):
-        written.append("cost by request" if callable(policy.cost) else f"cost {policy.cost}")
+    written += _cost(policy.cost)
     return ", ".join(filter(None, written)) + " (all observed)" * settings.rate_limit_observe
 
 
@@ -91,8 +90,15 @@ def _rule(rule: Rule) -> str:
         *([f"shared as {rule.shared}"] if rule.shared else ()),
         *(["failures only"] if rule.failures_only else ()),
         *(["observed"] if rule.observes else ()),
+        *_cost(rule.cost),
     ]
     return f"{' + '.join(written)} ({', '.join(remarks)})" if remarks else ", ".join(written)
+
+
+def _cost(cost: Cost | None) -> list[str]:
+    if cost in (None, 1):
+        return []
+    return ["cost by request" if callable(cost) else f"cost {cost}"]
 
 
 def _written(limits: Limits) -> list[str]:

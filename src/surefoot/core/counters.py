@@ -1,7 +1,7 @@
 """What a store of counters must do. Every kind of limit is built on these few calls."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 # For each counter, the amount to add (0 reads it) and how long it must live, in milliseconds.
 Changes = Mapping[str, tuple[int, int]]
@@ -24,6 +24,14 @@ class CounterStore(Protocol):
         """Delete a batch of old counters and say how many."""
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class ShardedStore(CounterStore, Protocol):
+    """A store whose counters are spread over servers that can fail one at a time."""
+
+    def shard_of(self, name: str) -> str:
+        """The address of the server that holds this counter, as far as is known."""
 
 
 def durable_among(changes: Changes) -> list[str]:

@@ -4,10 +4,10 @@ import inspect
 import math
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from surefoot.core.caller import Caller
 from surefoot.core.quantities import bare
@@ -26,7 +26,10 @@ _UNITS = {
     }.items()
     for name in names.split()
 }
-_LIMIT = re.compile(r"([0-9]{1,15}) ?(?:/|per) ?([0-9]{0,9}) ?([a-z]+)")
+_LIMIT = re.compile(
+    r"(?P<requests>[0-9]{1,15}) ?(?:/|per) ?(?P<units>[0-9]{0,9}) ?(?P<unit>[a-z]+)"
+    r"(?: from (?:the )?(?P<day>[0-9]{1,9})(?:st|nd|rd|th)?)?"
+)
 _LONGEST_WINDOW = 366 * 86400
 _SHARED_NAME = re.compile(r"[a-z][a-z0-9_.-]{0,63}")
 # Above any limit, and far below what a counter can hold.
@@ -38,6 +41,8 @@ class Limit(NamedTuple):
 
     requests: int
     window: int
+    # The day of the month on which a monthly quota starts again.
+    billing_day: int = 1
 
     @property
     def is_monthly(self) -> bool:
@@ -45,6 +50,8 @@ class Limit(NamedTuple):
 
     @property
     def period(self) -> str:
+        if self.billing_day != 1:
+            return f"{self._replace(billing_day=1).period} from {self.billing_day}"
         return "month" if self.is_monthly else f"{self.window}s"
 
     def __str__(self) -> str:
@@ -70,21 +77,27 @@ class Algorithm(Protocol):
 
 Written = str | Limit | Iterable[str | Limit]
 LimitSource = Written | Callable[[Caller | None], Written | None]
+# A number, or a function that works the number out from the request.
+Cost = int | Callable[[Any], int | Awaitable[int]]
 
 
 @lru_cache(maxsize=256)
 def _parse(text: str) -> tuple[Limit, ...]:
-    limits = []
-    for part in re.split("[,;]", " ".join(text.lower().split())):
-        match = _LIMIT.fullmatch(part.strip())
-        if not match or match[3] not in _UNITS or not int(match[1]) * int(match[2] or 1):
-            raise ValueError("write a limit such as 600/minute, 10/second or 100/15m")
-        if _UNITS[match[3]] == MONTH and int(match[2] or 1) != 1:
-            raise ValueError("a quota is for one month; write a longer window in days, up to 366d")
-        limits.append(Limit(int(match[1]), int(match[2] or 1) * _UNITS[match[3]]))
-        if limits[-1].window > _LONGEST_WINDOW:
-            raise ValueError("the longest window allowed is 366d")
-    return tuple(limits)
+    return tuple(_parse_one(part) for part in re.split("[,;]", " ".join(text.lower().split())))
+
+
+def _parse_one(text: str) -> Limit:
+    match = _LIMIT.fullmatch(text.strip())
+    if not match or match["unit"] not in _UNITS or not int(match["units"] or 1):
+        raise ValueError("write a limit such as 600/minute, 10/second or 100/15m")
+    unit, units = _UNITS[match["unit"]], int(match["units"] or 1)
+    if unit == MONTH and units != 1:
+        raise ValueError("a quota is for one month; write a longer window in days, up to 366d")
+    if unit * units > _LONGEST_WINDOW:
+        raise ValueError("the longest window allowed is 366d")
+    if match["day"] and (unit != MONTH or not 1 <= int(match["day"]) <= 31):
+        raise ValueError("a billing day is 1 to 31 and follows a month, as in 1000/month from 17")
+    return Limit(int(match["requests"]), unit * units, int(match["day"] or 1))
 
 
 def parse_limits(written: Written | None) -> tuple[Limit, ...]:
@@ -129,6 +142,12 @@ class Rule:
     shared: str = ""
     failures_only: bool = False
     observes: bool = False
+    # What a request spends of these limits. None leaves that to the route's general cost.
+    cost: Cost | None = None
+
+    @property
+    def counts_requests(self) -> bool:
+        return bool(self.limits.fixed or self.limits.chosen) and not self.failures_only
 
 
 def parse_algorithm(value: str | Algorithm) -> str | Algorithm:

@@ -64,7 +64,7 @@ def _of_protection(info: RouteInfo, method: str, limits: Limits) -> Iterator[str
         own = [rule.limits for rule in info.policy.limits if not rule.observes]
         if any(each.may_be_monthly for each in (limits, *own)):
             yield "QUOTA_EXCEEDED"
-        if info.policy.cost not in (None, 1):
+        if any(cost not in (None, 1) for cost in info.policy.costs):
             yield "VALIDATION_FAILED"
     yield "DEPENDENCY_UNAVAILABLE"
     if facts.paging_parameters(info):

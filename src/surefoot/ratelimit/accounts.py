@@ -4,6 +4,7 @@ Workers of two releases share counters during a deploy, so the recipes of these 
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,8 +14,12 @@ from surefoot.core.keyring import Keyring
 from surefoot.core.limits import Algorithm, Limit
 from surefoot.ratelimit.meter import Change
 
-# Added to a span, as such limits count other things than their plain neighbours do.
+# Added to a span, so that these kinds of limit have counters apart from the ordinary kind.
 FAILURES, OBSERVED = " (failures)", " (observed)"
+
+# What one request costs: first the route's general cost, then that of each of the route's rules.
+# An empty tuple stands for a cost of 1 of everything.
+Costs = tuple[int, ...]
 
 
 class Quota(NamedTuple):
@@ -25,6 +30,8 @@ class Quota(NamedTuple):
     span: str
     # Whether routes share it by name.
     is_shared: bool = False
+    # The position in a request's `Costs` of the amount that is spent of this limit.
+    cost_index: int = 0
 
 
 class Subject(NamedTuple):
@@ -44,10 +51,12 @@ class Allowance(NamedTuple):
     quota: Quota
     remaining: int
     reset: float
+    # When an allowed request was counted, which tells its window.
+    at: float = 0
 
 
 class Counters(NamedTuple):
-    """An account's counters at one time: each quota's slots, and how to add a hit or only read."""
+    """An account's counters at one time: the slots of each quota, and the changes to send."""
 
     slots: list[Sequence[int]]
     hit: list[Change]
@@ -57,13 +66,13 @@ class Counters(NamedTuple):
 
 
 class Account:
-    """A subject's requests of one cost, and what the store last said of them.
+    """A subject's requests that have the same costs, and what the store last said of them.
 
-    One that `observes` is judged like any other, but its refusals are only reported.
+    An account that `observes` is judged like any other, but its refusals are only reported.
     """
 
     __slots__ = (
-        *("algorithms", "cost", "counters", "observes", "quotas", "refusal", "refused_at"),
+        *("algorithms", "costs", "counters", "observes", "quotas", "refusal", "refused_at"),
         *("subject", "untouched_at", "warned"),
     )
 
@@ -72,13 +81,14 @@ class Account:
         algorithm_of: Callable[[Limit], Algorithm],
         subject: Subject,
         quotas: tuple[Quota, ...],
-        cost: int,
+        costs: Costs,
         observes: bool,
     ) -> None:
         self.subject = subject
         self.quotas = quotas
         self.algorithms = [(algorithm_of(quota.limit), quota.limit) for quota in quotas]
-        self.cost = cost
+        # What a request spends of each quota.
+        self.costs = [costs[quota.cost_index] if costs else 1 for quota in quotas]
         self.observes = observes
         self.counters = Counters([], [], [], ())
         self.refusal: Allowance | None = None
@@ -87,28 +97,49 @@ class Account:
         self.warned = ""
 
     def counter(self, quota: Quota, slot: int | str) -> str:
-        return f"{self.subject.prefix(quota.is_shared)}{quota.span}:{quota.limit.window}:{slot}"
+        stem = counter_stem(quota.span, quota.limit)
+        return f"{self.subject.prefix(quota.is_shared)}{stem}:{slot}"
 
     def is_refused(self, now: float) -> bool:
         # Bounded on both sides, because the clock may be set back.
         return self.refusal is not None and self.refused_at <= now < self.refusal.reset
 
 
+def counter_stem(span: str, limit: Limit) -> str:
+    """The part of a counter's name between its subject and its slot."""
+    day = f"@{limit.billing_day}" if limit.billing_day != 1 else ""
+    return f"{span}:{limit.window}{day}"
+
+
 def lifetime(window: int) -> int:
-    """Of a counter, in milliseconds."""
+    """How long the store keeps a counter of this window, in milliseconds."""
     return window * 2000 + 1000
 
 
 @lru_cache(maxsize=4096)
 def make_quotas(
-    name: str, limits: tuple[Limit, ...], span: str = "", is_shared: bool = False
+    name: str, limits: tuple[tuple[Limit, int], ...], span: str = "", is_shared: bool = False
 ) -> tuple[Quota, ...]:
-    # Limits with one window share a counter, so only the strictest of them is kept.
-    strictest = {limit.window: limit for limit in sorted(limits, reverse=True)}
-    return tuple(
-        Quota(f"{name}-{number}" if number > 1 else name, limit, span, is_shared)
-        for number, (_, limit) in enumerate(sorted(strictest.items()), 1)
-    )
+    """Make the quotas of one span. Each limit comes with its `cost_index`."""
+    # Limits with the same period and cost share a counter, so only the strictest is kept. In the
+    # keys' order, a limit that has a cost of its own comes first, and gets the plain span.
+    strictest = {
+        (limit.window, limit.billing_day, -index): (limit, index)
+        for limit, index in sorted(limits, reverse=True)
+    }
+    quotas: list[Quota] = []
+    periods: Counter[str] = Counter()
+    for _, (limit, index) in sorted(strictest.items()):
+        periods[limit.period] += 1
+        own_span = span if periods[limit.period] == 1 else f"{span} #{periods[limit.period]}"
+        own_name = f"{name}-{len(quotas) + 1}" if quotas else name
+        quotas.append(Quota(own_name, limit, own_span, is_shared, index))
+    return tuple(quotas)
+
+
+def plain_quotas(name: str, limits: tuple[Limit, ...], span: str = "") -> tuple[Quota, ...]:
+    """Make quotas that are all spent at the request's general cost."""
+    return make_quotas(name, tuple((limit, 0) for limit in limits), span)
 
 
 def caller_subject(keyring: Keyring, caller: Caller, realm: str = "") -> Subject:

@@ -1,10 +1,10 @@
-"""One request's way through its limits: what it must pass, what it holds, and what it owes."""
+"""Admitting one request: the limits that it must pass, the slots it holds, and what it spent."""
 
 import asyncio
 import random
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,12 +16,16 @@ from surefoot.ratelimit.accounts import (
     OBSERVED,
     Account,
     Allowance,
+    Costs,
     Quota,
     Subject,
     make_quotas,
+    plain_quotas,
 )
+from surefoot.ratelimit.charges import Charge
 from surefoot.ratelimit.limiter import Limiter
-from surefoot.ratelimit.places import Place
+from surefoot.ratelimit.meter import Counts
+from surefoot.ratelimit.slots import Slot
 
 # How long an attempt waits to learn whether those before it fail.
 _LONGEST_WAIT = 5.0
@@ -66,19 +70,26 @@ def _sort_by_kind(
 ) -> tuple[Checks, ...]:
     checks = []
     for observes in sorted({False, *(rule.observes for rule, _ in chosen)}):
-        limits: dict[tuple[str, bool], tuple[Limit, ...]] = defaultdict(tuple)
+        limits: dict[tuple[str, bool], list[tuple[Limit, int]]] = defaultdict(list)
         caps: dict[str, Cap] = {}
         mark = OBSERVED * observes
-        for rule, own in (each for each in chosen if each[0].observes == observes):
-            limits[rule.shared, rule.failures_only] += own
+        for number, (rule, own) in enumerate(chosen, 1):
+            if rule.observes != observes:
+                continue
+            cost_index = 0 if rule.cost is None else number
+            limits[rule.shared, rule.failures_only] += [(limit, cost_index) for limit in own]
             if rule.concurrency:
                 cap = Cap(rule.concurrency, (rule.shared or route) + mark, bool(rule.shared))
                 caps[cap.span] = min(cap, caps.get(cap.span, cap))
-        quotas = {False: () if observes else make_quotas("default", default), True: ()}
-        for (shared, failures_only), own in limits.items():
+        quotas = {False: () if observes else plain_quotas("default", default), True: ()}
+        for (shared, failures_only), listed in limits.items():
+            if shared:
+                # Other routes add to the same counters, so the innermost cost holds for them all.
+                innermost = max((index for _, index in listed), default=0)
+                listed = [(limit, innermost) for limit, _ in listed]
             name = (shared or "route") + "-failures" * failures_only
             span = (shared or route) + FAILURES * failures_only + mark
-            quotas[failures_only] += make_quotas(name, own, span, bool(shared))
+            quotas[failures_only] += make_quotas(name, tuple(listed), span, bool(shared))
         checks.append(
             Checks(observes or all_observe, quotas[False], quotas[True], (*caps.values(),))
         )
@@ -93,18 +104,22 @@ def is_failure(status: int) -> bool:
 class Admission:
     """One request against every kind of limit."""
 
-    def __init__(self, limiter: Limiter, subject: Subject, route: str, cost: int) -> None:
+    def __init__(self, limiter: Limiter, subject: Subject, route: str, costs: Costs) -> None:
         self._limiter = limiter
         self._subject = subject
         self._route = route
-        self._cost = cost
+        self._costs = costs
         # What the limits that may refuse have said.
         self.verdicts: list[tuple[Account, Allowance]] = []
-        self._places: list[Place] = []
+        self._admitted: list[tuple[Account, Allowance]] = []
+        self._charges: list[Charge] | None = None
+        # The slots of concurrency limits, and those that bound parallel attempts that may fail.
+        self._running: list[Slot] = []
+        self._attempting: list[Slot] = []
         self._owed_on_failure: list[Account] = []
 
     async def enter(self, all_checks: Iterable[Checks], guesses: Account | None = None) -> None:
-        """Raises the refusal, having spent nothing. `guesses` must have room too."""
+        """Admit the request, or raise its refusal and spend nothing. `guesses` needs room too."""
         try:
             for checks in all_checks:
                 await self._pass(checks, guesses)
@@ -117,49 +132,77 @@ class Admission:
                     self._heed(guesses, found)
             raise
 
+    def settle(self, cost: int, cost_indexes: Container[int]) -> list[Counts]:
+        """Change what the request has spent of the quotas with these `cost_indexes` to `cost`.
+
+        The changes are on their way at once, so the caller need not wait for the results.
+        """
+        if self._charges is None:
+            self._charges = [
+                Charge(self._limiter, account, quota, spent, allowance.at)
+                for account, allowance in self._admitted
+                for quota, spent in zip(account.quotas, account.costs, strict=True)
+            ]
+        charges = (each for each in self._charges if each.quota.cost_index in cost_indexes)
+        all_changes = [charge.change_to(cost) for charge in charges]
+        return [self._limiter.adjust(changes) for changes in all_changes if changes]
+
+    async def read_verdicts_again(self) -> None:
+        """Bring `verdicts` up to date, after the cost has been settled."""
+        for position, verdict in enumerate(self.verdicts):
+            if verdict in self._admitted and (standing := await self._limiter.standing(verdict[0])):
+                self.verdicts[position] = verdict[0], standing
+
     async def end(self, has_failed: bool) -> None:
-        """Count a failure against the limits that count only those."""
+        """The outcome is known: count a failure against the limits that count only failures."""
         owed, self._owed_on_failure = self._owed_on_failure, []
-        # Before its place is free, or the next attempt would miss this failure.
+        # Count the failure before the slot is free, or the next attempt would miss it.
         for account in owed if has_failed else ():
             await self._limiter.spend(account)
-
-    async def release(self) -> None:
-        """Wait until its places are free, so that the caller's next request finds them so."""
-        for released in [place.release() for place in self._places]:
+        for released in [slot.release() for slot in self._attempting]:
             await released
 
+    async def mark_answered(self) -> None:
+        """Note on the concurrency slots that the whole response is about to have been sent."""
+        for slot in self._running:
+            await slot.mark_answered()
+
     def abandon(self) -> None:
-        """Give its places back without waiting, however the request ended."""
+        """Give every slot back without waiting, however the request ended."""
         self._owed_on_failure = []
-        for place in self._places:
-            place.release()
+        for slot in self._running + self._attempting:
+            slot.release()
 
     async def _pass(self, checks: Checks, guesses: Account | None) -> None:
         limiter, observes = self._limiter, checks.observes
         failures, requests = (
-            limiter.account(self._subject, quotas, self._cost, observes) if quotas else None
+            limiter.account(self._subject, quotas, self._costs, observes) if quotas else None
             for quotas in (checks.failure_quotas, checks.quotas)
         )
         for account in filter(None, (failures, requests)):
             limiter.check_cost(account)
         for cap in checks.caps:
-            await self._take_place(cap, observes)
+            await self._take_slot(cap, observes)
         if failures:
             self._heed(failures, await self._begin_attempt(failures))
         # Last, as only this one spends anything.
         if requests:
             guesses = None if observes else guesses
-            self._heed(requests, await limiter.admit(requests, self._route, unless_spent=guesses))
+            allowance = await limiter.admit(requests, self._route, unless_spent=guesses)
+            self._heed(requests, allowance)
+            if allowance and allowance.allowed:
+                self._admitted.append((requests, allowance))
 
     def _heed(self, account: Account, allowance: Allowance | None) -> None:
         if allowance is not None and not account.observes:
             self.verdicts.append((account, allowance))
         self._limiter.enforce(account, allowance, self._route)
 
-    async def _take_place(self, cap: Cap, observes: bool) -> None:
+    async def _take_slot(self, cap: Cap, observes: bool) -> None:
         limiter, name = self._limiter, f"{self._subject.prefix(cap.is_shared)}{cap.span}:running"
-        running = await self._new_place(name, 1).take(cap.most)
+        # Listed before it is taken, so that a cancellation in between gives it back.
+        self._running.append(slot := Slot(limiter.slots, name, 1))
+        running = await slot.take(cap.most)
         if running is None:
             limiter.in_outage(observes)
         elif running > cap.most:
@@ -178,27 +221,24 @@ class Admission:
         """
         limiter, deadline = self._limiter, time.monotonic() + _LONGEST_WAIT
         spans = {account.subject.prefix(quota.is_shared) + quota.span for quota in account.quotas}
-        places = [self._new_place(f"{span}:running", self._cost) for span in sorted(spans)]
+        cost = max(account.costs)
+        slots = [Slot(limiter.slots, f"{span}:running", cost) for span in sorted(spans)]
+        self._attempting += slots
         allowance = await limiter.look(account, self._route)
         while allowance and allowance.allowed and not account.observes:
-            room = allowance.remaining + self._cost
-            running = max([await place.take(room) or 0 for place in places])
-            # Read after the places were taken, so that no failure is missed by both counts.
+            room = allowance.remaining + cost
+            running = max([await slot.take(room) or 0 for slot in slots])
+            # Read after the slots were taken, so that no failure is missed by both counts.
             allowance = await limiter.look(account, self._route)
             if not (allowance and allowance.allowed):
                 break
-            if running <= min(room, allowance.remaining + self._cost):
+            if running <= min(room, allowance.remaining + cost):
                 break
-            for place in places:
-                place.release()
+            for slot in slots:
+                slot.release()
             if time.monotonic() > deadline:
                 return allowance._replace(allowed=False, reset=limiter.clock.now())
             await asyncio.sleep(random.uniform(0.02, 0.1))
         if allowance and allowance.allowed:
             self._owed_on_failure.append(account)
         return allowance
-
-    def _new_place(self, name: str, size: int) -> Place:
-        # Listed before it is taken, so that a cancellation in between gives it back.
-        self._places.append(Place(self._limiter.places, name, size))
-        return self._places[-1]

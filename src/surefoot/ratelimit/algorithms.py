@@ -45,17 +45,24 @@ class SlidingWindow:
 
 
 class CalendarMonth:
-    """Judges every monthly quota, whichever algorithm the other limits have."""
+    """Judges every monthly quota, whichever algorithm the other limits have.
+
+    A period has the number of the month in which it begins.
+    """
 
     def slots(self, limit: Limit, now: float) -> Sequence[int]:
         today = time.gmtime(now)
-        return (today.tm_year * 12 + today.tm_mon - 1,)
+        month = today.tm_year * 12 + today.tm_mon - 1
+        return (month if now >= self.start_of(limit, month) else month - 1,)
 
     def judge(self, limit: Limit, now: float, counts: Sequence[int]) -> tuple[int, float]:
-        return limit.requests - counts[0], self.start_of(self.slots(limit, now)[0] + 1)
+        return limit.requests - counts[0], self.start_of(limit, self.slots(limit, now)[0] + 1)
 
-    def start_of(self, slot: int) -> int:
-        return calendar.timegm((slot // 12, slot % 12 + 1, 1, 0, 0, 0))
+    def start_of(self, limit: Limit, period: int) -> int:
+        """Midnight in UTC on the billing day, or on the last day of a month that is shorter."""
+        year, month = period // 12, period % 12 + 1
+        day = min(limit.billing_day, calendar.monthrange(year, month)[1])
+        return calendar.timegm((year, month, day, 0, 0, 0))
 
 
 CALENDAR_MONTH = CalendarMonth()

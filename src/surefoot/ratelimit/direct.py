@@ -10,7 +10,7 @@ from surefoot.core.keyring import Keyring
 from surefoot.core.limits import Written, parse_cost, parse_limits
 from surefoot.core.settings import Settings
 from surefoot.db.faults import explain
-from surefoot.ratelimit.accounts import FAILURES, Quota, caller_subject, direct_span, make_quotas
+from surefoot.ratelimit.accounts import FAILURES, Quota, caller_subject, direct_span, plain_quotas
 from surefoot.ratelimit.admission import Admission, Checks, is_failure
 from surefoot.ratelimit.limiter import Limiter
 
@@ -52,7 +52,7 @@ class DirectLimit:
         limiter, cost = self._limiter, parse_cost(cost)
         if not self._limits:
             return RateLimitStatus(True)
-        account = limiter.account(self._subject, self._quotas(""), cost, self._observes)
+        account = limiter.account(self._subject, self._quotas(""), (cost,), self._observes)
         limiter.check_cost(account)
         if (allowance := await limiter.admit(account, self._name)) is None:
             return RateLimitStatus(True)
@@ -63,7 +63,7 @@ class DirectLimit:
 
     @asynccontextmanager
     async def attempt(self, errors: Registry) -> AsyncIterator[None]:
-        admission = Admission(self._limiter, self._subject, self._name, cost=1)
+        admission = Admission(self._limiter, self._subject, self._name, costs=())
         await admission.enter([Checks(self._observes, failure_quotas=self._quotas(FAILURES))])
         try:
             yield
@@ -74,7 +74,7 @@ class DirectLimit:
             admission.abandon()
 
     def _quotas(self, mark: str) -> tuple[Quota, ...]:
-        return make_quotas("direct", self._limits, self._span + mark)
+        return plain_quotas("direct", self._limits, self._span + mark)
 
 
 def _status_of(error: Exception, errors: Registry) -> int:

@@ -12,8 +12,8 @@ from surefoot.core.logs import logger
 from surefoot.core.telemetry import Telemetry
 from surefoot.ratelimit.accounts import Account, Allowance, Counters, Quota, Subject, lifetime
 from surefoot.ratelimit.algorithms import CALENDAR_MONTH
-from surefoot.ratelimit.meter import Change, Meter
-from surefoot.ratelimit.places import Places
+from surefoot.ratelimit.meter import Change, Counts, Meter
+from surefoot.ratelimit.slots import Slots
 
 # How long, and for how many accounts, a process trusts what the store last told it.
 _MEMORY_SECONDS, _MEMORY_SIZE = 1.0, 4096
@@ -21,23 +21,24 @@ _MOST_TRIES = 3
 
 
 class Limiter:
-    """Its methods give None where the store is down and requests are to go through."""
+    """Counts requests. A method returns None if the store is down and the request may pass."""
 
     def __init__(
         self,
         meter: Meter,
-        places: Places,
+        slots: Slots,
         algorithm: Algorithm,
         clock: Clock,
         telemetry: Telemetry,
         refuse_in_outage: bool,
     ) -> None:
         self.meter = meter
-        self.places = places
+        self.slots = slots
         self.clock = clock
         self._algorithm = algorithm
         self._telemetry = telemetry
         self._refuse_in_outage = refuse_in_outage
+        self._refunded_at = -math.inf
         self.has_warned_of_proxy = False
         self.account = lru_cache(maxsize=_MEMORY_SIZE)(partial(Account, self.algorithm_of))
 
@@ -48,6 +49,7 @@ class Limiter:
         return await self.meter.store.reap()
 
     async def close(self) -> None:
+        self.slots.close()
         await self.meter.close()
 
     def algorithm_of(self, limit: Limit) -> Algorithm:
@@ -55,21 +57,23 @@ class Limiter:
 
     def check_cost(self, account: Account) -> None:
         """Refuse a cost that no window could admit, as waiting would not help."""
-        if account.cost == 1 or account.observes:
+        # A limit of 0 answers 429 to every request, whatever the request costs.
+        if account.observes or any(quota.limit.requests == 0 for quota in account.quotas):
             return
         now = self.clock.now()
-        for quota, slots in zip(account.quotas, self._counters(account, now).slots, strict=True):
-            alone = [account.cost] + [0] * (len(slots) - 1)
-            if self.algorithm_of(quota.limit).judge(quota.limit, now, alone)[0] < 0:
-                raise ApiError(
-                    "VALIDATION_FAILED",
-                    f"The request costs more than the limit of {quota.limit} can ever admit.",
-                )
+        for (algorithm, limit), cost in zip(account.algorithms, account.costs, strict=True):
+            if cost > 1:
+                alone = [cost] + [0] * (len(algorithm.slots(limit, now)) - 1)
+                if algorithm.judge(limit, now, alone)[0] < 0:
+                    raise ApiError(
+                        "VALIDATION_FAILED",
+                        f"The request costs more than the limit of {limit} can ever admit.",
+                    )
 
     async def admit(
         self, account: Account, route: str, *, unless_spent: Account | None = None
     ) -> Allowance | None:
-        """Count a request. One that a limit refuses uses up none of the others.
+        """Count a request. If one limit refuses it, it uses up none of the other limits.
 
         `unless_spent` must have room too. It is read in the same round trip, and not counted.
         """
@@ -83,31 +87,32 @@ class Limiter:
         slots, hit, own_read, _ = self._counters(account, now)
         read = self._counters(unless_spent, now).read if unless_spent else []
         for _try in range(_MOST_TRIES):
-            counts = await self.meter.add(hit + read)
-            if counts is None:
+            # Asked for apart, because in a cluster one account's shard may be down alone.
+            counting, reading = self.meter.add(hit), self.meter.add(read) if read else None
+            if (counts := await counting) is None:
                 self.in_outage(account.observes)
                 return None
-            allowance = self._judge(account, slots, now, counts, uncounted=0)
-            other = self._note(unless_spent, now, counts[len(hit) :]) if unless_spent else None
+            allowance = self._judge(account, slots, now, counts, is_counted=True)
+            other = None
+            if unless_spent and reading and (other_counts := await reading):
+                other = self._note(unless_spent, now, other_counts)
             if allowance.allowed and other is None:
                 return allowance
             counts = await self.meter.add([(name, -added, life) for name, added, life in hit])
             if unless_spent and other:
                 return await self._refuse(unless_spent, other, route, now)
             # The first count may have held requests that another limit then refused.
-            counts = counts and await self._settle(own_read, counts)
-            settled = (
-                self._judge(account, slots, now, counts, account.cost) if counts else allowance
-            )
-            if not settled.allowed:
-                return await self._refuse(account, settled, route, now)
-        # Only such requests are in the way, and they are leaving.
+            counts = counts and await self._read_until_stable(own_read, counts)
+            verdict = self._judge(account, slots, now, counts) if counts else allowance
+            if not verdict.allowed:
+                return await self._refuse(account, verdict, route, now)
+        # Only other refused requests are in the way, and they are taking their hits back.
         return allowance._replace(reset=now)
 
     async def peek(self, account: Account, route: str) -> Allowance | None:
         """Give the refusal that one more request would meet, if any, without counting it."""
         now = self.clock.now()
-        if account.is_refused(now) and now < account.refused_at + _MEMORY_SECONDS:
+        if self._can_trust_refusal(account, now):
             return account.refusal
         if 0 <= now - account.untouched_at < _MEMORY_SECONDS:
             return None
@@ -118,7 +123,7 @@ class Limiter:
             return None
         refusal = self._note(account, now, counts)
         if refusal and refusal != account.refusal:
-            refusal = self._note(account, now, await self._settle(read, counts))
+            refusal = self._note(account, now, await self._read_until_stable(read, counts))
         if refusal:
             return await self._refuse(account, refusal, route, now)
         account.refusal = None
@@ -131,7 +136,7 @@ class Limiter:
         if (counts := await self.meter.add(read)) is None:
             self.in_outage(account.observes)
             return None
-        allowance = self._judge(account, slots, now, counts, account.cost)
+        allowance = self._judge(account, slots, now, counts)
         return (
             allowance if allowance.allowed else await self._refuse(account, allowance, route, now)
         )
@@ -139,6 +144,21 @@ class Limiter:
     async def spend(self, account: Account) -> None:
         """Count a request that it is too late to refuse."""
         await self.meter.add(self._counters(account, self.clock.now()).hit)
+
+    def adjust(self, changes: list[Change]) -> Counts:
+        """Add to, or give back to, counters that a request has already been counted in."""
+        if any(amount < 0 for _, amount, _ in changes):
+            self._refunded_at = self.clock.now()
+        return self.meter.add(changes)
+
+    async def standing(self, account: Account) -> Allowance | None:
+        """Where the account stands now, for a request that is counted already."""
+        now = self.clock.now()
+        slots, _, read, _ = self._counters(account, now)
+        if (counts := await self.meter.add(read)) is None:
+            return None
+        nearest = self._judge(account, slots, now, counts, is_counted=True)
+        return nearest if nearest.allowed else nearest._replace(allowed=True, remaining=0)
 
     def enforce(self, account: Account, allowance: Allowance | None, route: str) -> None:
         """Raise a refusal, unless the account only observes."""
@@ -175,18 +195,24 @@ class Limiter:
         if self._refuse_in_outage and not observes:
             raise Outage("the rate-limit store is down")
 
+    def _can_trust_refusal(self, account: Account, now: float) -> bool:
+        """Whether a recent refusal still holds. A cost that is settled lower can end one early."""
+        return (
+            account.is_refused(now)
+            and now < account.refused_at + _MEMORY_SECONDS
+            and self._refunded_at < account.refused_at
+            # A costly request always asks the store, as another worker may have made a refund.
+            and max(account.costs) == 1
+        )
+
     def _counters(self, account: Account, now: float) -> Counters:
         slots = []
         for algorithm, limit in account.algorithms:
             slots.append(algorithm.slots(limit, now))
         if slots != account.counters.slots:
             hit = [
-                (
-                    account.counter(q, slot),
-                    0 if position else account.cost,
-                    lifetime(q.limit.window),
-                )
-                for q, own in zip(account.quotas, slots, strict=True)
+                (account.counter(q, slot), 0 if position else cost, lifetime(q.limit.window))
+                for q, cost, own in zip(account.quotas, account.costs, slots, strict=True)
                 for position, slot in enumerate(own)
             ]
             read = [(name, 0, life) for name, _, life in hit]
@@ -200,24 +226,26 @@ class Limiter:
         slots: list[Sequence[int]],
         now: float,
         counts: list[int],
-        uncounted: int,
+        is_counted: bool = False,
     ) -> Allowance:
-        least, latest, nearest, left, start = sys.maxsize, 0.0, account.quotas[0], 0, 0
+        """Judge one request. `is_counted` says whether `counts` include its cost."""
+        least, latest, nearest, left, start = sys.maxsize, 0.0, 0, 0, 0
         for position, (algorithm, limit) in enumerate(account.algorithms):
             end = start + len(slots[position])
             own, start = counts[start:end], end
-            own[0] += uncounted
+            own[0] += 0 if is_counted else account.costs[position]
             remaining, reset = algorithm.judge(limit, now, own)
             rank = -1 if remaining < 0 else remaining
             # Of several refusals the last to end is reported, so that a retry then succeeds.
             if rank < least or (rank == least and reset > latest):
-                least, latest, nearest, left = rank, reset, account.quotas[position], remaining
+                least, latest, nearest, left = rank, reset, position, remaining
         if left >= 0:
-            return Allowance(True, nearest, left, latest)
+            return Allowance(True, account.quotas[nearest], left, latest, now)
         # What is too little for this request may do for a cheaper one.
-        return Allowance(False, nearest, max(left + account.cost, 0), latest)
+        left = max(left + account.costs[nearest], 0)
+        return Allowance(False, account.quotas[nearest], left, latest)
 
-    async def _settle(self, read: list[Change], counts: list[int]) -> list[int]:
+    async def _read_until_stable(self, read: list[Change], counts: list[int]) -> list[int]:
         """Read until the counts stand still: others may be taking their hits back too."""
         for _try in range(_MOST_TRIES):
             latest = await self.meter.add(read)
@@ -227,13 +255,13 @@ class Limiter:
         return counts
 
     def _note(self, account: Account, now: float, counts: list[int]) -> Allowance | None:
-        """The refusal in counters that were only read. Untouched ones need no read for a while."""
-        if not any(counts):
+        """Find a refusal in counters that were only read. If all are 0, remember that."""
+        if not any(counts) and all(quota.limit.requests for quota in account.quotas):
             account.untouched_at = now
             return None
         account.untouched_at = -math.inf
         slots = self._counters(account, now).slots
-        allowance = self._judge(account, slots, now, counts, account.cost)
+        allowance = self._judge(account, slots, now, counts)
         return None if allowance.allowed else allowance
 
     async def _refuse(
@@ -255,4 +283,5 @@ def _window(quota: Quota, now: float) -> tuple[int, int]:
     if not quota.limit.is_monthly:
         return int(now // quota.limit.window), quota.limit.window
     [month] = CALENDAR_MONTH.slots(quota.limit, now)
-    return month, CALENDAR_MONTH.start_of(month + 1) - CALENDAR_MONTH.start_of(month)
+    start, end = (CALENDAR_MONTH.start_of(quota.limit, each) for each in (month, month + 1))
+    return month, end - start

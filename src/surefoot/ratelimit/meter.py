@@ -1,4 +1,4 @@
-"""The way to the counter store: hits share round trips, and an outage delays nobody."""
+"""Sending changes to the counter store: requests share round trips, and an outage delays none."""
 
 import asyncio
 import contextvars
@@ -6,8 +6,9 @@ import math
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import cast
 
-from surefoot.core.counters import CounterStore
+from surefoot.core.counters import CounterStore, ShardedStore
 from surefoot.core.errors import ConfigurationError, Outage
 from surefoot.core.logs import logger
 from surefoot.core.telemetry import Telemetry
@@ -26,9 +27,16 @@ _RETRY_AFTER = 0.25
 
 
 class Meter:
-    def __init__(self, store: CounterStore, telemetry: Telemetry, timeout: float) -> None:
+    """Sends the changes that are waiting in one round trip, and notices when the store is down."""
+
+    def __init__(
+        self, store: CounterStore, telemetry: Telemetry, timeout: float, shard: str = ""
+    ) -> None:
         self.store = store
         self._telemetry = telemetry
+        self._timeout = timeout
+        # For the log, where this meter serves one shard of the store.
+        self._at_shard = f" at {shard}" if shard else ""
         self._loop = asyncio.get_running_loop()
         self._waiting: list[_Request] = []
         self._sent: list[_Request] = []
@@ -76,9 +84,12 @@ class Meter:
             return await self.store.names(prefix)
 
     async def close(self) -> None:
+        self.stop()
+        await self.store.close()
+
+    def stop(self) -> None:
         self._abandon_trip()
         self._let_through()
-        await self.store.close()
 
     async def _send(self) -> None:
         while self._waiting:
@@ -116,7 +127,9 @@ class Meter:
         # A late answer earns the store another try, but only a timely one ends the outage.
         if self._is_down and self._sent:
             self._is_down = False
-            logger.info("The rate-limit store answers again; counting has resumed.")
+            logger.info(
+                "The rate-limit store answers again%s; counting has resumed.", self._at_shard
+            )
         self._sent, self._resting_until = [], 0.0
 
     def _watch(self) -> None:
@@ -140,7 +153,12 @@ class Meter:
 
     def _go_down(self, cause: str, rest: float) -> None:
         if not self._is_down:
-            logger.warning("The rate-limit store is down (%s); requests are not counted.", cause)
+            logger.warning(
+                "The rate-limit store is down%s (%s); %s are not counted.",
+                self._at_shard,
+                cause,
+                "the callers on that shard" if self._at_shard else "requests",
+            )
             self._telemetry.count("store.outages", store="counters")
         self._is_down, self._resting_until = True, time.monotonic() + rest
         self._let_through()
@@ -156,6 +174,41 @@ class Meter:
             if not counts.done():
                 counts.set_result(None)
         self._sent, self._waiting = [], []
+
+
+class ShardedMeter(Meter):
+    """A meter for each shard of the store, so that a shard that fails or hangs delays no other."""
+
+    def __init__(self, store: CounterStore, telemetry: Telemetry, timeout: float) -> None:
+        super().__init__(store, telemetry, timeout)
+        self._shard_of = cast(ShardedStore, store).shard_of
+        self._meters: dict[str, Meter] = {}
+
+    def add(self, changes: Sequence[Change]) -> Counts:
+        shards = [self._shard_of(name) for name, _, _ in changes]
+        if not any(shards):
+            # The store has not learned its shards yet, as it was down at start-up.
+            return super().add(changes)
+        if len(set(shards)) == 1:
+            return self._meter(shards[0]).add(changes)
+        # An anonymous request has counters for its route and for shared limits, maybe far apart.
+        parts = [self._meter(s).add([change]) for s, change in zip(shards, changes, strict=True)]
+        return self._loop.create_task(_joined(parts), context=contextvars.Context())
+
+    def stop(self) -> None:
+        super().stop()
+        for meter in self._meters.values():
+            meter.stop()
+
+    def _meter(self, shard: str) -> Meter:
+        if shard not in self._meters:
+            self._meters[shard] = Meter(self.store, self._telemetry, self._timeout, shard)
+        return self._meters[shard]
+
+
+async def _joined(parts: list[Counts]) -> list[int] | None:
+    counts = [count for part in parts for count in await part or ()]
+    return counts if len(counts) == len(parts) else None
 
 
 @asynccontextmanager

@@ -13,13 +13,14 @@ from surefoot.ratelimit.accounts import (
     OBSERVED,
     address_subject,
     caller_subject,
+    counter_stem,
     direct_span,
     lifetime,
 )
 from surefoot.ratelimit.addresses import counted_as
 from surefoot.ratelimit.limiter import Limiter
 
-_COUNTER = re.compile(r"(?P<span>.*):(?P<window>[0-9]+):-?[0-9]+")
+_COUNTER = re.compile(r"(?P<span>.*):(?P<window>[0-9]+)(?:@(?P<day>[0-9]+))?:-?[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Usage:
     """How much of one limit is `used`, and when that next falls."""
 
     name: str
-    # As a limit writes it, such as "60s" or "month".
+    # As a limit writes it, such as "60s", "month" or "month from 17".
     window: str
     used: int
     reset: datetime
@@ -59,29 +60,30 @@ async def read_usage(
     names = {"": "default"} | ({direct_span(keyring, name): name} if name else {})
     for prefix, remark in _prefixes(keyring, principal, realm, address, route).items():
         found = map(_COUNTER.fullmatch, await limiter.meter.names(prefix))
-        for span, window in sorted({(m["span"], int(m["window"])) for m in found if m}):
-            base = span.removeprefix(prefix).removesuffix(OBSERVED).removesuffix(FAILURES)
+        limits = {(m["span"], Limit(1, int(m["window"]), int(m["day"] or 1))) for m in found if m}
+        for span, limit in sorted(limits):
+            base = re.sub(r" #[0-9]+$", "", span.removeprefix(prefix))
+            base = base.removesuffix(OBSERVED).removesuffix(FAILURES)
             own_name = names.get(base, base)
             if name in (None, own_name):
                 label = own_name + span.removeprefix(prefix + base) + remark
-                usages.append(await _read(limiter, label, span, window, now, reset))
+                usages.append(await _read(limiter, label, span, limit, now, reset))
     if reset:
         limiter.account.cache_clear()
     return [usage for usage in usages if usage.used > 0]
 
 
 async def _read(
-    limiter: Limiter, label: str, span: str, window: int, now: float, reset: bool
+    limiter: Limiter, label: str, span: str, limit: Limit, now: float, reset: bool
 ) -> Usage:
-    limit = Limit(1, window)
-    algorithm, life = limiter.algorithm_of(limit), lifetime(window)
-    names = [f"{span}:{window}:{slot}" for slot in algorithm.slots(limit, now)]
+    algorithm, life = limiter.algorithm_of(limit), lifetime(limit.window)
+    names = [f"{counter_stem(span, limit)}:{slot}" for slot in algorithm.slots(limit, now)]
     counts = await limiter.meter.add_patiently([(name, 0, life) for name in names])
     if reset:
         # Taken away rather than deleted, so that requests which come meanwhile stay counted.
         undo = [(name, -count, life) for name, count in zip(names, counts, strict=True)]
         await limiter.meter.add_patiently(undo)
-    _, falls_at = algorithm.judge(Limit(max(sum(counts), 1), window), now, counts)
+    _, falls_at = algorithm.judge(limit._replace(requests=max(sum(counts), 1)), now, counts)
     return Usage(label, limit.period, sum(counts), datetime.fromtimestamp(falls_at, UTC))
 
 

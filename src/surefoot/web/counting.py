@@ -1,5 +1,6 @@
 """Rate limits for HTTP: which account a request is counted in, and the headers that say so."""
 
+import asyncio
 import inspect
 import math
 from functools import lru_cache
@@ -8,26 +9,33 @@ from typing import Any
 from surefoot.core.caller import Caller
 from surefoot.core.errors import ApiError
 from surefoot.core.keyring import Keyring
-from surefoot.core.limits import MOST_COST, Limits, format_reset
+from surefoot.core.limits import MOST_COST, Cost, Limits, format_reset, parse_limits
 from surefoot.core.logs import logger
 from surefoot.core.settings import Settings
 from surefoot.ratelimit.accounts import (
     Account,
     Allowance,
+    Costs,
     Quota,
     Subject,
     address_subject,
     caller_subject,
+    plain_quotas,
 )
 from surefoot.ratelimit.addresses import Origin, PeerSource, find_origin
 from surefoot.ratelimit.admission import Admission, Checks, is_failure, make_checks
 from surefoot.ratelimit.limiter import Limiter
+from surefoot.ratelimit.meter import Counts
 from surefoot.rest.answers import Answer
+from surefoot.web.policy import Policy
 from surefoot.web.request import RequestInfo, host_of
 from surefoot.web.route import RouteInfo
 
 UNKNOWN_PATHS = "(unknown path)"
 _FORWARDING = frozenset({b"x-forwarded-for", b"forwarded", b"x-real-ip"})
+# The limit on failed authentications where every limit of anonymous callers is 0. Counting them
+# against 0 would refuse each request before authentication, and so shut out every caller.
+_GUESSES_WITHOUT_LIMIT = plain_quotas("default", parse_limits("600/minute"))
 
 
 class RequestLimiter:
@@ -42,12 +50,21 @@ class RequestLimiter:
         self._request = request
         self.is_due = settings.rate_limit_enabled
         self.template = UNKNOWN_PATHS
+        self._location = ""
         # The framework's own request, which a cost function is given.
         self.incoming: Any = None
         self._failures: Account | None = None
         self._admission: Admission | None = None
+        # Whether the request's idempotency key has answered or refused it. It then costs 1.
+        self.skips_handler = False
+        # The cost that the handler has reported, if any.
+        self._true_cost: int | None = None
+        self._loop = asyncio.get_running_loop()
+        self._is_closed = False
 
-    def enter(self, route: RouteInfo) -> None:
+    def enter(self, route: RouteInfo, location: str) -> None:
+        """`location` tells the route's app from other apps that have the same path."""
+        self._location = location
         self.template = route.template
         self.is_due = self.is_due and route.policy.rate_limited is not False
 
@@ -57,8 +74,9 @@ class RequestLimiter:
             return
         checks = self._checks(None)[0]
         if quotas := checks.quotas + checks.failure_quotas:
+            quotas = _without_zeros(quotas)
             subject = address_subject(self._keyring, "failures", origin.address, self.template)
-            self._failures = failures = self._limiter.account(subject, quotas, 1, checks.observes)
+            self._failures = failures = self._limiter.account(subject, quotas, (), checks.observes)
             if refusal := await self._limiter.peek(failures, self.template):
                 self.is_due = failures.observes
                 self._conclude(failures, refusal)
@@ -82,7 +100,7 @@ class RequestLimiter:
             await self._admit(subject, all_checks, route, at_gate)
         elif quotas := all_checks[0].quotas:
             # Most routes have only the service's limits, and nothing to hold or owe.
-            account = limiter.account(subject, quotas, 1, all_checks[0].observes)
+            account = limiter.account(subject, quotas, (), all_checks[0].observes)
             # Failures are read again: a right guess must not win a race with the wrong ones.
             guesses = None if account.observes else self._failures
             if allowance := await limiter.admit(account, self.template, unless_spent=guesses):
@@ -105,50 +123,77 @@ class RequestLimiter:
 
     async def answered(self, answer: Answer) -> None:
         """Called with the final answer, just before it is sent."""
-        if (admission := self._admission) is not None:
-            await admission.end(is_failure(answer.status))
-            # A stream is still running.
-            if answer.body is not None:
-                await admission.release()
+        if (admission := self._admission) is None:
+            return
+        route, code = self._request.route, answer.failure and answer.failure.code
+        assert route is not None
+        changed = admission.settle(1, range(len(route.policy.costs))) if self.skips_handler else []
+        if changed := changed + self._send_true_cost():
+            await asyncio.gather(*changed)
+            await admission.read_verdicts_again()
+            self._add_headers_of(admission)
+        # A client whose key is refused sends the request again without it. That is no failed login.
+        await admission.end(is_failure(answer.status) and code != "IDEMPOTENCY_SCOPE_MISSING")
+        if answer.body is not None:
+            await admission.mark_answered()
+
+    async def stream_ends(self) -> None:
+        """Called just before the last message of a streamed response is sent."""
+        if self._admission is not None:
+            await asyncio.gather(*self._send_true_cost())
+            await self._admission.mark_answered()
+
+    def report_cost(self, cost: int) -> None:
+        """Note the request's true cost. Any thread may call this."""
+        self._true_cost = cost
+        # A stream whose client has hung up may run its `finally` after the request is over.
+        if self._is_closed and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._send_true_cost)
 
     def close(self) -> None:
         """Called when the request is over, however it ended."""
         # It leads back here, and a cycle would leave each request to the garbage collector.
-        self.incoming = None
+        self.incoming, self._is_closed = None, True
         if self._admission is not None:
+            self._send_true_cost()
             self._admission.abandon()
+
+    def _send_true_cost(self) -> list[Counts]:
+        route, cost = self._request.route, self._true_cost
+        if cost is None or route is None or self._admission is None:
+            return []
+        return self._admission.settle(cost, _settled_costs(route.policy))
 
     async def _admit(
         self, subject: Subject, all_checks: tuple[Checks, ...], route: RouteInfo, at_gate: bool
     ) -> None:
-        """A request that never reached its gate does no work: it takes no place, and costs 1."""
+        """A request that never reached its gate does no work: it takes no slot, and costs 1."""
         if self._request.caller is None and not self._request.address:
             # Many clients share the address, and one guesser must not lock them all out.
             all_checks = tuple(checks._replace(failure_quotas=()) for checks in all_checks)
         if not at_gate:
             all_checks = tuple(checks._replace(caps=()) for checks in all_checks)
-        cost, fault = 1, None
+        costs: Costs = ()
+        fault = None
         try:
-            cost = await self._cost(route) if at_gate else 1
+            costs = await self._costs(route) if at_gate else ()
         except Exception as error:
             # It is counted first, or a request that upsets the function would be free.
             fault = error
-        self._admission = admission = Admission(self._limiter, subject, self.template, cost)
+        self._admission = admission = Admission(self._limiter, subject, self.template, costs)
         try:
             await admission.enter(all_checks, self._failures)
         finally:
-            if verdicts := admission.verdicts:
-                nearest = min(
-                    (each for _, each in verdicts), key=lambda a: (a.allowed, a.remaining)
-                )
-                policies = [_describe(a.quotas, a.counters.windows) for a, _ in reversed(verdicts)]
-                self._add_headers(nearest, b", ".join(policies))
+            self._add_headers_of(admission)
         if fault is not None:
             raise fault
 
-    async def _cost(self, route: RouteInfo) -> int:
-        """A function sees the request before it is validated, which may be too much for it."""
-        if not callable(cost := route.policy.cost):
+    async def _costs(self, route: RouteInfo) -> Costs:
+        return tuple([await self._cost(cost, route) for cost in route.policy.costs])
+
+    async def _cost(self, cost: Cost | None, route: RouteInfo) -> int:
+        """A cost function sees the request before validation, so bad input may make it raise."""
+        if not callable(cost):
             return cost or 1
         try:
             given: Any = cost(self.incoming)
@@ -166,8 +211,8 @@ class RequestLimiter:
 
     def _checks(self, caller: Caller | None) -> tuple[Checks, ...]:
         route, default = self._request.route, self._settings.rate_limit
-        observes = self._settings.rate_limit_observe
-        return _fixed_checks(default, route, observes) or _checks(default, route, observes, caller)
+        terms = default, route, self._location, self._settings.rate_limit_observe
+        return _fixed_checks(*terms) or _checks(*terms, caller)
 
     def _origin(self) -> Origin:
         request = self._request
@@ -191,6 +236,15 @@ class RequestLimiter:
         if not allowance.allowed:
             self._limiter.enforce(account, allowance, self.template)
 
+    def _add_headers_of(self, admission: Admission) -> None:
+        """Set the headers from what the limits have said, in place of any set earlier."""
+        if verdicts := admission.verdicts:
+            headers = self._request.reply_headers
+            headers[:] = [header for header in headers if b"ratelimit-" not in header[0]]
+            nearest = min((each for _, each in verdicts), key=lambda a: (a.allowed, a.remaining))
+            policies = [_describe(a.quotas, a.counters.windows) for a, _ in reversed(verdicts)]
+            self._add_headers(nearest, b", ".join(policies))
+
     def _add_headers(self, allowance: Allowance, policy: bytes) -> None:
         self._request.reply_headers += (
             (b"x-ratelimit-limit", b"%d" % allowance.quota.limit.requests),
@@ -200,19 +254,33 @@ class RequestLimiter:
         )
 
 
-def _checks(
-    default: Limits, route: RouteInfo | None, observes: bool, caller: Caller | None
-) -> tuple[Checks, ...]:
-    rules = route.policy.limits if route else ()
-    return make_checks(default.of(caller), rules, str(route) if rules else "", caller, observes)
+def _settled_costs(policy: Policy) -> list[int]:
+    """The positions in `policy.costs` of the costs that `RequestCost.settle` replaces."""
+    own = [index for index, rule in enumerate(policy.limits, 1) if rule.cost is not None]
+    return own or [0]
 
 
 @lru_cache(maxsize=4096)
-def _fixed_checks(default: Limits, route: RouteInfo | None, observes: bool) -> tuple[Checks, ...]:
+def _without_zeros(quotas: tuple[Quota, ...]) -> tuple[Quota, ...]:
+    return tuple(quota for quota in quotas if quota.limit.requests) or _GUESSES_WITHOUT_LIMIT
+
+
+def _checks(
+    default: Limits, route: RouteInfo | None, location: str, observes: bool, caller: Caller | None
+) -> tuple[Checks, ...]:
+    rules = route.policy.limits if route else ()
+    span = f"{route} at {location}" if location else str(route)
+    return make_checks(default.of(caller), rules, span if rules else "", caller, observes)
+
+
+@lru_cache(maxsize=4096)
+def _fixed_checks(
+    default: Limits, route: RouteInfo | None, location: str, observes: bool
+) -> tuple[Checks, ...]:
     """Empty where the limits depend on the caller."""
     if default.chosen or (route and any(rule.limits.chosen for rule in route.policy.limits)):
         return ()
-    return _checks(default, route, observes, None)
+    return _checks(default, route, location, observes, None)
 
 
 @lru_cache(maxsize=4096)

@@ -17,6 +17,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from opentelemetry import trace
@@ -119,7 +120,7 @@ class Exchange:
         if table.envelope and ":" in scope["path"] and not route.has_verb:
             table.refuse_if_verb(scope)
         request.route = route
-        self.limiter.enter(route)
+        self.limiter.enter(route, table.location)
         if table.envelope:
             transport.check_accept(request.headers.get(b"accept"), route.gives)
         limit = table.body_limit(route, self.runtime.settings.max_body_size)
@@ -144,6 +145,7 @@ class Exchange:
         request, route = self.request, self.request.route
         assert route is not None
         writes = request.method not in SAFE_METHODS
+        self.limiter.skips_handler = True
         key = keyed.read_key(request, route) if writes else None
         if key is not None and request.caller is None:
             return self._answer_with(self._explain(ApiError("IDEMPOTENCY_SCOPE_MISSING")))
@@ -157,7 +159,7 @@ class Exchange:
             if (stored := await self.attempt.begin()) is not None:
                 return self._answer_with(Answer.replay(stored))
             self._set_hook(self.attempt)
-        self._stage = Stage.HANDLER
+        self._stage, self.limiter.skips_handler = Stage.HANDLER, False
         if writes:
             if route.may_accept:
                 self.operations.allow_async_batch(route.response_model)
@@ -184,6 +186,8 @@ class Exchange:
         except Exception as error:
             answer, buffer.is_stopped = self._explain(error), True
         await self.limiter.answered(answer)
+        if answer.body is None:
+            buffer.on_stream_end = partial(self._end_stream, buffer.on_stream_end)
         buffer.is_stopped |= original.body is None and answer is not original
         if answer.failure is not None:
             render_failure(answer, answer.failure, request)
@@ -336,6 +340,11 @@ class Exchange:
             answer, self.buffer.is_stopped = Answer.replay(winner), True
         attempt.close()
         return answer
+
+    async def _end_stream(self, commit: Callable[[], Awaitable[None]] | None) -> None:
+        if commit is not None:
+            await commit()
+        await self.limiter.stream_ends()
 
     async def _wait(self, accepted: Answer) -> Answer:
         answer = await wait_for_answer(accepted, self.request, self.runtime.operations)

@@ -111,13 +111,18 @@ class InstalledApp:
         self._stamp = compat.routes_stamp(routers)
 
     def _protect(
-        self, routes: Sequence[Any], prefix: str, routers: list[APIRouter], is_own: bool = True
+        self,
+        routes: Sequence[Any],
+        prefix: str,
+        routers: list[APIRouter],
+        is_own: bool = True,
+        host: str = "",
     ) -> Iterator[ProtectedRoute]:
         """`is_own` is false for the routes of a mounted Starlette app or router."""
         for declared, route in compat.served_routes(routes):
             template = prefix + getattr(route, "path_format", "")
             if isinstance(declared, Mount | Host):
-                yield from self._protect_mount(route, prefix, template)
+                yield from self._protect_mount(route, prefix, template, host)
             elif (known := protection_of(route)) is not None:
                 yield known
             elif isinstance(declared, APIRoute) and is_own:
@@ -140,12 +145,15 @@ class InstalledApp:
                 info.has_envelope = is_own and not is_docs_page
                 yield ProtectedRoute(info)
 
-    def _protect_mount(self, mount: Any, prefix: str, template: str) -> Iterator[ProtectedRoute]:
+    def _protect_mount(
+        self, mount: Any, prefix: str, template: str, host: str
+    ) -> Iterator[ProtectedRoute]:
         if (known := protection_of(mount)) is not None:
             yield known
             return
         outer = [each.app for each in self._lineage()]
         apps, prefix = apps_behind(mount, outer), prefix + getattr(mount, "path", "")
+        host += mount.host if isinstance(mount, Host) else ""
         ours, first = [app for app in apps if holds_fastapi(app, outer)], len(self.mounted)
         if not ours:
             is_static = bool(apps) and all(isinstance(app, StaticFiles) for app in apps)
@@ -153,7 +161,7 @@ class InstalledApp:
             yield ProtectedRoute(RouteInfo(mount, template, frozenset(), policy))
         for inner in ours:
             if not isinstance(inner, FastAPI):
-                yield from self._protect(inner.routes, prefix, [], is_own=False)
+                yield from self._protect(inner.routes, prefix, [], is_own=False, host=host)
                 continue
             if (installed := installed_on(inner)) is None:
                 installed = self._install(inner, self)
@@ -163,6 +171,10 @@ class InstalledApp:
             # Whatever stands between the two apps may commit after a handler.
             installed.table.has_middleware |= mount.app is not installed.app
             installed.table.is_under_host |= isinstance(mount, Host) or self.table.is_under_host
+            # An app that was installed before it was mounted has no prefix in its templates.
+            has_prefix = installed.table.prefix == prefix
+            path = "" if has_prefix else prefix.removeprefix(self.table.prefix)
+            installed.table.location = self.table.location + host + path
             installed.refresh()
 
     def _lineage(self) -> Iterator["InstalledApp"]:

@@ -8,7 +8,7 @@ from fastapi import Depends
 from starlette.requests import HTTPConnection, Request
 
 from surefoot.core.errors import ApiError, ConfigurationError, ErrorCode
-from surefoot.core.limits import Limits, LimitSource, Rule, parse_cost, parse_shared_name
+from surefoot.core.limits import Cost, Limits, LimitSource, Rule, parse_cost, parse_shared_name
 from surefoot.core.quantities import Duration, parse_duration, parse_size
 from surefoot.core.settings import parse_ttl
 from surefoot.idempotency.keys import check_use_case
@@ -34,7 +34,8 @@ class Policy:
     rate_limited: bool | None = None
     cache: float | None = None
     if_match: str | None = None
-    cost: int | Callable[[Any], int | Awaitable[int]] | None = None
+    # What a request spends of each limit that has no cost of its own.
+    cost: Cost | None = None
     limits: tuple[Rule, ...] = ()
     errors: tuple[str | ErrorCode, ...] = ()
     waive: frozenset[str] = frozenset()
@@ -44,6 +45,18 @@ class Policy:
         stated |= {"limits": self.limits + inner.limits, "waive": self.waive | inner.waive}
         stated["errors"] = self.errors + inner.errors
         return replace(self, **stated)
+
+    @property
+    def costs(self) -> tuple[Cost | None, ...]:
+        """The general cost, and then the cost of each rule in `limits`."""
+        return self.cost, *(rule.cost for rule in self.limits)
+
+    def with_a_cost(self) -> "Policy":
+        """For a handler that settles its cost. Without `cost=`, its own limits get a cost of 1."""
+        if any(cost is not None for cost in self.costs):
+            return self
+        rules = [replace(rule, cost=1) if rule.counts_requests else rule for rule in self.limits]
+        return replace(self, cost=1, limits=tuple(rules))
 
     def needing_envelope(self) -> str | None:
         """The name of an option that protection-only mode cannot honour."""
@@ -61,7 +74,6 @@ class Policy:
 
 
 T = TypeVar("T")
-Cost = int | Callable[[Request], int | Awaitable[int]]
 
 _LEVELS = ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
 
@@ -98,7 +110,7 @@ def policy(
     shared: str | None = None,
     failures_only: bool = False,
     observe: bool = False,
-    cost: Cost | None = None,
+    cost: int | Callable[[Request], int | Awaitable[int]] | None = None,
     rate_limited: bool | None = None,
     cache: Duration | None = None,
     if_match: Literal["optional", "required"] | None = None,
@@ -122,7 +134,8 @@ def policy(
     shared: a name under which routes share the counts of these `limits` and this `concurrency`.
     failures_only: these `limits` count only the requests that are answered with a 4xx.
     observe: these `limits` and this `concurrency` are counted and reported, but refuse nothing.
-    cost: how much a request spends of every limit, or a function of the `Request` that says so.
+    cost: what a request spends of these `limits`, or of every limit if the call has none. It is
+        a number, or a function of the `Request`.
     rate_limited: False exempts the route from every limit.
     cache: how long the caller may reuse a successful response.
     if_match: whether a write must be conditional.
@@ -135,12 +148,14 @@ def policy(
         raise ConfigurationError(f"policy(if_match={if_match!r}): choose optional or required.")
     if not isinstance(deprecated, Deprecation | None):
         raise ConfigurationError('Write policy(deprecated=Deprecation("2027-01-31", sunset=...)).')
+    cost = cost if callable(cost) else _parsed("cost", cost, parse_cost)
     rule = Rule(
         _parsed("limits", limits, Limits.parse) or Limits(),
         concurrency=_parsed("concurrency", concurrency, parse_cost),
         shared=_parsed("shared", shared, parse_shared_name) or "",
         failures_only=failures_only,
         observes=observe,
+        cost=None if limits is None else cost,
     )
     if failures_only and limits is None:
         raise ConfigurationError("policy(failures_only=True) needs limits= in the same call.")
@@ -166,7 +181,7 @@ def policy(
                 rate_limited=rate_limited,
                 cache=_parsed("cache", cache, parse_duration),
                 if_match=if_match,
-                cost=cost if callable(cost) else _parsed("cost", cost, parse_cost),
+                cost=cost if limits is None else None,
                 limits=(rule,) if has_rule else (),
                 errors=(errors,) if isinstance(errors, str | ErrorCode) else tuple(errors),
                 waive=frozenset([waive] if isinstance(waive, str) else waive),

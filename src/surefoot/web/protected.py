@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from surefoot.service import Service
 from surefoot.web.compat import Dependant
+from surefoot.web.costs import read_cost
 from surefoot.web.describing import describe_route
 from surefoot.web.exchange import exchange_of
 from surefoot.web.gates import with_gates
@@ -97,7 +98,8 @@ class GatedRoute(ProtectedRoute):
 
         def describe(overrides: Mapping[Any, Any]) -> tuple[Wiring, RouteInfo]:
             wiring = wire(root, overrides)
-            options = {"template": template, "policy": policy, "own_policy": own_policy}
+            merged = policy.with_a_cost() if wiring.uses(read_cost) else policy
+            options = {"template": template, "policy": merged, "own_policy": own_policy}
             return wiring, describe_route(declared, route, wiring, service, **options)  # type: ignore[arg-type]
 
         self._describe = describe

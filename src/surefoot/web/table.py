@@ -19,6 +19,8 @@ class RouteTable:
     prefix: str = ""
     # Whether it is served for some host names only, which makes the host part of each request.
     is_under_host: bool = False
+    # What tells the app from others with the same templates: its host, or an unlisted mount path.
+    location: str = ""
     # Whether the app has middleware that might commit after a handler.
     has_middleware: bool = False
     # Whether the service has any way to authenticate.

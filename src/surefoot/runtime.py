@@ -26,6 +26,7 @@ from surefoot.operations.definitions import Definition
 from surefoot.operations.runner import Runner
 from surefoot.operations.store import OperationStore
 from surefoot.ratelimit.assembly import make_limiter
+from surefoot.ratelimit.storage import has_room_to_store
 
 _LONGEST_REAP_INTERVAL = 60.0
 _LONGEST_CLEAN_UP = 10.0
@@ -47,11 +48,12 @@ class Runtime:
         self.leases = Leases(pools.side, settings.idempotency_lease)
         url = settings.object_store
         objects = ObjectStore(url, clock, telemetry) if url else None
-        codec = ResultCodec(objects)
+        self.limiter = make_limiter(settings, pools, self.leases, clock, telemetry)
+        has_room = partial(has_room_to_store, self.limiter, settings.idempotency_storage_limit)
+        codec = ResultCodec(objects, has_room)
         database, lease = pools.database, settings.idempotency_lease
         self.worker = Worker(database.backend, pools.claims, database.make_for_worker, lease)
         self.keys = KeyStore(pools, self.worker, codec, clock, telemetry, settings.idempotency_wait)
-        self.limiter = make_limiter(settings, pools, self.leases, clock, telemetry)
         # Each deletes one small batch and says how many; the reaper calls it until none is left.
         self.reapers: list[Callable[[], Awaitable[int]]] = [
             self.keys.reap_claims,

@@ -7,6 +7,8 @@ from types import ModuleType
 from typing import Annotated, Any, Literal
 
 import pytest
+from fastapi import Request
+from surefoot import Caller, Surefoot
 from click.testing import CliRunner
 from fastapi import APIRouter, Body, Depends, FastAPI, Query, Security
 from fastapi.security import APIKeyHeader
@@ -148,7 +150,26 @@ def test_a_waiver_covers_one_route_and_must_name_a_rule(run):
 
 def test_protection_only_is_held_to_safety_and_not_to_style(run):
     app = app_with("POST /new_order", takes_array, [], envelope=False)
-    assert [fault[1] for fault in faults(run("check", app))] == ["anonymous-key"]
+    assert not faults(run("check", app))
+    app.post("/pay", dependencies=[policy(key="required")])(nothing)
+    assert [fault[:2] for fault in faults(run("check", app))] == [("POST /pay", "anonymous-key")]
+
+
+def test_the_table_tells_guests_and_optional_callers_from_authenticated_ones(run):
+    async def from_middleware(request: Request) -> Caller | None: ...
+
+    surefoot = Surefoot(authenticate=from_middleware)
+    surefoot.install(app := FastAPI())
+    surefoot.operation("orders.ship")(lambda: None)
+    app.post("/v1/accounts", dependencies=[policy(guests=True)])(nothing)
+    app.post("/v1/orders", dependencies=[Depends(from_middleware)])(nothing)
+    result = run("check", app)
+    table = result.stdout.partition("\n\n")[0]
+    rows = {row[0]: row[1:4] for row in (re.split("  +", line) for line in table.splitlines())}
+    assert rows["POST /v1/accounts"] == ["guest", "never twice", "optional, 24h"]
+    assert rows["POST /v1/orders"] == ["optional", "never twice", "optional, 24h"]
+    assert rows["POST /v1/operations/{id}:cancel"][1] == "idempotent"
+    assert not faults(result)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from surefoot.core.limits import Cost, Limits, Rule
 from surefoot.core.quantities import format_duration
+from surefoot.openapi import facts
 from surefoot.openapi.references import Json
 from surefoot.web.installed import InstalledApp
+from surefoot.web.operations import cancel_operation
 from surefoot.web.route import KEYED_METHODS, SAFE_METHODS, RouteInfo
 
 
@@ -49,17 +51,23 @@ def find_routes(installed: InstalledApp) -> Iterator[Route]:
 def tabulate(routes: list[Route]) -> str:
     rows = [("ROUTE", "CALLER", "ON RETRY", "KEY", "LIMITS")]
     for route in sorted(routes, key=lambda route: route.info.template):
-        caller = "authenticated" if route.info.is_authenticated else "anonymous"
-        rows.append((str(route), caller, _guarantee(route), _key(route), _limits(route)))
+        rows.append((str(route), _caller(route), _guarantee(route), _key(route), _limits(route)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in dict.fromkeys(rows))
 
 
+def _caller(route: Route) -> str:
+    if not route.info.is_authenticated:
+        return "guest" if route.is_keyed and route.info.policy.guests else "anonymous"
+    return "optional" if facts.may_be_anonymous(route.info) else "authenticated"
+
+
 def _guarantee(route: Route) -> str:
     info = route.info
-    if not route.is_keyed and route.method in SAFE_METHODS | {"PUT", "DELETE"}:
+    is_cancel = getattr(info.source, "endpoint", None) is cancel_operation
+    if not route.is_keyed and (is_cancel or route.method in SAFE_METHODS | {"PUT", "DELETE"}):
         return "idempotent"
-    if not (route.is_keyed and info.is_authenticated):
+    if not (route.is_keyed and info.can_scope_keys):
         return "unprotected"
     if info.policy.outside_effects is False or (info.sessions and not info.policy.outside_effects):
         is_ours = info.commits_on_success and info.sessions
@@ -70,7 +78,7 @@ def _guarantee(route: Route) -> str:
 def _key(route: Route) -> str:
     if not route.is_keyed:
         return "ignored" if route.method in KEYED_METHODS else "-"
-    if not route.info.is_authenticated:
+    if not route.info.can_scope_keys:
         return "refused"
     return f"{route.info.policy.key or 'optional'}, {format_duration(route.ttl)}"
 

@@ -123,10 +123,15 @@ def _paging(route: Route) -> Iterator[str]:
 
 
 def _anonymous_key(route: Route) -> Iterator[str]:
-    if route.is_keyed and not route.info.is_authenticated and route.info.has_gates:
+    info = route.info
+    if not (route.is_keyed and info.has_gates) or info.can_scope_keys:
+        return
+    # An API that had clients before Surefoot has logins and webhooks that never wanted a key.
+    if route.installed.options.envelope or info.asks_for_key:
         yield (
-            "It is anonymous, so any Idempotency-Key gets 400. Depend on an `authenticate` "
-            'dependency, or declare policy(key="ignored").'
+            "No `authenticate` dependency gives it a caller, so any Idempotency-Key gets 400. "
+            "Depend on one, which may read what your middleware has found, or declare "
+            'policy(guests=True) or policy(key="ignored").'
         )
 
 

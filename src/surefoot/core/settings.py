@@ -105,6 +105,9 @@ class Settings(BaseSettings):
     idempotency_lease: _Period = _setting(
         "30s", "How long after a process dies its leased keys and operations count as running."
     )
+    idempotency_storage_limit: Annotated[int, PlainValidator(parse_size)] = _setting(
+        "1GiB", "How much of one caller's responses above 8 KiB is stored in a UTC day."
+    )
     jwt_rotation_overlap: Annotated[float | None, PlainValidator(_overlap)] = _setting(
         None, "How long an old signing key stays valid; no TTL may exceed it. `none` without JWTs."
     )

@@ -1,6 +1,9 @@
 """Sealing a result into its record, and opening it again."""
 
 import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+from weakref import WeakKeyDictionary
 from contextlib import suppress
 
 from cryptography.exceptions import InvalidTag
@@ -20,8 +23,14 @@ LARGEST_STORED = 10 * 1024 * 1024
 class ResultCodec:
     """Encrypts results, and keeps large ones in the object store."""
 
-    def __init__(self, objects: ObjectStore | None) -> None:
+    def __init__(
+        self, objects: ObjectStore | None, has_room: Callable[[str, int], Coroutine[Any, Any, bool]]
+    ) -> None:
+        """`has_room` counts the bytes of a large response against its caller's limit."""
         self.objects = objects
+        self._has_room = has_room
+        # An attempt may seal its result more than once, and is counted only the first time.
+        self._verdicts: WeakKeyDictionary[ScopedKey, bool] = WeakKeyDictionary()
         self._loop = asyncio.get_running_loop()
         self._warned_about: set[str] = set()
 
@@ -29,7 +38,7 @@ class ResultCodec:
         """A large result's object is written here, before the row that names it can commit."""
         body, ttl = result.body, claim.expires_in / 1000
         sealed = name = None
-        if body is not None and len(body) <= LARGEST_STORED:
+        if body is not None and (len(body) <= LARGEST_IN_ROW or await self._may_store(key, body)):
             sealed = key.cipher.seal(result.encode(), claim.request_hash)
             if len(body) > LARGEST_IN_ROW and (name := await self._put(key, sealed, ttl)):
                 sealed = None
@@ -47,6 +56,14 @@ class ResultCodec:
                 encoded = key.cipher.open(sealed, record.request_hash)
                 return Result.decode(record.status, encoded)
         raise ApiError("IDEMPOTENT_RESULT_UNAVAILABLE")
+
+    async def _may_store(self, key: ScopedKey, body: bytes) -> bool:
+        if len(body) > LARGEST_STORED:
+            return False
+        if key not in self._verdicts:
+            caller = f"{key.scope.tenant}:{key.scope.principal}"
+            self._verdicts[key] = await on_loop(self._loop, self._has_room(caller, len(body)))
+        return self._verdicts[key]
 
     async def _put(self, key: ScopedKey, sealed: bytes, ttl: float) -> str | None:
         if self.objects is not None:

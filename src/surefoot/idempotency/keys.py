@@ -15,6 +15,9 @@ _QUOTED = re.compile(
     rf'"({_STRING})"(?:; *[a-z*][a-z0-9_.*-]*+(?:=(?:"{_STRING}"|%"[^"]*+"|[^\s",;]++))?)*+'
 )
 
+# A key of this many random characters cannot be guessed: 22 of base64 hold 128 bits.
+SHORTEST_GUEST_KEY = 22
+
 
 def check_key(key: str) -> str:
     if not isinstance(key, str) or not _PRINTABLE.fullmatch(key) or key.isspace():
@@ -67,6 +70,12 @@ class ScopedKey:
         self.scope = Scope(*self._parts[:3], keyring.digest_framed("key", framed))
         # It needs the key itself, so the table and the secret together open no response.
         self.cipher = Cipher(keyring.digest_framed("response", framed))
+
+    @classmethod
+    def of_guest(cls, keyring: Keyring, use_case: str, key: str, fingerprint: bytes) -> "ScopedKey":
+        """An anonymous caller's key. Only somebody who also has the whole request can find it."""
+        # No real key holds a line break, so a guest's scope never equals a caller's.
+        return cls(keyring, Caller("guest"), use_case, f"{key}\n{fingerprint.hex()}", "(guests)")
 
     def derived(self) -> str:
         """The same on every attempt."""

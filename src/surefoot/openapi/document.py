@@ -3,6 +3,7 @@
 import re
 
 from surefoot.core.quantities import format_duration
+from surefoot.idempotency.keys import SHORTEST_GUEST_KEY
 from surefoot.openapi import facts
 from surefoot.openapi.deprecations import add_deprecation
 from surefoot.openapi.failures import ERROR_CODES, add_failures
@@ -78,7 +79,11 @@ def _add_key(document: Json, operation: Json, info: RouteInfo, ttl: float) -> No
     key = header_parameter("Idempotency-Key", required=info.policy.key == "required")
     key["description"] += f" A key expires after {format_duration(ttl)}."
     key[KEY_TTL] = int(ttl) if ttl == int(ttl) else ttl
-    if not info.is_authenticated:
+    if info.policy.guests:
+        key["description"] += (
+            f" Without authentication, a key needs {SHORTEST_GUEST_KEY} characters or more."
+        )
+    elif not info.is_authenticated:
         key["description"] += " **This route is anonymous, so it refuses any key with 400.**"
     if (own := find_header(document, operation, "Idempotency-Key")) is not None:
         operation["parameters"].remove(own)

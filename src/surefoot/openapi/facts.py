@@ -4,12 +4,21 @@ from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from surefoot.rest.patching import Patch
+from surefoot.web import compat
 from surefoot.web.dependencies import read_api_version
 from surefoot.web.route import RouteInfo
 
 
 def reads_api_version(info: RouteInfo) -> bool:
     return bool(info.source.surefoot.declared_wiring.uses(read_api_version))
+
+
+def may_be_anonymous(info: RouteInfo) -> bool:
+    """Whether each of the route's ways to authenticate declares that it may return None."""
+    return all(
+        NoneType in _members(compat.yielded_type(node.call))
+        for node in info.source.surefoot.declared_wiring.authenticators
+    )
 
 
 def paging_parameters(info: RouteInfo) -> set[str]:

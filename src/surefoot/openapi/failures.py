@@ -71,10 +71,12 @@ def _of_protection(info: RouteInfo, method: str, limits: Limits) -> Iterator[str
         yield "VALIDATION_FAILED"
     if not info.is_keyed(method):
         return
-    yield from ("IDEMPOTENCY_KEY_INVALID", "IDEMPOTENCY_SCOPE_MISSING")
+    yield "IDEMPOTENCY_KEY_INVALID"
+    if not info.policy.guests:
+        yield "IDEMPOTENCY_SCOPE_MISSING"
     if info.policy.key == "required":
         yield "IDEMPOTENCY_KEY_REQUIRED"
-    if info.is_authenticated:
+    if info.can_scope_keys:
         yield from ("IDEMPOTENT_IN_FLIGHT", "IDEMPOTENT_RESULT_UNAVAILABLE")
         yield from ("IDEMPOTENT_REQUEST_MISMATCH", "PAYLOAD_TOO_LARGE", "INTERNAL_ERROR")
         if info.commits_on_success:

@@ -30,7 +30,7 @@ def amend_successes(
         _move_accepted(document, responses, str(info.source.status_code or 200))
         _describe_prefer(document, operation, has_other_answer=len(facts.models(info)) > 1)
     names = ["X-Request-Id", *(RATE_LIMIT_HEADERS if info.policy.rate_limited is not False else ())]
-    if info.is_keyed(method) and info.is_authenticated:
+    if info.is_keyed(method) and info.can_scope_keys:
         names.append("Idempotent-Replayed")
     if "page" in facts.paging_parameters(info):
         names += ["Deprecation", "Link"]

@@ -147,8 +147,8 @@ class Exchange:
         writes = request.method not in SAFE_METHODS
         self.limiter.skips_handler = True
         key = keyed.read_key(request, route) if writes else None
-        if key is not None and request.caller is None:
-            return self._answer_with(self._explain(ApiError("IDEMPOTENCY_SCOPE_MISSING")))
+        if key and request.caller is None and (refusal := keyed.refusal_of_anonymous(key, route)):
+            return self._answer_with(self._explain(refusal))
         if key is not None and self.body is not None and self.body.digest is None:
             self.body.digest = await digest_body()
         if route.sessions or self.sessions.scopes:

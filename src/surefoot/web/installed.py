@@ -203,7 +203,7 @@ class InstalledApp:
             f"{method} {route.template}"
             for route in table.routes
             for method in route.methods
-            if "{" in route.template and route.is_keyed(method) and route.is_authenticated
+            if "{" in route.template and route.is_keyed(method) and route.can_scope_keys
         }
         if not wanted <= table.use_cases.keys():
             table.use_cases = await transact(aliases.resolve_use_cases, wanted)

@@ -4,7 +4,7 @@ from surefoot.core.errors import ApiError
 from surefoot.core.keyring import Keyring
 from surefoot.idempotency.decision import KeyedRequest
 from surefoot.idempotency.fingerprint import digest_fields, digest_query
-from surefoot.idempotency.keys import ScopedKey, parse_key
+from surefoot.idempotency.keys import SHORTEST_GUEST_KEY, ScopedKey, parse_key
 from surefoot.rest.asgi import Scope
 from surefoot.web.request import RequestInfo
 from surefoot.web.route import RouteInfo
@@ -21,6 +21,19 @@ def read_key(request: RequestInfo, route: RouteInfo) -> str | None:
     return parse_key(request.header_lines(b"idempotency-key"))
 
 
+def refusal_of_anonymous(key: str, route: RouteInfo) -> ApiError | None:
+    """Why the route cannot take this key from an anonymous caller. None means that it can."""
+    if not route.policy.guests:
+        return ApiError("IDEMPOTENCY_SCOPE_MISSING")
+    if len(key) < SHORTEST_GUEST_KEY:
+        return ApiError(
+            "IDEMPOTENCY_KEY_INVALID",
+            f"Without authentication, Idempotency-Key needs {SHORTEST_GUEST_KEY} characters or "
+            "more. Use a random value, such as a UUID.",
+        )
+    return None
+
+
 def describe_keyed(
     request: RequestInfo,
     scope: Scope,
@@ -32,7 +45,7 @@ def describe_keyed(
     default_ttl: float,
 ) -> KeyedRequest:
     route, caller = request.route, request.caller
-    assert route is not None and caller is not None
+    assert route is not None
     named = f"{request.method} {route.template}"
     use_case = route.policy.use_case or table.use_cases.get(named, named)
     # Two gateways may put one service under different roots.
@@ -51,8 +64,12 @@ def describe_keyed(
         further = _digest_headers(request, route.authentication_headers), host.lower()
         # Storage version 1 left these two out.
         hashes = (keyring.digest("request", *parts, *further), *hashes)
+    if caller is None:
+        scoped = ScopedKey.of_guest(keyring, use_case, key, hashes[0])
+    else:
+        scoped = ScopedKey(keyring, caller, use_case, key, request.realm)
     return KeyedRequest(
-        ScopedKey(keyring, caller, use_case, key, request.realm),
+        scoped,
         hashes=hashes,
         ttl=route.policy.ttl or default_ttl,
         rerun=route.rerun,

@@ -14,7 +14,7 @@ from surefoot.core.settings import parse_ttl
 from surefoot.idempotency.keys import check_use_case
 from surefoot.rest.deprecation import Deprecation
 
-_KEY_OPTIONS = ("use_case", "ttl", "outside_effects", "rerun_safe")
+_KEY_OPTIONS = ("use_case", "ttl", "guests", "outside_effects", "rerun_safe")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,7 @@ class Policy:
     key: str | None = None
     use_case: str | None = None
     ttl: float | None = None
+    guests: bool | None = None
     outside_effects: bool | None = None
     rerun_safe: bool | None = None
     commit_on_success: bool | None = None
@@ -98,6 +99,7 @@ def policy(
     key: Literal["optional", "required", "ignored"] | None = None,
     use_case: str | None = None,
     ttl: Duration | None = None,
+    guests: bool | None = None,
     outside_effects: bool | None = None,
     rerun_safe: bool | None = None,
     commit_on_success: bool | None = None,
@@ -122,7 +124,8 @@ def policy(
     key: whether the route honours, requires or ignores `Idempotency-Key`.
     use_case: the name that keys are scoped by, in place of the method and route.
     ttl: how long this use case's keys are remembered.
-    outside_effects: the handler acts outside the session, so its claim is committed first.
+    guests: anonymous callers may send keys too, of 22 characters or more, as for a sign-up.
+    outside_effects: whether the handler does anything outside the database, such as a charge.
     rerun_safe: running it again after an unknown outcome does no harm.
     commit_on_success: Surefoot commits the session, with the answer, if the handler succeeds.
     isolation: the isolation level of the library's sessions, such as "SERIALIZABLE".
@@ -144,6 +147,8 @@ def policy(
     """
     if key not in (None, "optional", "required", "ignored"):
         raise ConfigurationError(f"policy(key={key!r}): choose optional, required or ignored.")
+    if not isinstance(guests, bool | None):
+        raise ConfigurationError(f"policy(guests={guests!r}): choose True or False.")
     if if_match not in (None, "optional", "required"):
         raise ConfigurationError(f"policy(if_match={if_match!r}): choose optional or required.")
     if not isinstance(deprecated, Deprecation | None):
@@ -171,6 +176,7 @@ def policy(
                 key=key,
                 use_case=_parsed("use_case", use_case, check_use_case),
                 ttl=_parsed("ttl", ttl, parse_ttl),
+                guests=guests,
                 outside_effects=outside_effects,
                 rerun_safe=rerun_safe,
                 commit_on_success=commit_on_success,

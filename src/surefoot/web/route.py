@@ -79,6 +79,11 @@ class RouteInfo:
         """Whether it declares the answer of an operation."""
         return Accepted in (self.response_model, *get_args(self.response_model))
 
+    @property
+    def can_scope_keys(self) -> bool:
+        """Whether a key can belong to somebody here: to an authenticated caller, or to a guest."""
+        return self.is_authenticated or bool(self.policy.guests)
+
     def is_keyed(self, method: str) -> bool:
         if self.policy.key == "ignored":
             return False

@@ -68,11 +68,15 @@ class Runtime:
         self._starting = asyncio.Lock()
 
     async def start(
-        self, prepare: Callable[[Pools], Awaitable[Keyring]], known: Mapping[str, Definition]
+        self,
+        prepare: Callable[[Pools], Awaitable[Keyring]],
+        set_up_tables: Callable[[Pools], Awaitable[object]],
+        known: Mapping[str, Definition],
     ) -> None:
         async with self._starting:
             if not self.is_ready:
                 self.keyring = await prepare(self.pools)
+                self.keys.set_up_tables = partial(set_up_tables, self.pools)
                 self.operations = self._make_runner(known)
                 if self.settings.rate_limit_enabled:
                     await self.limiter.start()
@@ -126,7 +130,7 @@ class Runtime:
             await asyncio.sleep(interval * random.uniform(0.5, 1))
             for reap in self.reapers:
                 try:
-                    while await reap():
+                    while await self.keys.with_tables(reap):
                         await asyncio.sleep(0.02)
                 except Exception as error:
                     logger.warning("The reaper failed (%s); it will try again.", repr(error)[:200])

@@ -10,7 +10,7 @@ from sqlalchemy import URL, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from surefoot.core.clock import Clock
-from surefoot.core.errors import ErrorCode, Registry
+from surefoot.core.errors import ConfigurationError, ErrorCode, Registry
 from surefoot.core.keyring import Keyring
 from surefoot.core.portal import Portal
 from surefoot.core.settings import Settings, read_settings
@@ -49,6 +49,7 @@ class Service:
             False: add_listeners(SessionFactory(sync_sessions, is_async=False)),
         }
         self._keyring: Keyring | None = None
+        self._root: bytes | None = None
         self.commit_on_success = commit_on_success
         self.clock = Clock()
         self.portal = Portal()
@@ -85,7 +86,7 @@ class Service:
             self._runtimes[loop] = (runtime, keeper)
         runtime = self._runtimes[loop][0]
         if not runtime.is_ready:
-            await runtime.start(self._prepare, self.operations.known)
+            await runtime.start(self._prepare, self._set_up_tables, self.operations.known)
         return runtime
 
     def blocking_runtime(self) -> Runtime:
@@ -123,12 +124,22 @@ class Service:
     async def _prepare(self, pools: Pools) -> Keyring:
         """Bring the database up to date, once for all event loops."""
         if self._keyring is None:
-            main, backend, settings = pools.main, self.database.backend, self.settings
-            await main.transact(backend.check)
-            await main.call(migrations.migrate, main, backend, settings.auto_migrate)
-            root = await main.transact(load_root, settings.secret, settings.secret_previous)
-            self._keyring = Keyring(root)
+            self._keyring = Keyring(await self._set_up_tables(pools))
         return self._keyring
+
+    async def _set_up_tables(self, pools: Pools) -> bytes:
+        """Migrate, and return the root secret. It runs again if the app has dropped the tables.
+
+        The root that this process uses is then stored again, so that all workers keep agreeing.
+        """
+        main, backend, settings = pools.main, self.database.backend, self.settings
+        await main.transact(backend.check)
+        await main.call(migrations.migrate, main, backend, settings.auto_migrate)
+        root = await main.transact(load_root, settings.secret, settings.secret_previous, self._root)
+        if self._root not in (None, root):
+            raise ConfigurationError("The database has a new secret. Restart this worker.")
+        self._root = root
+        return root
 
     async def _keep(self, runtime: Runtime) -> None:
         """A loop cancels its tasks as it ends, so this also cleans up where no lifespan runs."""

@@ -298,3 +298,24 @@ def logfire(order, url):
     error_level = 17
     assert [each for each in requests if each.get("logfire.level_num", 0) >= error_level] == []
     assert any("INSERT INTO notes" in str(span["attributes"]) for span in spans)
+
+
+def opentelemetry_for_every_engine(url):
+    from opentelemetry.instrumentation.sqlalchemy import SQLAlchemyInstrumentor
+
+    provider, exporter = tracing()
+    # It wraps SQLAlchemy's functions that make engines, after Surefoot's modules have loaded.
+    SQLAlchemyInstrumentor().instrument(tracer_provider=provider)
+    surefoot, app = shop(url)
+    surefoot.install(app)
+
+    @app.post("/async", dependencies=AUTHENTICATED)
+    async def read(session=Depends(surefoot.session)):
+        return await session.scalar(select(Note.text).where(Note.parent.is_(None)))
+
+    with TestClient(app) as client:
+        assert_written_once(client, surefoot)
+        assert_replayed(lambda: client.post("/async", headers=ANA | KEY))
+    statements = [str(dict(span.attributes)) for span in exporter.get_finished_spans()]
+    for words in ("INSERT INTO notes", "parent IS NULL"):
+        assert sum(words in statement for statement in statements) == 1, words

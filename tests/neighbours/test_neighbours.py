@@ -56,3 +56,7 @@ def test_opentelemetry_may_instrument_every_app(sqlite_url):
 @either_order
 def test_logfire_traces_requests_and_takes_no_replay_for_an_error(order, sqlite_url):
     run_alone(cases.logfire, order, sqlite_url)
+
+
+def test_opentelemetry_may_instrument_engines_after_surefoot_is_imported(database_url):
+    run_alone(cases.opentelemetry_for_every_engine, database_url)

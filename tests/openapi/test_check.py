@@ -7,14 +7,22 @@ from types import ModuleType
 from typing import Annotated, Any, Literal
 
 import pytest
-from fastapi import Request
-from surefoot import Caller, Surefoot
 from click.testing import CliRunner
-from fastapi import APIRouter, Body, Depends, FastAPI, Query, Security
+from fastapi import APIRouter, Body, Depends, FastAPI, Query, Request, Security
 from fastapi.security import APIKeyHeader
 from pydantic import BaseModel, Field, create_model
 
-from surefoot import Batch, Collection, CursorPage, Deprecation, Page, patch_model, policy
+from surefoot import (
+    Batch,
+    Caller,
+    Collection,
+    CursorPage,
+    Deprecation,
+    Page,
+    Surefoot,
+    patch_model,
+    policy,
+)
 from surefoot.check.rules import RULE_NAMES
 from surefoot.cli import main
 from tests.openapi.support import SIGNED_IN, Order, authenticate, make_app, valid_document

@@ -49,6 +49,12 @@ def is_forbidden(error: BaseException) -> bool:
     return error_state(error) == "42501"
 
 
+def is_missing_table(error: BaseException) -> bool:
+    state, message = error_state(error), str(getattr(error, "orig", error))
+    # SQLite has one error name for every fault in a statement.
+    return state in ("42P01", "3F000") or (state == "SQLITE_ERROR" and "no such table" in message)
+
+
 def lost_a_race(error: BaseException) -> bool:
     """Whether another transaction came first, at an isolation level above READ COMMITTED."""
     return error_state(error) == "40001"

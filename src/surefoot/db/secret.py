@@ -27,11 +27,20 @@ _PRESENT = b"2"
 _COSTS = {b"": (2**13, 1), _PRESENT: (2**14, 5)}
 
 
-def load_root(connection: DriverConnection, secret: str | None, previous: str | None) -> bytes:
-    """A root that an earlier secret or a lower cost sealed is sealed again."""
+def load_root(
+    connection: DriverConnection,
+    secret: str | None,
+    previous: str | None,
+    default: bytes | None = None,
+) -> bytes:
+    """Read the root. Where there is none, store `default` or a new one.
+
+    A root that an earlier secret or a lower cost sealed is sealed again.
+    """
     connection.run(_BEGIN)
     if not connection.run(_READ):
-        connection.run(_CREATE, root=_wrap(os.urandom(32), secret), sealed=secret is not None)
+        new = default or os.urandom(32)
+        connection.run(_CREATE, root=_wrap(new, secret), sealed=secret is not None)
     while True:
         ((stored, sealed),) = connection.run(_READ)
         stored = bytes(stored)

@@ -66,7 +66,7 @@ class Attempt:
         store = self._store
         await store.worker.wait_until_started()
         try:
-            result = await self._wait_for_key(may_claim=True)
+            result = await store.with_tables(partial(self._wait_for_key, may_claim=True))
         except BaseException as error:
             # The claim may have been made although its statement failed or was cancelled. A claim
             # that may run again is free once its token is dropped; any other must be deleted.

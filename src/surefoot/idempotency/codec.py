@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
-from contextlib import suppress
 
 from cryptography.exceptions import InvalidTag
 

@@ -5,19 +5,23 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
+from typing import TypeVar
 
 from sqlalchemy.exc import DBAPIError
 
 from surefoot.core.batching import Batcher
 from surefoot.core.clock import Clock
+from surefoot.core.logs import logger
 from surefoot.core.telemetry import Telemetry
-from surefoot.db.faults import is_read_only
+from surefoot.db.faults import is_missing_table, is_read_only
 from surefoot.db.pools import Pools
 from surefoot.db.workers import Standing, Worker
 from surefoot.idempotency import claims, records
 from surefoot.idempotency.claims import Claim, Wanted
 from surefoot.idempotency.codec import ResultCodec
 from surefoot.idempotency.records import Entry, Record, Scope
+
+T = TypeVar("T")
 
 # A key that may run again is taken over after this much silence, which is five renewals. A mistake
 # cannot double any rows, because only one attempt's record can commit.
@@ -27,6 +31,9 @@ _MOST_UNFINISHED, _TRIES, _PAUSE = 1000, 120, 0.5
 
 class KeyStore:
     """Claims that are ready together share a statement, and so do answers. Nothing is cached."""
+
+    # Makes the library's tables where they are missing. The runtime sets it as it starts.
+    set_up_tables: Callable[[], Awaitable[object]]
 
     def __init__(
         self,
@@ -65,6 +72,20 @@ class KeyStore:
             if is_read_only(error) and (record := await self.find_record(wanted.scope)):
                 return False, record
             raise
+
+    async def with_tables(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Run `call`, and once more if the tables had to be made again first.
+
+        An app that restores a backup may drop every table that it finds, the library's too.
+        """
+        try:
+            return await call()
+        except DBAPIError as error:
+            if not is_missing_table(error):
+                raise
+        logger.warning("Surefoot's tables are gone, and its keys with them. Making them again.")
+        await self.set_up_tables()
+        return await call()
 
     def find_record(self, scope: Scope) -> Awaitable[Record | None]:
         return self.own.transact_retrying(records.find, scope)

@@ -19,6 +19,11 @@ _HAS_VERSION = Sql(
     postgresql="SELECT 1 FROM pg_tables WHERE schemaname = 'surefoot' AND tablename = 'version'",
 )
 _VERSION = Sql("SELECT max(number) FROM {own}version")
+# An app that drops every table leaves these functions behind, and the migrations create them.
+_DROP_FUNCTIONS = Sql(
+    "SELECT 1",
+    postgresql="DROP FUNCTION IF EXISTS {own}claim_new_key, {own}record_key, {own}refuse_old_claim",
+)
 
 
 def statements(backend: Backend, after: int = 0) -> list[str]:
@@ -69,7 +74,9 @@ def _upgrade(connection: DriverConnection, backend: Backend) -> None:
     # A migration may take long, so the time limit for statements does not apply.
     connection.watchdog = None
     backend.begin_migrating(connection)
-    for statement in statements(backend, stored_version(connection)):
+    if (version := stored_version(connection)) == 0:
+        connection.run(_DROP_FUNCTIONS)
+    for statement in statements(backend, version):
         connection.run_text(statement)
 
 

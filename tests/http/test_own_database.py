@@ -1,0 +1,75 @@
+"""An app keeps its database as it had it, and may do as it likes with its tables."""
+
+import pytest
+import sqlalchemy as sa
+from fastapi import Depends, FastAPI
+from sqlalchemy.orm import Session
+
+from surefoot import ApiError
+from tests.fastapi.support import add_write, assert_written_once
+from tests.http.shop import ANA, AUTHENTICATED, Base, Note
+from tests.support.services import wait_until
+
+
+def drop_every_table(engine):
+    tables = sa.MetaData()
+    for schema in (None, "surefoot") if engine.name == "postgresql" else (None,):
+        tables.reflect(engine, schema=schema)
+    tables.drop_all(engine)
+    Base.metadata.create_all(engine)
+
+
+@pytest.mark.parametrize("secret", [None, "a secret of the app's own, 32 long"])
+def test_keyed_requests_recover_after_a_restore_drops_every_table(
+    make_surefoot, serve, database_url, secret
+):
+    def start_worker():
+        (surefoot := make_surefoot(database_url, secret=secret)).install(app := FastAPI())
+        add_write(app, surefoot)
+        return serve(app), surefoot
+
+    running = [start_worker(), start_worker()]
+    assert_written_once(*running[0])
+    drop_every_table(running[0][1].engine)
+    first, _ = assert_written_once(*running[1])
+    # A worker that starts now shares the secret, and so the keys, of those that ran before.
+    for client, _ in (running[0], start_worker()):
+        retry = client.post("/notes", headers=first.request.headers)
+        assert (retry.content, retry.headers["Idempotent-Replayed"]) == (first.content, "true")
+
+
+def test_the_reaper_makes_dropped_tables_again(make_surefoot, serve, database_url):
+    (surefoot := make_surefoot(database_url, idempotency_ttl="1s")).install(app := FastAPI())
+    client = serve(app)
+    drop_every_table(surefoot.engine)
+
+    async def is_ready():
+        try:
+            return await surefoot.check_ready() is None
+        except ApiError:
+            return False
+
+    wait_until(lambda: client.portal.call(is_ready), 30, "the tables are still missing")
+
+
+def test_an_own_sqlite_engine_still_lets_orphans_be(make_surefoot, serve, sqlite_url):
+    engine = sa.create_engine(sqlite_url)
+    make_surefoot(engine, envelope=False).install(app := FastAPI())
+    with Session(engine) as session:
+        session.add_all([Note(id=1, text="parent"), Note(id=2, text="child", parent=1)])
+        session.commit()
+
+    def get_session():
+        with Session(engine) as session:
+            yield session
+
+    @app.post("/purge", dependencies=AUTHENTICATED)
+    def purge(session=Depends(get_session)):
+        session.execute(sa.delete(Note).where(Note.id == 1))
+        session.commit()
+        return session.scalar(sa.text("PRAGMA foreign_keys"))
+
+    client = serve(app)
+    for headers in (ANA | {"Idempotency-Key": "k"}, ANA):
+        response = client.post("/purge", headers=headers)
+        assert (response.status_code, response.json()) == (200, 0)

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from surefoot.core.limits import Limit as Limit
     from surefoot.db.migrations import include_name as include_name
     from surefoot.operations.context import OperationContext as OperationContext
+    from surefoot.operations.retries import Retry as Retry
     from surefoot.operations.states import Accepted as Accepted
+    from surefoot.operations.views import Operation as Operation
     from surefoot.ratelimit.algorithms import Algorithm as Algorithm
     from surefoot.ratelimit.direct import RateLimitStatus as RateLimitStatus
     from surefoot.rest.deprecation import Deprecation as Deprecation
@@ -54,11 +56,13 @@ _HOMES = {
     "ErrorCode": "core.errors",
     "IfMatch": "web.conditional",
     "Limit": "core.limits",
+    "Operation": "operations.views",
     "OperationContext": "operations.context",
     "Page": "rest.pages",
     "PageRequest": "rest.pages",
     "RateLimitStatus": "ratelimit.direct",
     "RequestCost": "web.costs",
+    "Retry": "operations.retries",
     "Surefoot": "app",
     "Ulid": "rest.pagination.ids",
     "UncountedPage": "rest.pages",

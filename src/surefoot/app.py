@@ -10,8 +10,8 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import asynccontextmanager, contextmanager
-from functools import cached_property
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from sqlalchemy import URL, Engine
@@ -26,8 +26,9 @@ from surefoot.db.runner import EngineRunner
 from surefoot.db.scope import SessionScope
 from surefoot.idempotency import aliases
 from surefoot.idempotency.functions import KeyedCall, Terms
+from surefoot.operations.api import Operations
 from surefoot.operations.definitions import OperationOptions
-from surefoot.operations.starting import Operation
+from surefoot.operations.starting import RegisteredOperation
 from surefoot.ratelimit.direct import DirectLimit, RateLimitStatus
 from surefoot.ratelimit.usage import Selection, Usage, read_usage
 from surefoot.runtime import Runtime
@@ -100,6 +101,7 @@ class Surefoot:
         Name `authenticate` and `identify` here instead where they need this Surefoot's session.
         """
         from surefoot.web.authentication import Authentication
+        from surefoot.web.handlers import ask_handlers
         from surefoot.web.installing import install
         from surefoot.web.operations import install_operations
 
@@ -112,20 +114,27 @@ class Surefoot:
             self._identify = given.identify
             options.authentication = given
         install_operations(install(options, app))
+        self._service.operations.hooks.exception_handlers.append(partial(ask_handlers, app))
 
     def operation(
         self, name: str, **options: Unpack[OperationOptions]
-    ) -> Callable[[Callable[..., Any]], Operation]:
+    ) -> Callable[[Callable[..., Any]], RegisteredOperation]:
         """Register a function as a long-running operation, under a name that must not change.
 
         It takes one typed input, and may take `session` and `context`. The session's writes
         commit with the result. With `batch`, it is started with a list and called for each item,
         and each item commits or fails alone. `cancellable=False` refuses a client's cancellation,
-        and `concurrency` limits how many run at once, across all workers.
+        and `concurrency` limits how many run at once, across all workers. `schedule` is a cron
+        line, in `timezone` or else in UTC, at whose times the operation starts by itself.
         """
         if callable(name):
             raise ConfigurationError('Name the operation: @surefoot.operation("orders.export").')
         return lambda function: self._service.operations.register(name, function, options)
+
+    @cached_property
+    def operations(self) -> Operations:
+        """Read, cancel, resume and retry this service's operations, and send them events."""
+        return operations_of(self._service)
 
     def use_celery(self, celery: Any, **task_options: Any) -> None:
         """Have this Celery app's workers run the operations. `queue=` and the like pass through."""
@@ -150,27 +159,15 @@ class Surefoot:
     async def open_session(self) -> AsyncIterator[AsyncSession]:
         """An ordinary session, for code outside a request."""
         pools = (await self._service.runtime()).pools
-        scope = self._standalone(pools.for_requests(is_async=True))
+        scope = _standalone(self._service, pools.for_requests(is_async=True))
         try:
             yield scope.session
         finally:
             await scope.close()
 
-    @contextmanager
-    def open_sync_session(self) -> Iterator[Session]:
+    def open_sync_session(self) -> AbstractContextManager[Session]:
         """An ordinary blocking session, for code outside a request."""
-        scope = self._standalone(self._service.database.sync_runner)
-        try:
-            yield scope.session
-        finally:
-            run_blocking(scope.close())
-
-    def _standalone(self, runner: EngineRunner) -> SessionScope:
-        self._service.database.check_session_kind(runner.is_async)
-        scope = SessionScope(runner, self._service.sessions[runner.is_async])
-        # A script may pause for as long as it likes.
-        scope.limits_idling = False
-        return scope
+        return sync_session_of(self._service)
 
     async def run_once(self, function: Callable[..., Awaitable[T]], **terms: Unpack[Terms]) -> T:
         """Call `function(payload)` once for this principal, use case and key.
@@ -255,6 +252,30 @@ class Surefoot:
     def close(self) -> None:
         """Close what the blocking methods opened."""
         self._service.close()
+
+
+@contextmanager
+def sync_session_of(service: Service) -> Iterator[Session]:
+    scope = _standalone(service, service.database.sync_runner)
+    try:
+        yield scope.session
+    finally:
+        run_blocking(scope.close())
+
+
+def _standalone(service: Service, runner: EngineRunner) -> SessionScope:
+    service.database.check_session_kind(runner.is_async)
+    scope = SessionScope(runner, service.sessions[runner.is_async])
+    # A script may pause for as long as it likes.
+    scope.limits_idling = False
+    return scope
+
+
+def operations_of(service: Service) -> Operations:
+    async def stored_realm(realm: str) -> str:
+        return await (await service.runtime()).pools.own.transact(aliases.stored_realm, realm)
+
+    return Operations(service.operations, stored_realm)
 
 
 async def usage_of(

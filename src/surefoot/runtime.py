@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import random
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,14 +15,13 @@ from surefoot.core.keyring import Keyring
 from surefoot.core.logs import logger
 from surefoot.core.settings import Settings
 from surefoot.core.telemetry import Telemetry
-from surefoot.db.leases import Leases
 from surefoot.db.pools import Pools
 from surefoot.db.workers import Worker
 from surefoot.idempotency.codec import ResultCodec
 from surefoot.idempotency.objects import ObjectStore
 from surefoot.idempotency.operators import keep_reporting
 from surefoot.idempotency.store import KeyStore
-from surefoot.operations.definitions import Definition
+from surefoot.operations.catalog import Catalog
 from surefoot.operations.runner import Runner
 from surefoot.operations.store import OperationStore
 from surefoot.ratelimit.assembly import make_limiter
@@ -45,10 +44,9 @@ class Runtime:
         self.errors = errors
         self.telemetry = telemetry
         self.is_ready = False
-        self.leases = Leases(pools.side, settings.idempotency_lease)
         url = settings.object_store
         objects = ObjectStore(url, clock, telemetry) if url else None
-        self.limiter = make_limiter(settings, pools, self.leases, clock, telemetry)
+        self.limiter = make_limiter(settings, pools, clock, telemetry)
         has_room = partial(has_room_to_store, self.limiter, settings.idempotency_storage_limit)
         codec = ResultCodec(objects, has_room)
         database, lease = pools.database, settings.idempotency_lease
@@ -59,7 +57,6 @@ class Runtime:
             self.keys.reap_claims,
             self.keys.reap_records,
             self.worker.reap,
-            self.leases.reap,
             self.limiter.reap,
             *([objects.reap] if objects else []),
         ]
@@ -71,16 +68,15 @@ class Runtime:
         self,
         prepare: Callable[[Pools], Awaitable[Keyring]],
         set_up_tables: Callable[[Pools], Awaitable[object]],
-        known: Mapping[str, Definition],
+        catalog: Catalog,
     ) -> None:
         async with self._starting:
             if not self.is_ready:
                 self.keyring = await prepare(self.pools)
                 self.keys.set_up_tables = partial(set_up_tables, self.pools)
-                self.operations = self._make_runner(known)
+                self.operations = self._make_runner(catalog)
                 if self.settings.rate_limit_enabled:
                     await self.limiter.start()
-                self.spawn(self.leases.keep_renewing())
                 self.spawn(self._keep_reaping())
                 self.spawn(keep_reporting(self.keys))
                 self.spawn(self.pools.keep_watching())
@@ -92,7 +88,7 @@ class Runtime:
     ) -> asyncio.Task[None]:
         """Run something until the runtime closes, outside any request's context.
 
-        Work stops before upkeep, as it needs its leases renewed to the last.
+        Work stops before upkeep, as it needs the database watched to the last.
         """
         tasks = self._work if is_work else self._tasks
         task = asyncio.create_task(coroutine, context=contextvars.Context())
@@ -116,12 +112,17 @@ class Runtime:
                 await self.worker.close()
                 await self.pools.close()
 
-    def _make_runner(self, known: Mapping[str, Definition]) -> Runner:
+    def _make_runner(self, catalog: Catalog) -> Runner:
         store = OperationStore(
-            self.pools, self.leases, self.keyring, self.errors, self.telemetry, self.clock
+            self.pools,
+            self.worker,
+            self.keyring,
+            self.errors,
+            self.telemetry,
+            self.clock,
+            catalog.hooks,
         )
-        slots = self.settings.operations_concurrency
-        return Runner(store, known, slots, partial(self.spawn, is_work=True))
+        return Runner(store, catalog.known, self.settings, partial(self.spawn, is_work=True))
 
     async def _keep_reaping(self) -> None:
         interval = min(_LONGEST_REAP_INTERVAL, max(self.settings.idempotency_ttl, 1))

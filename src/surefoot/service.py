@@ -86,7 +86,7 @@ class Service:
             self._runtimes[loop] = (runtime, keeper)
         runtime = self._runtimes[loop][0]
         if not runtime.is_ready:
-            await runtime.start(self._prepare, self._set_up_tables, self.operations.known)
+            await runtime.start(self._prepare, self._set_up_tables, self.operations)
         return runtime
 
     def blocking_runtime(self) -> Runtime:
@@ -102,8 +102,10 @@ class Service:
         return [runtime for runtime, _ in list(self._runtimes.values()) if runtime.is_ready]
 
     async def stop_serving(self) -> None:
-        """Hand back what this event loop works on, while the app's own resources are still open."""
+        """Finish or hand back this event loop's work, while the app's resources are still open."""
         if runtime := self.current_runtime():
+            if runtime.is_ready:
+                await runtime.operations.drain()
             await runtime.stop_working()
 
     async def aclose(self) -> None:

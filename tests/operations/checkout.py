@@ -160,5 +160,21 @@ REFUNDED = (["reserve", "release"], 1, 1)
 RELEASED = (["reserve", "release"], 0, 0)
 
 
+def add_family(surefoot, checkout):
+    """Add a parent that waits for an event, and then places that many orders as children."""
+    child = surefoot.operation("child", concurrency=1)(checkout.place_sync)
+
+    @surefoot.operation("parent")
+    def parent(context: OperationContext) -> int:
+        checkout.at("before the event")
+        count = context.wait_for_sync("go", int, timeout="1h")
+        checkout.at("after the event")
+        orders = context.map_sync(child, [NewOrder()] * count)
+        checkout.at("after the children")
+        return len(orders)
+
+    return parent
+
+
 def make_app():
     return Checkout(os.environ["SHOP_DIRECTORY"]).app

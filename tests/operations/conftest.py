@@ -1,3 +1,4 @@
+import inspect
 import sys
 from contextlib import ExitStack
 
@@ -5,11 +6,16 @@ import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import text
 
-from surefoot.testing import move_clock
+from surefoot.testing import move_clock, run_until_idle
 from tests.operations.checkout import Checkout
 from tests.operations.shop import Base, Shop
 from tests.support.server import Server
 from tests.support.services import wait_until
+
+SUCCEEDED = ("SUCCEEDED", None)
+CANCELLED = ("CANCELLED", "OPERATION_CANCELLED")
+UNKNOWN = ("FAILED", "IDEMPOTENT_OUTCOME_UNKNOWN")
+FAULT = ("FAILED", "INTERNAL_ERROR")
 
 
 def eventually(look, timeout=60):
@@ -66,7 +72,7 @@ def kind(request):
 @pytest.fixture
 def open_shop(tmp_path, stack):
     def open_shop(database, serve=True, make=Shop, **options):
-        shop = make(tmp_path, database, **options)
+        shop = make(tmp_path, database, **{"operations_grace": "500ms", **options})
         Base.metadata.create_all(shop.surefoot.engine)
         stack.callback(shop.surefoot.engine.dispose)
         stack.callback(shop.surefoot.close)
@@ -86,6 +92,57 @@ def shop(database_url, open_shop):
 @pytest.fixture
 def checkout(database_url, open_shop):
     return open_shop(database_url, make=Checkout)
+
+
+@pytest.fixture
+def small(sqlite_url, open_shop):
+    """For the rules in which the database plays no part."""
+    return open_shop(sqlite_url, make=Checkout)
+
+
+class _Blocking:
+    """A context whose `await`s block, so that one coroutine can also test a `def` operation."""
+
+    def __init__(self, context):
+        self._context = context
+
+    def __getattr__(self, name):
+        if not hasattr(self._context, f"{name}_sync"):
+            return getattr(self._context, name)
+
+        async def call(*args, **kwargs):
+            return getattr(self._context, f"{name}_sync")(*args, **kwargs)
+
+        return call
+
+
+@pytest.fixture
+def flow(kind):
+    """Turn an async operation that awaits only its context into one of this `kind`."""
+
+    def as_def(function):
+        def operation(context, **input):
+            try:
+                function(context=_Blocking(context), **input).send(None)
+            except StopIteration as end:
+                return end.value
+            raise AssertionError("It awaited something other than its context.")
+
+        operation.__signature__ = inspect.signature(function)
+        operation.__annotations__ = function.__annotations__
+        return operation
+
+    return as_def if kind == "sync" else lambda function: function
+
+
+def id_of(url):
+    return url.rpartition("/")[2]
+
+
+def idle(shop, url, advance="0s"):
+    """The operation once all that is due has run."""
+    run_until_idle(shop.surefoot, advance)
+    return shop.client.look(url)
 
 
 def hurry(shop, url, by="20s"):
@@ -121,6 +178,7 @@ def make_worker(tmp_path, stack):
         env = {
             "APP_DATABASE_URL": database,
             "APP_IDEMPOTENCY_LEASE": "2s",
+            "APP_OPERATIONS_GRACE": "500ms",
             "SHOP_DIRECTORY": str(tmp_path),
             **env,
         }

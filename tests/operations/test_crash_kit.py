@@ -8,11 +8,6 @@ from surefoot.testing import assert_survives_crash, assert_survives_race, assert
 from tests.operations.checkout import Checkout, NewOrder, Order
 
 
-@pytest.fixture
-def small(sqlite_url, open_shop):
-    return open_shop(sqlite_url, make=Checkout)
-
-
 def sending(shop, path):
     return lambda key: shop.client.post(path, json={}, headers={"Idempotency-Key": key})
 
@@ -95,3 +90,41 @@ def test_a_count_that_sees_nothing_or_an_app_that_is_not_running_fails(
     stopped = open_shop(sqlite_url, serve=False, make=Checkout)
     with pytest.raises(TypeError, match="with TestClient"):
         assert_survives_crash(stopped.surefoot, print, int)
+
+
+def test_an_operation_that_starts_itself_again_later_passes(checkout, flow):
+    def bill(session) -> None:
+        checkout.write("bill", session)
+        monthly.start_sync(session, after="30d")
+
+    async def renew(context) -> None:
+        await context.step(bill)
+
+    monthly = checkout.surefoot.operation("monthly")(flow(renew))
+
+    def start(_key):
+        with checkout.surefoot.open_sync_session() as session:
+            return monthly.start_sync(session, caller=Caller("ana"))
+
+    assert_survives_crash(checkout.surefoot, start, counting(checkout))
+    assert checkout.times("bill") > len(checkout.books()[0]) > 3
+
+
+def test_an_effect_after_an_event_or_a_child_is_found(small):
+    child = small.surefoot.operation("child")(lambda: small.at("child"))
+
+    @small.surefoot.operation("parent")
+    def parent(context: OperationContext) -> None:
+        context.wait_for_sync("go", timeout="1h")
+        context.call_sync(child)
+
+    def start(_key):
+        with small.surefoot.open_sync_session() as session:
+            return parent.start_sync(session)
+
+    def deliver(operation):
+        with small.surefoot.open_sync_session() as session:
+            small.surefoot.operations.send_sync(session, operation.id, "go")
+
+    with pytest.raises(AssertionError, match="changed by 2"):
+        assert_survives_crash(small.surefoot, start, lambda: small.times("child"), deliver=deliver)

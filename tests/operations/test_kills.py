@@ -1,13 +1,18 @@
 """SIGKILL inside and between the steps of one order, each time in a new process."""
 
+import os
+import subprocess
+import sys
 from contextlib import suppress
 
 import httpx
 import pytest
 
-from tests.operations.checkout import PAID, REFUNDED, Checkout
+from surefoot import Caller
+from tests.operations.checkout import PAID, REFUNDED, Checkout, add_family
 from tests.operations.conftest import bearing, ending, eventually
-from tests.support.server import Server
+from tests.operations.dying import WRITES
+from tests.support.server import PROJECT_ROOT, Server
 
 ON_THE_WAY = ["reserve", "reserved", "before paying", "pay", "paid", "confirm", "confirmed"]
 ON_THE_WAY_BACK = ["refund", "release"]
@@ -57,6 +62,26 @@ def test_an_order_ends_with_one_charge_and_each_row_once(
     assert ending(outcome) == (("FAILED", "DECLINED") if is_undone else ("SUCCEEDED", None))
     assert front.client.post(path, **request).status_code == (402 if is_undone else 201)
     assert front.books() == (REFUNDED if is_undone else PAID)
+
+
+@pytest.mark.parametrize("any_url", ["sqlite", "postgres"], indirect=True)
+def test_a_kill_around_each_commit_of_events_children_and_schedules(any_url, open_shop, tmp_path):
+    front = open_shop(any_url, make=Checkout, operations_runner=False)
+    parent, api = add_family(front.surefoot, front), front.surefoot.operations
+    with front.surefoot.open_sync_session() as session:
+        id = parent.start_sync(session, caller=Caller("ana")).operation_id
+    env = os.environ | {"APP_DATABASE_URL": any_url, "SHOP_DIRECTORY": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.operations.dying", id]
+    kills = subprocess.check_output(command, env=env, cwd=PROJECT_ROOT, text=True).splitlines()
+    operation = api.get_sync(id)
+    assert (operation.status, operation.result) == ("SUCCEEDED", 2), operation.unknown_reason
+    rows, *paid = front.books()
+    assert (sorted(rows), paid) == (["confirm"] * 2 + ["reserve"] * 2, [2, 0])
+    assert [event.is_taken for event in operation.events] == [True]
+    assert len(operation.children) == 2
+    times = [each.input for each in api.list_sync(name="tick")]
+    assert len(times) == len(set(times)) == 1
+    assert kills == [f"{when} {point}" for point in WRITES for when in ("before", "after")]
 
 
 def test_a_charge_that_a_kill_has_cut_off_is_settled_before_a_cancellation(

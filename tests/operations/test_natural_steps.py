@@ -1,24 +1,20 @@
 """Ordinary Python around steps, which must not charge twice or lose a value unnoticed."""
 
 import asyncio
-import hashlib
-import json
+import threading
 import time
 from datetime import timedelta
 from email.utils import formatdate
-from functools import cache, wraps
+from functools import cache, partial, wraps
 
 import pytest
-from pydantic import BaseModel, Field, SecretStr, field_validator
+from pydantic import BaseModel, Field, SecretStr, create_model, field_validator
 from sqlalchemy import insert, text
 
 from surefoot import ApiError, Caller, OperationContext
-from surefoot.operations.digests import digest_call
 from tests.operations.checkout import DECLINED, PAID, RELEASED, Checkout, NewOrder, Order
-from tests.operations.conftest import ending, eventually, hurry, own_rows
+from tests.operations.conftest import UNKNOWN, ending, eventually, hurry, own_rows
 from tests.operations.shop import Note
-
-UNKNOWN = ("FAILED", "IDEMPOTENT_OUTCOME_UNKNOWN")
 
 
 @pytest.mark.parametrize(
@@ -63,22 +59,66 @@ CALLS = {
 
 
 @pytest.mark.parametrize("given_as", CALLS)
-@pytest.mark.parametrize("later", [["al", "bo"], ["bo", "al"]], ids=["same order", "reordered"])
-def test_calls_are_told_apart_however_they_get_their_data(checkout, given_as, later):
-    paid, orders = {}, iter([["al", "bo"]])
-
-    def pay(seller, derived_key):
-        checkout.at("pay")
-        paid.setdefault(derived_key, seller)
+def test_calls_of_one_name_that_differ_in_more_than_data_are_refused(small, given_as, caplog):
+    paid = []
 
     def pay_all(context: OperationContext) -> None:
-        for seller in next(orders, later):
-            context.step_sync(*CALLS[given_as](seller, pay), name="pay")
+        for seller in ("al", "bo"):
+            call = CALLS[given_as](seller, lambda seller, _key: paid.append(seller))
+            context.step_sync(*call, name="pay")
 
-    checkout.script("pay", "pass", "429")
-    end = ending(hurry(checkout, checkout.run(pay_all), "2h"))
-    expected = (UNKNOWN, ["al"]) if later[0] == "bo" else (("SUCCEEDED", None), later)
-    assert (end, list(paid.values())) == expected
+    assert ending(small.client.outcome(small.run(pay_all))) == ("FAILED", "INTERNAL_ERROR")
+    assert (paid, "Give each its own name=" in caplog.text) == (["al"], True)
+
+
+@pytest.mark.parametrize("given_as", CALLS)
+def test_such_calls_may_come_in_any_order_under_names_of_their_own(small, given_as):
+    paid, orders = [], iter([["al", "bo"]])
+
+    def pay_all(context: OperationContext) -> None:
+        for seller in next(orders, ["bo", "al"]):
+            call = CALLS[given_as](seller, lambda seller, _key: paid.append(seller))
+            context.step_sync(*call, name=f"pay {seller}")
+            context.sleep_sync("1s", name=f"after {seller}")
+
+    assert (ending(hurry(small, small.run(pay_all))), paid) == (("SUCCEEDED", None), ["al", "bo"])
+
+
+@pytest.mark.parametrize("pauses_after", [1, 2])
+def test_no_call_gets_the_result_of_another(checkout, pauses_after):
+    seen, orders = [], iter([["al", "bo"]])
+
+    async def pay(seller: str, derived_key) -> str:
+        return f"paid {seller}"
+
+    async def pay_all(context: OperationContext) -> None:
+        for count, seller in enumerate(next(orders, ["bo", "al"]), 1):
+            seen.append((seller, await context.step(pay, seller)))
+            if count == pauses_after:
+                await context.sleep("1s")
+
+    assert ending(hurry(checkout, checkout.run(pay_all))) == UNKNOWN
+    assert seen == [("al", "paid al"), ("bo", "paid bo")][:pauses_after]
+
+
+def test_data_is_the_same_in_any_order_and_after_a_deploy_adds_a_field(small):
+    old = create_model("Cart", tags=(set[str], ...))
+    new = create_model(
+        "Cart", tags=(set[str], ...), gift=(bool, False), notes=(list, Field(default_factory=list))
+    )
+    versions = iter([(old, {"a": 1, "b": 2})])
+
+    def note(cart, prices, client, derived_key) -> None:
+        small.at("note")
+
+    def place(context: OperationContext) -> None:
+        model, prices = next(versions, (new, {"b": 2, "a": 1}))
+        client = threading.Lock()
+        for tags in ("xyz", "abc"):
+            context.step_sync(partial(note, model(tags=set(tags))), prices, client)
+        context.sleep_sync("1s")
+
+    assert (ending(hurry(small, small.run(place))), small.times("note")) == (("SUCCEEDED", None), 2)
 
 
 def test_an_object_that_its_steps_change_is_not_taken_for_another(checkout):
@@ -97,11 +137,6 @@ def test_an_object_that_its_steps_change_is_not_taken_for_another(checkout):
 
     checkout.script("poll", "pass", "break")
     assert ending(hurry(checkout, checkout.run(wait))) == ("SUCCEEDED", None)
-
-
-def test_the_digest_of_a_call_stays_what_stored_journals_hold():
-    data = digest_call(json.loads, [NewOrder(), 7])[0]
-    assert data == hashlib.blake2b(b'json{"item":"tea"},7,', digest_size=8).hexdigest()
 
 
 def test_input_that_is_no_longer_valid_is_brought_to_an_operator(checkout, caplog):
@@ -386,7 +421,7 @@ def test_what_is_supplied_may_come_before_the_data(checkout):
     def by_name(*, item: str, derived_key) -> None: ...
 
     async def place(context: OperationContext) -> None:
-        await context.step(cache(write), "a", undo=erase)
+        await context.step(cache(write), "a", undo=erase, name="cached")
         await context.step(write, "b", "c", undo=decorated)
         await context.step(by_name, "d")
 

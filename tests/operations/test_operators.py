@@ -1,5 +1,7 @@
 """`surefoot operations`, and the metrics that call for it."""
 
+import asyncio
+
 import pytest
 from opentelemetry.sdk.metrics.export import Gauge
 
@@ -8,9 +10,7 @@ from surefoot.testing import move_clock
 from tests.cli.conftest import cli, mistake  # noqa: F401
 from tests.cli.test_telemetry import collector  # noqa: F401
 from tests.operations.checkout import REFUNDED, Checkout, NewOrder
-from tests.operations.conftest import ending, eventually, hurry
-
-UNKNOWN = ("FAILED", "IDEMPOTENT_OUTCOME_UNKNOWN")
+from tests.operations.conftest import UNKNOWN, ending, eventually, hurry, id_of, idle
 
 
 @pytest.fixture(autouse=True)
@@ -137,6 +137,84 @@ def test_a_closed_operation_stays_failed_and_then_expires(checkout, operations, 
     assert (ending(checkout.client.look(url)), checkout.books()[0]) == (UNKNOWN, ["reserve"])
     move_clock(checkout.surefoot, "7d")
     assert checkout.client.get(url).status_code == 404
+
+
+def test_cancel_send_and_retry(checkout, operations, request):
+    refuse = request.getfixturevalue("mistake")
+    url = checkout.run(lambda context: context.wait_for_sync("paid", int, timeout="1h"))
+    idle(checkout, url)
+    assert "event:paid#1: waiting, since" in operations("show", url)
+    assert "It is PENDING" in refuse("operations", "retry", url)
+    assert operations("cancel", url) in ("Asked it to stop.\n", "It is CANCELLED.\n")
+    assert idle(checkout, url)["status"] == "CANCELLED"
+    assert "has ended" in refuse("operations", "send", url, "paid", "5")
+
+    again = operations("retry", url).strip()
+    assert "not JSON" in refuse("operations", "send", again, "paid", "five")
+    assert operations("send", again, "paid", "5") == "Sent.\n"
+    assert idle(checkout, f"/v1/operations/{again}")["result"] == 5
+    assert ", taken: 5" in operations("show", again)
+
+
+@pytest.mark.parametrize("takes", ["derived_key", "session"])
+def test_a_hung_step_is_reported_and_close_frees_its_place(
+    database_url, open_shop, operations, request, caplog, kind, takes
+):
+    metrics = request.getfixturevalue("collector")
+    shop = open_shop(database_url, make=Checkout, operations_concurrency=1)
+    point = "pay" if takes == "derived_key" else "hung"
+
+    async def hang(session) -> None:
+        await session.run_sync(lambda session: shop.write("written", session))
+        await asyncio.to_thread(shop.at, "hung")
+
+    def hang_sync(session) -> None:
+        shop.write("written", session)
+        shop.at("hung")
+
+    async def place(context: OperationContext) -> None:
+        await context.step(hang if kind == "async" else hang_sync)
+
+    def hung():
+        gauges = metrics.counts(Gauge).items()
+        return [value for (name, *_), value in gauges if name == "surefoot.operations.hung"]
+
+    shop.script(point, "hang")
+    url = shop.client.start(kind) if point == "pay" else shop.run(place)
+    try:
+        eventually(lambda: shop.times(point))
+        move_clock(shop.surefoot, "301s")
+        eventually(lambda: hung() == [1])
+        assert f"surefoot operations close {id_of(url)}" in caplog.text
+        assert operations("close", url) == "Closed.\n"
+        assert ending(shop.client.look(url)) == UNKNOWN
+        assert shop.client.outcome(shop.client.start("async"))["status"] == "SUCCEEDED"
+        eventually(lambda: hung() == [0])
+    finally:
+        shop.go()
+    assert ending(idle(shop, url)) == UNKNOWN
+    assert [row for row in shop.books()[0] if row != "reserve"] == ["confirm"]
+
+
+def test_an_operator_may_accept_a_step_whose_arguments_have_changed(checkout, operations):
+    amounts = iter([5])
+
+    def pay(cents: int, derived_key) -> int:
+        checkout.at("pay")
+        return cents
+
+    def place(context: OperationContext) -> int:
+        paid = context.step_sync(pay, next(amounts, 6))
+        context.sleep_sync("1s")
+        return paid
+
+    url = checkout.run(place)
+    assert ending(idle(checkout, url, "1s")) == UNKNOWN
+    assert "pay#1 has other arguments than in an earlier run" in operations("show", url)
+    operations("resume", url)
+    assert ending(idle(checkout, url)) == UNKNOWN
+    operations("resume", url, "--result", "5")
+    assert (idle(checkout, url)["result"], checkout.times("pay")) == (5, 1)
 
 
 def test_metrics_show_the_backlog_and_what_needs_a_person(database_url, open_shop, request):

@@ -9,12 +9,9 @@ from sqlalchemy import text
 from surefoot import ApiError, OperationContext
 from surefoot.testing import move_clock
 from tests.operations.checkout import PAID, REFUNDED, RELEASED, Checkout, NewOrder, Order
-from tests.operations.conftest import ending, eventually, hurry
+from tests.operations.conftest import CANCELLED, SUCCEEDED, UNKNOWN, ending, eventually, hurry
 from tests.operations.shop import Note
 
-SUCCEEDED = ("SUCCEEDED", None)
-CANCELLED = ("CANCELLED", "OPERATION_CANCELLED")
-UNKNOWN = ("FAILED", "IDEMPOTENT_OUTCOME_UNKNOWN")
 _FAIL_AT_COMMIT = """DO $$ BEGIN
     CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql
         AS 'BEGIN RAISE serialization_failure; END';
@@ -23,12 +20,6 @@ _FAIL_AT_COMMIT = """DO $$ BEGIN
         FOR EACH ROW EXECUTE FUNCTION fail();
     INSERT INTO doomed VALUES (1);
 END $$"""
-
-
-@pytest.fixture
-def small(sqlite_url, open_shop):
-    """For the rules in which the database plays no part."""
-    return open_shop(sqlite_url, make=Checkout)
 
 
 def paused(shop, url, point, times=1):
@@ -121,12 +112,12 @@ def test_after_an_unclear_try_a_401_or_429_settles_nothing(small):
     assert (small.books(), small.times("before paying")) == (PAID, 4)
 
 
-def test_no_try_is_made_after_23_hours(small):
+def test_no_try_is_made_after_5_hours(small):
     small.script("pay", "break")
     small.script("before paying", "pass", "429")
     url = small.client.start("async")
     paused(small, url, "before paying", 2)
-    move_clock(small.surefoot, "23h")
+    move_clock(small.surefoot, "5h")
     assert ending(small.client.outcome(url)) == UNKNOWN
     assert (small.books(), small.times("before paying")) == ((["reserve"], 1, 0), 2)
 
@@ -188,20 +179,12 @@ def test_a_passing_database_error_runs_a_writing_step_again(postgres_url, open_s
     assert (ending(hurry(shop, url)), shop.books()[0]) == (SUCCEEDED, ["row"])
 
 
-def test_a_steps_rows_commit_while_the_function_waits_for_something_else(checkout, kind):
-    async def place(context: OperationContext) -> None:
+def test_a_steps_rows_are_committed_when_it_returns(checkout, flow):
+    async def place(context) -> list[str]:
         await context.step(checkout.reserve, NewOrder())
-        await asyncio.to_thread(checkout.at, "idle")
+        return checkout.books()[0]
 
-    def place_sync(context: OperationContext) -> None:
-        context.step_sync(checkout.reserve, NewOrder())
-        checkout.at("idle")
-
-    checkout.script("idle", "hang")
-    url = checkout.run(place if kind == "async" else place_sync)
-    eventually(lambda: checkout.books()[0] == ["reserve"])
-    checkout.go()
-    assert ending(checkout.client.outcome(url)) == SUCCEEDED
+    assert checkout.client.outcome(checkout.run(flow(place)))["result"] == ["reserve"]
 
 
 @pytest.mark.parametrize("step", ["pay", "pay_async"])
@@ -340,7 +323,7 @@ def test_a_shutdown_lets_the_step_under_way_be_recorded(sqlite_url, open_shop):
         await context.step(mail)
         await context.step(old.at, "next")
 
-    old = open_shop(sqlite_url, serve=False, make=Checkout)
+    old = open_shop(sqlite_url, serve=False, make=Checkout, operations_grace="20s")
     url = old.run(send)
     with old.client:
         eventually(lambda: old.times("mail"))

@@ -179,7 +179,7 @@ def test_a_route_that_would_hide_a_field_of_the_result_is_refused(sqlite_url, op
     assert "narrower type" in caplog.text
 
 
-def test_a_write_an_outside_call_and_a_write_take_four_commits(postgres_url, open_shop):
+def test_a_write_an_outside_call_and_a_write_take_six_commits(postgres_url, open_shop):
     shop = open_shop(postgres_url, make=Checkout)
     with shop.surefoot.engine.begin() as connection:
         # Transaction ids are the whole server's, so only those that reach these tables count.
@@ -197,4 +197,4 @@ def test_a_write_an_outside_call_and_a_write_take_four_commits(postgres_url, ope
             )
     assert (order(shop).status_code, shop.books()) == (201, PAID)
     with shop.surefoot.engine.connect() as connection:
-        assert connection.scalar(text("SELECT count(*) FROM commits")) == 4
+        assert connection.scalar(text("SELECT count(*) FROM commits")) == 6

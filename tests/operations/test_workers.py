@@ -1,6 +1,8 @@
 """Real worker processes, which are killed, frozen and told to stop."""
 
 import os
+import threading
+import time
 import uuid
 from contextlib import suppress
 
@@ -10,13 +12,14 @@ from celery import Celery
 from redis import Redis
 from sqlalchemy import make_url
 
-from surefoot import Caller
-from surefoot.testing import move_clock
-from tests.operations.checkout import PAID, Checkout
-from tests.operations.conftest import bearing, ending, eventually
+from surefoot import Caller, OperationContext
+from surefoot.testing import move_clock, run_until_idle
+from tests.operations.checkout import PAID, Checkout, add_family
+from tests.operations.conftest import SUCCEEDED, bearing, ending, eventually, id_of
 from tests.operations.shop import Note
 from tests.operations.test_batches import codes
 from tests.support.server import Server
+from tests.support.services import Postgres
 
 CELERY = ["celery", "-A", "tests.operations.served:celery", "worker", "-lINFO"]
 CELERY += ["--without-mingle", "--without-gossip"]
@@ -260,3 +263,99 @@ def test_a_frozen_worker_that_may_not_be_ended_holds_up_no_other_rescue(
     workers["frozen"].thaw()
     assert front.client.outcome(urls["frozen"])["status"] == "SUCCEEDED"
     assert front.notes() == ["frozen", "killed"]
+
+
+def test_sigterm_lets_a_step_that_is_never_repeated_finish(
+    database_url, open_shop, make_worker, kind
+):
+    front = open_shop(database_url, make=Checkout, operations_runner=False)
+    front.script("mail", "hang")
+    url = front.run(lambda _new: None, {}, name=f"mail-{kind}")
+    worker = make_worker(database_url, APP_OPERATIONS_GRACE="20s")
+    eventually(lambda: front.times("mail"))
+    threading.Timer(4, front.go).start()
+    assert worker.terminate() == 0, worker.log
+    steps = front.surefoot.operations.get_sync(id_of(url)).steps
+    assert ([step.state for step in steps], front.client.look(url)["status"]) == (
+        ["done"],
+        "PENDING",
+    )
+    worker.start()
+    assert ending(front.client.outcome(url)) == SUCCEEDED
+    assert (front.times("mail"), front.times("mailed")) == (1, 1)
+
+
+def test_a_killed_workers_step_goes_on_within_five_seconds(database_url, open_shop, make_worker):
+    front = open_shop(database_url, make=Checkout, operations_runner=False)
+    front.operations["order"] = front.surefoot.operation("order")(front.place_sync)
+    front.script("pay", "hang")
+    url = front.client.start("order")
+    worker = make_worker(database_url, APP_IDEMPOTENCY_LEASE="30s")
+    eventually(lambda: front.times("pay"))
+    make_worker(database_url, APP_IDEMPOTENCY_LEASE="30s")
+    worker.kill()
+    killed = time.monotonic()
+    eventually(lambda: front.times("pay") == 2)
+    print(f"{time.monotonic() - killed:.1f} s")
+    assert time.monotonic() - killed < 5
+    assert (ending(front.client.outcome(url)), front.books()) == (SUCCEEDED, PAID)
+
+
+def test_a_busy_worker_keeps_its_operation_through_a_restart_of_the_database(open_shop, stack):
+    postgres = stack.enter_context(Postgres(fsync=False))
+    busy, other = (
+        open_shop(url, make=Checkout, serve=False) for url in [postgres.create_database()] * 2
+    )
+
+    async def mail(context: OperationContext) -> None:
+        async def block_the_event_loop() -> None:
+            busy.at("mail")
+
+        await context.step(block_the_event_loop)
+
+    busy.script("mail", "hang")
+    other.surefoot.operation("custom")(mail)
+    with busy.client:
+        url = busy.run(mail)
+        eventually(lambda: busy.times("mail"))
+        with other.client:
+            time.sleep(2)
+            postgres.stop()
+            time.sleep(4)
+            postgres.start()
+            time.sleep(6)
+            busy.go()
+            assert ending(other.client.outcome(url)) == SUCCEEDED
+    assert busy.times("mail") == 1
+
+
+@pytest.mark.parametrize("runs_in", ["worker", "celery"])
+def test_events_children_and_schedules_work_apart_from_the_web_process(
+    database_url, redis_url, open_shop, make_worker, stack, runs_in
+):
+    front = open_shop(
+        database_url, serve=False, make=Checkout, operations_runner=runs_in == "celery"
+    )
+    parent, env = add_family(front.surefoot, front), {"SHOP_HAS_SCHEDULE": "yes"}
+    # A day ago a worker knew the schedule, so its latest time is due at once.
+    earlier = open_shop(database_url, serve=False)
+    earlier.surefoot._service.clock.skew_ms = -86_400_000
+    earlier.surefoot.operation("tick", schedule="* * * * *")(lambda: None)
+    run_until_idle(earlier.surefoot)
+    if runs_in == "celery":
+        front.surefoot.use_celery(stack.enter_context(Celery(broker=redis_url)))
+        front.surefoot.operation("tick", schedule="* * * * *")(lambda: None)
+        env["SHOP_BROKER"] = redis_url
+        make_worker(database_url, [*CELERY, "-c2"], "ready.", **env)
+    else:
+        make_worker(database_url, **env)
+    stack.enter_context(front.client)
+    with front.surefoot.open_sync_session() as session:
+        url = parent.start_sync(session, caller=Caller("ana")).status_url
+        eventually(lambda: front.surefoot.operations.get_sync(id_of(url)).wakes_at)
+        front.surefoot.operations.send_sync(session, id_of(url), "go", 3)
+    assert (front.client.outcome(url)["result"], front.books()) == (
+        3,
+        (["reserve", "confirm"] * 3, 3, 0),
+    )
+    eventually(lambda: front.times("tick"))

@@ -120,6 +120,9 @@ class Settings(BaseSettings):
     operations_concurrency: int = Field(
         default=4, ge=1, description="Operations that one process runs at once."
     )
+    operations_grace: Annotated[float, PlainValidator(parse_duration)] = _setting(
+        "20s", "How long running operations and steps get to finish at shutdown."
+    )
     rate_limit_enabled: _Flag = _setting("true", "Count requests.")
     rate_limit_observe: _Flag = _setting("false", "Report callers over a limit, but refuse none.")
     rate_limit: Annotated[Limits, PlainValidator(Limits.parse)] = _setting(

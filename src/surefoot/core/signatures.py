@@ -12,41 +12,72 @@ from pydantic import TypeAdapter
 
 
 class Shape(NamedTuple):
-    # The names of its parameters, and of those that can be given by position.
+    # The names of the function's parameters, and of those that can be given by position.
     names: frozenset[str]
     positional: tuple[str, ...]
     returns: TypeAdapter[Any]
 
 
-_adapter = lru_cache(maxsize=256)(TypeAdapter)
-# Weak, as a function made for one call may hold that call's message.
+# The keys are weak, because a function that was made for one call may hold that call's data.
 _shapes: WeakKeyDictionary[Callable[..., Any], Shape] = WeakKeyDictionary()
 
 
 def shape_of(function: Callable[..., Any]) -> Shape:
+    """Raises `TypeError` if the return type is incomplete, so before the function has acted."""
     is_plain = inspect.isfunction(function)
     if is_plain and (known := _shapes.get(function)):
         return known
     signature = inspect.signature(function)
     returns = Any if signature.return_annotation is signature.empty else signature.return_annotation
-    if isinstance(returns, str):
-        returns = _evaluate(returns, function)
+    try:
+        adapter = adapter_for(
+            returns if isinstance(returns, type) else _evaluate(returns, function)
+        )
+    except NameError as error:
+        raise TypeError(
+            f"The return type of {function!r} cannot be resolved, so its result could not be "
+            f"stored: {str(error).splitlines()[0]}. Import or define that name at run time."
+        ) from None
     names = outer = signature.parameters
     # A decorator's wrapper may take by name what the function takes by position.
     with suppress(ValueError):
         outer = inspect.signature(function, follow_wrapped=False).parameters
     kinds = {name: outer.get(name, each).kind for name, each in names.items()}
     positional = (name for name in names if kinds[name] < inspect.Parameter.VAR_POSITIONAL)
-    shape = Shape(frozenset(names), tuple(positional), _adapter(returns))
+    shape = Shape(frozenset(names), tuple(positional), adapter)
     if is_plain:
         _shapes[function] = shape
     return shape
 
 
-def _evaluate(annotation: str, function: Any) -> Any:
-    """This one alone: the others may name types that are imported only for type checking."""
-    while isinstance(function := inspect.unwrap(function), partial):
-        function = function.func
-    names = getattr(function, "__globals__", None) or vars(inspect.getmodule(function))
+def is_async(function: Callable[..., Any]) -> bool:
+    """Whether a call gives a coroutine, also through a decorator, a `partial` or `__call__`."""
+    return any(map(inspect.iscoroutinefunction, _layers(function)))
+
+
+def _layers(function: Any) -> list[Any]:
+    """Return a callable and each callable inside it, outermost first."""
+    if isinstance(function, partial):
+        return [function, *_layers(function.func)]
+    if hasattr(function, "__wrapped__"):
+        return [function, *_layers(function.__wrapped__)]
+    if inspect.isfunction(call := type(function).__call__):
+        return [function, *_layers(call)]
+    return [function]
+
+
+@lru_cache(maxsize=256)
+def adapter_for(annotation: Any) -> TypeAdapter[Any]:
+    adapter = TypeAdapter(annotation)
+    if not adapter.pydantic_complete:
+        # pydantic puts off a forward reference until the first use. This raises a `NameError` now.
+        adapter.rebuild()
+    return adapter
+
+
+def _evaluate(annotation: Any, function: Any) -> Any:
+    """Resolve only this annotation. The others may name types imported just for type checking."""
+    inner = _layers(function)[-1]
+    names = getattr(inner, "__globals__", None) or getattr(inspect.getmodule(inner), "__dict__", {})
     holder = SimpleNamespace(__annotations__={"return": annotation})
     return get_type_hints(holder, names, include_extras=True)["return"]

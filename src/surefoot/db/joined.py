@@ -46,15 +46,27 @@ class JoinedScope(SessionScope):
             report_lost_changes(CLOSED_EARLY)
         await self.runner.call(self._commit_with, record)
 
-    def give_up_writer(self) -> None:
-        """Free SQLite's writer, which a thread that is left behind holds. It commits nothing."""
+    async def reserve_connection(self) -> None:
+        """Wait for the session's turn at the pool now, and not at its first statement."""
+        while self._slot is None:
+            self._slot = await self.runner.slots.acquire(self.caller, 3600)
+
+    def abandon(self) -> None:
+        """Free what a thread that is left behind holds: SQLite's writer, and its place in the pool.
+
+        The session can commit nothing after this.
+        """
+        self._was_ended_by_app = True
         transaction = self._open_transaction()
         if transaction is not None and self.runner.writer is not None:
-            self._was_ended_by_app = True
             # A rollback would wait for a statement that is under way.
             transaction.connection.driver.interrupt()
             transaction.connection.roll_back()
             transaction.connection.release_writer()
+        if self._outer is not None and not (self._outer.closed or self._outer.invalidated):
+            self._outer.detach()
+        if self._slot is not None:
+            self._slot.release()
 
     async def release(self, *, drop_pending: bool = False) -> None:
         if self._outer is not None and not self._outer.closed:
@@ -137,7 +149,8 @@ class JoinedScope(SessionScope):
 
     def _begin(self) -> Connection:
         if self._outer is None:
-            self._take_slot()
+            if self._slot is None:
+                self._take_slot()
             opened = self.runner.engine.connect()
             # Statements under `gather` all come here at once, and must share one transaction.
             self._outer = self._outer or opened

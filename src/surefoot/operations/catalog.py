@@ -8,7 +8,9 @@ from surefoot.core.errors import ConfigurationError
 from surefoot.core.portal import Portal
 from surefoot.operations.definitions import Definition, OperationOptions
 from surefoot.operations.runner import Runner, Send
-from surefoot.operations.starting import Operation, Runners
+from surefoot.operations.starting import RegisteredOperation, Runners
+from surefoot.operations.stops import OutOfTime
+from surefoot.operations.store import Hooks
 from surefoot.operations.threads import WaitingThread
 
 CELERY_TASK = "surefoot.run_operation"
@@ -17,22 +19,24 @@ CELERY_TASK = "surefoot.run_operation"
 class Catalog:
     def __init__(self, portal: Portal, runners: Runners) -> None:
         self.known: dict[str, Definition] = {}
-        # Called when the first operation is registered; an app with none has no routes for them.
+        # Called when the first operation is registered. An app with none has no routes for them.
         self.when_needed: list[Callable[[], None]] = []
-        self._runners = runners
-        self._portal = portal
+        self.hooks = Hooks()
+        self.runners = runners
+        self.portal = portal
         self._send: Send | None = None
 
     def register(
         self, name: str, function: Callable[..., Any], options: OperationOptions
-    ) -> Operation:
+    ) -> RegisteredOperation:
         definition = Definition(name, function, options)
         if name in self.known:
             raise ConfigurationError(f"The operation {name} is registered twice.")
         self.known[name] = definition
         while self.when_needed:
             self.when_needed.pop()()
-        return Operation(definition, self._runners)
+        self.hooks.nudge_runners()
+        return RegisteredOperation(definition, self.runners)
 
     def serve(self, runner: Runner) -> None:
         runner.serve(lambda: self._send)
@@ -46,8 +50,9 @@ class Catalog:
         self._send = lambda id: run_operation.apply_async([id], retry=False)
 
     def _run_here(self, id: str) -> None:
-        """A time limit raises in this thread: in a `def` function, or in the wait for the job."""
-        runner, thread = self._runners.blocking(), WaitingThread()
-        if (job := self._portal.call(runner.claim_for_broker(id, thread.submit))) is not None:
-            work = asyncio.run_coroutine_threadsafe(job.run(), runner.loop)
-            thread.wait(work, on_signal=lambda: runner.loop.call_soon_threadsafe(job.time_out))
+        """Celery's time limit raises in this thread: in a `def` function, or in the wait."""
+        runner, thread = self.runners.blocking(), WaitingThread()
+        if (running := self.portal.call(runner.begin_for_broker(id, thread.submit))) is not None:
+            work = asyncio.run_coroutine_threadsafe(asyncio.wait([running.task]), runner.loop)
+            interrupt = running.job.interrupt
+            thread.wait(work, lambda: runner.loop.call_soon_threadsafe(interrupt, OutOfTime()))

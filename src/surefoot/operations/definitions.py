@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
+from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import Any, TypedDict, get_type_hints
 
@@ -13,7 +14,9 @@ from pydantic_core import from_json, to_json
 
 from surefoot.core.errors import ConfigurationError, Failure, Registry
 from surefoot.core.items import InvalidItem
-from surefoot.operations import defaults
+from surefoot.core.signatures import is_async
+from surefoot.operations import defaults, values
+from surefoot.operations.cron import Cron
 
 _SUPPLIED = ("session", "context")
 # In a batch's stored input, this member of an item holds the error that it was refused with.
@@ -26,6 +29,8 @@ class OperationOptions(TypedDict, total=False):
     batch: bool
     cancellable: bool
     concurrency: int
+    schedule: str
+    timezone: str
 
 
 class UnreadableInput(Exception):
@@ -43,7 +48,7 @@ class Definition:
         self.is_batch = options.get("batch", False)
         self.is_cancellable = options.get("cancellable", True)
         self.concurrency = limit = options.get("concurrency")
-        self.is_async = inspect.iscoroutinefunction(function)
+        self.is_async = is_async(function)
         parameters = inspect.signature(function).parameters
         self.takes_session = "session" in parameters
         self.takes_context = "context" in parameters
@@ -58,6 +63,9 @@ class Definition:
         if limit is not None and not (type(limit) is int and limit > 0):
             raise ConfigurationError(f"The concurrency of {name} must be 1 or more, not {limit!r}.")
         self._input_name = inputs[0] if inputs else None
+        self.takes_input = bool(inputs)
+        self.cron: Cron | None = None
+        self.cron = self._read_schedule(options)
 
     def bind(self, input: Any, session: Any, context: Any) -> Callable[[], Any]:
         arguments = {self._input_name: input} if self._input_name else {}
@@ -66,7 +74,9 @@ class Definition:
         return partial(self.function, **arguments)
 
     def encode_input(self, input: Any, errors: Registry) -> tuple[bytes, int | None]:
-        """Validate it. Also gives the number of a batch's items."""
+        """Validate the input, and return it as stored, with the number of a batch's items."""
+        if self.cron and isinstance(input, datetime) and input.tzinfo:
+            input = input.astimezone(UTC)
         if not self.is_batch:
             return self._encode(input), None
         items = [
@@ -80,7 +90,10 @@ class Definition:
     def decode_input(self, encoded: bytes) -> Any:
         """A batch gives a list, with a `Failure` for each item that was not valid."""
         if not self.is_batch:
-            return self._decode_whole(encoded)
+            input = self._decode_whole(encoded)
+            if self.cron and isinstance(input, datetime) and input.tzinfo:
+                return input.astimezone(self.cron.zone)
+            return input
         return [
             Failure(**item[_REFUSED])
             if isinstance(item, dict) and _REFUSED in item
@@ -97,29 +110,53 @@ class Definition:
     def result_type(self) -> Any:
         return get_type_hints(self.function).get("return", Any)
 
+    def _read_schedule(self, options: OperationOptions) -> Cron | None:
+        if "schedule" not in options:
+            if "timezone" in options:
+                raise ConfigurationError(
+                    f"The operation {self.name} has a timezone, but no schedule."
+                )
+            return None
+        cron = Cron(self.name, options["schedule"], options.get("timezone", "UTC"))
+        try:
+            # The function's annotations may name a type that its module has yet to define.
+            with suppress(NameError):
+                self.encode_input(datetime.now(UTC) if self.takes_input else None, Registry())
+        except (TypeError, ValueError):
+            raise ConfigurationError(
+                f"The operation {self.name} has a schedule, so it is no batch, and its input, if "
+                "it takes one, is the time that is due. Annotate that parameter `datetime`."
+            ) from None
+        return cron
+
     def _encode(self, input: Any) -> bytes:
         input = self._input.validator.validate_python(input)
         if self._has_factories and defaults.has_drawn(input):
             places = defaults.mark_as_set(marked := deepcopy(input))
             encoded = self._dump(marked, exclude_unset=True)
             with suppress(ValidationError):
-                if self._decode(encoded) == input:
+                if self._comes_back(input, encoded):
                     return _with_places(encoded, places)
         # Unset fields stay unset, unless that would give them another value.
         for exclude_unset in (True, False):
             encoded = self._dump(input, exclude_unset=exclude_unset)
-            if self._decode(encoded) == input:
+            if self._comes_back(input, encoded):
                 return _with_places(encoded, [])
         raise TypeError(
             f"The input of {self.name} changes on its way through JSON. Declare its type, and "
             "use no SecretStr, excluded field or validator that alters a value twice."
         )
 
+    def _comes_back(self, input: Any, encoded: bytes) -> bool:
+        decoded = self._decode(encoded)
+        values.refuse_lost_zones(input, encoded, decoded, f"The input of {self.name}")
+        return bool(decoded == input)
+
     def _decode_whole(self, encoded: bytes) -> Any:
-        if not encoded.startswith(_DRAWN):
-            return self._decode_checked(encoded)
-        places, _, encoded = encoded[len(_DRAWN) : -1].partition(_THEN_INPUT)
-        defaults.mark_as_unset(input := self._decode_checked(encoded), from_json(places))
+        encoded, places = _without_places(encoded)
+        input = self._decode_checked(encoded)
+        if places:
+            defaults.mark_as_unset(input, places)
         return input
 
     def _decode_checked(self, encoded: bytes) -> Any:
@@ -159,8 +196,22 @@ class Definition:
 _items = TypeAdapter(list[Any])
 
 
+def input_as_json(encoded: bytes, *, is_batch: bool) -> Any:
+    """Return a stored input as JSON values, for a reader who lacks its type."""
+    parts = map(to_json, from_json(encoded)) if is_batch else [encoded]
+    inputs = [from_json(_without_places(part)[0]) for part in parts]
+    return inputs if is_batch else inputs[0]
+
+
+def _without_places(encoded: bytes) -> tuple[bytes, list[defaults.Place]]:
+    if not encoded.startswith(_DRAWN):
+        return encoded, []
+    places, _, encoded = encoded[len(_DRAWN) : -1].partition(_THEN_INPUT)
+    return encoded, from_json(places)
+
+
 def _with_places(encoded: bytes, places: list[defaults.Place]) -> bytes:
-    """Also for an input that merely looks so, as it may be a client's own JSON."""
+    """An input that only looks wrapped is wrapped too, because it may be a client's own JSON."""
     if not (places or encoded.startswith(_DRAWN)):
         return encoded
     return _DRAWN + to_json(places) + _THEN_INPUT + encoded + b"}"

@@ -1,31 +1,38 @@
-"""One run of one claimed operation: do the work, and commit that behind the fence.
+"""One run of one claimed operation: call its function, and record how the run ended.
 
-Every runner comes through here, so a repeated or late run is harmless whoever makes it.
+Every write of a run passes the fence, so a repeated or late run is harmless whoever makes it.
 """
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any
 
+from cryptography.exceptions import InvalidTag
+
 from surefoot.core.caller import Caller
-from surefoot.core.errors import ApiError, Failure, Outage, WriterBusy
+from surefoot.core.errors import ApiError, Failure
 from surefoot.core.logs import logger, request_id
+from surefoot.core.signatures import shape_of
 from surefoot.db.connection import DriverConnection
-from surefoot.db.faults import error_state, explain
+from surefoot.db.faults import explain
 from surefoot.db.joined import JoinedScope
-from surefoot.operations import signals, table
-from surefoot.operations.calls import Call, raise_if_cancelling, report
+from surefoot.operations import events, table, values
+from surefoot.operations.calls import Call, raise_if_cancelling
 from surefoot.operations.context import OperationContext, Output
 from surefoot.operations.definitions import Definition, UnreadableInput
+from surefoot.operations.failures import is_outage, is_overload
 from surefoot.operations.files import Spool
-from surefoot.operations.journal import Journal, StepRecord
-from surefoot.operations.sealing import Seal, Starter, outcome_of
+from surefoot.operations.journal import Journal
+from surefoot.operations.retries import KEY_LIFETIME
+from surefoot.operations.sealing import Seal, Starter, closed_outcome, outcome_of, unknown_outcome
+from surefoot.operations.signals import Signal
 from surefoot.operations.states import OperationStatus
 from surefoot.operations.steps import Steps
 from surefoot.operations.stops import (
     Cancelled,
+    Closed,
     Control,
     Failed,
     NeedsOperator,
@@ -34,13 +41,23 @@ from surefoot.operations.stops import (
     Stopped,
     TakenOver,
 )
-from surefoot.operations.store import WRITER_TIMEOUT, OperationStore
+from surefoot.operations.store import OperationStore
 from surefoot.operations.threads import Submit, in_thread
 
 MOST_RUNS = 4
-_WATCH_INTERVAL = 0.2
-# By then no deploy explains it. A validator that reads the clock may never pass again.
+# After a day no deploy explains it. A validator that reads the clock may never pass again.
 _LONGEST_UNREADABLE_MS = 24 * 3600 * 1000
+# How long a run that is cut short may take to record that.
+_LAST_WRITE = 2.0
+# A session of an operation waits this long for a connection or for SQLite's writer.
+_PATIENCE = 30 * 86400.0
+
+_NEEDS_OPERATOR = (
+    "Operation %s [%s] needs an operator. %s Run `surefoot operations show %s`, and see "
+    "docs/howto/runbooks.md#idempotent_outcome_unknown"
+)
+
+Commit = Callable[[dict[str, Any], JoinedScope | None], Awaitable[None]]
 
 
 class Job:
@@ -49,76 +66,84 @@ class Job:
         store: OperationStore,
         definition: Definition,
         claimed: table.Claimed,
+        shared_connections: Callable[[bool], asyncio.Semaphore] | None,
         submit: Submit = in_thread,
     ) -> None:
+        """With `shared_connections`, the run takes its sessions from the pool of requests."""
         self.store = store
         self.claimed = claimed
-        # Set once this run has ended the operation.
+        self.definition = definition
+        # Set once this run has ended the operation, or has set it aside for an operator.
         self.outcome: dict[str, Any] | None = None
-        self._definition = definition
+        self.output = Output(None)
+        # Nothing says what an earlier run did with its context, so assume that it has acted.
+        self.control = Control(
+            is_cancellable=definition.is_cancellable,
+            may_have_acted=claimed.begun > 1 and definition.takes_context,
+        )
+        self.control.has_stale_key = claimed.begun > 1 and claimed.acting_ms > KEY_LIFETIME * 1000
+        self.steps: Steps | None = None
+        self._shared_connections = shared_connections
         self._submit = submit
         self._doing = f"operation {definition.name}"
         self._fence = claimed.id, claimed.worker
         self._seal = Seal(store.keyring, claimed.id)
-        self._output = Output(None if definition.is_batch else Spool(self._seal))
-        # What an earlier run did with its context is not known, so the worst is assumed.
-        self._control = Control(
-            is_cancellable=definition.is_cancellable,
-            may_have_acted=claimed.begun > 1 and definition.takes_context,
-        )
-        self._journal = Journal(store, claimed, self._seal, self._control)
-        self._steps: Steps | None = None
+        self._starter, self._input = Starter(None), b""
+        # A damaged row then counts as input that this worker cannot read.
+        with suppress(InvalidTag):
+            self._starter, self._input = self._seal.open_input(claimed.input)
+        self._journal = Journal(store, claimed, self._seal, self.control)
         self._call: Call | None = None
+        self._began_cancelled = False
 
     async def run(self) -> None:
         request_id.set(self.claimed.id)
-        self.store.leases.held.add(self.claimed.worker)
-        watcher = asyncio.get_running_loop().call_later(_WATCH_INTERVAL, self._start_watching)
-        self._watcher: asyncio.Task[None] | asyncio.Handle = watcher
+        spool = self.output.spool = None if self.definition.is_batch else Spool(self._seal)
+        parent = self._starter.traceparent
         try:
-            await self._work_and_settle()
+            with self.store.telemetry.span(self.definition.name, parent, id=self.claimed.id):
+                await self._work_and_record()
         except asyncio.CancelledError:
-            self._watcher.cancel()
-            with suppress(Exception):
-                await self._hand_back(runs=self._journal.runs - 1)
+            if not isinstance(self.control.reason, TakenOver):
+                with suppress(Exception, TakenOver):
+                    await asyncio.wait_for(self._record_interruption(), _LAST_WRITE)
             raise
         finally:
-            self._watcher.cancel()
-            # It points back here, and a cycle would leave all to the garbage collector.
-            del self._watcher
-            # If nothing could be recorded, this lets the lease lapse and another take over.
-            self.store.leases.drop(self.claimed.worker)
-            if self._output.spool is not None:
-                self._output.spool.close()
+            if spool is not None:
+                spool.close()
 
     def starter_for(self, caller: Caller | None) -> Starter:
-        """For an operation that this one starts."""
+        """Return the owner of an operation that this one starts."""
         return self._starter.on_behalf_of(caller)
 
-    def time_out(self) -> None:
-        self._control.stop(OutOfTime())
+    def interrupt(self, reason: Stopped) -> None:
+        """Stop the function where it is: at its next `await`, or its next use of the session."""
+        self.control.stop(reason)
         if self._call is not None:
             self._call.stop()
 
-    async def _work_and_settle(self) -> None:
+    # Running the function
+
+    async def _work_and_record(self) -> None:
         try:
             try:
                 await self._work()
             except Failed as ending:
-                await self._end(outcome_of(ending.failure))
+                await self._end(outcome_of(ending.failure) | {"raised": ending.raised})
             finally:
-                if self._steps is not None:
-                    self._control.stop(Paused(0))
-                    await self._steps.close()
-                    # They point back here, and a cycle would leave all to the garbage collector.
-                    self._steps = None
+                if self.steps is not None:
+                    self.control.stop(Paused(0))
+                    await self.steps.close()
+                    # The steps point back here, and a cycle would wait for the garbage collector.
+                    self.steps = None
         except Paused as pause:
+            with suppress(TakenOver):
+                await self._journal.flush()
             await self._hand_back(pause.seconds, runs=0)
         except NeedsOperator as need:
             await self._set_aside(need)
         except Stopped:
-            # It was taken over, or it is in steps and can go on from where it is.
-            await self._hand_back()
+            await self._record_interruption(is_crash=True)
         except Exception as error:
             raise_if_cancelling()
             if not self._is_worth_retrying(error):
@@ -126,254 +151,265 @@ class Job:
             logger.warning("%s will be tried again: %s", self._doing, explain(error))
             runs = self._journal.runs
             delay = random.uniform(0.25, 0.5) * 4 ** (min(runs, MOST_RUNS) - 1)
-            await self._hand_back(delay, runs=runs - _writer_was_busy(error))
+            await self.store.insist(table.evict, self.claimed.worker)
+            await self._hand_back(delay, runs=runs - is_overload(error))
 
     async def _work(self) -> None:
-        """End it with success, or raise the reason why not."""
-        # A savepoint's rollback may have taken a new row, and left the rest to commit.
-        if self.claimed.is_new and not await self.store.run(table.find, self.claimed.id):
+        """End the operation with success, or raise the reason why not."""
+        claimed, journal = self.claimed, self._journal
+        # The rollback of a savepoint may have removed a new row, although the rest committed.
+        if claimed.is_new and not await self.store.insist(table.find, claimed.id):
             return
-        if self.claimed.begun > 1:
-            await self._journal.load()
-        if self.claimed.runs > MOST_RUNS:
-            if records := self._journal.records.values():
+        self.control.pause_if_draining()
+        if claimed.begun > 1:
+            await journal.load()
+        if claimed.runs > MOST_RUNS:
+            if records := journal.records.values():
                 unclear = next((record.id for record in records if record.is_unclear), None)
                 raise NeedsOperator(unclear, f"lost its worker {MOST_RUNS} times in a row")
             logger.error("%s lost its worker %d times.", self._doing, MOST_RUNS)
             raise self._failed("INTERNAL_ERROR")
         try:
-            if not self.claimed.is_new:
+            # After a crash, a cancellation may have got no further than its signal.
+            if claimed.cancel or claimed.runs > 1:
                 await self._stop_if_cancelled()
+                self._began_cancelled = self.control.is_cancel_asked
             input = self._open_input()
-            if self._definition.may_have_steps:
-                self._steps = Steps(self._journal, self._doing, self._open_scope)
-            context = OperationContext(self._journal, self._starter, self._output, self._steps)
-            if self._definition.is_batch:
+            if self.definition.may_have_steps:
+                self.steps = Steps(journal, self._doing, self.open_call)
+            context = OperationContext(journal, self._starter, self.output, self.steps)
+            if self.definition.is_batch:
                 await self._work_through(input, context)
             else:
                 await self._perform(input, context, self._succeed)
         except Cancelled:
             raise self._failed("OPERATION_CANCELLED") from None
         except OutOfTime:
-            if self._journal.records:
+            if journal.records:
                 raise
             logger.error("%s was stopped by its worker's time limit.", self._doing)
             raise self._failed("INTERNAL_ERROR") from None
         except Exception as error:
             raise_if_cancelling()
-            # A failure of the function comes out of its steps as `Failed`; this one is our own.
-            if self._journal.records or self._is_worth_retrying(error):
+            # With steps, the function's failure comes as `Failed`, so this one is the library's.
+            if journal.records or self._is_worth_retrying(error):
                 raise
-            raise Failed(report(error, self.store.errors, self._doing)) from None
+            failure, _, raised = await self.store.report(error, self._doing)
+            raise Failed(failure, raised) from None
 
     def _open_input(self) -> Any:
-        definition, id = self._definition, self.claimed.id
-        self._starter, encoded = self._seal.open_input(self.claimed.input)
         try:
-            if self._journal.records and not definition.may_have_steps:
+            if self._journal.records and not self.definition.may_have_steps:
                 raise UnreadableInput("it has steps, and the function takes none")
-            return definition.decode_input(encoded)
+            return self.definition.decode_input(self._input)
         except UnreadableInput as error:
-            if self.claimed.age_ms > _LONGEST_UNREADABLE_MS:
+            id, age_ms = self.claimed.id, self.claimed.age_ms
+            if age_ms > _LONGEST_UNREADABLE_MS:
                 raise NeedsOperator(None, f"cannot be read by this code: {error}") from None
             logger.warning("%s [%s] waits for a worker that can read all of it.", self._doing, id)
-            raise Paused(min(1 + self.claimed.age_ms / 10_000, 60)) from None
+            raise Paused(min(1 + age_ms / 10_000, 60)) from None
 
-    async def _perform(
-        self, input: Any, context: OperationContext, commit: Callable[[Any, Any], Any]
-    ) -> None:
-        """Call the function, and have `commit(result, scope)` record its result with its writes."""
-        definition, control = self._definition, self._control
-        scope = self._open_scope(definition.is_async) if definition.takes_session else None
-        self._call = call = Call(scope, control, self._submit)
+    async def _perform(self, input: Any, context: OperationContext, commit: Commit) -> None:
+        """Call the function, and have `commit` store its result together with its writes."""
+        definition = self.definition
+        opening = self.open_call(definition.is_async, definition.takes_session, self._submit)
+        async with opening as call:
+            self._call, scope = call, call.scope
+            work = self._call_function(
+                call, definition.bind(input, scope and scope.session, context)
+            )
+            await commit(await (self.steps.supervise(call, work) if self.steps else work), scope)
 
-        async def work() -> Any:
-            control.check()
-            try:
-                value = await call.run(definition.bind(input, scope and scope.session, context))
-            except (Exception, Stopped):
-                control.check()
-                raise
-            if not control.may_have_acted:
-                await self._stop_if_cancelled()
-            control.check()
-            return definition.encode_result(value)
-
+    async def _call_function(self, call: Call, function: Callable[[], Any]) -> dict[str, Any]:
+        control, definition = self.control, self.definition
+        control.check()
         try:
-            result = await (self._steps.supervise(call, work()) if self._steps else work())
-            await commit(result, scope)
-        finally:
-            await call.close()
+            value = await call.run(function)
+        except (Exception, Stopped):
+            control.check()
+            raise
+        if not control.may_have_acted:
+            await self._stop_if_cancelled()
+        control.check()
+        result = {"result": definition.encode_result(value)}
+        if self.claimed.parent:
+            # The parent gets the value itself, and not the JSON that a client would see.
+            returns, what = (
+                shape_of(definition.function).returns,
+                f"The result of {definition.name}",
+            )
+            result["value"] = values.encode(returns, value, what)[0]
+        return result
 
     async def _work_through(self, items: list[Any], context: OperationContext) -> None:
-        """Each item commits with its result, so a successor starts at the first that has none."""
-        stored = await self.store.run(table.parts, self.claimed.id, 0, len(items))
+        """Each item commits with its result, so the next run begins at the first that has none."""
+        stored = await self.store.insist(table.parts, self.claimed.id, 0, len(items))
         succeeded = [self._seal.open_json(*part)["success"] for part in enumerate(stored)]
 
-        async def record(scope: JoinedScope | None, success: bool, **content: Any) -> None:
-            index = context.index
+        async def record(item: dict[str, Any], scope: JoinedScope | None) -> None:
+            index, success = context.index, "result" in item
+            content = {"data": item["result"]} if success else item
             sealed = self._seal.close_json(index, {"index": index, "success": success, **content})
-            await self._commit(scope, table.advance, parts=[(index, sealed)])
+            await self._commit(
+                scope, lambda c: table.advance(c, *self._fence) or None, [(index, sealed)]
+            )
             succeeded.append(success)
 
         for index in range(len(stored), len(items)):
             context.index = index
-            if self._control.is_cancel_asked:
-                self._control.ask_to_cancel()
+            if self.control.is_cancel_asked:
+                self.control.ask_to_cancel()
             context.progress(index, len(items))
+            self.control.pause_if_draining()
             try:
                 if isinstance(items[index], Failure):
                     raise items[index].as_error()
-                await self._perform(items[index], context, lambda r, s: record(s, True, data=r))
+                await self._perform(items[index], context, record)
             except Exception as error:
                 raise_if_cancelling()
                 if self._is_worth_retrying(error):
                     raise
-                failure = report(error, self.store.errors, self._doing)
-                await record(None, False, error=failure.members())
+                explained = await self.store.report(error, self._doing)
+                await record({"error": explained.failure.members()}, None)
             self._journal.runs = 1
-            self._control.may_have_acted = False
+            self.control.may_have_acted = self.control.has_stale_key = False
         if not all(succeeded):
             raise self._failed("BATCH_PARTIAL_FAILURE")
-        await self._succeed(None, None)
+        await self._succeed({"result": None}, None)
+
+    async def _stop_if_cancelled(self) -> None:
+        """Raise only if the function may be interrupted. Otherwise its next step will."""
+        is_known = self.claimed.cancel or self.control.is_cancel_asked
+        if (is_known or await self._read_signal()) and self.control.ask_to_cancel():
+            raise Cancelled
+
+    async def _read_signal(self) -> bool:
+        """Return whether a cancellation has been asked for. The runner's watch asks again later."""
+        return await self.store.share(self.store.signals, self.claimed.id) is Signal.CANCEL
+
+    # Sessions
+
+    @asynccontextmanager
+    async def open_call(
+        self, is_async: bool, takes_session: bool, submit: Submit
+    ) -> AsyncIterator[Call]:
+        """Prepare a call. If it takes a session, wait for its connection, with no time limit.
+
+        So overload delays a function or a step before it begins, and never fails it half-way.
+        """
+        shared = self._shared_connections if takes_session else None
+        async with shared(is_async) if shared else nullcontext():
+            call = Call(self._open_scope(is_async) if takes_session else None, self.control, submit)
+            try:
+                if call.scope is not None:
+                    await call.scope.reserve_connection()
+                yield call
+            finally:
+                await call.close()
 
     def _open_scope(self, is_async: bool) -> JoinedScope:
-        is_awaited, share = bool(self.claimed.is_awaited), None
-        if is_awaited and (caller := self._starter.caller):
+        for_request, share = self._shared_connections is not None, None
+        if for_request and (caller := self._starter.caller):
             share = caller.tenant, self._starter.realm, caller.kind, caller.id
         return self.store.pools.open_joined_scope(
             is_async,
-            # Every transaction takes the lock that lets a successor find and end it.
+            # Every transaction has a label, by which a successor can find and end it.
             table.lock_of(self.claimed.worker),
             origin=self,
-            for_request=is_awaited,
+            for_request=for_request,
             caller=share,
-            patience=WRITER_TIMEOUT,
+            patience=_PATIENCE,
         )
 
-    # Recording
+    # Recording how the run ended
 
-    async def _succeed(self, result: Any, scope: JoinedScope | None) -> None:
-        files = {name: file.finish() for name, file in self._output.files.items()}
-        outcome = {"status": OperationStatus.SUCCEEDED, "result": result, "files": files}
-        await self._end(outcome, scope)
+    async def _succeed(self, result: dict[str, Any], scope: JoinedScope | None) -> None:
+        files = {name: file.finish() for name, file in self.output.files.items()}
+        await self._end({"status": OperationStatus.SUCCEEDED, "files": files, **result}, scope)
 
     async def _end(self, outcome: dict[str, Any], scope: JoinedScope | None = None) -> None:
-        parts = enumerate(self._output.spool or ()) if outcome.get("files") else None
-
-        async def commit(scope: JoinedScope | None, last_step: StepRecord | None = None) -> None:
-            # The last step's record goes with the outcome, which saves it a statement.
-            sealed = self._seal.close_json("outcome", {**outcome, "last_step": last_step})
-            await self._commit(scope, table.finish, str(outcome["status"]), sealed, parts=parts)
-
-        if not (self._steps and await self._steps.commit_open_step(commit)):
-            await commit(scope)
-        self._note_ending(outcome)
+        await self._journal.flush()
+        store, sealed = self.store, self._seal.close_json("outcome", outcome)
+        finish = table.Finish(*self._fence, str(outcome["status"]), sealed)
+        parts = enumerate(self.output.spool or ()) if outcome.get("files") else None
+        wakeups = None if scope or parts else await store.share(store.finishes, finish)
+        if wakeups is None:
+            wakeups = await self._commit(scope, lambda c: table.finish(c, [finish])[0], parts)
+        self._note_outcome(outcome)
+        if wakeups:
+            await events.warn_of_untaken(store, self.claimed.id, self.definition.name)
 
     async def _commit(
         self,
         scope: JoinedScope | None,
-        fenced: Callable[..., bool],
-        *args: Any,
+        fenced: Callable[[DriverConnection], int | None],
         parts: Iterable[tuple[int, bytes]] | None,
-    ) -> None:
-        """Commit a statement that passes the fence, and the parts, with the writes of `scope`."""
+    ) -> int:
+        """Commit a statement and the parts with the writes of `scope`, and return its answer."""
+        answers: list[int] = []
 
         def record(connection: DriverConnection) -> None:
-            if not fenced(connection, *self._fence, *args):
+            if (answer := fenced(connection)) is None:
                 raise TakenOver
+            answers.append(answer)
             for part in parts or ():
                 table.add_part(connection, self.claimed.id, *part)
 
         if scope is not None:
             await scope.commit_with(record)
         elif parts is None:
-            await self.store.run_patiently(record)
+            await self.store.insist(record)
         else:
-            scope = self._open_scope(self._definition.is_async)
+            # Several statements need a transaction, which the library's own pool does not give.
+            scope = self._open_scope(self.definition.is_async)
             try:
                 await scope.commit_with(record)
             finally:
                 await scope.close()
+        return answers[-1]
 
     async def _set_aside(self, need: NeedsOperator) -> None:
-        id, name = self.claimed.id, self._definition.name
-        message = "The operation may or may not have taken effect. It waits for an operator."
-        error = ApiError("IDEMPOTENT_OUTCOME_UNKNOWN", message, details={"operationId": id})
+        store, id, name = self.store, self.claimed.id, self.definition.name
         reason = f"{f'Step {need.step}' if need.step else 'It'} {need.reason}."
-        outcome = outcome_of(self.store.errors.resolve(error)) | {"need": [need.step, reason]}
-        sealed = self._seal.close_json("outcome", outcome)
-        await self.store.run(table.evict, self.claimed.worker)
-        if await self.store.run_patiently(table.set_aside, *self._fence, sealed):
+        outcome = unknown_outcome(store.errors, id) | {"need": [need.step, reason]}
+        await store.insist(table.evict, self.claimed.worker)
+        with suppress(TakenOver):
+            await self._journal.flush()
+        if await store.insist(
+            table.set_aside, *self._fence, self._seal.close_json("outcome", outcome)
+        ):
             logger.error(_NEEDS_OPERATOR, name, id, reason, id)
-            self.store.telemetry.count("operations.unknown_outcomes", operation=name)
-            self._note_ending(outcome)
+            store.telemetry.count("operations.unknown_outcomes", operation=name)
+            self._note_outcome(outcome)
 
-    async def _hand_back(self, seconds: float = 0, runs: int | None = None) -> None:
-        store, id = self.store, self.claimed.id
-        begun = None if self._control.may_have_acted or self._journal.records else 0
+    async def _record_interruption(self, *, is_crash: bool = False) -> None:
         # A function that was left behind, or a broken connection, may still hold its locks.
-        await store.run(table.evict, self.claimed.worker)
-        await store.run_patiently(table.release, *self._fence, round(seconds * 1000), runs, begun)
-        # A cancellation that came just now could not wake it, as it was not asleep yet.
-        is_deaf = self._control.is_cancel_asked or not self._definition.is_cancellable
-        if seconds and not is_deaf and await store.is_asked_to_cancel(id):
-            await store.run_patiently(table.ask_to_cancel, id)
+        await self.store.insist(table.evict, self.claimed.worker)
+        if isinstance(self.control.reason, Closed):
+            await self._end(closed_outcome(self.store.errors, self.claimed.id))
+        elif isinstance(self.control.reason, Cancelled):
+            await self._end(outcome_of(self._failed("OPERATION_CANCELLED").failure))
+        else:
+            await self._hand_back(runs=self._journal.runs - (not is_crash))
 
-    def _note_ending(self, outcome: dict[str, Any]) -> None:
-        self.outcome, name, status = outcome, self._definition.name, str(outcome["status"])
+    async def _hand_back(self, seconds: float = 0, *, runs: int) -> None:
+        store, claimed = self.store, self.claimed
+        begun = None if self.control.may_have_acted or self._journal.records else 0
+        await store.insist(table.release, *self._fence, seconds, claimed.wakeups, runs, begun)
+        # A cancellation that came during this run could not wake the operation, which was awake.
+        may_be_new = self.definition.is_cancellable and not self._began_cancelled
+        if may_be_new and (self.control.is_cancel_asked or await self._read_signal()):
+            await store.insist(table.ask_to_cancel, claimed.id)
+
+    def _note_outcome(self, outcome: dict[str, Any]) -> None:
+        self.outcome, name, status = outcome, self.definition.name, str(outcome["status"])
         self.store.telemetry.count("operations.finished", operation=name, status=status)
+        if error := outcome.get("error"):
+            self.store.telemetry.fail_span(error["code"])
 
     def _failed(self, code: str) -> Failed:
         return Failed(self.store.errors.resolve(ApiError(code)))
 
     def _is_worth_retrying(self, error: Exception) -> bool:
-        """Whether the database failed, rather than the work."""
-        has_runs = self._journal.runs < MOST_RUNS or _writer_was_busy(error)
-        return has_runs and isinstance(explain(error), Outage)
-
-    # Signals
-
-    def _start_watching(self) -> None:
-        self._watcher = asyncio.create_task(self._watch())
-
-    async def _watch(self) -> None:
-        """Pass progress out, and a request to cancel in."""
-        reported = None
-        while not isinstance(self._control.reason, Cancelled) or self._journal.records:
-            # An outage here costs only freshness: the fence has the last word.
-            with suppress(Exception):
-                if await self._hears_cancel(self.store.cancellations.submit) and self._call:
-                    self._call.stop()
-                if (progress := self._output.progress) and progress != reported:
-                    await self.store.run_aside(signals.report, self.claimed.id, *progress)
-                    reported = progress
-            raise_if_cancelling()
-            await asyncio.sleep(_WATCH_INTERVAL)
-        # A function that runs on regardless is cancelled all the same, and can commit nothing.
-        await asyncio.sleep(1)
-        if not self._control.may_have_acted:
-            with suppress(Exception, TakenOver):
-                await self._end(outcome_of(self._failed("OPERATION_CANCELLED").failure))
-                await self.store.run(table.evict, self.claimed.worker)
-
-    async def _hears_cancel(self, ask: Callable[[str], Awaitable[bool]]) -> bool:
-        """Whether the function is to be interrupted."""
-        id, is_known = self.claimed.id, self.claimed.cancel or self._control.is_cancel_asked
-        is_asked = is_known or await ask(id)
-        return bool(is_asked) and self._control.ask_to_cancel()
-
-    async def _stop_if_cancelled(self) -> None:
-        if await self._hears_cancel(self.store.is_asked_to_cancel):
-            raise Cancelled
-
-
-_NEEDS_OPERATOR = (
-    "Operation %s [%s] needs an operator. %s Run `surefoot operations show %s`, and see "
-    "docs/howto/runbooks.md#idempotent_outcome_unknown"
-)
-
-
-def _writer_was_busy(error: Exception) -> bool:
-    """Somebody else's long write on SQLite says nothing against this operation."""
-    return isinstance(error, WriterBusy) or error_state(error) == "SQLITE_BUSY"
+        """Whether the database failed, rather than the work. Overload uses up none of the runs."""
+        return is_outage(error) and (self._journal.runs < MOST_RUNS or is_overload(error))

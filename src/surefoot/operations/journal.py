@@ -1,14 +1,10 @@
-"""What an operation's steps have done, as it is stored."""
+"""An operation's journal: the stored record of what each of its steps and pauses has done."""
 
-import asyncio
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from sqlalchemy.exc import DBAPIError
-
-from surefoot.core.errors import Failure, Outage
+from surefoot.core.errors import Failure
 from surefoot.core.keyring import Keyring
 from surefoot.db.connection import DriverConnection
 from surefoot.db.joined import JoinedScope
@@ -17,53 +13,73 @@ from surefoot.operations.sealing import Seal
 from surefoot.operations.stops import Control, TakenOver
 from surefoot.operations.store import OperationStore
 
-# The record of the failure or cancellation for which the steps are being undone.
+# The id of the record that holds the failure or cancellation for which steps are being undone.
 UNDOING = "undoing"
-# What the id of an undo adds to that of its step.
+# An undo's id is its step's id with this added.
 UNDO = ":undo"
+# A result of more characters than this stays in the database until the function asks for it.
+LARGE_RESULT = 4096
 
 
 class StepState(StrEnum):
     # A try is under way, or was cut off.
     BEGUN = "begun"
-    # It waits for its next try, or sleeps.
+    # It waits for its next try, for a time, for an event or for children.
     WAITING = "waiting"
     DONE = "done"
     FAILED = "failed"
+    # The operation's cancellation was raised from this call.
+    CANCELLED = "cancelled"
 
 
 class StepRecord(NamedTuple):
-    """Times are seconds since the epoch. It is stored as a list, so add fields only at the end."""
+    """The state of one step or pause. It is stored as a list, so add fields only at the end.
 
-    # The step's name and count: `pay#1`, or `pay#1:undo`.
+    Times are seconds since the epoch.
+    """
+
+    # The call's name and count: `pay#1`, or `pay#1:undo`.
     id: str
     state: str
-    # When its first try began, and when the next may.
+    # When the first try or the pause began, and when the next try may begin or the pause ends.
     since: float
     until: float = 0
     tries: int = 0
     # Whether a try may have acted outside, with no clear answer since.
     is_unclear: bool = False
     has_undo: bool = False
-    # As JSON text.
+    # JSON text.
     result: str | None = None
-    # The fields of a `Failure`.
+    # The fields of the last try's `Failure`.
     failure: dict[str, Any] | None = None
     last_error: str | None = None
     # Whether an operator, rather than the step, gave the result.
     is_accepted: bool = False
-    # The digests of the call by which it may have acted, with a space between.
-    call: str | None = None
+    # Storage version 2 kept another kind of digest here.
+    unused: str | None = None
+    # The digest of the call's data arguments.
+    digest: str | None = None
+    # The class and attributes of the last try's exception.
+    raised: dict[str, Any] | None = None
+    # `step`, `sleep`, `event` or `children`.
+    kind: str = "step"
+    # The number of the event that a wait has taken.
+    event: int | None = None
+    saved_at: float | None = None
 
     @property
     def is_final(self) -> bool:
-        return self.state in (StepState.DONE, StepState.FAILED)
+        return self.state not in (StepState.BEGUN, StepState.WAITING)
 
     @property
-    def binds(self) -> bool:
-        """Whether the operation cannot fail without coming back to this step."""
-        is_undoable = self.has_undo and self.state == StepState.DONE
-        return (is_undoable or self.is_unclear) and not self.id.endswith(UNDO)
+    def is_unsettled(self) -> bool:
+        """Whether the call may have effects that the operation does not know of yet."""
+        return self.is_unclear or (self.kind == "children" and not self.is_final)
+
+    @property
+    def must_be_reached(self) -> bool:
+        """Whether the function must come to this call again before the operation can fail."""
+        return self.is_unsettled or (self.has_undo and self.state == StepState.DONE)
 
     def tried(self, state: StepState, **changes: Any) -> "StepRecord":
         return self._replace(state=state, tries=self.tries + 1, **changes)
@@ -80,79 +96,103 @@ def seal_entry(seal: Seal, number: int, records: Iterable[StepRecord]) -> bytes:
     return seal.close_json(f"steps {number}", list(records))
 
 
-def open_entries(seal: Seal, entries: Iterable[bytes]) -> dict[str, StepRecord]:
-    """Each step's latest record, in the order in which the steps began."""
-    return {
-        fields[0]: StepRecord(*fields[: len(StepRecord._fields)])
-        for number, entry in enumerate(entries)
-        for fields in seal.open_json(f"steps {number}", entry)
-    }
+def open_entry(seal: Seal, number: int, content: bytes) -> list[StepRecord]:
+    stored = seal.open_json(f"steps {number}", content)
+    return [StepRecord(*fields[: len(StepRecord._fields)]) for fields in stored]
+
+
+async def read_records(
+    run: Callable[..., Awaitable[Any]], keyring: Keyring, id: str
+) -> AsyncIterator[tuple[int, StepRecord]]:
+    """Yield every record with its entry's number, in order, holding one page at a time."""
+    seal, number, has_more = Seal(keyring, id), 0, True
+    while has_more:
+        page, has_more = await run(table.entries_from, id, number)
+        while page:
+            for record in open_entry(seal, number, page.pop(0)):
+                yield number, record
+            number += 1
 
 
 class Journal:
-    """One run's view of it.
+    """The journal of the operation that one run holds.
 
-    An entry's number is taken again until a commit is known to have succeeded. So after a commit
-    that failed only in appearance, the next write fails too, rather than contradict it.
+    An entry's number is used again until its commit is known to have succeeded. So after a commit
+    that only seemed to fail, the next write fails too, and cannot contradict the first.
     """
 
     def __init__(
         self, store: OperationStore, claimed: table.Claimed, seal: Seal, control: Control
     ) -> None:
+        # Each call's latest record, in the order in which the calls began.
         self.records: dict[str, StepRecord] = {}
-        # The operation's runs in a row that have got no further, this one included.
+        # How many runs in a row have finished no step, this one included.
         self.runs = claimed.runs
-        self.id = claimed.id
+        self.claimed = claimed
         self.store = store
         self.control = control
-        self._worker = claimed.worker
         self._seal = seal
         self._length = 0
+        # The entry that holds each large result, by its step's id.
+        self._large: dict[str, int] = {}
+        self._unsaved: list[StepRecord] = []
 
     async def load(self) -> None:
-        entries = await self.store.run(table.entries, self.id)
-        self.records = open_entries(self._seal, entries)
-        self._length = len(entries)
+        async for number, record in read_records(
+            self.store.insist, self.store.keyring, self.claimed.id
+        ):
+            self._keep(number, record)
+            self._length = number + 1
+
+    async def result_of(self, id: str) -> str:
+        if (number := self._large.get(id)) is None:
+            return self.records[id].result or "null"
+        content = await self.store.insist(table.entry, self.claimed.id, number)
+        records = open_entry(self._seal, number, content)
+        return next(record.result or "null" for record in records if record.id == id)
+
+    def save_later(self, record: StepRecord) -> None:
+        """Add a record that commits with the next ones, and so before any further effect."""
+        self.records[record.id] = record._replace(saved_at=self.store.clock.now())
+        self._unsaved.append(record)
+
+    async def flush(self) -> None:
+        if self._unsaved:
+            await self.save()
 
     async def save(self, *records: StepRecord, scope: JoinedScope | None = None) -> None:
         """Commit the records, together with the writes of the session in `scope`."""
-        content = seal_entry(self._seal, self._length, records)
-        entry = table.Entry(self.id, self._worker, self._length, content)
+        store, (id, _, worker, *_) = self.store, self.claimed
+        now = store.clock.now()
+        records = tuple(each._replace(saved_at=now) for each in (*self._unsaved, *records))
+        entry = table.Entry(id, worker, self._length, seal_entry(self._seal, self._length, records))
+        # A finished step resets the operation's crash count.
         advances = self.runs > 1 and any(record.state == StepState.DONE for record in records)
 
         def write(connection: DriverConnection) -> None:
-            self._heed(*table.add_entries(connection, [entry]))
+            self._check_answer(*table.add_entries(connection, [entry]))
             if advances:
-                table.advance(connection, self.id, self._worker)
+                table.advance(connection, id, worker)
 
         if scope is not None:
             await scope.commit_with(write)
-        elif advances or not await self._save_with_others(entry):
-            await self._save_alone(write)
+        elif advances or (answer := await store.share(store.entries, entry)) is None:
+            await store.insist(write)
+        else:
+            self._check_answer(answer)
+        for record in records:
+            self._keep(self._length, record)
         self._length += 1
-        self.records |= {record.id: record for record in records}
+        self._unsaved = []
         self.runs = 1 if advances else self.runs
 
-    async def end_transactions(self) -> None:
-        """Have the database end those that this run has left open, and free their locks."""
-        await self.store.run(table.evict, self._worker)
+    def _keep(self, number: int, record: StepRecord) -> None:
+        self._large.pop(record.id, None)
+        if len(record.result or "") > LARGE_RESULT:
+            self._large[record.id], record = number, record._replace(result=None)
+        self.records[record.id] = record
 
-    async def _save_with_others(self, entry: table.Entry) -> bool:
-        """A shared trip decides no failure, as that may be another operation's."""
-        with suppress(DBAPIError, Outage, OSError):
-            if (is_asked_to_cancel := await self.store.entries.submit(entry)) is not None:
-                self._heed(is_asked_to_cancel)
-                return True
-        return False
-
-    async def _save_alone(self, write: Callable[[DriverConnection], None]) -> None:
-        """A pooled connection that has died must not cost the answer of a step."""
-        with suppress(DBAPIError, Outage, OSError):
-            return await self.store.run_patiently(write)
-        await asyncio.sleep(0.1)
-        return await self.store.run_patiently(write)
-
-    def _heed(self, is_asked_to_cancel: bool | None) -> None:
+    def _check_answer(self, is_asked_to_cancel: bool | None) -> None:
         if is_asked_to_cancel is None:
             raise TakenOver
         if is_asked_to_cancel:

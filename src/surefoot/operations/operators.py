@@ -1,101 +1,112 @@
-"""What an operator can do: list operations, look into one, and resume or close it."""
+"""What an operator can do to an operation that has gone wrong: resume, close or retry it."""
 
-from typing import Any, NamedTuple
-
-from surefoot.core.keyring import Keyring
+from surefoot.core.errors import ApiError
 from surefoot.db.connection import DriverConnection
 from surefoot.db.sql import Sql
-from surefoot.operations import table
-from surefoot.operations.journal import StepRecord, StepState, open_entries, seal_entry
-from surefoot.operations.sealing import Seal, Starter
-from surefoot.operations.table import ENDED, IS_UNKNOWN, NAME
+from surefoot.operations import events, signals, table
+from surefoot.operations.journal import StepRecord, StepState, read_records, seal_entry
+from surefoot.operations.sealing import closed_outcome, new_id
+from surefoot.operations.states import Accepted, OperationStatus
+from surefoot.operations.store import WRITER_TIMEOUT, OperationStore
+from surefoot.operations.table import ENDED, IS_UNFINISHED, IS_UNKNOWN
+from surefoot.operations.views import Row
 
-
-class Summary(NamedTuple):
-    """Times are milliseconds since the epoch."""
-
-    id: str
-    name: str
-    status: str
-    is_unknown: int
-    created_at: int
-    wake_at: int | None
-
-
-class Details(NamedTuple):
-    summary: Summary
-    # Who started it and with what; neither is kept once it has ended.
-    starter: Starter | None
-    input: bytes | None
-    outcome: dict[str, Any]
-    steps: dict[str, StepRecord]
-    # The length of its journal, and its outcome as it is stored.
-    entries: int
-    sealed_outcome: bytes | None
-
-
-_SUMMARY = f"id, {NAME}, status, {IS_UNKNOWN}, created_at, wake_at"
-_LIST = f"""
-    SELECT {_SUMMARY} FROM {{own}}operations
-    WHERE CAST(:name AS text) IN ('', {NAME}) AND %s ORDER BY created_at DESC, id LIMIT :most
-"""
-_LIST_BY_STATUS = Sql(_LIST % "CAST(:status AS text) IN ('', status)")
-_LIST_UNKNOWN = Sql(_LIST % IS_UNKNOWN)
-_READ = Sql(f"SELECT input, outcome, {_SUMMARY} FROM {{own}}operations WHERE id = :id")
 # The outcome tells this wait for an operator from a later one.
 _UNCHANGED = f"id = :id AND {IS_UNKNOWN} AND outcome = :outcome RETURNING 1"
 _RESUME = Sql(f"""
-    UPDATE {{own}}operations SET status = 'PENDING', outcome = NULL, runs = 0, due_at = {{now}}
+    UPDATE {{own}}operations SET status = 'PENDING', outcome = NULL, runs = 0, due_at = {{now}},
+        began_at = {{now}}, name = {table.MARK} || {table.NAME}
     WHERE {_UNCHANGED}
 """)
-_CLOSE = Sql(f"UPDATE {{own}}operations SET {ENDED} WHERE {_UNCHANGED}")
 _ADD_ENTRY = Sql("INSERT INTO {own}operation_steps VALUES (:id, :number, :content)")
+_CLOSE_UNKNOWN = Sql(f"UPDATE {{own}}operations SET {ENDED} WHERE {_UNCHANGED}")
+_CLOSE_RUNNING = Sql(f"""
+    UPDATE {{own}}operations SET status = 'FAILED', outcome = :outcome, {ENDED}
+    WHERE id = :id AND {IS_UNFINISHED} RETURNING 1
+""")
 
 
-def list_newest(
-    connection: DriverConnection, name: str, status: str, only_unknown: bool, most: int
-) -> list[Summary]:
-    sql = _LIST_UNKNOWN if only_unknown else _LIST_BY_STATUS
-    return [Summary(*row) for row in connection.run(sql, name=name, status=status, most=most)]
+async def resume(store: OperationStore, row: Row, result: str | None) -> None:
+    """With a `result`, the unknown step counts as done. Without one, it has its tries again."""
+    if not (row.is_unknown and row.outcome):
+        raise _conflict(f"It is {row.status}, and waits for no operator.")
+    seal, length, record = store.seal(row.id), 0, None
+    step = seal.open_json("outcome", row.outcome)["need"][0]
+    async for number, each in read_records(store.run, store.keyring, row.id):
+        length, record = number + 1, each if each.id == step else record
+    if record is not None and record.kind != "children":
+        record = _resumed(record, result, store.clock.now())
+    elif result is not None:
+        raise _conflict("No step is unknown, so a result has nothing to stand for.")
+
+    def write(connection: DriverConnection) -> None:
+        if not connection.run(_RESUME, id=row.id, outcome=row.outcome):
+            raise _changed()
+        if record is not None:
+            entry = seal_entry(seal, length, [record])
+            connection.run(_ADD_ENTRY, id=row.id, number=length, content=entry)
+
+    await store.pools.main.transact(write)
+    store.hooks.nudge_runners()
 
 
-def read(connection: DriverConnection, keyring: Keyring, id: str) -> Details | None:
-    if not (rows := connection.run(_READ, id=id)):
-        return None
-    (sealed_input, sealed_outcome, *summary), seal = rows[0], Seal(keyring, id)
-    starter, input = seal.open_input(sealed_input) if sealed_input else (None, None)
-    outcome = seal.open_json("outcome", sealed_outcome) if sealed_outcome else {}
-    entries = table.entries(connection, id)
-    steps = open_entries(seal, entries)
-    if last := outcome.get("last_step"):
-        steps[last[0]] = StepRecord(*last)
-    return Details(Summary(*summary), starter, input, outcome, steps, len(entries), sealed_outcome)
+async def close(store: OperationStore, row: Row) -> None:
+    """Leave the operation FAILED, to expire like any other."""
+    if row.is_unknown:
+        if not await store.run(lambda c: c.run(_CLOSE_UNKNOWN, id=row.id, outcome=row.outcome)):
+            raise _changed()
+    elif row.status == OperationStatus.RUNNING and row.worker:
+        # The signal comes first, because on SQLite the step may hold the one writer. Its worker
+        # then leaves the step behind, and may be the first to record the end.
+        await store.run_aside(signals.send, row.id, signals.Signal.CLOSE)
+        await store.run(table.evict, row.worker)
+        sealed = store.seal(row.id).close_json("outcome", closed_outcome(store.errors, row.id))
+        transact = store.pools.own.transact
+        if not await transact(_close_running, row.id, sealed, patience=WRITER_TIMEOUT):
+            return
+        store.telemetry.count("operations.finished", operation=row.name, status="FAILED")
+    else:
+        raise _conflict(f"It is {row.status}, so it neither hangs nor waits for an operator.")
+    await events.warn_of_untaken(store, row.id, row.name)
+    store.hooks.nudge_runners()
 
 
-def resume(
-    connection: DriverConnection,
-    keyring: Keyring,
-    details: Details,
-    result: str | None,
-    now: float,
-) -> bool:
-    """With a `result`, its unknown step counts as done. False means that it has changed since."""
-    id = details.summary.id
-    if not connection.run(_RESUME, id=id, outcome=details.sealed_outcome):
-        return False
-    if (record := details.steps.get(details.outcome["need"][0])) is None:
-        return True
-    record = record._replace(since=now, until=0, failure=None)
+async def retry(store: OperationStore, row: Row) -> Accepted:
+    if row.is_unknown:
+        raise _conflict("It waits for an operator, and may have acted. Resume it or close it.")
+    if row.status not in (OperationStatus.FAILED, OperationStatus.CANCELLED):
+        raise _conflict(f"It is {row.status}. Only a failed or cancelled one can be retried.")
+    if row.items is not None:
+        raise _conflict("It is a batch, whose finished items would run again. Start a new one.")
+    if row.input is None:
+        raise _conflict("It ended under an earlier release, which did not keep its input.")
+    starter, input = store.seal(row.id).open_input(row.input)
+    id, same = new_id(), ("name", "tenant", "principal", "cancellable", "unique_key")
+    values = {name: getattr(row, name) for name in same}
+    values |= {"id": id, "input": store.seal(id).close_input(starter, input)}
+    unfinished = await store.run(lambda connection: table.insert(connection, **values))
+    store.hooks.nudge_runners()
+    return starter.accepted(*unfinished or (id, OperationStatus.PENDING))
+
+
+def _resumed(record: StepRecord, result: str | None, now: float) -> StepRecord:
+    record = record._replace(since=now, until=0, failure=None, raised=None, saved_at=now)
     if result is not None:
-        accepted: dict[str, Any] = {"result": result, "is_accepted": True, "is_unclear": False}
-        record = record._replace(state=StepState.DONE, **accepted)
-    elif record.state != StepState.DONE:
-        record = record._replace(state=StepState.WAITING, tries=0)
-    entry = seal_entry(Seal(keyring, id), details.entries, [record])
-    connection.run(_ADD_ENTRY, id=id, number=details.entries, content=entry)
-    return True
+        # The operator answers for the call, whatever its arguments now are.
+        record = record._replace(result=result, is_accepted=True, digest=None)
+        return record._replace(state=StepState.DONE, is_unclear=False)
+    if record.state == StepState.DONE:
+        return record
+    return record._replace(state=StepState.WAITING, tries=0)
 
 
-def close(connection: DriverConnection, details: Details) -> bool:
-    """Leave it FAILED, to expire like any other. False means that it has changed since."""
-    return bool(connection.run(_CLOSE, id=details.summary.id, outcome=details.sealed_outcome))
+def _close_running(connection: DriverConnection, id: str, outcome: bytes) -> bool:
+    return bool(connection.run(_CLOSE_RUNNING, id=id, outcome=outcome))
+
+
+def _conflict(message: str) -> ApiError:
+    return ApiError("CONFLICT", message)
+
+
+def _changed() -> ApiError:
+    return _conflict("The operation changed just now; look again.")

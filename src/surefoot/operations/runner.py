@@ -1,206 +1,346 @@
-"""Finding work: operations that are due, and operations whose worker has died.
+"""Finding work and running it: operations that are due, and operations whose worker has died.
 
-The table is polled. A notification would not cross PgBouncer or reach another SQLite process,
-and the poll is one look at indexes that hold only what waits.
+The table is polled, because a notification would not cross PgBouncer or reach another SQLite
+process. A poll is one statement, and an idle runner polls seldom. Work that is started in this
+process does not wait for the next poll.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from itertools import count
-from typing import Any, NamedTuple
+from functools import partial
 
-from sqlalchemy.exc import DBAPIError, IntegrityError
+from sqlalchemy.exc import IntegrityError
 
 from surefoot.core.logs import logger
-from surefoot.db.faults import error_state
-from surefoot.db.leases import new_owner
-from surefoot.operations import queue, table
+from surefoot.core.settings import Settings
+from surefoot.db.tracking import TrackedTransaction
+from surefoot.operations import children, queue, table
 from surefoot.operations.calls import raise_if_cancelling
 from surefoot.operations.definitions import Definition
 from surefoot.operations.job import MOST_RUNS, Job
+from surefoot.operations.rescue import Rescuer
+from surefoot.operations.schedules import Scheduler
 from surefoot.operations.store import OperationStore
 from surefoot.operations.threads import Submit, in_thread
+from surefoot.operations.waiting import Spawn, Waiters
+from surefoot.operations.watching import WATCH_INTERVAL, Running, find_hung, watch
 
-_POLL_INTERVAL = 0.05
-# Operations tried this often run one at a time, so that one which kills its process does not
-# use up the runs of its neighbours.
+_BUSY_INTERVAL, _IDLE_INTERVAL = 0.05, 0.75
+# An operation that has crashed its worker twice runs apart from others like it, so that a third
+# crash does not use up their runs too.
 _SUSPECT = 2
-# Those that a request waits for take no slot. Past this many, they queue.
+# Operations that a request waits for take no slot. Past this many, they queue.
 _MOST_AWAITED = 500
+_MOST_CLAIMED = 32
 # A broker has no notion of turns, so only this many of one name wait there.
 _MOST_OFFERED = 32
-_MAY_NOT_TERMINATE = "42501"
 
 Send = Callable[[str], None]
-Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
-
-
-class Running(NamedTuple):
-    job: Job
-    task: asyncio.Task[None]
 
 
 class Runner:
     """Runs operations in one event loop, or hands their ids to a broker."""
 
     def __init__(
-        self, store: OperationStore, known: Mapping[str, Definition], slots: int, spawn: Spawn
+        self,
+        store: OperationStore,
+        known: Mapping[str, Definition],
+        settings: Settings,
+        spawn: Spawn,
     ) -> None:
         self.store = store
+        self.known = known
         self.loop = asyncio.get_running_loop()
+        # By each run's token. An operation that has paused may begin again before its run is gone.
         self.running: dict[str, Running] = {}
-        self._known = known
-        self._slots = slots
+        self._ids: Counter[str] = Counter()
+        self.waiters = Waiters(store, self._ids, spawn)
+        self.scheduler = Scheduler(store, known)
+        self.rescuer = Rescuer(store)
+        self._settings = settings
         self._spawn = spawn
         self._send: Send | None = None
         self._serving: asyncio.Task[None] | None = None
-        # The runs so far of each operation that has a slot.
-        self._in_slots: dict[str, int] = {}
-        # Each name's last caller, with the name that was served longest ago first.
+        self._watcher: asyncio.Task[None] | None = None
+        self._is_draining = False
+        self._polling = asyncio.Lock()
+        self._nudged = asyncio.Event()
+        # The caller who was served last for each name, with the longest-waiting name first.
         self._turns: dict[str, str] = {}
-        self._nudge = asyncio.Event()
-        self._unevictable: set[str] = set()
+        self._next_wake_of_parents = 0.0
+        self._connections: dict[bool, asyncio.Semaphore] = {}
+        self._hung: Counter[str] = Counter()
+        # The transaction that starts each operation which is claimed from its start, by its token.
+        self._reserved: dict[str, TrackedTransaction] = {}
+        self._has_started = False
+        # Whether the last poll saw a running operation, whose worker may die.
+        self._saw_running = True
 
-    def serve(self, get_send: Callable[[], Send | None]) -> None:
-        """Begin, once there is an operation to run. `get_send` gives the broker, if any."""
-        self._send = get_send()
-        self._serving = self._serving or self._spawn(self._serve(get_send))
+    @property
+    def is_serving(self) -> bool:
+        return self._serving is not None and not self._serving.done() and not self._is_draining
 
     @property
     def can_begin_at_once(self) -> bool:
-        is_serving = self._serving is not None and not self._serving.done()
-        return is_serving and self._send is None and len(self.running) < _MOST_AWAITED
+        return (
+            self.is_serving
+            and self._has_started
+            and not self._send
+            and len(self.running) < _MOST_AWAITED
+        )
 
-    def begin(self, claimed: table.Claimed) -> None:
-        job = Job(self.store, self._known[claimed.name], claimed)
-        self.running[claimed.id] = Running(job, self._spawn(self._run(job)))
+    def serve(self, get_send: Callable[[], Send | None]) -> None:
+        """Poll from now on. `get_send` returns the broker, if there is one."""
+        self._send = get_send()
+        self._serving = self._serving or self._spawn(self._serve(get_send))
 
-    def look_now(self) -> None:
-        self._nudge.set()
+    def nudge(self) -> None:
+        """Poll now. Any thread may call this."""
+        with suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(self._nudged.set)
 
-    async def claim_for_broker(self, id: str, submit: Submit) -> Job | None:
+    def reserve(self, transaction: TrackedTransaction) -> str:
+        """Return a token for an operation that this transaction starts as already claimed."""
+        self._reserved[token := self.store.worker.hold()] = transaction
+        return token
+
+    def begin_reserved(self, claimed: table.Claimed) -> None:
+        if self._reserved.pop(claimed.worker, None) is not None:
+            self.begin(claimed)
+
+    def begin(
+        self, claimed: table.Claimed, *, has_slot: bool = False, submit: Submit = in_thread
+    ) -> Running:
+        # A run without a slot has no connection of its own in the pool of operations.
+        shared = None if has_slot else self._shared_connections
+        job = Job(self.store, self.known[claimed.name], claimed, shared, submit)
+        job.control.is_draining = self._is_draining
+        running = self.running[claimed.worker] = Running(job, self._spawn(job.run()), has_slot)
+        running.task.add_done_callback(lambda _: self._forget(running))
+        self._ids[claimed.id] += 1
+        if self._watcher is None or self._watcher.done():
+            self._watcher = self._spawn(self._watch())
+        return running
+
+    async def begin_for_broker(self, id: str, submit: Submit) -> Running | None:
         name = await self.store.run(table.name_if_pending, id)
-        if name and name in self._known and (claimed := await self._claim(id, name)):
-            return Job(self.store, self._known[name], claimed, submit)
+        if name and name in self.known:
+            for claimed in await self._claim([queue.Due(id, name, "", 0)]):
+                return self.begin(claimed, has_slot=True, submit=submit)
         return None
 
-    async def rescue(self) -> None:
-        leases = self.store.leases
-        for id, name, worker in await self.store.run(queue.lapsed):
-            if not (worker in leases.held or await leases.is_alive(worker, 0)):
-                await self._take_from_dead(id, name, worker)
+    async def drain(self) -> None:
+        """Begin no more work or steps, and give what is running the grace period to finish."""
+        self._is_draining = True
+        for running in self.running.values():
+            running.job.control.is_draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.operations_grace), self._polling:
+                while self.running:
+                    await asyncio.wait([running.task for running in self.running.values()])
+
+    async def poll(self) -> queue.Found:
+        """Look for work once, and begin what there is room for."""
+        store, turns = self.store, self._turns
+        self.drop_unused_tokens()
+        async with self._polling:
+            await self.scheduler.fire_due()
+            if len(turns) < len(self.known):
+                turns.update(dict.fromkeys(self.known.keys() - turns.keys(), ""))
+            found = await store.run(queue.look, dict(turns), self._most_runs())
+            self._saw_running = found.has_running
+            # While a map has children to run, waking parents after each child would slow it.
+            is_time = not found.due or self.loop.time() >= self._next_wake_of_parents
+            if found.has_ended_children and is_time:
+                self._next_wake_of_parents = self.loop.time() + 2 * _BUSY_INTERVAL
+                if await store.run(children.wake_parents):
+                    self._nudged.set()
+            order = list(turns)
+            due = sorted(found.due, key=lambda due: (not due.is_awaited, order.index(due.name)))
+            if due and not self._is_draining:
+                taking = self._offer(due, self._send) if self._send else self._start(due)
+                for taken in await taking:
+                    del turns[taken.name]
+                    turns[taken.name] = taken.caller
+                    self._nudged.set()
+            return found
+
+    def drop_unused_tokens(self) -> None:
+        """Let go of the tokens for starts that were rolled back."""
+        for token, transaction in list(self._reserved.items()):
+            if transaction.is_over and not (transaction.is_committing or transaction.has_committed):
+                del self._reserved[token]
+                self.store.worker.drop(token)
+
+    # Polling
 
     async def _serve(self, get_send: Callable[[], Send | None]) -> None:
-        while not self._known:
-            await asyncio.sleep(1)
-        self._send = get_send()
-        interval = min(self.store.leases.duration_ms / 4000, 5)
-        self._spawn(_repeat(self.rescue, lambda: asyncio.sleep(interval)))
-        self._spawn(_repeat(self._measure, lambda: asyncio.sleep(2 * interval)))
-        await _repeat(self._take_due, self._pause)
-
-    async def _pause(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_INTERVAL):
-                await self._nudge.wait()
-        self._nudge.clear()
-
-    async def _take_due(self) -> None:
-        turns = self._turns
-        if len(turns) < len(self._known):
-            turns.update(dict.fromkeys(self._known.keys() - turns.keys(), ""))
-        found = await self.store.run(queue.look, dict(turns), self._most_runs())
-        order = list(turns)
-        for due in sorted(found, key=lambda due: (not due.is_awaited, order.index(due.name))):
-            if await (self._offer(due, self._send) if self._send else self._start(due)):
-                del turns[due.name]
-                turns[due.name] = due.caller
-                self.look_now()
-
-    async def _start(self, due: queue.Due) -> bool:
-        takes_slot = not (due.is_awaited and due.runs < _SUSPECT and self.can_begin_at_once)
-        if due.id in self.running or (
-            takes_slot and (len(self._in_slots) >= self._slots or due.runs > self._most_runs())
-        ):
-            return False
-        if (claimed := await self._claim(due.id, due.name)) is None:
-            return False
-        if takes_slot:
-            self._in_slots[due.id] = due.runs
-        self.begin(claimed)
-        return True
-
-    async def _claim(self, id: str, name: str) -> table.Claimed | None:
-        store, slot = self.store, None
-        if limit := self._known[name].concurrency:
-            taken = await store.run(queue.taken_slots, name)
-            if (slot := next(n for n in count() if n not in taken)) >= limit:
-                return None
-        # Of two workers that have picked one slot, its UNIQUE index refuses the second.
-        with suppress(IntegrityError):
-            return await store.run(table.claim, id, new_owner(), store.leases.duration_ms, slot)
-        return None
-
-    async def _run(self, job: Job) -> None:
+        self.store.hooks.nudges.add(self.nudge)
         try:
-            await job.run()
-        except Exception as error:
-            logger.warning("An operation's state could not be stored (%s).", type(error).__name__)
+            while not self.known:
+                self._nudged.clear()
+                await self._nudged.wait()
+            self._send = get_send()
+            await self._keep_polling()
         finally:
-            id, definition = job.claimed.id, self._known[job.claimed.name]
-            self.running.pop(id, None)
-            if self._in_slots.pop(id, None) is not None or definition.concurrency:
-                self.look_now()
+            self.store.hooks.nudges.discard(self.nudge)
 
-    async def _offer(self, due: queue.Due, send: Send) -> bool:
-        store = self.store
-        offered = await store.run(queue.count_offered, due.name)
-        if offered >= _MOST_OFFERED and not due.is_awaited:
-            return False
-        limit = self._known[due.name].concurrency
-        if limit and offered + len(await store.run(queue.taken_slots, due.name)) >= limit:
-            return False
-        if is_ours := await store.run(queue.offer, due.id, store.leases.duration_ms):
-            await asyncio.wrap_future(in_thread(lambda: send(due.id)))
-        return is_ours
+    async def _keep_polling(self) -> None:
+        interval, worker = _BUSY_INTERVAL, self.store.worker
+        # The worker takes its lock now, so that others can see its death from its first run on.
+        worker.drop(worker.hold())
+        await worker.wait_until_started()
+        self._has_started = True
+
+        async def rescue() -> None:
+            if self._saw_running:
+                await self.rescuer.rescue()
+
+        async def poll_and_pause() -> None:
+            nonlocal interval
+            self._nudged.clear()
+            found = await self.poll()
+            is_busy = found.due or found.has_ended_children or self._nudged.is_set()
+            interval = _BUSY_INTERVAL if is_busy else min(interval * 1.5, _IDLE_INTERVAL)
+            await self._rest(min(interval, found.next_wake, self.scheduler.seconds_to_next()))
+
+        self._spawn(_repeat(rescue, worker.renewal_interval))
+        self._spawn(_repeat(self._measure, min(worker.lease_ms / 2000, 15)))
+        await _repeat(poll_and_pause, 0, self._rest)
+
+    async def _rest(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._nudged.wait()
+
+    async def _start(self, due: list[queue.Due]) -> list[queue.Due]:
+        """Claim and begin those that there is room for, and return them."""
+        free = self._settings.operations_concurrency - len(self._in_slots())
+        room = _MOST_AWAITED - len(self.running) if self.can_begin_at_once else 0
+        awaited = [each for each in due if each.is_awaited and each.runs < _SUSPECT][: max(room, 0)]
+        queued = [each for each in due if each not in awaited]
+        if free > 1 and len(queued) == 1 and self._turns[queued[0].name] == queued[0].caller:
+            # Nobody else waits for a turn, so one statement can fill all the free slots.
+            most = min(free, _MOST_CLAIMED)
+            more = await self.store.run(queue.more_like, queued[0], most, self._most_runs())
+            queued = [each for each in more if each.id not in {other.id for other in awaited}]
+        suspects = [each for each in queued if each.runs >= _SUSPECT]
+        spared = suspects[1:] if self._most_runs() >= _SUSPECT else suspects
+        queued = [each for each in queued if each not in spared]
+        begun = []
+        for claimed in await self._claim(awaited) if awaited else ():
+            begun += [each for each in awaited if each.id == claimed.id]
+            self.begin(claimed)
+        while queued and free > 0:
+            first, queued = queued[:free], queued[free:]
+            for claimed in await self._claim(first):
+                begun += [each for each in first if each.id == claimed.id]
+                self.begin(claimed, has_slot=True)
+                free -= 1
+        return begun
+
+    async def _claim(self, due: list[queue.Due]) -> list[table.Claimed]:
+        store, worker = self.store, self.store.worker
+        claims, claimed = [table.Claim(each.id, worker.hold(), None) for each in due], []
+        # Operations with no limit of their own share one statement.
+        names = [each.name if self.known[each.name].concurrency else "" for each in due]
+        try:
+            await worker.wait_until_started()
+            for name in dict.fromkeys(names):
+                group = [claim for claim, its in zip(claims, names, strict=True) if its == name]
+                if name:
+                    taken = await store.run(queue.taken_slots, name)
+                    free = (n for n in range(self.known[name].concurrency or 0) if n not in taken)
+                    group = [each._replace(slot=n) for each, n in zip(group, free, strict=False)]
+                # If two workers have picked the same slot, its UNIQUE index refuses the second.
+                with suppress(IntegrityError):
+                    claimed += await store.run(table.claim, group) if group else []
+        except BaseException:
+            # Whatever was claimed all the same is taken over, as its token is no longer live.
+            claimed = []
+            raise
+        finally:
+            for token in {claim.worker for claim in claims} - {each.worker for each in claimed}:
+                worker.drop(token)
+        return claimed
+
+    async def _offer(self, due: list[queue.Due], send: Send) -> list[queue.Due]:
+        store, sent = self.store, []
+        for each in due:
+            offered = await store.run(queue.count_offered, each.name)
+            if offered >= _MOST_OFFERED and not each.is_awaited:
+                continue
+            limit = self.known[each.name].concurrency
+            if limit and offered + len(await store.run(queue.taken_slots, each.name)) >= limit:
+                continue
+            if await store.run(queue.offer, each.id, store.worker.lease_ms):
+                await asyncio.wrap_future(in_thread(partial(send, each.id)))
+                sent.append(each)
+        return sent
+
+    def _in_slots(self) -> list[table.Claimed]:
+        return [running.job.claimed for running in self.running.values() if running.has_slot]
 
     def _most_runs(self) -> int:
-        has_suspect = any(runs >= _SUSPECT for runs in self._in_slots.values())
+        has_suspect = any(claimed.runs > _SUSPECT for claimed in self._in_slots())
         return _SUSPECT - 1 if has_suspect else 2 * MOST_RUNS
 
-    async def _take_from_dead(self, id: str, name: str, worker: str) -> None:
-        try:
-            # First, as a frozen worker may hold the operation's own row.
-            await self.store.run(table.evict, worker)
-        except DBAPIError as error:
-            if error_state(error) != _MAY_NOT_TERMINATE:
-                raise
-            if worker not in self._unevictable:
-                self._unevictable.add(worker)
-                logger.error(_CANNOT_EVICT, name, id)
-            return
-        logger.warning("Operation %s [%s] is taken from a worker that is gone.", name, id)
-        await self.store.run(table.release, id, worker)
+    def _shared_connections(self, is_async: bool) -> asyncio.Semaphore:
+        """Operations may use three quarters of the pool of requests."""
+        if is_async not in self._connections:
+            capacity = self.store.pools.for_requests(is_async).slots.capacity
+            self._connections[is_async] = asyncio.Semaphore(max(1, capacity * 3 // 4))
+        return self._connections[is_async]
+
+    # Runs
+
+    def _forget(self, running: Running) -> None:
+        job, id = running.job, running.job.claimed.id
+        if not running.task.cancelled() and (error := running.task.exception()):
+            logger.warning("An operation's state could not be stored (%s).", type(error).__name__)
+        was_full = len(self.running) >= _MOST_AWAITED
+        del self.running[job.claimed.worker]
+        # If the run could not record its end, this lets any worker take the operation over.
+        self.store.worker.drop(job.claimed.worker)
+        self._ids[id] -= 1
+        if not self._ids[id]:
+            del self._ids[id]
+        if job.outcome is not None:
+            self.waiters.announce(id, job.outcome)
+        frees_room = running.has_slot or job.definition.concurrency or was_full
+        if frees_room or job.outcome is None or job.claimed.parent:
+            self._nudged.set()
+
+    async def _watch(self) -> None:
+        while self.running or self._hung:
+            earlier = set(self.running)
+            await asyncio.sleep(WATCH_INTERVAL)
+            hung = find_hung(self.running.values(), self.store.clock.now())
+            for name in {*hung, *self._hung} if hung != self._hung else ():
+                self.store.telemetry.measure("operations.hung", hung[name], operation=name)
+            self._hung = hung
+            # Most runs end before their first look. An outage here only delays a signal.
+            if lasting := [run for token, run in self.running.items() if token in earlier]:
+                with suppress(Exception):
+                    await watch(self.store, lasting)
+            raise_if_cancelling()
 
     async def _measure(self) -> None:
         measure = self.store.telemetry.measure
-        for name, backlog in (await self.store.run(queue.backlog, list(self._known))).items():
+        for name, backlog in (await self.store.run(queue.backlog, list(self.known))).items():
             measure("operations.backlog", backlog.due, operation=name)
-            measure("operations.backlog_age", backlog.oldest_ms / 1000, operation=name)
+            measure("operations.backlog_age", backlog.age, operation=name)
             measure("operations.unknown", backlog.unknown, operation=name)
 
 
-_CANNOT_EVICT = (
-    "Operation %s [%s] is held by a frozen worker whose connection this role may not end. Run "
-    "`GRANT pg_signal_backend` to this role, or connect all workers as one that is no superuser."
-)
-
-
 async def _repeat(
-    step: Callable[[], Awaitable[None]], pause: Callable[[], Awaitable[None]]
+    step: Callable[[], Awaitable[None]],
+    pause: float,
+    rest: Callable[[float], Awaitable[None]] = asyncio.sleep,
 ) -> None:
-    """Go on through an outage, with one warning for it."""
+    """Repeat a step until the task is cancelled, with one warning for each outage."""
     is_failing = False
     while True:
         try:
@@ -211,6 +351,6 @@ async def _repeat(
             if not is_failing:
                 logger.warning("Operations are held up (%s).", type(error).__name__)
             is_failing = True
-            await asyncio.sleep(1)
+            await rest(1)
         raise_if_cancelling()
-        await pause()
+        await asyncio.sleep(pause)

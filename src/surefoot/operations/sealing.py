@@ -1,13 +1,22 @@
 """What is stored of an operation: its owner as a pseudonym, and everything else encrypted."""
 
+import os
+import time
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
+from ulid import ULID
 
 from surefoot.core.caller import Caller
-from surefoot.core.errors import Failure
+from surefoot.core.errors import ApiError, Failure, Registry
 from surefoot.core.keyring import Cipher, Keyring
-from surefoot.operations.states import PATH, OperationStatus
+from surefoot.core.telemetry import current_traceparent
+from surefoot.operations.states import PATH, Accepted, OperationStatus
+
+
+def new_id() -> str:
+    """The id is wholly random after its time, as an anonymous operation has no other protection."""
+    return str(ULID.from_bytes((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)))
 
 
 class Starter(NamedTuple):
@@ -16,6 +25,8 @@ class Starter(NamedTuple):
     caller: Caller | None
     realm: str = ""
     root_path: str = ""
+    # The span in which a stored operation was started.
+    traceparent: str | None = None
 
     def on_behalf_of(self, caller: Caller | None) -> "Starter":
         """Another caller is taken to use the service's first way to authenticate."""
@@ -24,15 +35,19 @@ class Starter(NamedTuple):
     def status_url(self, id: str) -> str:
         return f"{self.root_path}{PATH}/{id}"
 
+    def accepted(self, id: str, status: str) -> Accepted:
+        url = self.status_url(id)
+        return Accepted(operation_id=id, status_url=url, status=OperationStatus(status))
+
     def owner(self, keyring: Keyring) -> tuple[str, str]:
-        """The pseudonyms of its tenant and its principal."""
+        """Return the pseudonyms of the caller's tenant and principal."""
         if self.caller is None:
             return "", ""
         return keyring.tenant(self.caller), keyring.principal(self.caller, self.realm)
 
 
 def outcome_of(failure: Failure) -> dict[str, Any]:
-    """`http` is the status for a request that waits, where the code has one."""
+    """Return what is stored of a failed operation. `http` is for a request that waits for it."""
     is_cancelled = failure.code == "OPERATION_CANCELLED"
     has_status = not is_cancelled and failure.code != "BATCH_PARTIAL_FAILURE"
     return {
@@ -40,6 +55,23 @@ def outcome_of(failure: Failure) -> dict[str, Any]:
         "error": failure.members(),
         "http": [failure.status, failure.headers] if has_status else None,
     }
+
+
+def unknown_outcome(
+    errors: Registry, id: str, then: str = "It waits for an operator."
+) -> dict[str, Any]:
+    message = f"The operation may or may not have taken effect. {then}"
+    error = ApiError("IDEMPOTENT_OUTCOME_UNKNOWN", message, details={"operationId": id})
+    return outcome_of(errors.resolve(error))
+
+
+def closed_outcome(errors: Registry, id: str) -> dict[str, Any]:
+    return unknown_outcome(errors, id, "An operator has ended it.")
+
+
+def failure_in(outcome: dict[str, Any]) -> Failure:
+    status, headers = outcome.get("http") or (500, {})
+    return Failure(status, **outcome["error"], headers=headers)
 
 
 class Seal:
@@ -63,9 +95,11 @@ class Seal:
     def close_input(self, starter: Starter, input: bytes) -> bytes:
         caller = starter.caller
         facts = caller and [caller.id, caller.tenant, caller.kind, caller.org]
-        return self.close("input", b"%b\n%b" % (to_json([facts, *starter[1:]]), input))
+        head = [facts, starter.realm, starter.root_path]
+        head += filter(None, [current_traceparent()])
+        return self.close("input", b"%b\n%b" % (to_json(head), input))
 
     def open_input(self, sealed: bytes) -> tuple[Starter, bytes]:
         head, _, input = self.open("input", sealed).partition(b"\n")
-        facts, realm, root_path = from_json(head)
-        return Starter(facts and Caller(*facts), realm, root_path), input
+        facts, *rest = from_json(head)
+        return Starter(facts and Caller(*facts), *rest), input

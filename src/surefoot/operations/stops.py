@@ -1,66 +1,74 @@
-"""The reasons for which an operation's function is stopped, and who may stop it when."""
+"""The reasons for which a run of an operation stops, and the state that its parts share."""
 
 import threading
-import time
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 from surefoot.core.errors import Failure
-
-# How long a function has to stop before it is left behind.
-_GRACE = 3.0
 
 is_in_step = ContextVar("surefoot_in_step", default=False)
 
 
 class Stopped(BaseException):
-    """Unwinds a function that must stop. Like a cancellation, `except Exception` lets it by."""
+    """Unwinds a function that must stop. `except Exception` does not catch it."""
 
 
 class Cancelled(Stopped):
-    pass
+    """The operation's caller, or its parent, has cancelled it."""
+
+
+class Closed(Stopped):
+    """An operator has ended the operation while it was running."""
 
 
 class TakenOver(Stopped):
-    """Its lease lapsed, and another worker has it."""
+    """The operation no longer belongs to this run, so the run must commit nothing."""
 
 
 class OutOfTime(Stopped):
-    """Its worker's own time limit has passed."""
+    """The worker's own time limit, such as Celery's, has passed."""
 
 
 @dataclass(eq=False)
 class Paused(Stopped):
-    """It is to be run again later, by any worker."""
+    """Any worker is to run the operation again after this time, or as soon as it is woken."""
 
     seconds: float
 
 
 @dataclass(eq=False)
 class Failed(Stopped):
-    """Its steps, if any, are undone, and it is to end with this failure."""
+    """The operation's steps have been undone, and it is to end with this failure."""
 
     failure: Failure
+    # The exception's class and attributes, from which a parent operation raises it again.
+    raised: dict[str, Any] | None = None
 
 
 @dataclass(eq=False)
 class NeedsOperator(Stopped):
+    """The operation cannot go on safely until a person has looked at it."""
+
     # The step that an operator can have run again, or accept as done.
     step: str | None
     reason: str
 
 
 class Control:
-    """Shared by one run's function, steps and watcher. A `def` function uses it from its thread."""
+    """The state of one run. A `def` function reads and changes it from its own thread."""
 
     def __init__(self, *, is_cancellable: bool, may_have_acted: bool) -> None:
-        # The first reason stands, whatever the function does with the exception.
+        # The first reason to stop is final, whatever the function does with the exception.
         self.reason: Stopped | None = None
         self.is_cancel_asked = False
-        # Whether stopping it at any point might leave an effect that nobody knows of.
+        # Whether interrupting the function could leave an effect that nobody knows of.
         self.may_have_acted = may_have_acted
+        # Whether an earlier run may have used the derived key longer ago than a provider keeps it.
+        self.has_stale_key = False
+        # Set when the worker is shutting down.
+        self.is_draining = False
         self._is_cancellable = is_cancellable
-        self._deadline: float | None = None
         self._lock = threading.Lock()
 
     def stop(self, reason: Stopped) -> Stopped:
@@ -71,20 +79,20 @@ class Control:
         if self.reason is not None:
             raise self.reason
 
+    def pause_if_draining(self) -> None:
+        """Leave the next step, or the next item of a batch, to another worker."""
+        if self.is_draining:
+            raise Paused(0)
+
     def begin_acting(self) -> None:
         with self._lock:
             self.check()
             self.may_have_acted = True
 
     def ask_to_cancel(self) -> bool:
-        """Give whether the function is to be interrupted where it is."""
+        """Note a cancellation, and return whether the function may be interrupted where it is."""
         with self._lock:
             self.is_cancel_asked = self._is_cancellable
             if interrupts := self.is_cancel_asked and not self.may_have_acted:
                 self.stop(Cancelled())
             return interrupts
-
-    def grace_left(self) -> float:
-        """It begins at the first call, so a function and its step share it."""
-        self._deadline = self._deadline or time.monotonic() + _GRACE
-        return max(self._deadline - time.monotonic(), 0.05)

@@ -1,50 +1,73 @@
-"""The operations table and its parts: the statements that read or change one operation.
+"""The statements that read or change one operation, or several that are named by id."""
 
-Workers of 0.1.0 share the table during a deploy, and know nothing of steps. They claim only names
-that they know, so a name is stored after a `+`. They cancel only what has no expiry, so one that
-has not ended expires at `KEPT`. And they give up on high `attempts`, so `runs` counts instead.
-"""
-
-from collections.abc import Sequence
-from functools import cache
-from typing import NamedTuple
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from surefoot.db.connection import DriverConnection
 from surefoot.db.postgresql.connection import end_labelled
-from surefoot.db.sql import Sql, numbered
+from surefoot.db.sql import BatchSql, Sql
 
 RETENTION_MS = 7 * 24 * 3600 * 1000
-KEPT = 2**62
+# A time that never comes: the expiry of an unfinished operation, and the end of an open pause.
+NEVER = 2**62
 
-NAME = "ltrim(name, '+')"
-# Only an operation that waits for an operator keeps its input after it has failed.
-IS_UNKNOWN = "status = 'FAILED' AND input IS NOT NULL"
-# These hide the index on `due_at`. A planner that takes it for empty would walk the whole backlog.
-DUE_TIME = f"coalesce(due_at, {KEPT})"
-_IS_QUEUED = f"{DUE_TIME} < {KEPT}"
+# A name is stored after a mark of the storage version that last wrote the row: none, `+` or `*`.
+# A worker of an earlier release does not know the marked name, and so leaves the operation alone.
+MARK = "'*'"
+NAME = "ltrim(name, '+*')"
+# When an operation ends, its input moves to `kept_input`. One that waits for an operator has
+# FAILED, but has not ended.
+IS_UNFINISHED = "input IS NOT NULL"
+IS_UNKNOWN = f"status = 'FAILED' AND {IS_UNFINISHED}"
+# This hides the index on `due_at`. A planner that takes it for empty would walk the whole backlog.
+DUE_TIME = f"coalesce(due_at, {NEVER})"
+
+_PAGE_SIZE = 1024 * 1024
 
 
 class Claimed(NamedTuple):
+    """An operation that this worker has taken. `worker` is a token for this one run."""
+
     id: str
     name: str
     worker: str
     input: bytes
+    # The runs in a row that have finished no step, and all the runs that may have acted.
     runs: int = 1
     begun: int = 1
     cancel: int = 0
     is_awaited: int = 1
     age_ms: int = 0
-    # It was claimed as it was started, so nobody has had the time to cancel it.
+    # The time since the first run that may have acted.
+    acting_ms: int = 0
+    wakeups: int = 0
+    parent: str | None = None
+    # Whether it was claimed by the statement that started it.
     is_new: bool = False
 
 
+class Claim(NamedTuple):
+    id: str
+    worker: str
+    # Its place under the concurrency limit of its name, if there is one.
+    slot: int | None
+
+
 class Entry(NamedTuple):
-    """An entry for an operation's journal, from the worker that runs it."""
+    """An entry for an operation's journal, from the worker that runs the operation."""
 
     id: str
     worker: str
     number: int
     content: bytes
+
+
+class Finish(NamedTuple):
+    id: str
+    worker: str
+    status: str
+    outcome: bytes
 
 
 class Stored(NamedTuple):
@@ -54,92 +77,185 @@ class Stored(NamedTuple):
     cancellable: int
     tenant: str
     principal: str
+    parent: str | None
 
 
+def with_ids(statement: str) -> Sql:
+    """Make a statement in which `IN_IDS` tests for any number of ids, as `join_ids` gives them."""
+    return Sql(
+        statement.replace("IN_IDS", "IN (SELECT value FROM json_each(:ids))"),
+        postgresql=statement.replace(
+            "IN_IDS", """= ANY(string_to_array(translate(:ids, '["]', ''), ','))"""
+        ),
+    )
+
+
+def join_ids(ids: Iterable[str]) -> str:
+    return '["' + '","'.join(ids) + '"]'
+
+
+# Only the run that holds an operation passes this test, so a late or repeated run commits nothing.
 _FENCE = "id = :id AND worker = :worker AND status = 'RUNNING'"
 _IS_OPEN = "status IN ('PENDING', 'RUNNING')"
-_STOPPED = "outcome = :outcome, due_at = NULL, wake_at = NULL"
-ENDED = f"{_STOPPED}, input = NULL, expires_at = {{now}} + {RETENTION_MS}"
-_DUE_AT = "CASE WHEN CAST(:after_ms AS bigint) = 0 THEN {now} END"
-_WAKE_AT = "CASE WHEN CAST(:after_ms AS bigint) > 0 THEN {now} + :after_ms END"
+_NO_WORKER = "worker = NULL, claimed_at = NULL, lease_until = NULL"
+_STOPPED = f"{_NO_WORKER}, due_at = NULL, wake_at = NULL"
+ENDED = f"{_STOPPED}, kept_input = input, input = NULL, expires_at = {{now}} + {RETENTION_MS}"
+# The one way to end a pause early. If the operation is running, the count tells `release`.
+WAKE = """wakeups = wakeups + 1,
+    due_at = CASE WHEN begun > 0 AND wake_at IS NOT NULL THEN {now} ELSE due_at END,
+    wake_at = CASE WHEN begun = 0 THEN wake_at END"""
 
 _INSERT = f"""
     INSERT INTO {{own}}operations (
-        id, name, tenant, principal, input, items, cancellable, awaited_until,
+        id, name, tenant, principal, input, items, cancellable, unique_key, awaited_until,
         created_at, expires_at, status, %s
     ) VALUES (
-        :id, '+' || :name, :tenant, :principal, :input, :items, :cancellable, {{now}} + :wait_ms,
-        {{now}}, {KEPT}, %s
-    )
+        :id, {MARK} || :name, :tenant, :principal, :input, :items, :cancellable, :unique_key,
+        {{now}} + :wait_ms, {{now}}, {NEVER}, %s
+    ) ON CONFLICT DO NOTHING RETURNING 1
 """
-_INSERT_PENDING = Sql(_INSERT % ("due_at, wake_at", f"'PENDING', {_DUE_AT}, {_WAKE_AT}"))
-_INSERT_CLAIMED = Sql(
-    _INSERT % ("worker, lease_until, runs, begun", "'RUNNING', :worker, {now} + :lease, 1, 1")
+_INSERT_PENDING = Sql(
+    _INSERT
+    % (
+        "due_at, wake_at",
+        """'PENDING', CASE WHEN CAST(:after_ms AS bigint) = 0 THEN {now} END,
+        CASE WHEN CAST(:after_ms AS bigint) > 0 THEN {now} + :after_ms END""",
+    )
 )
+_INSERT_CLAIMED = Sql(
+    _INSERT
+    % (
+        "worker, claimed_at, runs, begun, began_at",
+        "'RUNNING', :worker, {now}, 1, 1, {now}",
+    )
+)
+_FIND_UNIQUE = Sql(f"""
+    SELECT id, status FROM {{own}}operations WHERE unique_key = :unique_key AND {IS_UNFINISHED}
+""")
 _FIND = Sql("""
-    SELECT status, items, outcome, cancellable, tenant, principal FROM {own}operations
+    SELECT status, items, outcome, cancellable, tenant, principal, parent FROM {own}operations
     WHERE id = :id AND (expires_at IS NULL OR expires_at > {now})
 """)
+_OUTCOMES = with_ids(
+    "SELECT id, outcome FROM {own}operations WHERE id IN_IDS AND outcome IS NOT NULL"
+)
 _NAME_OF = Sql(f"SELECT {NAME} FROM {{own}}operations WHERE id = :id AND status = 'PENDING'")
-_CLAIM = Sql(f"""
-    UPDATE {{own}}operations SET status = 'RUNNING', name = '+' || {NAME}, expires_at = {KEPT},
-        runs = runs + attempts + 1, begun = begun + attempts + 1, attempts = 0, due_at = NULL,
-        worker = :worker, lease_until = {{now}} + :lease, slot = :slot
-    WHERE id = (
-        SELECT id FROM {{own}}operations WHERE id = :id AND {_IS_QUEUED} {{skip_locked}}
-    ) RETURNING id, {NAME}, worker, input, runs, begun, cancel,
-        coalesce(awaited_until, 0) > {{now}}, {{now}} - created_at
-""")
-_FINISH = Sql(f"""
-    UPDATE {{own}}operations SET status = :status, worker = NULL, lease_until = NULL, {ENDED}
-    WHERE {_FENCE} RETURNING 1
-""")
+# `attempts` is where storage version 1 counted runs.
+_CLAIM = BatchSql(
+    "target text, token text, free_slot bigint",
+    f"""UPDATE {{own}}operations SET status = 'RUNNING', name = {MARK} || {NAME}, due_at = NULL,
+        worker = token, slot = free_slot, claimed_at = {{now}}, expires_at = {NEVER},
+        runs = runs + attempts + 1, begun = begun + attempts + 1, attempts = 0,
+        began_at = CASE WHEN begun + attempts = 0 THEN {{now}} ELSE began_at END
+    FROM (
+        SELECT given.* FROM {{given}} JOIN {{own}}operations ON id = target
+        WHERE {DUE_TIME} < {NEVER} {{skip_locked}}
+    ) AS taken WHERE id = target
+    RETURNING id, {NAME}, worker, input, runs, begun, cancel, coalesce(awaited_until, 0) > {{now}},
+        {{now}} - created_at, {{now}} - coalesce(began_at, created_at), wakeups, parent""",
+)
+
+
+def _fenced(columns: str, statement: str) -> dict[bool, BatchSql]:
+    """Make a statement in which `HELD` is the given rows that pass the fence, with a lock on each.
+
+    It comes in two forms, by whether it skips an operation that another transaction has locked.
+    """
+    held = """SELECT given.* FROM {given} JOIN {own}operations ON id = target
+        WHERE worker = token AND status = 'RUNNING' """
+    return {
+        skips: BatchSql(
+            f"target text, token text, {columns}",
+            statement.replace("HELD", held),
+            postgresql=statement.replace("HELD", held + locks),
+        )
+        for skips, locks in ((False, "FOR UPDATE"), (True, "{skip_locked}"))
+    }
+
+
+_ADD_ENTRIES = _fenced(
+    "number bigint, content bytea",
+    """INSERT INTO {own}operation_steps SELECT target, number, content FROM (HELD) AS held
+    WHERE true ON CONFLICT DO NOTHING RETURNING
+        (SELECT worker FROM {own}operations WHERE id = operation),
+        (SELECT cancel FROM {own}operations WHERE id = operation)""",
+)
+_FINISH = _fenced(
+    "ending text, sealed bytea",
+    f"""UPDATE {{own}}operations SET status = ending, outcome = sealed, {ENDED}
+    FROM (HELD) AS held WHERE id = target RETURNING id, outcome, wakeups""",
+)
 _SET_ASIDE = Sql(f"""
-    UPDATE {{own}}operations SET status = 'FAILED', worker = NULL, lease_until = NULL, {_STOPPED}
+    UPDATE {{own}}operations SET status = 'FAILED', outcome = :outcome, {_STOPPED}
     WHERE {_FENCE} RETURNING 1
 """)
-# A worker of 0.1.0 stays on record, so that its locks are still broken if it has frozen.
 _CANCEL = Sql(f"""
-    UPDATE {{own}}operations SET status = 'CANCELLED', {ENDED}
+    UPDATE {{own}}operations SET status = 'CANCELLED', outcome = :outcome, {ENDED}
     WHERE id = (
         SELECT id FROM {{own}}operations WHERE id = :id AND {_IS_OPEN} AND begun = 0 {{skip_locked}}
     ) RETURNING {NAME}
 """)
+# A running operation's row may be locked by a frozen worker, and the signal reaches it anyway.
 _ASK_TO_CANCEL = Sql(f"""
     UPDATE {{own}}operations SET cancel = 1, wake_at = NULL,
         due_at = CASE WHEN wake_at IS NULL THEN due_at ELSE {{now}} END
-    WHERE id = (SELECT id FROM {{own}}operations WHERE id = :id AND {_IS_OPEN} {{skip_locked}})
+    WHERE id = :id AND {_IS_OPEN} AND (status = 'PENDING' OR id = (
+        SELECT id FROM {{own}}operations WHERE id = :id {{skip_locked}}
+    ))
 """)
+_SLEEPS = "CAST(:after_ms AS bigint) > 0 AND wakeups = :wakeups"
 _RELEASE = Sql(f"""
-    UPDATE {{own}}operations SET worker = NULL, lease_until = NULL,
+    UPDATE {{own}}operations SET status = 'PENDING', {_NO_WORKER},
         runs = coalesce(:runs, runs), begun = coalesce(:begun, begun),
-        status = CASE WHEN status = 'RUNNING' THEN 'PENDING' ELSE status END,
-        due_at = CASE WHEN status = 'RUNNING' THEN {_DUE_AT} END,
-        wake_at = CASE WHEN status = 'RUNNING' THEN {_WAKE_AT} END
-    WHERE id = :id AND worker = :worker
+        due_at = CASE WHEN {_SLEEPS} THEN NULL ELSE {{now}} END,
+        wake_at = CASE WHEN {_SLEEPS}
+            THEN coalesce(CAST(:wake_at AS bigint), {{now}} + :after_ms) END
+    WHERE {_FENCE} RETURNING 1
 """)
-_ADVANCE = Sql(f"UPDATE {{own}}operations SET runs = 1 WHERE {_FENCE} RETURNING 1")
-
-_ENTRIES = Sql("SELECT content FROM {own}operation_steps WHERE operation = :id ORDER BY number")
-
+_ADVANCE = Sql(f"""
+    UPDATE {{own}}operations SET runs = 1, began_at = {{now}} WHERE {_FENCE} RETURNING 1
+""")
+# The first entry that is left out comes without its content.
+_ENTRIES = Sql(f"""
+    SELECT CASE WHEN sum(length(content)) OVER (ORDER BY number) - length(content) < {_PAGE_SIZE}
+        AND number < CAST(:first AS bigint) + 1000 THEN content END
+    FROM {{own}}operation_steps
+    WHERE operation = :id AND number BETWEEN :first AND CAST(:first AS bigint) + 1000
+    ORDER BY number
+""")
+_ENTRY = Sql("SELECT content FROM {own}operation_steps WHERE operation = :id AND number = :number")
 _ADD_PART = Sql("INSERT INTO {own}operation_parts VALUES (:id, :number, :content)")
 _PARTS = Sql("""
     SELECT content FROM {own}operation_parts
     WHERE operation = :id AND number >= :first AND number < :stop ORDER BY number
 """)
-_EXPIRED = Sql("""
-    SELECT id FROM {own}operations WHERE expires_at <= (SELECT {now}) ORDER BY expires_at LIMIT 50
+# A child is kept for as long as its parent may still read its result.
+_EXPIRED = Sql(f"""
+    SELECT id FROM {{own}}operations AS expired WHERE expires_at <= (SELECT {{now}}) AND (
+        SELECT 1 FROM {{own}}operations WHERE id = expired.parent AND {IS_UNFINISHED}
+    ) IS NULL ORDER BY expires_at LIMIT 100
 """)
 _DROPS = (
-    Sql("DELETE FROM {own}operation_parts WHERE operation = :id"),
-    Sql("DELETE FROM {own}operation_steps WHERE operation = :id"),
-    Sql("DELETE FROM {own}operations WHERE id = :id"),
+    with_ids("DELETE FROM {own}operation_parts WHERE operation IN_IDS"),
+    with_ids("DELETE FROM {own}operation_steps WHERE operation IN_IDS"),
+    with_ids("DELETE FROM {own}operation_events WHERE operation IN_IDS"),
+    with_ids("DELETE FROM {own}operations WHERE id IN_IDS"),
 )
+_UNSET = dict.fromkeys(["items", "unique_key", "wait_ms"]) | {"after_ms": 0}
 
 
-def insert(connection: DriverConnection, **values: object) -> None:
-    """Add an operation. With a `worker`, it is claimed from the start."""
-    connection.run_with(_INSERT_CLAIMED if values["worker"] else _INSERT_PENDING, values)
+def insert(connection: DriverConnection, **values: Any) -> tuple[str, str] | None:
+    """Add an operation, claimed from the start if it has a `worker`.
+
+    If an unfinished operation has the same `unique_key`, return its id and status instead.
+    """
+    values = _UNSET | values
+    sql = _INSERT_CLAIMED if values.get("worker") else _INSERT_PENDING
+    while not connection.run_with(sql, values):
+        # The other operation may end between the two statements.
+        for id, status in connection.run(_FIND_UNIQUE, unique_key=values["unique_key"]):
+            return id, status
+    return None
 
 
 def find(connection: DriverConnection, id: str) -> Stored | None:
@@ -147,35 +263,52 @@ def find(connection: DriverConnection, id: str) -> Stored | None:
     return Stored(*rows[0]) if rows else None
 
 
+def outcomes(connection: DriverConnection, ids: Iterable[str]) -> dict[str, bytes]:
+    """Return the sealed outcome of those that have ended, or that wait for an operator."""
+    return {row[0]: row[1] for row in connection.run(_OUTCOMES, ids=join_ids(ids))}
+
+
 def name_if_pending(connection: DriverConnection, id: str) -> str | None:
     rows = connection.run(_NAME_OF, id=id)
     return rows[0][0] if rows else None
 
 
-def claim(
-    connection: DriverConnection, id: str, worker: str, lease_ms: int, slot: int | None
-) -> Claimed | None:
-    rows = connection.run(_CLAIM, id=id, worker=worker, lease=lease_ms, slot=slot)
-    return Claimed(*rows[0]) if rows else None
+def claim(connection: DriverConnection, claims: Sequence[Claim]) -> list[Claimed]:
+    """Take those of the operations that are still queued."""
+    return [Claimed(*row) for row in connection.run_batch(_CLAIM, claims)]
 
 
-def finish(connection: DriverConnection, id: str, worker: str, status: str, outcome: bytes) -> bool:
-    """False means that it was taken over, so the work must not commit."""
-    return bool(connection.run(_FINISH, id=id, worker=worker, status=status, outcome=outcome))
+def add_entries(
+    connection: DriverConnection, entries: Sequence[Entry], *, skips_locked: bool = False
+) -> list[bool | None]:
+    """Return whether each operation has been asked to cancel, or None if its entry was refused."""
+    added = connection.run_batch(_ADD_ENTRIES[skips_locked], entries)
+    is_asked = {row[0]: bool(row[1]) for row in added}
+    return [is_asked.get(entry.worker) for entry in entries]
+
+
+def finish(
+    connection: DriverConnection, finishes: Sequence[Finish], *, skips_locked: bool = False
+) -> list[int | None]:
+    """Return how often each operation was woken, or None if the run may not end it."""
+    rows = connection.run_batch(_FINISH[skips_locked], finishes)
+    # A run that was taken over may share the statement with its successor.
+    wakeups = {(id, bytes(outcome)): count for id, outcome, count in rows}
+    return [wakeups.get((each.id, each.outcome)) for each in finishes]
 
 
 def set_aside(connection: DriverConnection, id: str, worker: str, outcome: bytes) -> bool:
-    """Fail it, but keep all that an operator needs to resume it."""
+    """Mark the operation FAILED, but keep all that an operator needs to resume it."""
     return bool(connection.run(_SET_ASIDE, id=id, worker=worker, outcome=outcome))
 
 
 def advance(connection: DriverConnection, id: str, worker: str) -> bool:
-    """Having got further, it has its runs afresh. False means that it was taken over."""
+    """Reset the crash count after a finished step or item. False means the run has lost it."""
     return bool(connection.run(_ADVANCE, id=id, worker=worker))
 
 
 def cancel(connection: DriverConnection, id: str, outcome: bytes) -> str | None:
-    """End it if it has not begun, and give its name. Otherwise leave word for its worker."""
+    """End an operation that has not begun, and return its name. Otherwise ask it to stop."""
     if rows := connection.run(_CANCEL, id=id, outcome=outcome):
         return str(rows[0][0])
     ask_to_cancel(connection, id)
@@ -190,36 +323,40 @@ def release(
     connection: DriverConnection,
     id: str,
     worker: str,
-    after_ms: int = 0,
+    seconds: float = 0,
+    wakeups: int = 0,
     runs: int | None = None,
     begun: int | None = None,
-) -> None:
-    """Take it from its worker. Unless it has ended, it is PENDING again."""
-    connection.run(_RELEASE, id=id, worker=worker, after_ms=after_ms, runs=runs, begun=begun)
+) -> bool:
+    """Make a running operation PENDING again, due after `seconds`, which may be infinite.
+
+    It is due at once if it has been woken since the run read `wakeups`.
+    """
+    after_ms = int(min(seconds * 1000 + 0.999, NEVER // 2))
+    wake_at = NEVER if after_ms == NEVER // 2 else None
+    values = {"after_ms": after_ms, "wake_at": wake_at, "wakeups": wakeups}
+    return bool(connection.run(_RELEASE, id=id, worker=worker, runs=runs, begun=begun, **values))
 
 
 def lock_of(worker: str) -> int:
-    """The advisory lock by which a worker's transaction can be found."""
-    return int(worker[:15], 16)
+    """Return the number by which a run's transaction can be found."""
+    return int.from_bytes(hashlib.blake2b(worker.encode(), digest_size=7).digest())
 
 
 def evict(connection: DriverConnection, worker: str) -> None:
-    """End the worker's transaction, and its row locks with it."""
+    """End a run's transaction, and free its row locks."""
     end_labelled(connection, lock_of(worker))
 
 
-def add_entries(
-    connection: DriverConnection, entries: Sequence[Entry], *, skips_locked: bool = False
-) -> list[bool | None]:
-    """Give whether each has been asked to cancel. None means skipped, or lost to its worker."""
-    values = numbered(Entry._fields, entries)
-    added = connection.run_with(_adding(len(entries), skips_locked), values)
-    is_asked = {row[0]: bool(row[1]) for row in added}
-    return [is_asked.get(entry.worker) for entry in entries]
+def entries_from(connection: DriverConnection, id: str, first: int) -> tuple[list[bytes], bool]:
+    """Return about 1 MiB of a journal's entries, at least one, and whether more follow."""
+    rows = connection.run(_ENTRIES, id=id, first=first)
+    page = [row[0] for row in rows if row[0] is not None]
+    return page, len(page) < len(rows)
 
 
-def entries(connection: DriverConnection, id: str) -> list[bytes]:
-    return [bytes(row[0]) for row in connection.run(_ENTRIES, id=id)]
+def entry(connection: DriverConnection, id: str, number: int) -> bytes:
+    return bytes(connection.run(_ENTRY, id=id, number=number)[0][0])
 
 
 def add_part(connection: DriverConnection, id: str, number: int, content: bytes) -> None:
@@ -231,32 +368,7 @@ def parts(connection: DriverConnection, id: str, first: int, stop: int) -> list[
 
 
 def reap(connection: DriverConnection) -> int:
-    expired = connection.run(_EXPIRED)
-    for (id,) in expired:
-        for drop in _DROPS:
-            connection.run(drop, id=id)
+    expired = [row[0] for row in connection.run(_EXPIRED)]
+    for drop in _DROPS if expired else ():
+        connection.run(drop, ids=join_ids(expired))
     return len(expired)
-
-
-@cache
-def _adding(count: int, skips_locked: bool) -> Sql:
-    """One statement, so that it is atomic on a connection in autocommit too."""
-
-    def each(text: str, separator: str = " ") -> str:
-        return separator.join(text.replace("#", str(n)) for n in range(count))
-
-    statement = f"""
-        INSERT INTO {{own}}operation_steps SELECT id,
-            CASE worker {each("WHEN :n#_worker THEN CAST(:n#_number AS bigint)")} END,
-            CASE worker {each("WHEN :n#_worker THEN CAST(:n#_content AS %(bytes)s)")} END
-        FROM {{own}}operations WHERE id IN ({each(":n#_id", ", ")})
-            AND worker IN ({each(":n#_worker", ", ")}) AND status = 'RUNNING' %(locked)s
-        ON CONFLICT DO NOTHING RETURNING
-            (SELECT worker FROM {{own}}operations WHERE id = operation),
-            (SELECT cancel FROM {{own}}operations WHERE id = operation)
-    """
-    locked = "{skip_locked}" if skips_locked else "FOR UPDATE"
-    return Sql(
-        statement % {"bytes": "blob", "locked": ""},
-        postgresql=statement % {"bytes": "bytea", "locked": locked},
-    )

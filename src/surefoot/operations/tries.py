@@ -1,33 +1,16 @@
-"""One step, and the rules for what follows a try of it. Nothing here waits or writes."""
+"""One call of `context.step`: its function, its arguments and what its options mean."""
 
 import inspect
-import random
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from copy import copy, deepcopy
-from dataclasses import is_dataclass
-from enum import Enum, auto
+from copy import deepcopy
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
-from pydantic import BaseModel
-
-from surefoot.core.endings import Ending
-from surefoot.core.errors import Failure, Outage
 from surefoot.core.quantities import Duration, parse_duration
-from surefoot.core.signatures import Shape, shape_of
-from surefoot.db.faults import explain
-from surefoot.operations.calls import as_raised_on_purpose
-from surefoot.operations.digests import digest_call
-from surefoot.operations.journal import UNDO, StepRecord, StepState
+from surefoot.core.signatures import Shape, is_async, shape_of
+from surefoot.operations.retries import Kind, Retry
+from surefoot.operations.values import digest_arguments
 
-# Providers forget a key after a day.
-LONGEST_TRYING = 23 * 3600
-_LONGEST_PAUSE = 900
-# A provider gives these before it looks at the key, so they say nothing of an earlier try.
-_SETTLES_NOTHING = (401, 403, 429)
-_DATA = (dict, list, set, BaseModel)
-_ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 _SUPPLIED = frozenset({"session", "derived_key"})
 
 
@@ -35,153 +18,115 @@ class StepOptions(TypedDict, total=False):
     name: str
     undo: Callable[..., Any]
     timeout: Duration
+    retry: Retry
     rerun_safe: bool
     outside_effects: bool
 
 
-class Kind(Enum):
-    # All that it does commits with its result.
-    TRANSACTION = auto()
-    # It acts outside, and repeating it does no harm.
-    REPEATABLE = auto()
-    NEVER_TWICE = auto()
+class Callee(NamedTuple):
+    """All of a call but its data. Calls that share a name must agree in this."""
+
+    function: Callable[..., Any]
+    # The arguments that are not data, such as an HTTP client, by position.
+    objects: dict[int, Any]
+
+    def is_same_as(self, other: "Callee") -> bool:
+        return (
+            self.function == other.function
+            and self.objects.keys() == other.objects.keys()
+            and all(map(_is_same_object, self.objects.values(), other.objects.values()))
+        )
 
 
 class Step:
-    """A mistake in its options or arguments shows here, before it has done anything."""
+    """A step that is about to run. A mistake in its options or arguments raises here."""
 
     def __init__(
-        self,
-        identify: Callable[[str], str],
-        function: Callable[..., Any],
-        arguments: tuple[Any, ...],
-        options: StepOptions,
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], options: StepOptions
     ) -> None:
         for unknown in options.keys() - StepOptions.__annotations__.keys():
             raise TypeError(f"step() has no argument named {unknown}.")
-        self.id = identify(options.get("name") or _name_of(function))
-        self.is_undo = self.id.endswith(UNDO)
-        self.is_async = inspect.iscoroutinefunction(function)
+        inner, given = _without_partial(function, arguments)
+        self.name = options.get("name") or _name_of(inner)
         self.undo = options.get("undo")
-        self._function = function
-        self._arguments = arguments
-        self._stated_timeout = timeout = options.get("timeout")
+        self.retry = options.get("retry")
+        if not isinstance(self.retry, Retry | None):
+            raise TypeError(f"A step's retry must be a Retry(...), not {self.retry!r}.")
+        timeout = options.get("timeout")
         self.timeout = None if timeout is None else parse_duration(timeout)
         if self.timeout == 0:
             raise ValueError("A step's timeout must be above 0.")
-        names, self._positional, self._returns = shape = shape_of(function)
+        names, self._positional, self.returns = shape = shape_of(function)
         _check_parameters(function, shape, len(arguments))
         if self.undo:
             _check_parameters(self.undo, shape_of(self.undo), 1)
+        self.is_async = is_async(function)
         self.takes_session = "session" in names
         self.takes_key = "derived_key" in names
-        if self.takes_key or options.get("rerun_safe"):
-            self.kind = Kind.REPEATABLE
-        elif self.takes_session and not options.get("outside_effects"):
-            self.kind = Kind.TRANSACTION
-        else:
-            self.kind = Kind.NEVER_TWICE
+        self.kind = self._kind(options.get("rerun_safe"), options.get("outside_effects"))
+        self.digest, objects = digest_arguments(given)
+        self.callee = Callee(inner, objects)
+        self._function = function
+        # The step gets copies of data. A change to the original would be missing in a later run,
+        # which reads the step's result back and does not call it.
+        self._arguments = [
+            each if place in objects else _copy(each) for place, each in enumerate(arguments)
+        ]
 
-    def digests(self) -> list[str]:
-        return digest_call(self._function, self._arguments)
+    @property
+    def waits_for_operator(self) -> bool:
+        """Whether a person must settle the step if its tries run out after an unclear one."""
+        matters = self.takes_key or self.undo is not None or self.kind is Kind.NEVER_TWICE
+        return matters and not (self.retry and self.retry.then == "fail")
 
     def bind(self, supplied: dict[str, Any]) -> Callable[[], Any]:
-        """It gets copies of data, as a change to it would be gone when its result is read back."""
-        arguments = _arrange(self._positional, map(_copy, self._arguments), supplied)
+        arguments = _arrange(self._positional, self._arguments, supplied)
         return partial(self._function, *arguments, **supplied)
 
-    def undoing(self, result: str) -> "Step":
-        """Of the options only the time-out carries over: the rest describe the step itself."""
-        assert self.undo is not None
-        options: StepOptions = {"name": self.id}
-        if self._stated_timeout:
-            options["timeout"] = self._stated_timeout
-        return Step(lambda id: id + UNDO, self.undo, (self.decode(result),), options)
+    def _kind(self, rerun_safe: bool | None, outside_effects: bool | None) -> Kind:
+        if rerun_safe is not None:
+            return Kind.REPEATABLE if rerun_safe else Kind.NEVER_TWICE
+        if outside_effects:
+            return Kind.NEVER_TWICE
+        if self.takes_key:
+            return Kind.REPEATABLE
+        return Kind.TRANSACTION if self.takes_session else Kind.NEVER_TWICE
 
-    def encode(self, value: Any) -> tuple[str, Any]:
-        """Give the result as it is stored, and as it is read back from that."""
-        returns = self._returns
-        value = returns.validator.validate_python(value, from_attributes=True)
-        result = returns.serializer.to_json(value, by_alias=False, round_trip=True).decode()
-        if (decoded := self.decode(result)) != value and returns.core_schema["type"] != "any":
-            raise TypeError(
-                f"The result of step {self.id} changes on its way through JSON. Use no SecretStr, "
-                "excluded field or validator that alters a value twice."
-            )
-        return result, decoded
 
-    def decode(self, result: str) -> Any:
-        return self._returns.validator.validate_json(result, by_alias=False, by_name=True)
+def _is_same_object(one: Any, other: Any) -> bool:
+    # Each look-up of a method makes a new object.
+    return one is other or (inspect.isroutine(one) and bool(one == other))
+
+
+def _copy(data: Any) -> Any:
+    try:
+        return deepcopy(data)
+    except TypeError:
+        # A model's private attribute may hold a client or a lock.
+        return data
+
+
+def _without_partial(
+    function: Callable[..., Any], arguments: tuple[Any, ...]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """Return the function inside any `partial`, and the arguments followed by the partial's."""
+    given = list(arguments)
+    while isinstance(function, partial):
+        given += [*function.args, *function.keywords, *function.keywords.values()]
+        function = function.func
+    return function, given
 
 
 def _name_of(function: Callable[..., Any]) -> str:
-    while isinstance(function, partial):
-        function = function.func
-    if not (name := getattr(function, "__name__", "")).isidentifier():
+    if not (name := getattr(function, "__name__", type(function).__name__)).isidentifier():
         raise TypeError("This step has no name by which to find its result again; pass name=.")
     return name
-
-
-def after_error(
-    kind: Kind, record: StepRecord, error: BaseException, failure: Failure, now: float
-) -> StepRecord:
-    """The step's record after a try that raised. `record` is the one from before that try."""
-    text = f"{type(error).__name__}: {error}"[:500].encode(errors="replace").decode()
-    record = record.tried(StepState.WAITING, last_error=text)
-    cause = as_raised_on_purpose(error) or error
-    ending = Ending.of(failure.status, cause, outside_effects=kind is not Kind.TRANSACTION)
-    if kind is Kind.TRANSACTION:
-        is_passing = isinstance(explain(error), Outage)
-        is_final = not (is_passing or (ending is Ending.REFUSAL and failure.retryable))
-    elif ending is not Ending.REFUSAL:
-        record, is_final = record._replace(is_unclear=True), False
-    else:
-        settles = failure.status < 500 and failure.status not in _SETTLES_NOTHING
-        is_final = not failure.retryable and (settles or not record.is_unclear)
-    if is_final:
-        return record._replace(state=StepState.FAILED, is_unclear=False, failure=vars(failure))
-    pause = min(2 ** min(record.tries - 1, 20), _LONGEST_PAUSE) * random.uniform(0.75, 1.25)
-    return record._replace(until=now + max(pause, _asked_for(cause)))
-
-
-def why_not_again(kind: Kind, record: StepRecord, now: float) -> str | None:
-    """Why a step that has no result must not be tried again, if so."""
-    if record.is_unclear and kind is Kind.NEVER_TWICE:
-        return "may have acted, and is not safe to repeat"
-    if max(now, record.until) - record.since > LONGEST_TRYING:
-        return "has had no clear answer, and its 23 hours of tries are over"
-    return None
-
-
-def _copy(value: Any) -> Any:
-    is_model = isinstance(value, BaseModel) and not (
-        value.model_extra or value.__private_attributes__
-    )
-    if is_model and _ATOMS.issuperset(map(type, vars(value).values())):
-        # A flat model has nothing for a deep copy to go into.
-        return copy(value)
-    if isinstance(value, _DATA) or is_dataclass(value):
-        # It may hold a client or a lock.
-        with suppress(TypeError):
-            return deepcopy(value)
-    return value
-
-
-def _asked_for(error: BaseException) -> float:
-    """The seconds that the error says to wait, in its `retry_after` or its header."""
-    headers = getattr(error, "headers", None)
-    stated = headers.items() if isinstance(headers, dict) else ()
-    header = next((value for name, value in stated if name.lower() == "retry-after"), 0)
-    try:
-        return min(float(getattr(error, "retry_after", None) or header), 2 * LONGEST_TRYING)
-    except (TypeError, ValueError):
-        return 0
 
 
 def _arrange(
     positional: tuple[str, ...], data: Iterable[Any], supplied: dict[str, Any]
 ) -> list[Any]:
-    """The arguments by position. What is supplied moves there if it comes before any data."""
+    """Return the positional arguments. A supplied one joins them if it comes before any data."""
     arguments = list(data)
     for place, name in enumerate(positional):
         if name in supplied and place < len(arguments):
@@ -192,7 +137,7 @@ def _arrange(
 def _check_parameters(function: Callable[..., Any], shape: Shape, given: int) -> None:
     data = shape.names - _SUPPLIED
     if len(data) != given or not data.issubset(shape.positional):
-        # It may have defaults, or take any number.
+        # The function may still fit, if it has defaults or takes `*args`.
         supplied = dict.fromkeys(shape.names & _SUPPLIED)
         arguments = _arrange(shape.positional, [None] * given, supplied)
         try:

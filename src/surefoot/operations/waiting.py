@@ -1,32 +1,76 @@
-"""Waiting for an operation to end, wherever it runs."""
+"""Waiting for operations to end, wherever they run, with one poll for all who wait."""
 
 import asyncio
+from collections.abc import Callable, Container, Coroutine
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from surefoot.operations import table
-from surefoot.operations.runner import Runner
 from surefoot.operations.sealing import Seal
+from surefoot.operations.store import OperationStore
 
-_LONGEST_POLL_INTERVAL = 0.25
+Outcome = dict[str, Any]
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.01, 0.25
+# With more waiters than this, the intervals grow in proportion.
+_CROWD = 500
 
 
-async def wait_for_outcome(runner: Runner, id: str, seconds: float) -> dict[str, Any] | None:
-    """None means that it has not ended in time, or that the database cannot say."""
-    loop, store = runner.loop, runner.store
-    deadline, interval = loop.time() + seconds, 0.01
-    # Lets an operation begin whose commit has just returned.
-    await asyncio.sleep(0)
-    with suppress(Exception):
-        while (left := deadline - loop.time()) > 0:
-            if (running := runner.running.get(id)) is not None:
-                await asyncio.wait([running.task], timeout=left)
-                if running.job.outcome is not None:
-                    return running.job.outcome
-            if (stored := await store.run(table.find, id)) is None:
-                break
-            if stored.outcome is not None:
-                return dict(Seal(store.keyring, id).open_json("outcome", stored.outcome))
-            interval = min(interval * 1.5, _LONGEST_POLL_INTERVAL)
-            await asyncio.sleep(min(interval, deadline - loop.time()))
-    return None
+@dataclass
+class _Wait:
+    """Everyone who waits for one operation. It is looked up less often as time goes on."""
+
+    answers: set[asyncio.Future[Outcome]] = field(default_factory=set)
+    interval: float = _SHORTEST_INTERVAL
+    next_look: float = 0
+
+
+class Waiters:
+    def __init__(self, store: OperationStore, running_here: Container[str], spawn: Spawn) -> None:
+        self._store = store
+        self._running_here = running_here
+        self._spawn = spawn
+        self._waits: dict[str, _Wait] = {}
+        self._poller: asyncio.Task[None] | None = None
+
+    async def wait(self, id: str, seconds: float | None) -> Outcome | None:
+        """Return the operation's outcome, or None if it has none in time."""
+        answer: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        (wait := self._waits.setdefault(id, _Wait())).answers.add(answer)
+        if self._poller is None or self._poller.done():
+            self._poller = self._spawn(self._poll())
+        try:
+            await asyncio.wait([answer], timeout=seconds)
+        finally:
+            wait.answers.discard(answer)
+            if not wait.answers:
+                del self._waits[id]
+        return answer.result() if answer.done() else None
+
+    def announce(self, id: str, outcome: Outcome) -> None:
+        for answer in wait.answers if (wait := self._waits.get(id)) else ():
+            if not answer.done():
+                answer.set_result(outcome)
+
+    def give_up(self) -> None:
+        """End every wait with an empty outcome."""
+        for id in self._waits:
+            self.announce(id, {})
+
+    async def _poll(self) -> None:
+        """An operation that runs in this event loop needs no poll, as its run announces its end."""
+        loop, store = asyncio.get_running_loop(), self._store
+        while self._waits:
+            now, crowd, ids = loop.time(), max(1, len(self._waits) / _CROWD), []
+            for id, wait in self._waits.items():
+                if wait.next_look <= now and id not in self._running_here:
+                    ids.append(id)
+                    wait.interval = min(wait.interval * 1.5, _LONGEST_INTERVAL)
+                    wait.next_look = now + wait.interval * crowd
+            # If the database cannot say, the waits run out and their requests answer 202.
+            with suppress(Exception):
+                for id, sealed in (await store.run(table.outcomes, ids) if ids else {}).items():
+                    self.announce(id, Seal(store.keyring, id).open_json("outcome", sealed))
+            await asyncio.sleep(_SHORTEST_INTERVAL * max(crowd, min(len(self._waits), 5)))

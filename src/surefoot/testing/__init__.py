@@ -1,6 +1,6 @@
 """For an app's own tests: prove that a route keeps its promises, and move the clock."""
 
-from surefoot.testing.clock import move_clock
+from surefoot.testing.clock import move_clock, run_until_idle
 from surefoot.testing.conformance import assert_responses_documented
 from surefoot.testing.crashes import assert_survives_crash
 from surefoot.testing.retries import assert_survives_race, assert_survives_retry
@@ -11,4 +11,5 @@ __all__ = [
     "assert_survives_race",
     "assert_survives_retry",
     "move_clock",
+    "run_until_idle",
 ]

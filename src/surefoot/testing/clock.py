@@ -1,9 +1,15 @@
-"""Moving a service's clock."""
+"""Moving a service's clock, and running the operations that fall due on the way."""
 
+import asyncio
+import time
 from contextlib import AbstractContextManager, ExitStack
 
 from surefoot.app import Surefoot
 from surefoot.core.quantities import Duration, parse_duration
+from surefoot.operations.runner import Runner
+
+# How long work may go on without any operation beginning or ending.
+_TIMEOUT = 60.0
 
 
 def move_clock(surefoot: Surefoot, by: Duration) -> AbstractContextManager[object]:
@@ -11,7 +17,56 @@ def move_clock(surefoot: Surefoot, by: Duration) -> AbstractContextManager[objec
 
     In a `with` block it moves back at the end. The app's own clock stays as it is.
     """
-    clock, undo = surefoot._service.clock, ExitStack()
-    undo.callback(setattr, clock, "skew_ms", clock.skew_ms)
-    clock.skew_ms += round(parse_duration(by) * 1000)
+    service, undo = surefoot._service, ExitStack()
+    undo.callback(setattr, service.clock, "skew_ms", service.clock.skew_ms)
+    service.clock.skew_ms += round(parse_duration(by) * 1000)
+    service.operations.hooks.nudge_runners()
     return undo
+
+
+def run_until_idle(surefoot: Surefoot, advance: Duration = "0s") -> None:
+    """Block until every operation that is due has ended or paused.
+
+    With `advance`, the clock moves on by that much in all. It stops at the end of each pause and
+    at each time of a schedule, to let that work run. The operations run on the app's event loop
+    inside `with TestClient(app)`, and otherwise on a private one.
+    """
+    service = surefoot._service
+    serving = [each.operations for each in service.runtimes() if each.operations.is_serving]
+    runner = serving[0] if serving else service.blocking_runtime().operations
+    if asyncio._get_running_loop() is runner.loop:
+        raise TypeError("run_until_idle would block the app; use asyncio.to_thread to call it.")
+    last_skew_ms = service.clock.skew_ms + round(parse_duration(advance) * 1000)
+    if service.operations.known:
+        asyncio.run_coroutine_threadsafe(_run(runner, last_skew_ms), runner.loop).result()
+    service.clock.skew_ms = last_skew_ms
+
+
+async def _run(runner: Runner, last_skew_ms: int) -> None:
+    clock = runner.store.clock
+    while True:
+        idle_seconds = await _wait_until_idle(runner)
+        if clock.skew_ms >= last_skew_ms:
+            return
+        clock.skew_ms = min(clock.skew_ms + int(idle_seconds * 1000) + 1, last_skew_ms)
+
+
+async def _wait_until_idle(runner: Runner) -> float:
+    """Return the seconds until the next pause ends or schedule fires."""
+    deadline, running = time.monotonic() + _TIMEOUT, set(runner.running)
+    while True:
+        # One statement sees each operation in one state, so none can slip between two looks.
+        found = await runner.poll()
+        if found.has_running:
+            await runner.rescuer.rescue()
+        is_busy = found.due or found.has_running or found.has_ended_children or runner.running
+        if not is_busy and found.next_wake > 0 and not await runner.scheduler.fire_due():
+            return min(found.next_wake, runner.scheduler.seconds_to_next())
+        if running != set(runner.running):
+            deadline, running = time.monotonic() + _TIMEOUT, set(runner.running)
+        if time.monotonic() > deadline:
+            raise AssertionError(f"An operation has been running for {_TIMEOUT:g} s. Does it hang?")
+        if tasks := [each.task for each in runner.running.values()]:
+            await asyncio.wait(tasks, timeout=0.05, return_when=asyncio.FIRST_COMPLETED)
+        else:
+            await asyncio.sleep(0.002)

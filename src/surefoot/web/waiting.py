@@ -9,7 +9,6 @@ from pydantic_core import to_json
 
 from surefoot.core.errors import Failure
 from surefoot.operations.runner import Runner
-from surefoot.operations.waiting import wait_for_outcome
 from surefoot.rest import media
 from surefoot.rest.answers import Answer
 from surefoot.rest.prefer import read_preferences
@@ -34,7 +33,7 @@ async def wait_for_answer(accepted: Answer, request: RequestInfo, runner: Runner
     longest = float(length) - max(time.time() - float(began), 0) % float(length)
     prefers = read_preferences(request.header(b"prefer"))
     seconds = longest if prefers.wait is None else min(longest, prefers.wait)
-    outcome = await wait_for_outcome(runner, id, seconds) or {}
+    outcome = (await runner.waiters.wait(id, seconds) if seconds else None) or {}
     headers = accepted.without(*_OF_THE_202)
     if "result" in outcome:
         status = request.route.source.status_code or 200

@@ -1,0 +1,191 @@
+"""The calls that pause an operation: for a time, for an event, or for child operations.
+
+Each works alike. It records that it waits, and stops the run. When the operation is woken, the
+next run comes back to the call, which either finds what it waits for or pauses again.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
+
+from surefoot.core.errors import ApiError, Failure
+from surefoot.core.signatures import shape_of
+from surefoot.operations import children, events, signals, values
+from surefoot.operations.children import Child, Family
+from surefoot.operations.definitions import Definition
+from surefoot.operations.failures import rebuild
+from surefoot.operations.journal import StepRecord, StepState
+from surefoot.operations.replay import Replay
+from surefoot.operations.sealing import Seal, Starter, failure_in, new_id, outcome_of
+from surefoot.operations.steps import ForFunction
+from surefoot.operations.stops import NeedsOperator, Paused
+
+T = TypeVar("T")
+
+MOST_CHILDREN = 10_000
+_ROWS_IN_STATEMENT = 100
+
+
+async def sleep(replay: Replay, id: str, seconds: float) -> None:
+    record = await _begin(replay, id, "sleep", seconds)
+    if not record.is_final:
+        await _pause_until_due(replay, record)
+        replay.journal.save_later(record._replace(state=StepState.DONE))
+
+
+async def wait_for_event(
+    replay: Replay, id: str, name: str, adapter: TypeAdapter[Any], seconds: float
+) -> Any:
+    """An event that is there when a worker looks wins, even if the time-out has just passed."""
+    journal, store = replay.journal, replay.journal.store
+    record = await _begin(replay, id, "event", seconds)
+    if not record.is_final:
+        waits = (each for each in journal.records.values() if _name(each.id) == _name(id))
+        taken = max((each.event or 0 for each in waits), default=0)
+        event = await store.insist(
+            events.next_after, store.keyring, journal.claimed.id, name, taken
+        )
+        if event is None:
+            await _pause_until_due(replay, record)
+            record = record._replace(state=StepState.FAILED, last_error="No event came in time.")
+            await journal.save(record)
+        else:
+            record = record._replace(state=StepState.DONE, result=event.payload, event=event.number)
+            # This needs no commit of its own, as a run after a crash would take the same event.
+            journal.save_later(record)
+    if record.state == StepState.FAILED:
+        raise ForFunction(TimeoutError(f"No event named {name} came in time."))
+    payload = await journal.result_of(id)
+    try:
+        return adapter.validator.validate_json(payload, by_alias=True, by_name=True)
+    except ValidationError as error:
+        raise ForFunction(error) from None
+
+
+class Children:
+    """One `call` or `map`. Inputs that cannot be stored raise here, before any child starts."""
+
+    def __init__(
+        self, replay: Replay, definition: Definition, inputs: Sequence[Any], starter: Starter
+    ) -> None:
+        if definition.is_batch:
+            raise TypeError(f"{definition.name} is a batch, which cannot be a child.")
+        if len(inputs) > MOST_CHILDREN:
+            raise ValueError(
+                f"One map takes at most {MOST_CHILDREN:,} inputs. Map over them in parts."
+            )
+        self._replay = replay
+        self._store = store = replay.journal.store
+        self._definition = definition
+        self._starter = starter
+        self._returns = shape_of(definition.function).returns
+        self._inputs = [definition.encode_input(each, store.errors)[0] for each in inputs]
+        self._digest = values.digest_arguments([definition.name, *inputs])[0]
+
+    async def results(self, id: str, return_exceptions: bool) -> list[Any]:
+        """Return the children's results in order, once all have ended."""
+        replay, journal = self._replay, self._replay.journal
+        if (record := replay.reach(id, self._digest)) is None:
+            now = self._store.clock.now()
+            record = StepRecord(id, StepState.WAITING, now, kind="children", digest=self._digest)
+            await replay.stop_if_cancelled(record)
+            journal.control.pause_if_draining()
+            await journal.save(record)
+        if not record.is_final:
+            await self._wait(record)
+        results = [self._read(id, each) for each in from_json(await journal.result_of(id))]
+        for failed, error in results:
+            if failed and not return_exceptions:
+                raise ForFunction(error)
+        return [result for _, result in results]
+
+    async def _wait(self, record: StepRecord) -> None:
+        replay, store = self._replay, self._store
+        family = Family(replay.journal.claimed.id, record.id)
+        started, unfinished = await store.insist(children.count, family)
+        is_cancelled = replay.is_ending and not replay.missed()
+        if is_cancelled and unfinished and self._definition.is_cancellable:
+            await self._cancel(family)
+        elif not is_cancelled and started < len(self._inputs):
+            await self._start(family, started)
+            raise Paused(math.inf)
+        if unfinished:
+            raise Paused(math.inf)
+        if is_cancelled:
+            await replay.stop_if_cancelled(record)
+        ends: list[dict[str, Any]] = []
+        while len(ends) < started:
+            for child, sealed in await store.insist(children.outcomes, family, len(ends)):
+                outcome = Seal(store.keyring, child).open_json("outcome", sealed)
+                if "error" in outcome:
+                    ends.append({"failure": failure_in(outcome), "raised": outcome.get("raised")})
+                else:
+                    ends.append({"value": outcome["value"]})
+        done = record._replace(state=StepState.DONE, result=to_json(ends).decode())
+        await replay.journal.save(done)
+
+    async def _start(self, family: Family, first: int) -> None:
+        store, definition = self._store, self._definition
+        # A request that waits for the parent waits for its one child too.
+        options = definition.name, definition.is_cancellable, len(self._inputs) == 1
+        for places in _in_parts(range(first, len(self._inputs))):
+            rows = []
+            for place in places:
+                seal = Seal(store.keyring, id := new_id())
+                rows.append(Child(id, place, seal.close_input(self._starter, self._inputs[place])))
+            await store.insist(children.start, family, rows, *options)
+            store.hooks.nudge_runners()
+
+    async def _cancel(self, family: Family) -> None:
+        store = self._store
+        outcome = outcome_of(store.errors.resolve(ApiError("OPERATION_CANCELLED")))
+        for ids in _in_parts(await store.insist(children.not_asked_to_cancel, family)):
+            sealed = [(id, Seal(store.keyring, id).close_json("outcome", outcome)) for id in ids]
+            begun = await store.insist(children.cancel, sealed)
+            for _ in range(len(ids) - len(begun)):
+                labels = {"operation": self._definition.name, "status": "CANCELLED"}
+                store.telemetry.count("operations.finished", **labels)
+            for id in begun:
+                await store.run_aside(signals.send, id, signals.Signal.CANCEL)
+            await store.insist(children.ask_to_cancel, begun)
+        store.hooks.nudge_runners()
+
+    def _read(self, id: str, end: dict[str, Any]) -> tuple[bool, Any]:
+        """Return whether a child has failed, and its error or its result."""
+        if "failure" in end:
+            return True, rebuild(Failure(**end["failure"]), end["raised"])
+        try:
+            return False, values.decode(self._returns, end["value"])
+        except ValidationError:
+            self._replay.wait_for_other_code()
+            raise NeedsOperator(id, "has a stored result that is not of its type") from None
+
+
+async def _begin(replay: Replay, id: str, kind: str, seconds: float) -> StepRecord:
+    """Return the pause's record, which is not saved yet if it is new."""
+    now = replay.journal.store.clock.now()
+    record = replay.reach(id) or StepRecord(id, StepState.WAITING, now, now + seconds, kind=kind)
+    if not record.is_final:
+        await replay.stop_if_cancelled(record)
+    return record
+
+
+async def _pause_until_due(replay: Replay, record: StepRecord) -> None:
+    journal = replay.journal
+    # An operation that is ending skips a pause which a deploy has put before steps to undo.
+    if record.until > journal.store.clock.now() and not replay.is_ending:
+        if record.id not in journal.records:
+            await journal.save(record)
+        raise Paused(max(record.until - journal.store.clock.now(), 0))
+
+
+def _name(id: str) -> str:
+    return id.rpartition("#")[0]
+
+
+def _in_parts(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    for first in range(0, len(items), _ROWS_IN_STATEMENT):
+        yield items[first : first + _ROWS_IN_STATEMENT]

@@ -1,0 +1,147 @@
+"""One run's way through the journal: which calls it has reached, and where it is cancelled.
+
+Every run calls the function from the top. Its calls must meet the records of the earlier runs,
+and a cancellation must be raised from the same call in every run.
+"""
+
+import threading
+from collections.abc import Iterable
+
+from surefoot.core.logs import logger
+from surefoot.operations.journal import UNDO, UNDOING, Journal, StepRecord, StepState
+from surefoot.operations.stops import Cancelled, NeedsOperator, Paused, is_in_step
+from surefoot.operations.tries import Callee
+
+# How long an operation waits for a worker whose code has all of its steps.
+_LONGEST_DEPLOY = 900
+# If `check_cancelled` raises, its record has the id of the call before it with this added.
+_CHECK = ":check"
+
+
+def is_check(id: str) -> bool:
+    return id.endswith(_CHECK)
+
+
+class Replay:
+    def __init__(self, journal: Journal, doing: str) -> None:
+        self.journal = journal
+        # The ids of the calls that the function has made, and that have no answer yet.
+        self.pending: set[str] = set()
+        self._records = records = journal.records
+        self._control = journal.control
+        self._doing = doing
+        self._unreached = {id for id in records if "#" in id and not id.endswith(UNDO)}
+        self._counts: dict[str, int] = {}
+        self._callees: dict[str, Callee] = {}
+        self._last_id = ""
+        self._lock = threading.Lock()
+        self._was_cancelled = any(each.state == StepState.CANCELLED for each in records.values())
+        self._has_raised_cancellation = False
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether this run or an earlier one has raised the cancellation in the function."""
+        return self._was_cancelled or self._has_raised_cancellation
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether the function is to stop at its next new call."""
+        is_asked = self._control.is_cancel_asked or self._was_cancelled
+        return UNDOING in self._records or (is_asked and not self._has_raised_cancellation)
+
+    def missed(self) -> list[StepRecord]:
+        """Return the steps to settle or undo that the function has not come to in this run."""
+        unreached = (self._records[id] for id in sorted(self._unreached))
+        return [record for record in unreached if record.must_be_reached]
+
+    def identify(self, name: str, callee: Callee | None = None) -> str:
+        """Return the id of the function's next call of this name."""
+        if is_in_step.get():
+            raise TypeError("A step cannot run another step, or pause.")
+        self._control.begin_acting()
+        with self._lock:
+            self._repeat_cancelled_check()
+            count = self._counts.get(name, 0) + 1
+            id = f"{name}#{count}"
+            is_alike = callee is None or callee.is_same_as(self._callees.setdefault(name, callee))
+            if not is_alike and id not in self._records:
+                raise TypeError(
+                    f"Two steps are named {name}, but differ in their function or in an argument "
+                    "that is not data, so a resumed operation could mix them up. Give each its "
+                    "own name=, or call one function and pass what differs as data."
+                )
+            self._counts[name], self._last_id = count, id
+        return id
+
+    def reach(self, id: str, digest: str | None = None) -> StepRecord | None:
+        """Return what an earlier run has recorded for this call, if anything."""
+        self._unreached.discard(id)
+        if (record := self._records.get(id)) is None:
+            return None
+        if record.state == StepState.CANCELLED:
+            self._has_raised_cancellation = True
+            raise Cancelled
+        if record.digest not in (None, digest) and (record.is_final or record.is_unsettled):
+            raise NeedsOperator(
+                id,
+                "has other arguments than in an earlier run, so its record may be another call's. "
+                "Its calls have changed their order, or the code between steps does more than "
+                "compute",
+            )
+        return record
+
+    async def stop_if_cancelled(self, record: StepRecord) -> None:
+        """Raise the cancellation from the call of this record, which has had no effect."""
+        # A step that a deploy has put before finished ones must run, to get to their undos.
+        if not self.is_ending or self.missed():
+            return
+        if UNDOING not in self._records:
+            # Calls that were gathered with this one are cancelled with it.
+            queued = self._cancellable(self.pending - {record.id}, record.since)
+            marks = (each._replace(state=StepState.CANCELLED) for each in (record, *queued))
+            await self.journal.save(*marks)
+            self._has_raised_cancellation = True
+        raise Cancelled
+
+    def check_cancelled(self) -> None:
+        """Raise the cancellation between two calls, for a function that asks for it there."""
+        if not self._last_id or self.pending or is_in_step.get():
+            return
+        with self._lock:
+            self._repeat_cancelled_check()
+            if self.is_ending and not self._unreached and not self._has_raised_cancellation:
+                id, now = self._last_id + _CHECK, self.journal.store.clock.now()
+                if UNDOING not in self._records:
+                    self.journal.save_later(StepRecord(id, StepState.CANCELLED, now))
+                    self._has_raised_cancellation = True
+                raise Cancelled
+
+    def wait_for_other_code(self) -> None:
+        """Pause for as long as a deploy may be under way, in case another worker can go on."""
+        now = self.journal.store.clock.now()
+        times = (each.saved_at or max(each.since, each.until) for each in self._records.values())
+        # A deploy may have begun during the operation's last pause.
+        woken = (each.until for each in self._records.values() if each.until <= now)
+        if now - max(*times, *woken, 0) < _LONGEST_DEPLOY:
+            logger.warning("%s waits for a worker that has its other steps.", self._doing)
+            raise Paused(2)
+
+    def refuse_to_end_early(self, missed: list[StepRecord]) -> None:
+        """The function has ended before some steps that must be settled or undone."""
+        self.wait_for_other_code()
+        records = reversed(self._records.values())
+        failed = (record.id for record in records if record.state == StepState.FAILED)
+        raise NeedsOperator(
+            next((id for id in failed if id != UNDOING), missed[0].id),
+            f"ended the function before it came to {', '.join(each.id for each in missed)}",
+        )
+
+    def _repeat_cancelled_check(self) -> None:
+        if not self._has_raised_cancellation and (id := self._last_id + _CHECK) in self._records:
+            self._unreached.discard(id)
+            self._has_raised_cancellation = True
+            raise Cancelled
+
+    def _cancellable(self, ids: Iterable[str], now: float) -> list[StepRecord]:
+        records = (self._records.get(id) or StepRecord(id, StepState.WAITING, now) for id in ids)
+        return [record for record in records if not (record.is_final or record.is_unsettled)]

@@ -1,0 +1,134 @@
+"""The app's values in storage: results that must come back equal, and arguments that are data."""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from datetime import datetime, time
+from enum import Enum
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+from pydantic_core import to_json, to_jsonable_python
+
+# Searching the JSON for a time with an offset is much faster than walking the value.
+_AWARE_TIME = re.compile(rb":\d\d(?:Z|[+-]\d\d:)")
+_COLLECTIONS = (list, tuple, set, frozenset)
+
+
+class UnstorableValue(TypeError):
+    """A value that would not come back from storage as it is."""
+
+
+def encode(adapter: TypeAdapter[Any], value: Any, what: str) -> tuple[str, Any]:
+    """Return a value as JSON, and as it is read back from that JSON."""
+    try:
+        value = adapter.validator.validate_python(value, from_attributes=True)
+        encoded = adapter.serializer.to_json(value, by_alias=False, round_trip=True)
+        decoded = decode(adapter, encoded)
+    except ValueError as error:
+        raise UnstorableValue(f"{what} cannot be stored in its declared type.") from error
+    if decoded != value:
+        raise UnstorableValue(
+            f"{what} changes on its way through JSON. Declare its type, and use no SecretStr, "
+            "excluded field or validator that alters a value twice."
+        )
+    refuse_lost_zones(value, encoded, decoded, what)
+    return encoded.decode(), decoded
+
+
+def decode(adapter: TypeAdapter[Any], encoded: str | bytes) -> Any:
+    return adapter.validator.validate_json(encoded, by_alias=False, by_name=True)
+
+
+def encode_untyped(value: Any, what: str) -> str:
+    """Return JSON for a value whose reader, not its writer, names the type."""
+    if any(hasattr(each, "get_secret_value") for each in _leaves(value)):
+        raise UnstorableValue(f"{what} holds a SecretStr, which JSON would turn into asterisks.")
+    encoded = to_json(value, by_alias=False, round_trip=True)
+    refuse_lost_zones(value, encoded, None, what)
+    return encoded.decode()
+
+
+def refuse_lost_zones(value: Any, encoded: bytes, decoded: Any, what: str) -> None:
+    """JSON keeps a time's offset but not its zone, so adding a day could be off by an hour."""
+    if _AWARE_TIME.search(encoded) and (lost := _zones_in(value) - _zones_in(decoded)):
+        raise UnstorableValue(
+            f"{what} holds a time in {min(lost)}, and JSON keeps only its offset. Convert it "
+            "with astimezone(UTC), and pass the zone's name beside it if you need that."
+        )
+
+
+def digest_arguments(arguments: Iterable[Any]) -> tuple[str, dict[int, Any]]:
+    """Return a digest of the arguments that are data, and the other arguments by position."""
+    digest, objects = hashlib.blake2b(digest_size=12), {}
+    for position, argument in enumerate(arguments):
+        try:
+            digest.update(to_json(_canonical(argument), bytes_mode="hex"))
+        except (TypeError, ValueError, RecursionError):
+            objects[position] = argument
+    return digest.hexdigest(), objects
+
+
+def _canonical(value: Any) -> Any:
+    """Return a form that is the same in every process. Raise if the value is not wholly data."""
+    if value is None or isinstance(value, str | int | float | bytes):
+        return value
+    if isinstance(value, list | tuple):
+        return [_canonical(member) for member in value]
+    if isinstance(value, set | frozenset | dict):
+        return sorted(
+            map(_canonical, value.items() if isinstance(value, dict) else value), key=repr
+        )
+    if isinstance(value, Enum):
+        return value.name
+    if (fields := _fields_of(value)) is not None:
+        # Leaving defaults out lets a deploy add a field while operations are in flight.
+        changed = {
+            name: each for name, each in fields.items() if not _is_default(value, name, each)
+        }
+        return [type(value).__name__, _canonical(changed)]
+    if hasattr(type(value), "get_secret_value"):
+        return _canonical(value.get_secret_value())
+    if isinstance(value, Iterable):
+        raise TypeError("Reading it might use it up.")
+    return to_jsonable_python(value)
+
+
+def _fields_of(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, BaseModel):
+        return {name: each for name, each in value if name in type(value).model_fields} | (
+            value.model_extra or {}
+        )
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    return None
+
+
+def _is_default(owner: Any, name: str, value: Any) -> bool:
+    kind = type(owner)
+    field = (kind.model_fields if isinstance(owner, BaseModel) else kind.__dataclass_fields__).get(
+        name
+    )
+    if field is not None and field.default_factory in (list, dict, set):
+        return bool(value == field.default_factory())
+    return field is not None and bool(value == field.default)
+
+
+def _zones_in(value: Any) -> set[str]:
+    times = (each for each in _leaves(value) if isinstance(each, datetime | time))
+    return {
+        str(each.tzinfo) for each in times if each.tzinfo and each.tzinfo.utcoffset(None) is None
+    }
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    elif (fields := _fields_of(value)) is not None:
+        value = list(fields.values())
+    if isinstance(value, _COLLECTIONS):
+        for member in value:
+            yield from _leaves(member)
+    else:
+        yield value

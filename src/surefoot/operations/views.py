@@ -1,0 +1,294 @@
+"""Operations as the app and its operators see them, and the statements that read those views."""
+
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+from pydantic_core import from_json
+
+from surefoot.core.caller import Caller
+from surefoot.db.connection import DriverConnection
+from surefoot.db.sql import Sql
+from surefoot.operations import events, signals
+from surefoot.operations.definitions import input_as_json
+from surefoot.operations.journal import (
+    LARGE_RESULT,
+    UNDO,
+    UNDOING,
+    StepRecord,
+    derived_key,
+    read_records,
+)
+from surefoot.operations.queue import Backlog
+from surefoot.operations.reader import batch_outcome
+from surefoot.operations.replay import is_check
+from surefoot.operations.schedules import Schedule
+from surefoot.operations.sealing import Seal
+from surefoot.operations.states import OperationError, OperationStatus
+from surefoot.operations.store import OperationStore
+from surefoot.operations.table import IS_UNKNOWN, NAME, NEVER, RETENTION_MS
+
+_HOUR_MS = 3600 * 1000
+_MOST_CHILDREN_SHOWN = 100
+_MOST_ERRORS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class OperationStep:
+    """One step, undo or pause. A step that only writes appears once a try of it has ended."""
+
+    # The name and the count, as in `pay#1` or `pay#1:undo`.
+    id: str
+    name: str
+    kind: Literal["step", "undo", "sleep", "event", "children"]
+    # `begun`, `waiting`, `done`, `failed` or `cancelled`.
+    state: str
+    # Whether a try may have acted outside, with no clear answer since.
+    is_unclear: bool
+    tries: int
+    began_at: datetime
+    updated_at: datetime | None
+    # When a waiting step is tried again, or a pause ends.
+    until: datetime | None
+    derived_key: str | None
+    # As JSON values. A result of more than 4 KiB is left out.
+    result: Any
+    has_large_result: bool
+    last_error: str | None
+    # The time and the text of each of its last 20 errors.
+    errors: list[tuple[datetime | None, str]]
+
+
+@dataclass(frozen=True)
+class OperationEvent:
+    name: str
+    payload: Any
+    sent_at: datetime
+    is_taken: bool
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One operation, as it was when it was read. Its input and result are JSON values."""
+
+    id: str
+    name: str
+    status: OperationStatus
+    result: Any
+    error: OperationError | None
+    # The caller and the input are None for one that ended before storage version 3.
+    caller: Caller | None
+    input: Any
+    created_at: datetime
+    ended_at: datetime | None
+    # When its pause or its delay ends by itself.
+    wakes_at: datetime | None
+    is_cancellable: bool
+    parent: str | None
+    # Why it waits for an operator, and the step that `resume` would run again or accept.
+    unknown_reason: str | None
+    unknown_step: str | None
+    # The rest is filled in only with the details.
+    steps: list[OperationStep] = field(default_factory=list)
+    # The code of the error for which its steps are, or were, being undone.
+    undoing: str | None = None
+    # Its last 100 events, and its newest 100 children without their details.
+    events: list[OperationEvent] = field(default_factory=list)
+    children: list["Operation"] = field(default_factory=list)
+    progress: dict[str, int | None] | None = None
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether it waits for an operator."""
+        return self.unknown_reason is not None
+
+
+class Hour(NamedTuple):
+    """How many operations ended in the hour from `start`."""
+
+    start: datetime
+    succeeded: int
+    failed: int
+    cancelled: int
+
+
+class Overview(NamedTuple):
+    # By each operation's name.
+    backlog: dict[str, Backlog]
+    # The last 24 hours, oldest first. The last one is the current hour.
+    hours: list[Hour]
+    schedules: list[Schedule]
+
+
+class Row(NamedTuple):
+    """An operation as it is stored."""
+
+    id: str
+    name: str
+    status: str
+    is_unknown: int
+    input: bytes | None
+    outcome: bytes | None
+    created_at: int
+    expires_at: int | None
+    wake_at: int | None
+    cancellable: int
+    parent: str | None
+    items: int | None
+    worker: str | None
+    tenant: str
+    principal: str
+    unique_key: str | None
+
+
+_SELECT = f"""
+    SELECT id, {NAME}, status, {IS_UNKNOWN}, coalesce(input, kept_input), outcome, created_at,
+        expires_at, wake_at, cancellable, parent, items, worker, tenant, principal, unique_key
+    FROM {{own}}operations WHERE coalesce(expires_at, {NEVER}) > (SELECT {{now}})
+"""
+# The indexes for names and statuses are on these expressions, which no search for work uses. A
+# planner therefore cannot choose them for the queue, where they would walk finished operations.
+_FILTERS = {
+    "id": "id = :id",
+    "name": f"{NAME} || ' ' = :name || ' '",
+    "status": "lower(status) = lower(:status)",
+    "principal": "principal = :principal",
+    "tenant": "tenant = :tenant",
+    "parent": "parent = :parent",
+    "before": "id < :before",
+    "unknown": IS_UNKNOWN,
+    "known": f"NOT ({IS_UNKNOWN})",
+}
+_ENDED_BY_HOUR = Sql(f"""
+    SELECT status, count(*) FROM {{own}}operations
+    WHERE expires_at >= :start AND expires_at < CAST(:start AS bigint) + {_HOUR_MS} GROUP BY status
+""")
+
+
+def select(connection: DriverConnection, filters: dict[str, Any], limit: int) -> list[Row]:
+    """Return the newest operations that pass the filters. A filter of None is left out."""
+    filters = {name: value for name, value in filters.items() if value is not None}
+    return [Row(*row) for row in connection.run(_selecting(*filters), **filters, limit=limit)]
+
+
+def count_by_hour(connection: DriverConnection, now: float) -> list[Hour]:
+    """An operation's expiry tells when it ended. Each hour is one range of that index."""
+    hours, current = [], int(now * 1000) // _HOUR_MS * _HOUR_MS
+    for start in range(current - 23 * _HOUR_MS, current + 1, _HOUR_MS):
+        rows = connection.run(_ENDED_BY_HOUR, start=start + RETENTION_MS)
+        counts = {row[0]: row[1] for row in rows}
+        ended = (counts.get(status, 0) for status in ("SUCCEEDED", "FAILED", "CANCELLED"))
+        hours.append(Hour(_time(start / 1000), *ended))
+    return hours
+
+
+def summarize(store: OperationStore, row: Row) -> Operation:
+    seal = Seal(store.keyring, row.id)
+    starter, input = seal.open_input(row.input) if row.input else (None, b"null")
+    outcome = seal.open_json("outcome", row.outcome) if row.outcome else {}
+    step, reason = outcome["need"] if row.is_unknown else (None, None)
+    has_ended = row.expires_at is not None and row.expires_at < NEVER
+    return Operation(
+        id=row.id,
+        name=row.name,
+        status=OperationStatus(row.status),
+        result=outcome.get("result"),
+        error=OperationError(**outcome["error"]) if outcome.get("error") else None,
+        caller=starter.caller if starter else None,
+        input=input_as_json(input, is_batch=row.items is not None),
+        created_at=_time(row.created_at / 1000),
+        ended_at=_time(((row.expires_at or 0) - RETENTION_MS) / 1000) if has_ended else None,
+        wakes_at=_time(row.wake_at / 1000) if row.wake_at and row.wake_at < NEVER else None,
+        is_cancellable=bool(row.cancellable),
+        parent=row.parent,
+        unknown_reason=reason,
+        unknown_step=step,
+    )
+
+
+async def describe(store: OperationStore, row: Row) -> Operation:
+    """Return the operation with its details."""
+    operation, facts = summarize(store, row), await _read_journal(store, row)
+    taken = facts.pop("taken")
+    facts["events"] = [
+        OperationEvent(name, from_json(payload), _time(sent_ms / 1000), number in taken)
+        for number, sent_ms, name, payload in await store.run(events.newest, store.keyring, row.id)
+    ]
+    if any(step.kind == "children" for step in facts["steps"]):
+        rows = await store.run(select, {"parent": row.id}, _MOST_CHILDREN_SHOWN)
+        facts["children"] = [summarize(store, child) for child in rows]
+    if operation.status is OperationStatus.RUNNING:
+        facts["progress"] = await store.run_aside(signals.progress, row.id)
+    elif operation.status.is_final and row.items is not None:
+        error = operation.error and operation.error.model_dump()
+        batch = await batch_outcome(store, row.id, operation.status, row.items, error)
+        facts["result"] = batch["result"]
+        if "error" in batch and not row.is_unknown:
+            facts["error"] = OperationError(**batch["error"])
+    return replace(operation, **facts)
+
+
+async def _read_journal(store: OperationStore, row: Row) -> dict[str, Any]:
+    steps: dict[str, OperationStep] = {}
+    facts: dict[str, Any] = {"taken": set()}
+
+    def note(record: StepRecord) -> None:
+        if record.id == UNDOING:
+            facts["undoing"] = record.as_failure().code
+        elif not is_check(record.id):
+            steps[record.id] = _step(store, row.id, record, steps.get(record.id))
+            facts["taken"].add(record.event)
+
+    async for _, record in read_records(store.run, store.keyring, row.id):
+        note(record)
+    # Storage version 2 kept the last step's record in the outcome.
+    if row.outcome and (
+        last := Seal(store.keyring, row.id).open_json("outcome", row.outcome).get("last_step")
+    ):
+        note(StepRecord(*last))
+    return facts | {"steps": list(steps.values())}
+
+
+def _step(
+    store: OperationStore, id: str, record: StepRecord, earlier: OperationStep | None
+) -> OperationStep:
+    saved_at = _time(record.saved_at) if record.saved_at else None
+    errors = earlier.errors if earlier else []
+    # A try that raised leaves its failure in a record that waits, or that has failed.
+    is_new_error = record.state in ("waiting", "failed") and record.last_error
+    if is_new_error and (
+        earlier is None or earlier.state == "begun" or record.tries > earlier.tries
+    ):
+        errors = [*errors, (saved_at, record.last_error or "")][-_MOST_ERRORS_SHOWN:]
+    kind: Any = "undo" if record.id.endswith(UNDO) else record.kind
+    name = record.id.rpartition("#")[0]
+    is_large = len(record.result or "") > LARGE_RESULT
+    is_shown = record.result and not is_large and kind != "children"
+    return OperationStep(
+        id=record.id,
+        name=name.partition(":")[2] if kind in ("event", "children") else name,
+        kind=kind,
+        state=record.state,
+        is_unclear=record.is_unclear,
+        tries=record.tries,
+        began_at=_time(record.since),
+        updated_at=saved_at,
+        until=_time(record.until) if record.until and not record.is_final else None,
+        derived_key=derived_key(store.keyring, id, record.id) if kind in ("step", "undo") else None,
+        result=from_json(record.result or "") if is_shown else None,
+        has_large_result=is_large,
+        last_error=record.last_error,
+        errors=errors,
+    )
+
+
+def _time(seconds: float) -> datetime:
+    # A pause may be longer than a `datetime` can say.
+    return datetime.fromtimestamp(min(seconds, 253_370_000_000), UTC)
+
+
+@cache
+def _selecting(*filters: str) -> Sql:
+    conditions = "".join(f" AND {_FILTERS[name]}" for name in filters)
+    return Sql(f"{_SELECT}{conditions} ORDER BY id DESC LIMIT :limit")

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 from starlette.concurrency import run_in_threadpool
 
-from . import batches, exports, health, invoices, listing, migrations, worklogs
+from . import batches, exports, health, invoices, listing, migrations, webhooks, worklogs
 from .auth import jwt_secret
 from .service import surefoot
 
@@ -28,4 +28,5 @@ app.include_router(listing.router)
 app.include_router(batches.router)
 app.include_router(exports.router)
 app.include_router(invoices.router)
+app.include_router(webhooks.router)
 app.include_router(health.router)

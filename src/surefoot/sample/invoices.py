@@ -12,7 +12,7 @@ from . import provider
 from .auth import CurrentCaller, authenticate
 from .models import Invoice, InvoiceStatus, owner_of
 from .schemas import Text, only_a_number
-from .service import CARD_DECLINED, Session, surefoot
+from .service import CARD_DECLINED, NOT_PAID, Session, surefoot
 
 router = APIRouter(tags=["invoices"])
 
@@ -22,7 +22,9 @@ class NewInvoice(BaseModel):
         int, Field(ge=1, le=1_000_000, examples=[1200]), BeforeValidator(only_a_number)
     ]
     card: Annotated[Text, Field(max_length=40)] = Field(
-        "good", description="The stand-in provider refuses `declined`, and answers `slow` late."
+        "good",
+        description="The stand-in provider refuses `declined`, and answers `slow` late. With "
+        "`later`, the invoice waits 15 minutes for the provider's webhook.",
     )
 
 
@@ -66,13 +68,30 @@ async def pay(new: NewInvoice, context: OperationContext) -> InvoiceOut:
     return await context.step(mark_paid, id, charge)
 
 
+async def ask_for_payment(cents: int, reference: str, derived_key: str) -> None:
+    await provider.ask_for_payment(cents, reference, idempotency_key=derived_key)
+
+
+@surefoot.operation("invoices.payLater", cancellable=False)
+async def pay_later(cents: int, context: OperationContext) -> InvoiceOut:
+    id = await context.step(open_invoice, owner_of(context.caller), cents, undo=void_invoice)
+    await context.step(ask_for_payment, cents, context.id, timeout="30s")
+    try:
+        charge = await context.wait_for("paid", str, timeout="15m")
+    except TimeoutError:
+        raise ApiError(NOT_PAID) from None
+    return await context.step(mark_paid, id, charge)
+
+
 @router.post(
     "/v1/invoices",
     status_code=201,
     dependencies=[Depends(authenticate), policy(errors=[CARD_DECLINED])],
 )
 async def create_invoice(new: NewInvoice, session: Session) -> InvoiceOut | Accepted:
-    """The answer is the paid invoice, or a 202 if paying takes longer than 20 seconds."""
+    """The answer is the paid invoice, or a 202 if it is paid later or takes over 20 seconds."""
+    if new.card == "later":
+        return await pay_later.start(session, new.cents)
     return await pay.start(session, new, wait="20s")
 
 

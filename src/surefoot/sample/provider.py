@@ -32,6 +32,11 @@ async def charge(cents: int, card: str, idempotency_key: str) -> str:
     return made.id
 
 
+async def ask_for_payment(cents: int, reference: str, idempotency_key: str) -> None:
+    """A real provider would show the customer a page, and call the webhook once they have paid."""
+    logger.warning("Provider: waiting for %d cents, with the reference %s.", cents, reference)
+
+
 async def refund(charge: str, idempotency_key: str) -> None:
     async with surefoot.open_session() as books:
         await books.execute(

@@ -10,8 +10,11 @@ from surefoot import ErrorCode, Surefoot
 from .auth import authenticate
 
 CARD_DECLINED = ErrorCode("CARD_DECLINED", 402, "VALIDATION", "The card was declined.")
+NOT_PAID = ErrorCode("NOT_PAID", 402, "VALIDATION", "The invoice was not paid in time.")
 
 # Handlers only flush. Surefoot commits their writes together with the key's answer.
-surefoot = Surefoot(authenticate=authenticate, commit_on_success=True, errors=[CARD_DECLINED])
+surefoot = Surefoot(
+    authenticate=authenticate, commit_on_success=True, errors=[CARD_DECLINED, NOT_PAID]
+)
 
 Session = Annotated[AsyncSession, Depends(surefoot.session)]

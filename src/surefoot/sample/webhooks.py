@@ -1,0 +1,66 @@
+"""The provider's webhook, which says that an invoice has been paid later."""
+
+import hashlib
+import hmac
+import os
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Header, Request
+from pydantic import BaseModel
+from sqlalchemy.ext.asyncio import AsyncSession
+
+from surefoot import ApiError, OperationContext, Ulid, policy
+
+from .invoices import refund
+from .service import surefoot
+
+router = APIRouter(tags=["webhooks"])
+
+# A signed delivery that is older than this is refused, so that nobody can replay it later.
+_LONGEST_DELIVERY = 300
+
+
+class Payment(BaseModel):
+    # The id of the operation that has asked for the payment.
+    reference: Ulid
+    charge: Ulid
+
+
+def sign(secret: str, timestamp: str, body: bytes) -> str:
+    return hmac.new(secret.encode(), timestamp.encode() + b"." + body, hashlib.sha256).hexdigest()
+
+
+async def check_signature(
+    request: Request,
+    webhook_timestamp: Annotated[str, Header(pattern=r"^[0-9]{1,12}$")] = "0",
+    webhook_signature: Annotated[str, Header()] = "",
+) -> None:
+    """Every delivery is refused until the provider's secret is set."""
+    secret = os.environ.get("PROVIDER_WEBHOOK_SECRET", "")
+    expected = sign(secret, webhook_timestamp, await request.body())
+    is_signed = hmac.compare_digest(expected.encode(), webhook_signature.encode())
+    if not (secret and is_signed and abs(time.time() - int(webhook_timestamp)) < _LONGEST_DELIVERY):
+        raise ApiError("FORBIDDEN", "The signature is wrong, or too old.")
+
+
+@surefoot.operation("invoices.refundLatePayment")
+async def refund_late_payment(charge: str, context: OperationContext) -> None:
+    await context.step(refund, charge)
+
+
+async def take_payment(payment: Payment, session: AsyncSession) -> None:
+    if not await surefoot.operations.send(session, payment.reference, "paid", payment.charge):
+        await refund_late_payment.start(session, payment.charge)
+
+
+@router.post(
+    "/v1/webhooks",
+    status_code=204,
+    dependencies=[Depends(check_signature), policy(key="ignored", errors=["FORBIDDEN"])],
+)
+async def receive_payment(payment: Payment) -> None:
+    """The provider may deliver a payment many times. One for a voided invoice is refunded."""
+    await surefoot.run_once(
+        take_payment, principal="provider", use_case="payment", key=payment.charge, payload=payment
+    )

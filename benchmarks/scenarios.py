@@ -140,9 +140,19 @@ SCENARIOS = {
         baselines=(),
         subjects=(STEPS, STEPS_SQLITE),
     ),
+    "events": Scenario(
+        "From an event to the waiting operation's next step", steps.measure_event, (DBOS,), (STEPS,)
+    ),
+    "map": Scenario("A map of 1,000 children", steps.measure_map, (DBOS,), (STEPS,)),
+    "map-length": Scenario(
+        "A map of 10,000 children against one of 1,000",
+        partial(steps.measure_map, sizes=(1000, 10_000)),
+        baselines=(),
+        subjects=(STEPS, STEPS_SQLITE),
+    ),
     **{
         f"sleepers-{label}": Scenario(
-            "Operations beside 100,000 that sleep",
+            "Operations beside 100,000 that wait for an event",
             steps.LoadAmongSleepers(CHECKOUT, 100_000),
             (contender.variant("none"),),
             (contender,),

@@ -1,5 +1,6 @@
-"""Operations in steps: a checkout under load, long operations, and a table full of sleepers."""
+"""Operations in steps: a checkout under load, long operations, events, children and waiters."""
 
+import json
 import time
 import uuid
 from dataclasses import dataclass, replace
@@ -85,8 +86,33 @@ def measure_length(deployment: Deployment, options: Options) -> Figures:
     return {"1,000 over 100": long / short, "100 steps ms": short, "1,000 steps ms": long}
 
 
-def _post(server: Server, path: str, status: int = 201) -> None:
-    checks.send(server, replace(WRITE, path=path, status=status), key=str(uuid.uuid4()))
+def measure_event(deployment: Deployment, options: Options) -> Figures:
+    """The time from sending an event to the waiting operation's next step, in one process."""
+    with deployment.server() as server:
+        answers = [json.loads(_post(server, "/v1/events")) for _ in range(45)][5:]
+    times = sorted(each["data"] if isinstance(each, dict) else each for each in answers)
+    return {"median ms": median(times), "slowest ms": times[-1]}
+
+
+def measure_map(
+    deployment: Deployment, options: Options, sizes: tuple[int, ...] = (1000,)
+) -> Figures:
+    """The time of a parent and its children, each of which writes a row."""
+    seconds = {}
+    with deployment.server() as server:
+        for children in (100, *sizes):
+            before, started = deployment.order_count(), time.perf_counter()
+            _post(server, f"/v1/maps?children={children}")
+            seconds[children] = time.perf_counter() - started
+            rows = deployment.order_count() - before
+            checks.require(rows == children, f"{rows} rows for {children} children")
+    if 10_000 in sizes:
+        return {"10,000 over 1,000": seconds[10_000] / seconds[1000], "10,000 s": seconds[10_000]}
+    return {"children per second": 1000 / seconds[1000]}
+
+
+def _post(server: Server, path: str, status: int = 201) -> bytes:
+    return checks.send(server, replace(WRITE, path=path, status=status), key=str(uuid.uuid4())).body
 
 
 def _work_off_backlog(deployment: Deployment, server: Server, size: int) -> float:

@@ -1,8 +1,11 @@
 """A checkout's three steps, which all contenders share, and bare FastAPI calling them in a row."""
 
+import asyncio
 import itertools
 import os
+import time
 import uuid
+from collections.abc import Awaitable, Callable
 from typing import Annotated
 
 from fastapi import Depends, FastAPI
@@ -54,6 +57,25 @@ def confirm_sync(paid: Paid, session: Session) -> Paid:
     session.add(Receipt(order_id=paid.order, charge=paid.charge))
     session.flush()
     return paid
+
+
+class Stopwatch:
+    """Times an event, from just before it is sent to the first line of the step after the wait."""
+
+    def __init__(self) -> None:
+        self.ended = 0.0
+
+    async def step(self) -> None:
+        self.ended = time.perf_counter()
+
+    async def time(self, send: Callable[[], Awaitable[object]]) -> float:
+        # The operation has then begun to wait.
+        await asyncio.sleep(0.1)
+        began = time.perf_counter()
+        await send()
+        while self.ended < began:
+            await asyncio.sleep(0.01)
+        return (self.ended - began) * 1000
 
 
 def create_app() -> FastAPI:

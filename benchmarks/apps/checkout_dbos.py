@@ -42,6 +42,36 @@ async def _add_checkout(app: FastAPI, url: str) -> None:
         with SetWorkflowID(f"{user.id}:{key}"):
             return await place(user.id, new)
 
+    stopwatch = checkout.Stopwatch()
+
+    @DBOS.step()
+    async def stop() -> None:
+        await stopwatch.step()
+
+    @DBOS.workflow()
+    async def await_event() -> None:
+        await DBOS.recv_async("paid")
+        await stop()
+
+    @DBOS.workflow()
+    async def child(owner: int) -> int:
+        return await reserve(owner, NewOrder(title="A pencil", quantity=1))
+
+    @DBOS.workflow()
+    async def parent(children: int) -> int:
+        # Children that start directly are faster than those on a queue.
+        handles = [await DBOS.start_workflow_async(child, 0) for _ in range(children)]
+        return len([await handle.get_result() for handle in handles])
+
+    @app.post("/v1/events", status_code=201)
+    async def time_event() -> float:
+        id = (await DBOS.start_workflow_async(await_event)).workflow_id
+        return await stopwatch.time(lambda: DBOS.send_async(id, 1, "paid"))
+
+    @app.post("/v1/maps", status_code=201)
+    async def run_map(children: int) -> int:
+        return await parent(children)
+
 
 def _add_sync_checkout(app: FastAPI, url: str) -> None:
     source = SQLAlchemyDatasource.create(url, engine=database.sync_sessions().kw["bind"])

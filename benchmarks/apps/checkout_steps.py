@@ -1,4 +1,4 @@
-"""The checkout as an operation in steps, and operations that are long, queued or asleep."""
+"""The checkout in steps, and operations that are long, queued, waiting or parents."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ from benchmarks.apps import checkout
 from benchmarks.apps.checkout import Paid
 from benchmarks.apps.protected import create_surefoot
 from benchmarks.apps.shop import CurrentUser, NewOrder, current_user
-from surefoot import Accepted, OperationContext
+from surefoot import Accepted, OperationContext, Surefoot
 
 WAIT = "50s"
 _ITEM = NewOrder(title="A pencil", quantity=1)
@@ -41,7 +41,36 @@ async def reserve_many(steps: int, context: OperationContext) -> int:
 
 
 async def sleep(context: OperationContext) -> None:
-    await context.sleep("1h")
+    await context.wait_for("never", timeout="1h")
+
+
+async def reserve_one(owner: int, session: AsyncSession) -> int:
+    return await checkout.reserve(owner, _ITEM, session)
+
+
+def _add_events_and_children(app: FastAPI, surefoot: Surefoot) -> None:
+    stopwatch, child = checkout.Stopwatch(), surefoot.operation("child")(reserve_one)
+
+    @surefoot.operation("await")
+    async def await_event(context: OperationContext) -> None:
+        await context.wait_for("paid", int, timeout="1m")
+        await context.step(stopwatch.step)
+
+    @surefoot.operation("parent")
+    async def parent(children: int, context: OperationContext) -> int:
+        return len(await context.map(child, [0] * children))
+
+    @app.post("/v1/events", status_code=201)
+    async def time_event(user: CurrentUser) -> float:
+        async with surefoot.open_session() as session:
+            id = (await await_event.start(session)).operation_id
+            return await stopwatch.time(lambda: surefoot.operations.send(session, id, "paid", 1))
+
+    @app.post("/v1/maps", status_code=201)
+    async def run_map(children: int, user: CurrentUser) -> int:
+        async with surefoot.open_session() as session:
+            id = (await parent.start(session, children)).operation_id
+        return await surefoot.operations.result(id)
 
 
 def create_app() -> FastAPI:
@@ -74,5 +103,6 @@ def create_app() -> FastAPI:
     async def start_sleeper(user: CurrentUser, session: Database) -> Accepted:
         return await sleeping.start(session)
 
+    _add_events_and_children(app, surefoot)
     surefoot.install(app, authenticate=current_user)
     return app

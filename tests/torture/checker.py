@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 from tests.faults.support import execute
 from tests.torture.provider import Entry, read_ledger
-from tests.torture.transfers import ACCOUNTS, OPENING_BALANCE, Answer, Fate, Kind, Transfer
+from tests.torture.transfers import (
+    ACCOUNTS,
+    OPENING_BALANCE,
+    PARCELS,
+    Answer,
+    Fate,
+    Flow,
+    Kind,
+    Transfer,
+)
 
 _ORDER_EVENTS = "SELECT action, reference FROM order_events"
 
@@ -62,6 +71,7 @@ _HANDLER_COMMITS = (
 _PAID = {"reserve", "charge", "confirm"}
 _RELEASED = {"reserve", "release"}
 _REFUNDED = {"reserve", "charge", "refund", "release"}
+_BETWEEN = {Flow.PLAIN: set(), Flow.WEBHOOK: {"approve"}, Flow.CHILDREN: set(PARCELS)}
 # For each fate, the codes that a checkout may end with, and what must then have been done.
 _ENDINGS = {
     Fate.CONFIRMED: {None: [_PAID]},
@@ -93,6 +103,7 @@ def check(transfers: list[Transfer], books: Books) -> Iterator[Finding]:
     for reference in (*receipts, *actions):
         yield Violation.UNASKED, f"nobody sent {reference}"
     started = sum(transfer.kind in (Kind.OPERATION, Kind.CHECKOUT) for transfer in transfers)
+    started += len(PARCELS) * sum(transfer.flow is Flow.CHILDREN for transfer in transfers)
     if len(books.operations) > started:
         yield Violation.DUPLICATE, f"{len(books.operations)} operations for {started} keys"
     for status, count in Counter(books.operations).items():
@@ -126,7 +137,10 @@ def _check_checkout(checkout: Transfer, done: set[str]) -> Iterator[Finding]:
         yield Violation.DIFFERING, f"{codes}: {[answer.body[:200] for answer in told]}"
     elif (code := codes.pop()) not in _ENDINGS[checkout.fate]:
         yield Violation.BAD_ANSWER, f"{code or 'a success'}, and not {checkout.fate}"
-    elif done not in _ENDINGS[checkout.fate][code]:
+    elif done - _BETWEEN[checkout.flow] not in _ENDINGS[checkout.fate][code] or (
+        # Only a cancellation may come before the webhook or the children.
+        (code != "OPERATION_CANCELLED" or "charge" in done) and not _BETWEEN[checkout.flow] <= done
+    ):
         yield Violation.HALF_DONE, f"{code or 'a success'} after {sorted(done)}"
 
 

@@ -15,7 +15,7 @@ from collections import Counter
 from contextlib import asynccontextmanager
 
 from tests.support.services import HOST
-from tests.torture.transfers import Answer, Fate, Kind, Transfer
+from tests.torture.transfers import Answer, Fate, Flow, Kind, Transfer
 
 # With no final answer after this many seconds, a key or an operation counts as stuck.
 STUCK = 90
@@ -55,7 +55,10 @@ class Clients:
                 await self.finish_everywhere(transfer)
             else:
                 await self.finish(transfer)
-            if transfer.fate is Fate.CANCELLED and any(a.status == 202 for a in transfer.answers):
+            is_accepted = any(answer.status == 202 for answer in transfer.answers)
+            if transfer.flow is Flow.WEBHOOK and is_accepted:
+                await self._insist(transfer, transfer.webhook())
+            if transfer.fate is Fate.CANCELLED and is_accepted:
                 await self._insist(transfer, transfer.cancellation())
             self.finished += 1
 

@@ -124,6 +124,8 @@ class Deployment:
             "APP_DATABASE_URL": self.url,
             "APP_DATABASE_IDLE_TIMEOUT": f"{BOUND:g}s",
             "APP_IDEMPOTENCY_LEASE": f"{BOUND:g}s",
+            # With the usual grace, SIGTERM would interrupt no operation.
+            "APP_OPERATIONS_GRACE": "20ms",
             "APP_OBJECT_STORE": backends.s3.url,
             "APP_OPERATIONS_RUNNER": "false",
             "APP_RATE_LIMIT": "1000000/minute",

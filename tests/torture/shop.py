@@ -1,4 +1,7 @@
-"""The bank's checkout, in steps: reserve, charge and confirm, with an undo for the first two."""
+"""The bank's checkout, in steps: reserve, charge and confirm, with an undo for the first two.
+
+Before the charge, some checkouts wait for a webhook, and some pack their parcels in children.
+"""
 
 import asyncio
 import logging
@@ -15,7 +18,7 @@ from sqlalchemy.orm import Session
 from surefoot import Accepted, ApiError, OperationContext, Surefoot
 from tests.torture import provider
 from tests.torture.provider import Trouble
-from tests.torture.transfers import Fate
+from tests.torture.transfers import PARCELS, Fate, Flow
 
 # Shorter than the provider hangs.
 _TIMEOUT = f"{provider.HANG / 2}s"
@@ -28,6 +31,7 @@ class Basket(BaseModel):
     reference: str
     fate: Fate
     trouble: Trouble
+    flow: Flow = Flow.PLAIN
     # Seconds for which each step dwells after it has acted.
     pause: float
 
@@ -49,6 +53,10 @@ def call_provider(action: str, key: str, basket: Basket) -> None:
     if status != 200:
         raise ApiError("CONFLICT" if status == 402 else "DEPENDENCY_UNAVAILABLE")
     announce(action, basket)
+
+
+def parcels_of(basket: Basket) -> list[tuple[str, Basket]]:
+    return [(parcel, basket) for parcel in PARCELS]
 
 
 def announce(action: str, basket: Basket) -> None:
@@ -85,9 +93,25 @@ def add_async_checkout(app: FastAPI, surefoot: Surefoot) -> None:
     async def confirm(basket: Basket, session: AsyncSession) -> Confirmation:
         return confirmation(await writing("confirm")(basket, session))
 
+    @surefoot.operation("pack")
+    async def pack(parcel: tuple[str, Basket], session: AsyncSession) -> str:
+        await session.run_sync(write, *parcel)
+        return parcel[0]
+
+    @app.post("/v1/approvals/{id}")
+    async def approve(
+        id: str, reference: str, session: Annotated[AsyncSession, Depends(surefoot.session)]
+    ) -> bool:
+        await session.execute(_ENTER, {"action": "approve", "reference": reference})
+        return await surefoot.operations.send(session, id, "approved", reference)
+
     @surefoot.operation("checkout")
     async def checkout(basket: Basket, context: OperationContext) -> Confirmation:
         await context.step(reserve, basket, name="reserve", undo=release)
+        if basket.flow is Flow.WEBHOOK:
+            assert await context.wait_for("approved", timeout="1h") == basket.reference
+        elif basket.flow is Flow.CHILDREN:
+            assert await context.map(pack, parcels_of(basket)) == list(PARCELS)
         await context.step(charge, basket, name="charge", undo=refund, timeout=_TIMEOUT)
         return await context.step(confirm, basket)
 
@@ -121,9 +145,25 @@ def add_sync_checkout(app: FastAPI, surefoot: Surefoot) -> None:
     def confirm(basket: Basket, session: Session) -> Confirmation:
         return confirmation(writing("confirm")(basket, session))
 
+    @surefoot.operation("pack")
+    def pack(parcel: tuple[str, Basket], session: Session) -> str:
+        write(session, *parcel)
+        return parcel[0]
+
+    @app.post("/v1/approvals/{id}")
+    def approve(
+        id: str, reference: str, session: Annotated[Session, Depends(surefoot.sync_session)]
+    ) -> bool:
+        session.execute(_ENTER, {"action": "approve", "reference": reference})
+        return surefoot.operations.send_sync(session, id, "approved", reference)
+
     @surefoot.operation("checkout")
     def checkout(basket: Basket, context: OperationContext) -> Confirmation:
         context.step_sync(reserve, basket, name="reserve", undo=release)
+        if basket.flow is Flow.WEBHOOK:
+            assert context.wait_for_sync("approved", timeout="1h") == basket.reference
+        elif basket.flow is Flow.CHILDREN:
+            assert context.map_sync(pack, parcels_of(basket)) == list(PARCELS)
         context.step_sync(charge, basket, name="charge", undo=refund, timeout=_TIMEOUT)
         return context.step_sync(confirm, basket)
 

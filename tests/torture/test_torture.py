@@ -10,7 +10,16 @@ from tests.torture.checker import Books, Violation, check
 from tests.torture.deployment import SETUPS, Backends
 from tests.torture.faults import FAULTS
 from tests.torture.provider import Entry
-from tests.torture.transfers import ACCOUNTS, OPENING_BALANCE, Answer, Fate, Kind, Transfer
+from tests.torture.transfers import (
+    ACCOUNTS,
+    OPENING_BALANCE,
+    PARCELS,
+    Answer,
+    Fate,
+    Flow,
+    Kind,
+    Transfer,
+)
 from tests.torture.trial import run_trial
 
 # To keep it short, the kinds of fault are shared out among the set-ups.
@@ -161,5 +170,25 @@ def test_the_checker_names_each_violation_of_a_checkout(fate, answers, actions, 
     if fate is Fate.CANCELLED:
         checkout.report = {"status": "CANCELLED", "error": {"code": "OPERATION_CANCELLED"}}
     ledger = [Entry(action, checkout.reference) for action in actions.split()]
+    books = Books([], dict.fromkeys(range(ACCOUNTS), OPENING_BALANCE), [], ledger)
+    assert [found for found, _ in check([checkout], books)] == ([violation] if violation else [])
+
+
+@pytest.mark.parametrize(
+    ("flow", "between", "violation"),
+    [
+        (Flow.WEBHOOK, ["approve"], None),
+        (Flow.WEBHOOK, [], Violation.HALF_DONE),
+        (Flow.CHILDREN, [*PARCELS], None),
+        (Flow.CHILDREN, [*PARCELS[1:]], Violation.HALF_DONE),
+        (Flow.CHILDREN, [*PARCELS, PARCELS[0]], Violation.DUPLICATE),
+    ],
+)
+def test_the_checker_notices_a_missing_webhook_or_child(flow, between, violation):
+    checkout = Transfer.draw(random.Random(1), Kind.CHECKOUT)
+    checkout.fate, checkout.flow, checkout.answers = Fate.CONFIRMED, flow, [Answer(201, b"{}")]
+    ledger = [
+        Entry(each, checkout.reference) for each in ("reserve", *between, "charge", "confirm")
+    ]
     books = Books([], dict.fromkeys(range(ACCOUNTS), OPENING_BALANCE), [], ledger)
     assert [found for found, _ in check([checkout], books)] == ([violation] if violation else [])

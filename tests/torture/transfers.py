@@ -49,6 +49,17 @@ class Fate(StrEnum):
     CANCELLED = "cancelled"
 
 
+class Flow(StrEnum):
+    """What a checkout does between reserving and charging."""
+
+    PLAIN = "plain"
+    # It waits for a webhook, which the client sends.
+    WEBHOOK = "webhook"
+    # It packs its parcels in children.
+    CHILDREN = "children"
+
+
+PARCELS = ("pack 1", "pack 2", "pack 3")
 _PERCENT = {
     Kind.PLAIN: 50,
     Kind.LARGE: 1,
@@ -59,7 +70,7 @@ _PERCENT = {
     Kind.LEASED: 3,
     Kind.RERUN_SAFE: 0.5,
     Kind.OPERATION: 1,
-    Kind.CHECKOUT: 0.5,
+    Kind.CHECKOUT: 1,
 }
 _FATES = [Fate.CONFIRMED] * 3 + list(Fate)
 _TROUBLES = [Trouble.NONE, Trouble.NONE, Trouble.HANGS, Trouble.FAILS]
@@ -116,6 +127,7 @@ class Transfer:
     pause: float = 0
     fate: Fate = Fate.CONFIRMED
     trouble: Trouble = Trouble.NONE
+    flow: Flow = Flow.PLAIN
     # Every answer that did not say to try again.
     answers: list[Answer] = field(default_factory=list)
     was_retried: bool = False
@@ -125,17 +137,19 @@ class Transfer:
 
     @classmethod
     def draw(cls, chance: random.Random, kind: Kind | None = None, pause: float = 0) -> "Transfer":
+        is_drawn = kind is None
         kind = kind or chance.choices(list(_PERCENT), list(_PERCENT.values()))[0]
         payer, payee = chance.sample(range(ACCOUNTS), 2)
         reference = f"transfer-{chance.getrandbits(64):016x}"
         transfer = cls(reference, kind, payer, payee, chance.randint(1, 999), pause)
         if kind is Kind.CHECKOUT:
             transfer.fate, transfer.trouble = chance.choice(_FATES), chance.choice(_TROUBLES)
+            transfer.flow = chance.choice(list(Flow)) if is_drawn else Flow.PLAIN
         return transfer
 
     def request(self, extra_header: str = "") -> bytes:
         names = ("reference", "kind", "payer", "payee", "amount", "pause", "fate", "trouble")
-        body = json.dumps({name: getattr(self, name) for name in names})
+        body = json.dumps({name: getattr(self, name) for name in (*names, "flow")})
         return (
             f"POST {_PATHS.get(self.kind, '/v1/transfers')} HTTP/1.1\r\n{self._sender()}"
             f"Idempotency-Key: {self.reference}\r\nContent-Type: application/json\r\n"
@@ -147,6 +161,11 @@ class Transfer:
 
     def cancellation(self) -> bytes:
         return f"POST {self._status_url()}:cancel HTTP/1.1\r\n{self._sender()}\r\n".encode()
+
+    def webhook(self) -> bytes:
+        path = f"/v1/approvals/{self._status_url().rpartition('/')[2]}?reference={self.reference}"
+        key = f"Idempotency-Key: {self.reference}\r\n"
+        return f"POST {path} HTTP/1.1\r\n{self._sender()}{key}\r\n".encode()
 
     def _status_url(self) -> str:
         accepted = next(answer for answer in self.answers if answer.status == 202)

@@ -18,7 +18,7 @@ from tests.torture.checker import UNKNOWN, Books, Finding, Violation, check
 from tests.torture.clients import STUCK, Clients
 from tests.torture.deployment import UPGRADES, Backends, Deployment, Setup
 from tests.torture.faults import FAULTS, Faults, kinds_for
-from tests.torture.transfers import Kind, Transfer
+from tests.torture.transfers import PARCELS, Kind, Transfer
 from tests.torture.upgrade import Upgrade
 
 CLIENTS = 12
@@ -103,6 +103,8 @@ def _figures(transfers: list[Transfer], books: Books) -> dict[str, int]:
         "  operations succeeded": reports.count("SUCCEEDED"),
         "  operations failed": reports.count("FAILED"),
         "  checkouts paid and confirmed": actions["confirm"],
+        "  checkouts approved by a webhook": actions["approve"],
+        "  parcels packed by children": sum(actions[parcel] for parcel in PARCELS),
         "  checkouts released": actions["release"],
         "  checkouts refunded as well": actions["refund"],
         "  checkouts left to an operator": unknown[Kind.CHECKOUT],

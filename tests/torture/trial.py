@@ -62,7 +62,12 @@ def run_trial(
     chance = random.Random(f"{seed} {setup}")
     kinds = [kind for kind in kinds_for(setup.database) if kind in kinds or not kinds]
     moments = sorted(chance.randrange(writes) for _ in range(faults))
-    schedule = list(zip(moments, islice(_rounds(kinds, chance), faults), strict=False))
+    order = list(islice(_rounds(kinds, chance), faults))
+    if setup in UPGRADES:
+        # Once the database is migrated, only an upgraded server takes keys, so one comes first.
+        first = next(kind for kind in order if kind.startswith("server"))
+        order.insert(0, order.pop(order.index(first)))
+    schedule = list(zip(moments, order, strict=False))
     with ExitStack() as stack:
         deployment = (Upgrade if setup in UPGRADES else Deployment)(setup, backends, stack)
         if logs is not None:

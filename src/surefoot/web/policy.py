@@ -126,7 +126,7 @@ def policy(
     ttl: how long this use case's keys are remembered.
     guests: anonymous callers may send keys too, of 22 characters or more, as for a sign-up.
     outside_effects: whether the handler does anything outside the database, such as a charge.
-    rerun_safe: running it again after an unknown outcome does no harm.
+    rerun_safe: running it again after a failure or a crash does no harm, unless it has committed.
     commit_on_success: Surefoot commits the session, with the answer, if the handler succeeds.
     isolation: the isolation level of the library's sessions, such as "SERIALIZABLE".
     envelope: False leaves the route's responses in the shape that another standard gives them.

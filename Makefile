@@ -61,7 +61,7 @@ $(BIN)/openapi-python-client: | $(BIN)/pip $(TOOLS_BIN)/pip
 # The floors are resolved first and alone, so that no test tool can raise one.
 .venv-oldest/.installed: pyproject.toml | $(TOOLS_BIN)/uv
 	$(UV) venv --clear --python $(TOOLS_BIN)/python $(@D)
-	$(UV) pip compile --python $(@D) --resolution lowest-direct --no-deps --extra all pyproject.toml --output-file $(@D)/floors.txt
+	$(UV) pip compile --python $(@D) --resolution lowest-direct --no-deps --no-strip-extras --extra all pyproject.toml --output-file $(@D)/floors.txt
 	$(UV) pip install --python $(@D) --requirement $(@D)/floors.txt --editable '.[test]'
 	@touch $@
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.releases import SKIPPED
 from tests.support.services import ExistingPostgres, MissingService, PgBouncer, Postgres, Redis
 
 settings.register_profile(
@@ -41,6 +42,9 @@ _LONG = (
 def pytest_itemcollected(item: pytest.Item) -> None:
     if any(part in item.nodeid for part in _LONG):
         item.add_marker(pytest.mark.long)
+    for part, reason in SKIPPED.items():
+        if part in item.nodeid:
+            item.add_marker(pytest.mark.skip(reason))
 
 
 @pytest.hookimpl(wrapper=True)

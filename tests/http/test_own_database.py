@@ -7,7 +7,8 @@ from sqlalchemy.orm import Session
 
 from surefoot import ApiError
 from tests.fastapi.support import add_write, assert_written_once
-from tests.http.shop import ANA, AUTHENTICATED, Base, Note
+from tests.http.shop import ANA, AUTHENTICATED, Base, Note, texts
+from tests.support.releases import release_of
 from tests.support.services import wait_until
 
 
@@ -73,3 +74,24 @@ def test_an_own_sqlite_engine_still_lets_orphans_be(make_surefoot, serve, sqlite
     for headers in (ANA | {"Idempotency-Key": "k"}, ANA):
         response = client.post("/purge", headers=headers)
         assert (response.status_code, response.json()) == (200, 0)
+
+
+@pytest.mark.parametrize("style", ["return", "yield"])
+def test_an_overridden_session_is_committed_or_refused_by_name(make_surefoot, serve, caplog, style):
+    (surefoot := make_surefoot(commit_on_success=True)).install(app := FastAPI())
+
+    @app.post("/notes", dependencies=AUTHENTICATED)
+    def create(session=Depends(surefoot.sync_session)):
+        session.add(Note(text="a"))
+
+    def yielding():
+        with session:
+            yield session
+
+    with Session(surefoot.engine) as session:
+        override = yielding if style == "yield" else lambda: session
+        app.dependency_overrides[surefoot.sync_session] = override
+        status = serve(app).post("/notes", headers=ANA).status_code
+    is_refused = style == "yield" and release_of("fastapi") < (0, 118)
+    assert (status, texts(surefoot)) == ((500, []) if is_refused else (200, ["a"]))
+    assert ("a function that returns the session" in caplog.text) == is_refused

@@ -15,11 +15,11 @@ from pydantic import (
     model_validator,
 )
 from pydantic.alias_generators import to_camel
-from pydantic_core import MISSING
 from sqlmodel import Field as Column
 from sqlmodel import SQLModel
 
 from surefoot import ApiError, ConfigurationError, apply_patch, patch_model
+from surefoot.rest.patching import MISSING
 from tests.http.shop import Note, add, details, refusal, texts
 
 
@@ -132,7 +132,7 @@ def test_only_plain_json_is_taken(client, trip, kind):
 def test_a_handler_can_tell_the_three_states_apart():
     patch = TripPatch.model_validate({"remark": None, "code": "7"})
     assert (patch.trip_name, patch.remark, patch.code) == (MISSING, None, "T-7")
-    assert patch.model_dump() == {"remark": None, "code": "T-7"}
+    assert patch.model_dump(exclude_unset=True) == {"remark": None, "code": "T-7"}
 
 
 def test_the_schema_requires_nothing_and_promises_no_default():

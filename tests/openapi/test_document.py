@@ -124,9 +124,9 @@ def test_replays_and_refused_keys_are_documented(shop):
     assert_documented(shop.app, "/v1/orders", replay, 201)
     assert_documented(shop.app, "/v1/orders", create("coffee", "a"), 422)
     create("bug", "b")
-    unknown = create("bug", "b")
-    assert error_code(unknown) == "IDEMPOTENT_OUTCOME_UNKNOWN"
-    assert_documented(shop.app, "/v1/orders", unknown, 409)
+    stored = create("bug", "b")
+    assert (error_code(stored), stored.headers["Idempotent-Replayed"]) == ("INTERNAL_ERROR", "true")
+    assert_documented(shop.app, "/v1/orders", stored, 500)
 
 
 def test_every_answer_about_one_resource_is_documented(shop):

@@ -174,8 +174,8 @@ def test_whatever_a_get_shows_can_be_patched_back_and_filtered_by(library, block
     @settings(max_examples=12, phases=[Phase.generate])
     @given(st.fixed_dictionaries({name: field[1] for name, field in FIELDS.items()}))
     def check(values):
-        shown = patch(to_jsonable_python(values))
-        sent = Shown.model_validate(to_jsonable_python(values))
+        shown = patch(to_jsonable_python(values, fallback=str))
+        sent = Shown.model_validate(to_jsonable_python(values, fallback=str))
         for name, kept in Shown.model_validate(shown):
             # A column may round a number, and drops a time's offset.
             if not isinstance(kept, float | Decimal | datetime):

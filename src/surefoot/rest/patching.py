@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Annotated, Any, ClassVar, Self
 
+import pydantic_core
 import sqlalchemy
 from pydantic import (
     AfterValidator,
@@ -32,11 +33,14 @@ from surefoot.core.errors import ConfigurationError, invalid, violation
 from surefoot.rest.pagination.values import plain, storable
 from surefoot.rest.violations import describe
 
-try:
-    from pydantic import MISSING
-except ImportError:
-    # Before pydantic 2.14.
-    from pydantic.experimental.missing_sentinel import MISSING
+# What an absent field reads. pydantic has this sentinel from 2.12, and its dumps leave it out.
+MISSING: Any = getattr(pydantic_core, "MISSING", object())
+# What a patch's field keeps of the resource's field, beside its type and its rules.
+_FIELD_OPTIONS = (
+    *("alias", "alias_priority", "validation_alias", "serialization_alias", "discriminator"),
+    *("title", "field_title_generator", "description", "examples", "deprecated"),
+    *("json_schema_extra", "exclude", "repr"),
+)
 
 _VALIDATORS: Mapping[str, Any] = {
     "before": BeforeValidator,
@@ -82,8 +86,8 @@ def patch_model(model: type[BaseModel], *, exclude: Iterable[str] = ()) -> type[
             spanning.add(name)
             rules = [_without_verdict(rule) if _may_span(rule) else rule for rule in rules]
         if name not in excluded and not declared.frozen:
-            options = declared.asdict()["attributes"]
-            options |= {"default": MISSING, "default_factory": None, "validate_default": False}
+            options = {option: getattr(declared, option) for option in _FIELD_OPTIONS}
+            options |= {"default_factory": lambda: MISSING, "validate_default": False}
             fields[name] = Annotated[declared.annotation, Field(**options), *rules]
     config = model.model_config | {"title": None}
     patch = create_model(

@@ -47,7 +47,9 @@ async def digest_body(request: Request) -> bytes:
 async def _digest_multipart(
     request: Request, chunks: AsyncGenerator[bytes, None], size: int
 ) -> bytes | None:
-    parser = MultiPartParser(request.headers, chunks, max_fields=math.inf, max_part_size=size)
+    parser = MultiPartParser(request.headers, chunks, max_fields=math.inf)
+    # Starlette takes this as an argument only from 0.44.
+    parser.max_part_size = size
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError):

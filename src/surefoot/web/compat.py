@@ -16,9 +16,9 @@ from surefoot.core.errors import ConfigurationError
 
 try:
     from fastapi import APIRouter, Request, __version__, params
+    from fastapi.dependencies import utils
     from fastapi.dependencies.models import Dependant
     from fastapi.dependencies.utils import (
-        get_dependant,
         get_typed_return_annotation,
         get_typed_signature,
         solve_dependencies,
@@ -29,7 +29,7 @@ except ImportError as error:
         f"This FastAPI has moved something that Surefoot needs ({error}). Upgrade Surefoot."
     ) from error
 
-__all__ = ["Dependant", "get_dependant", "get_typed_return_annotation", "get_typed_signature"]
+__all__ = ["Dependant", "get_typed_return_annotation", "get_typed_signature"]
 
 
 def unsupported(reason: str) -> ConfigurationError:
@@ -129,6 +129,27 @@ def option(route: Any, name: str, default: Any = None) -> Any:
 
 # Dependency trees
 
+# From this release, a `yield` dependency exits after the response is sent, and no longer before.
+_EXITS_AFTER_RESPONSE = _RELEASE >= (0, 118)
+# From this release, `Depends` takes a `scope`, which says when a `yield` dependency exits.
+_HAS_SCOPES = _RELEASE >= (0, 121)
+# Where a node keeps the OAuth2 scopes that it runs under. Its own come last.
+_OAUTH_SCOPES = (
+    ("parent_oauth_scopes", "own_oauth_scopes") if _RELEASE >= (0, 123) else ("security_scopes",)
+)
+
+
+def get_dependant(*, path: str, call: Any, name: str | None = None, scope: Any = None) -> Dependant:
+    return utils.get_dependant(path=path, call=call, name=name, **_scope_option(scope))
+
+
+def scope_of(node: Dependant) -> str | None:
+    return node.scope if _HAS_SCOPES else None
+
+
+def _scope_option(scope: str | None) -> dict[str, Any]:
+    return {"scope": scope} if _HAS_SCOPES else {}
+
 
 def walk(
     nodes: Iterable[Dependant], skip: Callable[[Dependant], bool] | None = None
@@ -144,21 +165,21 @@ def with_overrides(node: Dependant, overrides: Mapping[Any, Any]) -> Dependant:
     """The tree as it will run. An overridden node keeps its `call`, as FastAPI looks it up."""
     if node.call in overrides:
         substitute = get_dependant(path=node.path or "", call=overrides[node.call])
-        kept = ("call", "name", "scope", "use_cache", "own_oauth_scopes", "parent_oauth_scopes")
-        node = replace(substitute, **{name: getattr(node, name) for name in kept})
+        kept = {name: getattr(node, name) for name in ("call", "name", "use_cache", *_OAUTH_SCOPES)}
+        node = replace(substitute, **kept, **_scope_option(scope_of(node)))
     children = [with_overrides(child, overrides) for child in node.dependencies]
     return replace(node, dependencies=children)
 
 
 def marker(node: Dependant) -> params.Security:
     """A declaration that shares the node's cached value, so that it still runs once."""
-    scopes = dict.fromkeys([*(node.parent_oauth_scopes or ()), *(node.own_oauth_scopes or ())])
+    scopes = dict.fromkeys(each for name in _OAUTH_SCOPES for each in getattr(node, name) or ())
     limit = getattr(node, "concurrency", None)
     return params.Security(
         node.call,
         use_cache=node.use_cache,
-        scope=node.scope,
         scopes=list(scopes) if any(map(_reads_scopes, walk([node]))) else [],
+        **_scope_option(scope_of(node)),
         **shared_limit(limit) if limit else {},
     )
 
@@ -211,7 +232,13 @@ def security_schemes(nodes: Iterable[Dependant]) -> list[Any]:
 
 
 def exits_after_response(node: Dependant) -> bool:
-    return is_generator(node.call) if node.scope is None else node.scope == "request"
+    if (scope := scope_of(node)) is not None:
+        return scope == "request"
+    return _EXITS_AFTER_RESPONSE and is_generator(node.call)
+
+
+def always_exits_before_response(call: Any) -> bool:
+    return not _EXITS_AFTER_RESPONSE and is_generator(call)
 
 
 def is_generator(call: Any) -> bool:
@@ -241,9 +268,8 @@ def reads_request(node: Dependant) -> bool:
 
 
 def _reads_scopes(node: Dependant) -> bool:
-    return bool(
-        node.own_oauth_scopes or node.security_scopes_param_name or security_schemes([node])
-    )
+    own_scopes = getattr(node, _OAUTH_SCOPES[-1])
+    return bool(own_scopes or node.security_scopes_param_name or security_schemes([node]))
 
 
 def _unwrapped(call: Any) -> Any:

@@ -13,8 +13,11 @@ from functools import partial
 from typing import Any
 
 from fastapi import Depends, Request
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
 from starlette.exceptions import HTTPException
 
+from surefoot.core.errors import ConfigurationError
 from surefoot.db.factory import sync_side
 from surefoot.web import compat
 from surefoot.web.bodies import digest_body
@@ -41,7 +44,7 @@ class Replay(HTTPException):
 def with_gates(wiring: Wiring, enter: Enter, takes_keys: bool) -> list[Dependant]:
     """The route's dependencies, with the gates first."""
     root = wiring.root
-    rest = [d for d in root.dependencies if d.name is not None or d.scope == "lifespan"]
+    rest = [d for d in root.dependencies if d.name is not None or compat.scope_of(d) == "lifespan"]
     name, handed_on = None, None
     for position, node in enumerate(wiring.authenticators):
         # The gate passes the user on, which saves solving authentication's parameters twice.
@@ -134,8 +137,17 @@ def _borrowing(wiring: Wiring) -> Callable[..., Any]:
 
     async def borrow(request: Request, **given: Any) -> None:
         exchange = exchange_of(request.scope)
-        for is_async in wiring.overridden:
-            exchange.sessions.open(is_async, exchange).borrow(given[f"session_{is_async}"])
+        for is_async, call in wiring.overridden.items():
+            # A test whose handler never reaches the database may give None, or a mock.
+            if not isinstance(session := given[f"session_{is_async}"], Session | AsyncSession):
+                continue
+            scope, override = exchange.sessions.open(is_async, exchange), wiring.overrides[call]
+            if scope.commits_on_success and compat.always_exits_before_response(override):
+                raise ConfigurationError(
+                    "FastAPI before 0.118 ends this `yield` override before Surefoot can commit "
+                    "its session. Override it with a function that returns the session."
+                )
+            scope.borrow(session)
 
     needs = {f"session_{is_async}": Depends(call) for is_async, call in wiring.overridden.items()}
     return compat.needing(borrow, needs)

@@ -45,7 +45,9 @@ class Wiring:
         found = [node for node in walk(tree.dependencies) if node.call in ways]
         self.authenticators = sorted(distinct(found), key=lambda node: ways.index(node.call))
         self._in_authentication = list(walk(found + identifying)) if found else []
-        listed = [d for d in tree.dependencies if d.name is None and d.scope != "lifespan"]
+        listed = [
+            d for d in tree.dependencies if d.name is None and compat.scope_of(d) != "lifespan"
+        ]
         beside_authentication = list(walk(tree.dependencies, self._authenticates))
         self.outside_authentication = [tree, *beside_authentication]
         self.guards = distinct(
@@ -168,7 +170,7 @@ class Wiring:
 
 def identity(node: Dependant) -> tuple[Any, ...]:
     """The same for two nodes that share one cached value."""
-    return node.call, node.scope, sorted(compat.marker(node).scopes or ())
+    return node.call, compat.scope_of(node), sorted(compat.marker(node).scopes or ())
 
 
 def distinct(nodes: list[Dependant]) -> list[Dependant]:

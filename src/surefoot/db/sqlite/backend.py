@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from sqlalchemy import URL, Engine, event
+from sqlalchemy import URL, AsyncAdaptedQueuePool, Engine, event
 from sqlalchemy.util import asbool
 
 from surefoot.core.errors import ConfigurationError
@@ -124,6 +124,9 @@ class Sqlite:
 def _make(url: URL, is_async: bool, pool_size: int, **options: Any) -> Engine:
     # The connection that was used last has the best cache of pages.
     options["pool_use_lifo"] = True
+    if is_async:
+        # Before SQLAlchemy 2.0.38, aiosqlite has no pool by default.
+        options["poolclass"] = AsyncAdaptedQueuePool
     engine = engines.create(url, is_async=is_async, pool_size=pool_size, **options)
     event.listen(engine, "connect", _use_wal)
     return engine

@@ -55,7 +55,8 @@ def as_git_url(source):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for step in (["init"], ["add", "."], ["commit", "-m", "Test"]):
         run(*git, *step, cwd=source)
-    return f"git+{source.as_uri()}"
+    # Older releases of pip take `name[extra] @ URL` only where the URL has a host.
+    return f"git+file://localhost{source}"
 
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])

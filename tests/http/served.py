@@ -54,6 +54,10 @@ def create_app():
     async def crash():
         raise RuntimeError("a fault in the program")
 
+    @app.post("/v1/cancelled", dependencies=AUTHENTICATED)
+    async def cancelled():
+        raise asyncio.CancelledError
+
     @app.get("/v1/forbidden")
     async def forbidden():
         raise ApiError("FORBIDDEN")

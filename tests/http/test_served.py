@@ -69,6 +69,13 @@ def second(send):
     return send(1)
 
 
+def after_a_cancellation(http):
+    # The server answers the first request itself, or closes its connection.
+    with suppress(httpx.TransportError):
+        keyed(http, "/v1/cancelled", "k")
+    return keyed(http, "/v1/cancelled", "k")
+
+
 def over_the_limit(http, path):
     # A third try is for the window that ends between the first two.
     return next(r for r in (http.get(path) for _ in range(3)) if r.status_code != 200)
@@ -115,9 +122,7 @@ PROVOCATIONS = {
     "NOT_ACCEPTABLE 406 VALIDATION": lambda h, _: h.get("/v1/number", headers={"Accept": "a/b"}),
     "CONFLICT 409 CONFLICT": lambda h, _: second(lambda n: keyed(h, "/v1/notes", f"{n}", "twin")),
     "IDEMPOTENT_IN_FLIGHT 409 CONFLICT": in_flight,
-    "IDEMPOTENT_OUTCOME_UNKNOWN 409 CONFLICT": (
-        lambda h, _: second(lambda _: keyed(h, "/v1/crash", "k"))
-    ),
+    "IDEMPOTENT_OUTCOME_UNKNOWN 409 CONFLICT": lambda h, _: after_a_cancellation(h),
     "IDEMPOTENT_RESULT_UNAVAILABLE 409 CONFLICT": (
         lambda h, _: second(lambda _: keyed(h, "/v1/stream", "k"))
     ),

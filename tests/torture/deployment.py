@@ -145,3 +145,6 @@ class Deployment:
     def pick_server(self, chance: Random) -> Server:
         """The next one for a fault to strike."""
         return chance.choice(self.servers)
+
+    def after_first_fault(self) -> None:
+        """Only an upgrade has anything to do here."""

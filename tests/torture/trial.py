@@ -77,7 +77,7 @@ def run_trial(
         left_out = (Kind.CHECKOUT, Kind.OWN_SESSION) if setup in UPGRADES else ()
         clients = Clients(ports, f"{seed} {setup}", left_out=left_out)
         injector = Faults(deployment, clients, chance)
-        uvloop.run(_drive(clients, injector, schedule, writes, chance, outcome))
+        uvloop.run(_drive(deployment, clients, injector, schedule, writes, chance, outcome))
         outcome.findings += [*injector.findings, *_inspect(deployment)]
         books = Books.read(deployment.url, deployment.provider.port)
     outcome.findings += check(clients.transfers, books)
@@ -140,9 +140,9 @@ def _rounds(kinds: list[str], chance: random.Random) -> Iterator[str]:
         yield from chance.sample(kinds, len(kinds))
 
 
-async def _drive(clients, injector, schedule, writes, chance, outcome) -> None:
+async def _drive(deployment, clients, injector, schedule, writes, chance, outcome) -> None:
     async def inject():
-        for moment, kind in schedule:
+        for number, (moment, kind) in enumerate(schedule):
             while clients.finished <= moment and not is_stuck():
                 await asyncio.sleep(0.01)
             for _ in range(_MOST_TRIES):
@@ -154,6 +154,8 @@ async def _drive(clients, injector, schedule, writes, chance, outcome) -> None:
                 outcome.missed[kind] += 1
             else:
                 outcome.toothless.append(kind)
+            if number == 0:
+                await asyncio.to_thread(deployment.after_first_fault)
 
     def is_stuck():
         return clients.given_up > 0

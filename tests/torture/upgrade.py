@@ -33,3 +33,7 @@ class Upgrade(Deployment):
 
     def pick_server(self, chance: Random) -> Server:
         return next(self._victims)
+
+    def after_first_fault(self) -> None:
+        """Upgrade a worker too, as the old release runs no operation that this code starts."""
+        self.workers[0].restart()

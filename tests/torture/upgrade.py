@@ -35,5 +35,6 @@ class Upgrade(Deployment):
         return next(self._victims)
 
     def after_first_fault(self) -> None:
-        """Upgrade a worker too, as the old release runs no operation that this code starts."""
-        self.workers[0].restart()
+        """Upgrade the workers, as the old release runs no operation that this code starts."""
+        for worker in self.workers:
+            worker.restart()

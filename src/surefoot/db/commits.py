@@ -9,8 +9,9 @@ from sqlalchemy import Dialect
 class CommitHook(Protocol):
     """Something that has a say in commits. Its methods run inside SQLAlchemy's events."""
 
-    # False once it has ended. Tasks that inherited its context then pass it by.
-    is_open: bool
+    @property
+    def is_open(self) -> bool:
+        """False once it has no say any more. Tasks that inherited its context then pass it by."""
 
     def is_ours(self, dialect: Dialect) -> bool:
         """Whether a connection with this dialect object belongs to one of the service's engines."""

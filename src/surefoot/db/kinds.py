@@ -4,7 +4,7 @@ from enum import Enum, auto
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import Compiled, CompoundSelect, FunctionElement, Select, TextClause
+from sqlalchemy import ColumnClause, Compiled, CompoundSelect, FunctionElement, Select, TextClause
 from sqlalchemy.sql.visitors import iterate
 
 from surefoot.core.compat import is_for_update
@@ -40,5 +40,10 @@ def _classify(statement: Any) -> Kind:
         parts.append(part)
     if not isinstance(statement, Select | CompoundSelect):
         return Kind.OTHER
-    calls = any(isinstance(part, FunctionElement | TextClause) for part in parts)
-    return Kind.CALL if calls else Kind.READ
+    return Kind.CALL if any(map(_may_call, parts)) else Kind.READ
+
+
+def _may_call(part: Any) -> bool:
+    return isinstance(part, FunctionElement | TextClause) or (
+        isinstance(part, ColumnClause) and part.is_literal
+    )

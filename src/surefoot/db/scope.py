@@ -175,8 +175,12 @@ class SessionScope:
             self.runner.equip(transaction.connection, self.caller, self.patience or ACQUIRE_TIMEOUT)
 
     def note_rollback(self) -> None:
-        """A rollback says that the work means to keep nothing of what it has changed so far."""
-        self.was_closed_on_changes &= self.commits_on_success
+        """A rollback says that the work means to keep nothing of what it has changed so far.
+
+        Where the library commits, the work may expect it to keep what an earlier close has dropped.
+        """
+        if not self.commits_on_success:
+            self.was_closed_on_changes = False
 
     def check_statement(self, transaction: TrackedTransaction, kind: Kind, ran: bool) -> None:
         driver = transaction.connection
@@ -206,9 +210,9 @@ class SessionScope:
             transaction = transaction_of(connection)
             self.check_statement(transaction, Kind.OTHER, ran=False)
             transaction.is_new = False
-            transaction.possible_writes += 1
             if self.hook is not None:
                 self.hook.watch(transaction)
+            transaction.possible_writes += 1
             transaction.connection.begin()
         return connection
 

@@ -9,10 +9,13 @@ from contextlib import suppress
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
+import anyio
 from sqlalchemy import Connection, Dialect, Engine, event
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.pool import PoolResetState
+from sqlalchemy.util import greenlet_spawn
 
+from surefoot.core.blocking import is_blocking
 from surefoot.core.logs import request_id
 from surefoot.db.commits import CommitHook, hook_in_context
 from surefoot.db.connection import DriverConnection
@@ -62,7 +65,19 @@ class TrackedTransaction:
 
     @property
     def may_have_written(self) -> bool:
-        return self.is_open and self.possible_writes > 0 and self.connection.may_have_written()
+        """A write that changed no row counts too, as it holds SQLite's writer."""
+        is_begun = self.is_open and self.connection.in_transaction() is not False
+        return is_begun and self.possible_writes > 0
+
+    async def has_changed_rows(self) -> bool:
+        """Ask the database. Call it only while the app is not using the connection."""
+        if not self.may_have_written:
+            return False
+        if self.connection.dialect.is_async:
+            return await greenlet_spawn(self.connection.has_changed_rows)
+        if is_blocking():
+            return self.connection.has_changed_rows()
+        return await anyio.to_thread.run_sync(self.connection.has_changed_rows)
 
     def hook(self) -> CommitHook | None:
         """A commit belongs to its library session's hook, or else to the one in context."""
@@ -157,10 +172,10 @@ def _before_statement(
     elif owner is not None:
         owner.check_statement(transaction, kind, ran=False)
     transaction.is_new = False
-    transaction.possible_writes += kind is not Kind.READ
     transaction.report_unseen_commit(hook)
     if hook is not None:
         hook.watch(transaction)
+    transaction.possible_writes += kind is not Kind.READ
     transaction.connection.prepare_for(kind, statement, values, context)
     transaction.wait_for_server()
 

@@ -4,6 +4,7 @@ The rule that makes it safe: the key's record commits with the work's first writ
 or that commit is refused.
 """
 
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -35,8 +36,6 @@ class Attempt:
     While the work runs, the attempt is the `CommitHook` of its sessions and of its context.
     """
 
-    # Whether the work may be running, so that its commits are this attempt's.
-    is_open = False
     # Whether the work is known to have committed, with the record or without.
     has_committed = False
     # Whether its answer is known to be stored.
@@ -49,17 +48,29 @@ class Attempt:
     # The answer for Surefoot's own commit to carry, and the scope that will make that commit.
     _answer: tuple[SessionScope, Record] | None = None
     _is_running = _is_settled = False
+    # Until when, on the monotonic clock, the commits in its context are its own.
+    _open_until = 0.0
 
-    def __init__(self, store: KeyStore, request: KeyedRequest) -> None:
+    def __init__(
+        self, store: KeyStore, request: KeyedRequest, enclosing: "Attempt | None" = None
+    ) -> None:
+        """`enclosing` is the attempt whose work has called `run_once`, if any."""
         self.request = request
-        # The transactions on the service's engines in which the work has run a statement.
-        self.transactions: set[TrackedTransaction] = set()
+        # The transactions on the service's engines in which the work has run a statement, each with
+        # the number of possible writes that came before the work's first.
+        self.transactions: dict[TrackedTransaction, int] = {}
+        self._enclosing = enclosing
         self._store = store
         self._scope = request.key.scope
         self._token: str | None = store.worker.hold()
         may_rerun = frees_key(Ending.DEATH, request.rerun, committed=False)
         self._claim = Claim(request.hashes[0], self._token, int(request.ttl * 1000), may_rerun)
         self._record = Record(request.hashes[0], State.DONE, self._claim.expires_in, self._token)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the work may be running, so that its commits are this attempt's."""
+        return time.monotonic() < self._open_until
 
     async def begin(self) -> Result | None:
         """Return the key's stored result, or None once the key is this attempt's."""
@@ -74,7 +85,7 @@ class Attempt:
                 self._finish_later(self._withdraw_claim)
             raise
         if result is None:
-            self.is_open = self._is_running = True
+            self._is_running, self._open_until = True, math.inf
             store.running.add(self._scope.key_digest)
         return result
 
@@ -90,6 +101,24 @@ class Attempt:
         finally:
             self._answer = None
 
+    async def leaves_changes(self, besides: SessionScope | None) -> bool:
+        """Whether the work has written in a transaction that somebody else has yet to commit."""
+        for transaction, earlier_writes in [*self.transactions.items()]:
+            is_others = besides is None or transaction.owner is not besides
+            has_written = is_others and transaction.possible_writes > earlier_writes
+            if has_written and await transaction.has_changed_rows():
+                return True
+        return False
+
+    async def forget_reads(self) -> None:
+        """Stop following the transactions that have only read. Call it while none is in use."""
+        for transaction in [*self.transactions]:
+            # On SQLite a transaction holds the writer, whether or not it has changed a row.
+            if transaction.connection.dialect.name != "sqlite":
+                with suppress(DBAPIError):
+                    if transaction.may_have_written and not await transaction.has_changed_rows():
+                        self.transactions.pop(transaction, None)
+
     async def will_be_stored(self, ending: Ending) -> bool:
         """Whether a retry will be told of this ending, rather than run the work or get another."""
         self._notice_unseen_commits()
@@ -101,7 +130,7 @@ class Attempt:
     async def finish(self, ending: Ending, result: Result) -> Result | None:
         """Store the ending, or free the key. Returns a result only if another attempt's stands."""
         self._notice_unseen_commits()
-        self.is_open = False
+        self._open_until = 0.0
         try:
             stands = self.is_answered or await self._store_ending(ending, result)
         except Exception as error:
@@ -117,8 +146,13 @@ class Attempt:
         await self._store.own.transact(records.replace, await self._seal(Ending.FAULT, failure))
 
     def close(self) -> None:
-        """Let go of the key. If the attempt has not finished, it now counts as dead."""
+        """Let go of the key. If the attempt has not finished, it now counts as dead.
+
+        Its thread may run on, so for one more lease its commits carry the record or are refused.
+        """
         self._stop_running()
+        if self._open_until == math.inf:
+            self._open_until = time.monotonic() + self._store.worker.lease_ms / 1000
         if (token := self._token) is not None:
             self._token = None
             # Otherwise only the token's absence tells other workers that the attempt has ended.
@@ -195,11 +229,15 @@ class Attempt:
 
     def watch(self, transaction: TrackedTransaction) -> None:
         if transaction not in self.transactions:
-            self.transactions = {each for each in [*self.transactions] if each.is_open}
-            self.transactions.add(transaction)
+            still_open = {each: n for each, n in [*self.transactions.items()] if each.is_open}
+            self.transactions = still_open | {transaction: transaction.possible_writes}
 
     def before_commit(self, transaction: TrackedTransaction) -> None:
         """Insert the record. Until a commit is known to have succeeded, each one inserts it."""
+        owner, outer = transaction.owner, self._enclosing
+        if outer is not None and outer.is_open and not (owner and owner.hook is self):
+            # A session that this work was not given may hold the enclosing work's rows as well.
+            outer.before_commit(transaction)
         if self._has_record:
             return
         store, connection, record = self._store, transaction.connection, self._record
@@ -282,6 +320,8 @@ class Attempt:
     async def _seal(self, ending: Ending, result: Result) -> Entry:
         state = State.DONE if self.has_committed or ending is Ending.SUCCESS else State.FAILED
         record = self._record._replace(state=state)
+        if result.failure is not None:
+            result = result._replace(failure=result.failure.final())
         return Entry(self._scope, await self._store.codec.seal(self.request.key, record, result))
 
     def _finish_later(self, finish: Callable[[], Awaitable[object]]) -> None:

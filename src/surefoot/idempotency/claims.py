@@ -50,10 +50,15 @@ COLUMNS = """c.request_hash, c.owner, c.expires_at - {now}, c.may_rerun, c.commi
     {now} - c.created_at"""
 
 _FIELDS = f"{SCOPE_COLUMNS}, request_hash bytea, owner text, expires_in bigint, may_rerun integer"
-_INSERT = """
-    INSERT INTO {own}claims AS c SELECT key_digest, tenant, principal, use_case, request_hash,
-        owner, may_rerun, %s, %s, {now}, {now} + expires_in
-"""
+
+
+def _insert(*, committed: int, has_lock: int | str) -> str:
+    return f"""
+        INSERT INTO {{own}}claims AS c SELECT key_digest, tenant, principal, use_case, request_hash,
+            owner, may_rerun, {committed}, {has_lock}, {{now}}, {{now}} + expires_in
+    """
+
+
 _HAS_NO_RECORD = f"""NOT EXISTS (
     SELECT 1 FROM {{own}}idempotency_keys AS k WHERE {same_key("given.")}
 )"""
@@ -62,7 +67,8 @@ _HAS_LOCK = "(SELECT CAST(NOT pg_try_advisory_xact_lock_shared(CAST(:lock AS big
 # that two workers' batches cannot deadlock. On SQLite `_READ_BACK` follows.
 _TAKE = BatchSql(
     _FIELDS,
-    f"{_INSERT % (0, 1)} FROM {{given}} WHERE {_HAS_NO_RECORD} ON CONFLICT DO NOTHING",
+    f"""{_insert(committed=0, has_lock=1)} FROM {{given}} WHERE {_HAS_NO_RECORD}
+    ON CONFLICT DO NOTHING""",
     postgresql=f"""
         WITH asked AS (
             SELECT * FROM {{given}} LEFT JOIN LATERAL (
@@ -70,8 +76,8 @@ _TAKE = BatchSql(
                 WHERE {same_key("given.")} LIMIT 1
             ) AS found (hash, state, ttl, writer, age, status, response, object) ON true
         ), taken AS (
-            {_INSERT % (0, _HAS_LOCK)} FROM asked WHERE state IS NULL ORDER BY key_digest
-            ON CONFLICT DO NOTHING RETURNING owner
+            {_insert(committed=0, has_lock=_HAS_LOCK)} FROM asked WHERE state IS NULL
+            ORDER BY key_digest ON CONFLICT DO NOTHING RETURNING owner
         )
         SELECT owner, owner IN (SELECT owner FROM taken),
             hash, state, ttl, writer, age, status, response, object,
@@ -89,7 +95,7 @@ _FIND = Sql(f"SELECT {COLUMNS} FROM {{own}}claims AS c WHERE key_digest = :key_d
 # A database crash may have lost the claim, which is then made again.
 _MARK = BatchSql(
     _FIELDS,
-    f"""{_INSERT % (1, 0)} FROM {{given}} WHERE NOT EXISTS (
+    f"""{_insert(committed=1, has_lock=0)} FROM {{given}} WHERE NOT EXISTS (
         SELECT 1 FROM {{own}}idempotency_keys AS k
         WHERE {same_key("given.")} AND k.owner <> given.owner
     ) ON CONFLICT (key_digest) DO UPDATE SET may_rerun = 0, committed = 1

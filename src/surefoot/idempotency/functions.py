@@ -15,7 +15,7 @@ from surefoot.core.keyring import Keyring
 from surefoot.core.quantities import Duration
 from surefoot.core.settings import Settings, parse_ttl
 from surefoot.core.signatures import shape_of
-from surefoot.db.commits import HookHolder
+from surefoot.db.commits import HookHolder, hook_in_context
 from surefoot.db.faults import explain
 from surefoot.db.pools import Pools
 from surefoot.db.scope import SessionScope, open_scopes, refuse_lost_changes
@@ -57,7 +57,8 @@ class KeyedCall:
     async def run(self, store: KeyStore, pools: Pools, keyring: Keyring, settings: Settings) -> Any:
         request = self._request(keyring, settings)
         scope = pools.open_scope(not is_blocking()) if "session" in self._wants else None
-        attempt, holder = Attempt(store, request), HookHolder()
+        outer, holder = hook_in_context(), HookHolder()
+        attempt = Attempt(store, request, outer if isinstance(outer, Attempt) else None)
         try:
             with _explained():
                 result = await attempt.begin()
@@ -99,7 +100,7 @@ class KeyedCall:
         if "derived_key" in self._wants:
             extras["derived_key"] = attempt.request.key.derived()
         try:
-            result = await self._call(extras, scope)
+            result = await self._call(attempt, extras, scope)
             if scope is not None:
                 with _explained():
                     await refuse_lost_changes(scope)
@@ -122,7 +123,9 @@ class KeyedCall:
         with _explained():
             return await attempt.finish(ending, Result(failure.status, failure=failure.final()))
 
-    async def _call(self, extras: dict[str, Any], own: SessionScope | None) -> Result:
+    async def _call(
+        self, attempt: Attempt, extras: dict[str, Any], own: SessionScope | None
+    ) -> Result:
         enclosing = {scope: scope.change_mark for scope in open_scopes() if scope is not own}
         if is_blocking():
             value = call_app(self._function, self._terms["payload"], **extras)
@@ -130,13 +133,13 @@ class KeyedCall:
             value = await called
         else:
             raise TypeError("This function is not async; use `surefoot.run_once_sync(...)`.")
-        for scope, mark in enclosing.items():
-            # Its success would be stored now, and those rows might never commit.
-            if scope.change_mark != mark and await scope.has_changes():
-                raise RuntimeError(
-                    "The function of run_once left changes uncommitted on its caller's session. "
-                    "Give it a `session` parameter of its own.",
-                )
+        touched = [scope for scope, mark in enclosing.items() if scope.change_mark != mark]
+        # Its success would be stored now, and those rows might never commit.
+        if any([await each.has_changes() for each in touched]) or await attempt.leaves_changes(own):
+            raise RuntimeError(
+                "The function of run_once left changes uncommitted on its caller's session. "
+                "Give it a `session` parameter of its own.",
+            )
         result = Result(200, self._returns.dump_json(value, by_alias=True, round_trip=True))
         self._value(result)
         return result

@@ -64,6 +64,7 @@ def describe_route(
         rerun=Rerun.of(bool(sessions), policy.outside_effects, policy.rerun_safe),
         commits_on_success=_first(policy.commit_on_success, service.commit_on_success),
         exits_late=bool(wiring.exit_late),
+        may_commit_late=wiring.may_commit_late,
         has_background_tasks=wiring.has_background_tasks,
     )
     option = own_policy.needing_key()

@@ -34,7 +34,6 @@ from surefoot.db.factory import sync_side
 from surefoot.db.faults import explain
 from surefoot.idempotency.attempt import Attempt, CommitDiscarder, CommitRefuser
 from surefoot.idempotency.decision import ending_of
-from surefoot.idempotency.result import Result
 from surefoot.rest.answers import Answer
 from surefoot.rest.asgi import App, Receive, Scope, Send
 from surefoot.runtime import Runtime
@@ -45,6 +44,7 @@ from surefoot.web.buffer import ResponseBuffer, Stop
 from surefoot.web.caching import apply_cache_policy
 from surefoot.web.counting import RequestLimiter
 from surefoot.web.failures import answer_failure, explain_for, is_being_answered
+from surefoot.web.pending import PendingAttempt, late_ending
 from surefoot.web.rendering import Renderer, render_failure
 from surefoot.web.request import RequestInfo
 from surefoot.web.route import SAFE_METHODS, RouteInfo
@@ -78,9 +78,13 @@ class Exchange:
         self.body: Body | None = None
         self.attempt: Attempt | None = None
         self.conditions: preconditions.Conditions | None = None
+        # Whether the handler has returned, and its `yield` dependencies are ending.
+        self.is_tearing_down = False
         self._operations: RequestOperations | None = None
         self._stage = Stage.GATES
         self._replay: Answer | None = None
+        # The attempt's end, where a middleware has answered without waiting for the handler.
+        self._abandoned: PendingAttempt | None = None
         # Whoever calls the app may be handling an exception of their own.
         self._outer_error = sys.exception()
 
@@ -104,8 +108,13 @@ class Exchange:
             if self.table.envelope:
                 transport.check_url(scope)
             await app(scope, receive, self.buffer)
+            if self._abandoned is not None:
+                await self._abandoned.abandoned_request_ends(None)
         except Exception as error:
-            if not await self._handle(error):
+            is_answered = await self._handle(error)
+            if self._abandoned is not None:
+                await self._abandoned.abandoned_request_ends(error)
+            if not is_answered:
                 raise
         finally:
             set_item_aside.reset(item_token)
@@ -170,6 +179,7 @@ class Exchange:
     async def respond(self, original: Answer) -> None:
         buffer, request = self.buffer, self.request
         buffer.is_open = True
+        self.is_tearing_down &= original.status >= 400
         try:
             answer = await self._render(original)
             if not answer.has_failed and self.sessions.scopes and self._replay is None:
@@ -307,31 +317,32 @@ class Exchange:
         request, route, pending = self.request, self.request.route, self.request.pending
         assert route is not None
         ending = ending_of(answer.status, answer.error, bool(route.policy.outside_effects))
+        if self.is_tearing_down and answer.error is not None:
+            ending = late_ending(answer.error)
         if ending is not Ending.SUCCESS:
             if await attempt.will_be_stored(ending):
                 answer.make_final()
             if self._stage is Stage.UNWOUND:
                 # A thread that the handler has left behind must not commit beside a retry.
                 self.sessions.set_hook(CommitRefuser())
-        result = answer.result()
+        result, errors = answer.result(), self.runtime.errors
         exits_late = route.exits_late and self._stage is not Stage.UNWOUND
-        may_go_on = (exits_late or request.has_middleware) and not attempt.is_answered
-        # A middleware may commit in the handler's place, before it lets the response through.
-        may_commit = request.has_middleware and not attempt.has_committed
-        is_put_off = (
-            may_go_on and not attempt.is_lost and (may_commit or pending.must_wait(attempt))
-        )
-        if is_put_off and pending.is_too_late:
-            # A middleware has given up on the handler, and will commit nothing of its work.
-            is_put_off = False
-            if ending is Ending.SUCCESS and not attempt.has_committed:
-                failure = self.runtime.errors.resolve(ApiError("INTERNAL_ERROR")).final()
-                ending, result = Ending.FAULT, Result(failure.status, failure=failure)
-        if may_go_on and not pending.is_too_late:
-            pending.take_over(attempt, ending, result, self.runtime.errors, not is_put_off)
-        if is_put_off:
-            self.attempt = None
-            return answer
+        # Whether code of the app's runs after this answer, which may commit or fail.
+        if (exits_late or request.has_middleware) and not attempt.is_answered:
+            if attempt.has_committed and answer.body is not None:
+                await attempt.forget_reads()
+            # A middleware may commit in the handler's place, before it lets the response through.
+            may_commit = request.has_middleware and not attempt.has_committed
+            must_wait = not attempt.is_lost and (may_commit or pending.must_wait(attempt))
+            if not pending.is_too_late:
+                pending.take_over(attempt, ending, result, errors, is_finished=not must_wait)
+                if must_wait:
+                    self.attempt = None
+                    return answer
+            elif must_wait:
+                self._abandoned = PendingAttempt()
+                self._abandoned.take_over(attempt, ending, result, errors, is_finished=False)
+                return answer
         for scope in self.sessions.scopes.values():
             # The answer cannot be stored while this request holds SQLite's one writer.
             if scope.runner.writer is not None and await scope.holds_locks():

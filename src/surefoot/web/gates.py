@@ -63,6 +63,8 @@ def with_gates(wiring: Wiring, enter: Enter, takes_keys: bool) -> list[Dependant
         nodes.insert(1, compat.get_dependant(path=path, call=_borrowing(wiring), scope="function"))
     if takes_keys and wiring.exit_late:
         nodes.append(compat.get_dependant(path=path, call=_watching(wiring)))
+    if takes_keys and wiring.exits_early:
+        nodes.append(compat.get_dependant(path=path, call=_note_return, scope="function"))
     return nodes
 
 
@@ -181,6 +183,12 @@ def _watching(wiring: Wiring) -> Callable[..., Any]:
             pending.has_hidden_work = False
 
     return compat.needing(watch, {f"given_{n}": compat.marker(v) for n, v in enumerate(shared)})
+
+
+async def _note_return(request: Request) -> AsyncIterator[None]:
+    """A dependency that comes last, so it ends as soon as the handler has returned."""
+    yield
+    exchange_of(request.scope).is_tearing_down = True
 
 
 def _giving(value: Any) -> Callable[[], Awaitable[Any]]:

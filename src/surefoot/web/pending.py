@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
@@ -31,7 +30,7 @@ class PendingAttempt(HookHolder):
     attempt: Attempt | None = None
     # Whether the response has started or the request has ended, so that nothing can be put off.
     is_too_late = False
-    # Whether a `yield` dependency has yet to end that may commit something which cannot be seen.
+    # Whether a `yield` dependency that gives no session has yet to end. It may hold one.
     has_hidden_work = False
     # The sessions that `yield` dependencies have given.
     sessions: tuple[Session, ...] = ()
@@ -66,7 +65,13 @@ class PendingAttempt(HookHolder):
         return self.has_open_work(attempt) or (self.has_hidden_work and not attempt.has_committed)
 
     def take_over(
-        self, attempt: Attempt, ending: Ending, result: Result, errors: Registry, is_finished: bool
+        self,
+        attempt: Attempt,
+        ending: Ending,
+        result: Result,
+        errors: Registry,
+        *,
+        is_finished: bool,
     ) -> None:
         """Finish the attempt later. If it `is_finished`, only look out for a failure of the app."""
         self.attempt, self._is_finished = attempt, is_finished
@@ -76,7 +81,7 @@ class PendingAttempt(HookHolder):
         """Whether a retry will get this error of a middleware, rather than run the work again."""
         if self.attempt is None:
             return False
-        ending = _late_ending(error) if self._ending is Ending.SUCCESS else self._ending
+        ending = late_ending(error) if self._ending is Ending.SUCCESS else self._ending
         return not frees_key(ending, self.attempt.request.rerun, self.attempt.has_committed)
 
     async def response_starts(self, status: int) -> None:
@@ -84,24 +89,32 @@ class PendingAttempt(HookHolder):
             return
         if status >= 400 and status != self.waited_status and self._ending is Ending.SUCCESS:
             await self._fail(attempt, self.middleware_error or ApiError(general_code(status)))
-        if not (self._is_finished or self.must_wait(attempt)):
+        # A middleware may still commit after the response, so a key is freed only at the end.
+        is_freed = frees_key(self._ending, attempt.request.rerun, attempt.has_committed)
+        if not (self._is_finished or is_freed or self.must_wait(attempt)):
             await self._finish(attempt)
 
     async def request_ends(self, error: Exception | None) -> None:
         if (attempt := self.attempt) is None:
             return
         if error is not None and self._ending is Ending.SUCCESS:
-            # Once the answer is stored, only an error that may be a failed commit counts.
-            may_be_commit = not attempt.has_committed or isinstance(error, SQLAlchemyError)
-            if not self._is_finished or (may_be_commit and not self.has_failed_in_background):
+            # Once the answer is stored, only an error that may be the first commit's counts.
+            may_be_commit = not (attempt.has_committed or self.has_failed_in_background)
+            if not self._is_finished or may_be_commit:
                 await self._fail(attempt, error)
         if not self._is_finished:
             await self._finish(attempt)
 
+    async def abandoned_request_ends(self, error: Exception | None) -> None:
+        """A middleware gave up on the handler, so work that it was to commit is lost."""
+        if error is None and self.attempt is not None and not self.attempt.has_committed:
+            error = ApiError("INTERNAL_ERROR")
+        await self.request_ends(error)
+
     async def _fail(self, attempt: Attempt, error: Exception) -> None:
         """The app has turned the handler's success into a failure."""
         failure = self._errors.resolve(explain(error) or ApiError("INTERNAL_ERROR")).final()
-        self._ending, self._result = _late_ending(error), Result(failure.status, failure=failure)
+        self._ending, self._result = late_ending(error), Result(failure.status, failure=failure)
         if self._is_finished and attempt.is_answered:
             # The stored success may stand for rows that were to follow it, and now never will.
             with suppress(Exception):
@@ -115,6 +128,6 @@ class PendingAttempt(HookHolder):
         attempt.close()
 
 
-def _late_ending(error: Exception) -> Ending:
+def late_ending(error: BaseException) -> Ending:
     """The handler has succeeded, so whatever fails afterwards is no refusal."""
     return Ending.OUTAGE if isinstance(explain(error), Outage) else Ending.FAULT

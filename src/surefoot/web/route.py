@@ -65,6 +65,8 @@ class RouteInfo:
     commits_on_success: bool = False
     # Whether a `yield` dependency ends, and so may commit, after the response.
     exits_late: bool = False
+    # Whether such a dependency takes the library's session.
+    may_commit_late: bool = False
     has_background_tasks: bool = False
 
     def __str__(self) -> str:

@@ -85,10 +85,10 @@ class RequestSessions:
 
     async def check_committed(self, is_strict: bool) -> None:
         """After a success: rows that were changed must not vanish silently."""
-        exits_late = self._request.route is not None and self._request.route.exits_late
+        is_late = self._request.route is not None and self._request.route.may_commit_late
         for scope in self.of_handler:
             # A `yield` dependency may be there to commit what follows the handler's own commit.
-            if self._is_checked(scope) and not (exits_late and scope.has_committed):
+            if self._is_checked(scope) and not (is_late and scope.has_committed):
                 await refuse_lost_changes(scope, is_strict=is_strict)
 
     async def check_raised_status(self, error: BaseException, is_strict: bool) -> None:

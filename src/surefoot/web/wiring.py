@@ -67,6 +67,11 @@ class Wiring:
         # These count whoever declares them, as a handler can reach a guard's session.
         nodes = list(walk(tree.dependencies))
         self.exit_late = [node for node in nodes if compat.exits_after_response(node)]
+        # Whether one of those takes the library's session, and so may commit it.
+        self.may_commit_late = any(n.call in self._session_calls for n in walk(self.exit_late))
+        self.exits_early = any(
+            compat.is_generator(n.call) and not compat.exits_after_response(n) for n in nodes
+        )
         self.has_background_tasks = any(n.background_tasks_param_name for n in (tree, *nodes))
         self.schemes = compat.security_schemes(walk(tree.dependencies))
 

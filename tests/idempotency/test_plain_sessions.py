@@ -322,4 +322,5 @@ async def test_a_busy_event_loop_delays_a_get_by_few_turns(open_shop):
         await shop.post(method="GET")
         counts.append(len(turns))
     busy.cancel()
-    assert min(counts) <= 6
+    # It is 6 with the newest libraries, and 7 with the oldest.
+    assert min(counts) <= 7

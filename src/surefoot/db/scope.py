@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from weakref import ref
 
 import anyio
@@ -64,6 +64,8 @@ class SessionScope:
     has_committed = False
     was_closed_on_changes = False
     is_closed = False
+    # Whether its request was cancelled, so that nobody would end a later transaction.
+    is_abandoned = False
     _session: Any = None
     _slot: Permit | None = None
     _borrowed_listeners: tuple[Listener, ...] = ()
@@ -237,6 +239,8 @@ class SessionScope:
         """Break the reference cycles, which would leave each session to the garbage collector."""
         for name in () if self._borrowed_listeners else _WRAPPED:
             vars(session).pop(name, None)
+        if self.is_abandoned and not self._borrowed_listeners:
+            vars(session)["get_bind"] = _refuse_to_connect
         for name, listener in self._borrowed_listeners:
             event.remove(session, name, listener)
         # A thread that a failed handler has left behind must still find the hook that stops it.
@@ -335,6 +339,13 @@ def _after_begin(session: Session, _transaction: Any, connection: Connection) ->
 def _after_transaction_end(session: Session, transaction: SessionTransaction) -> None:
     if transaction.parent is None and (scope := session.info.get(_INFO_KEY)) is not None:
         scope._let_go()
+
+
+def _refuse_to_connect(*_args: Any, **_kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        "This session's request was cancelled, and a retry may be running. Work that outlives "
+        "it needs a session from surefoot.open_session() or open_sync_session()."
+    )
 
 
 def _note_test_commit(session: Session) -> None:

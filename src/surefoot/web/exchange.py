@@ -407,6 +407,8 @@ class Exchange:
             if self.attempt is not None and self.attempt.is_open:
                 # The request was cancelled, and its handler's thread may run on.
                 self.sessions.set_hook(CommitRefuser())
+                for scope in self.sessions.scopes.values():
+                    scope.is_abandoned = True
             if self.sessions.scopes:
                 await self.sessions.close()
         finally:

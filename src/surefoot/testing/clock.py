@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 
 from surefoot.app import Surefoot
 from surefoot.core.quantities import Duration, parse_duration
@@ -34,8 +34,10 @@ def run_until_idle(surefoot: Surefoot, advance: Duration = "0s") -> None:
     service = surefoot._service
     serving = [each.operations for each in service.runtimes() if each.operations.is_serving]
     runner = serving[0] if serving else service.blocking_runtime().operations
-    if asyncio._get_running_loop() is runner.loop:
-        raise TypeError("run_until_idle would block the app; use asyncio.to_thread to call it.")
+    # `get_running_loop` raises in a thread that has no loop, which is the usual case.
+    with suppress(RuntimeError):
+        if asyncio.get_running_loop() is runner.loop:
+            raise TypeError("run_until_idle would block the app; use asyncio.to_thread to call it.")
     last_skew_ms = service.clock.skew_ms + round(parse_duration(advance) * 1000)
     if service.operations.known:
         asyncio.run_coroutine_threadsafe(_run(runner, last_skew_ms), runner.loop).result()

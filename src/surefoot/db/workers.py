@@ -218,6 +218,10 @@ class _Renewer:
                     return
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._woken.wait(), self._worker.renewal_interval)
+                # A renewal lists every live token. With thousands of them, one renewal for each
+                # refused request would take the processor from the work.
+                hundreds = len(self._worker.live) // 100
+                await asyncio.sleep(min(hundreds * 0.005, self._worker.renewal_interval / 2))
                 self._woken.clear()
         finally:
             with suppress(Exception):

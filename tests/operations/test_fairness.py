@@ -63,6 +63,32 @@ def test_taking_an_operation_reads_neither_the_backlog_nor_the_rest(postgres_url
     assert execute(counts)[1] < 20 * queued
 
 
+def test_a_table_that_has_just_grown_is_not_read_whole(postgres_url, open_shop):
+    shop = open_shop(postgres_url, serve=False)
+    child = shop.surefoot.operation("child")(lambda: None)
+    parent = shop.surefoot.operation("parent")(
+        lambda count, context: context.map_sync(child, [None] * count)
+    )
+    with shop.client:
+        with shop.surefoot.engine.begin() as connection:
+            connection.execute(
+                text("ALTER TABLE surefoot.operations SET (autovacuum_enabled = off)")
+            )
+        # The first map leaves PostgreSQL with plans for a table that is nearly empty.
+        for count in (60, 600):
+            shop.client.outcome(*start(shop, parent, Caller("ana"), count))
+
+    def counts():
+        query = (
+            "SELECT n_tup_upd, seq_tup_read FROM pg_stat_user_tables WHERE relname = 'operations'"
+        )
+        with shop.surefoot.engine.connect() as connection:
+            return connection.exec_driver_sql(query).one()
+
+    eventually(lambda: counts()[0] >= 3 * 660)
+    assert counts()[1] < 20 * 660
+
+
 def test_an_operations_own_limit_holds_across_workers_and_holds_up_no_other(
     database_url, open_shop
 ):

@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 from surefoot.db.connection import DriverConnection
 from surefoot.db.sql import BatchSql, Sql
-from surefoot.operations.table import ENDED, IS_UNFINISHED, MARK, NEVER, WAKE, join_ids, with_ids
+from surefoot.operations.table import (
+    BY_KEY,
+    ENDED,
+    IS_UNFINISHED,
+    MARK,
+    NEVER,
+    WAKE,
+    join_ids,
+    with_ids,
+)
 
 UNREPORTED = "is_reported = 0 AND input IS NULL"
 
@@ -43,9 +52,9 @@ _START = BatchSql(
     WHERE id = :parent AND {IS_UNFINISHED} ORDER BY number ON CONFLICT DO NOTHING""",
 )
 _CANCEL = BatchSql(
-    "child text, sealed bytea",
+    "target text, sealed bytea",
     f"""UPDATE {{own}}operations SET status = 'CANCELLED', outcome = sealed, {ENDED} FROM {{given}}
-    WHERE id = child AND {IS_UNFINISHED} AND begun = 0 RETURNING id""",
+    WHERE id = target AND {BY_KEY} AND {IS_UNFINISHED} AND begun = 0 RETURNING id""",
 )
 _COUNT = Sql(f"SELECT count(*), count(input) FROM {{own}}operations WHERE {_OF_FAMILY}")
 _OUTCOMES = Sql(f"""

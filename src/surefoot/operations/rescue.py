@@ -12,15 +12,16 @@ from surefoot.db.sql import Sql
 from surefoot.db.workers import Standing
 from surefoot.operations import table
 from surefoot.operations.store import OperationStore
-from surefoot.operations.table import NAME
+from surefoot.operations.table import NAME, NEVER
 
 # A worker that seems dead gets these seconds, which are four renewals, to show that it is not.
 # After a restart of the database, every lock is missing and every worker has been silent.
 _TIME_TO_ANSWER = 2.0
 
+# With two bounds, PostgreSQL expects few rows and uses the index.
 _RUNNING = Sql(f"""
     SELECT id, {NAME}, worker, {{now}} - claimed_at, 0 FROM {{own}}operations
-    WHERE claimed_at IS NOT NULL AND worker IS NOT NULL
+    WHERE claimed_at > (SELECT 0) AND claimed_at < (SELECT {NEVER})
     UNION ALL SELECT id, {NAME}, worker, 0, 1 FROM {{own}}operations
     WHERE lease_until <= (SELECT {{now}}) AND status = 'RUNNING'
 """)

@@ -23,6 +23,10 @@ IS_UNKNOWN = f"status = 'FAILED' AND {IS_UNFINISHED}"
 # This hides the index on `due_at`. A planner that takes it for empty would walk the whole backlog.
 DUE_TIME = f"coalesce(due_at, {NEVER})"
 
+# This is true for every given id, but PostgreSQL expects only one to pass, and so looks each up by
+# its key. Otherwise it keeps a plan from when the table was small, which reads the whole table.
+BY_KEY = "target || '' = target"
+
 _PAGE_SIZE = 1024 * 1024
 
 
@@ -82,11 +86,10 @@ class Stored(NamedTuple):
 
 def with_ids(statement: str) -> Sql:
     """Make a statement in which `IN_IDS` tests for any number of ids, as `join_ids` gives them."""
+    ids = """unnest(string_to_array(translate(:ids, '["]', ''), ',')) AS target"""
     return Sql(
         statement.replace("IN_IDS", "IN (SELECT value FROM json_each(:ids))"),
-        postgresql=statement.replace(
-            "IN_IDS", """= ANY(string_to_array(translate(:ids, '["]', ''), ','))"""
-        ),
+        postgresql=statement.replace("IN_IDS", f"IN (SELECT target FROM {ids} WHERE {BY_KEY})"),
     )
 
 
@@ -149,7 +152,7 @@ _CLAIM = BatchSql(
         began_at = CASE WHEN begun + attempts = 0 THEN {{now}} ELSE began_at END
     FROM (
         SELECT given.* FROM {{given}} JOIN {{own}}operations ON id = target
-        WHERE {DUE_TIME} < {NEVER} {{skip_locked}}
+        WHERE {BY_KEY} AND {DUE_TIME} < {NEVER} {{skip_locked}}
     ) AS taken WHERE id = target
     RETURNING id, {NAME}, worker, input, runs, begun, cancel, coalesce(awaited_until, 0) > {{now}},
         {{now}} - created_at, {{now}} - coalesce(began_at, created_at), wakeups, parent""",
@@ -161,8 +164,8 @@ def _fenced(columns: str, statement: str) -> dict[bool, BatchSql]:
 
     It comes in two forms, by whether it skips an operation that another transaction has locked.
     """
-    held = """SELECT given.* FROM {given} JOIN {own}operations ON id = target
-        WHERE worker = token AND status = 'RUNNING' """
+    held = f"""SELECT given.* FROM {{given}} JOIN {{own}}operations ON id = target
+        WHERE {BY_KEY} AND worker = token AND status = 'RUNNING' """
     return {
         skips: BatchSql(
             f"target text, token text, {columns}",

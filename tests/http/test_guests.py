@@ -4,7 +4,8 @@ import asyncio
 
 import httpx
 import pytest
-from fastapi import Depends, FastAPI, Request
+from fastapi import Cookie, Depends, FastAPI, Request
+from fastapi.security import HTTPBearer
 
 from surefoot import Caller, ConfigurationError, DerivedKey, Surefoot, policy
 from surefoot.testing import assert_responses_documented, assert_survives_crash
@@ -92,3 +93,18 @@ def test_the_document_says_what_a_guest_must_send(shop):
 def test_guests_is_a_flag():
     with pytest.raises(ConfigurationError, match=r"policy\(guests='no'\)"):
         policy(guests="no")
+
+
+@pytest.mark.parametrize("header", ["Cookie", "Authorization"])
+def test_a_guests_cookie_or_token_is_part_of_the_request(make_surefoot, serve, header):
+    make_surefoot().install(app := FastAPI())
+
+    @app.post("/checkout", dependencies=[policy(guests=True)])
+    async def check_out(cart: str = Cookie(""), token=Depends(HTTPBearer(auto_error=False))) -> str:
+        return cart or token.credentials
+
+    client, prefix = serve(app), "cart=" if header == "Cookie" else "Bearer "
+    names = ["ana", "bob", "ana"]
+    answers = [client.post("/checkout", headers=KEY | {header: prefix + name}) for name in names]
+    assert [each.json()["data"] for each in answers] == names
+    assert "idempotent-replayed" in answers[2].headers

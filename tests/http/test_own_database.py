@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from fastapi import Depends, FastAPI
 from sqlalchemy.orm import Session
 
-from surefoot import ApiError
+from surefoot import ApiError, ConfigurationError
 from tests.fastapi.support import add_write, assert_written_once
 from tests.http.shop import ANA, AUTHENTICATED, Base, Note, texts
 from tests.support.releases import release_of
@@ -95,3 +95,13 @@ def test_an_overridden_session_is_committed_or_refused_by_name(make_surefoot, se
     is_refused = style == "yield" and release_of("fastapi") < (0, 118)
     assert (status, texts(surefoot)) == ((500, []) if is_refused else (200, ["a"]))
     assert ("a function that returns the session" in caplog.text) == is_refused
+
+
+def test_an_emptied_table_of_versions_is_refused_by_name(make_surefoot, serve, sqlite_url):
+    (first := make_surefoot(sqlite_url)).install(app := FastAPI())
+    serve(app)
+    with first.engine.begin() as connection:
+        connection.execute(sa.text("DELETE FROM surefoot_version"))
+    make_surefoot(sqlite_url).install(app := FastAPI())
+    with pytest.raises(ConfigurationError, match="table of storage versions is empty"):
+        serve(app)

@@ -4,10 +4,11 @@ import asyncio
 from decimal import Decimal
 
 import pytest
-from fastapi import BackgroundTasks, Depends, HTTPException
+from fastapi import APIRouter, BackgroundTasks, Depends, HTTPException
 from fastapi.responses import StreamingResponse
 
 from surefoot import RequestCost, policy
+from surefoot.web.compat import KEEPS_ROUTERS
 from tests.ratelimit.shop import HOUR
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]
@@ -155,6 +156,10 @@ async def test_a_refund_ends_a_refusal_at_once(start):
         ([policy(cost=2), policy(limits="99/day")], {"default": 9, "GET /ask": 9}),
         ([policy(cost=2), TOKENS], {"default": 2, "tokens": 9}),
         ([policy(rate_limited=False)], {}),
+        (
+            [policy(cost=2), policy(limits="99/day", cost=2, observe=True)],
+            {"default": 9, "GET /ask (observed)": 9},
+        ),
     ],
 )
 async def test_which_limits_are_settled(start, policies, used):
@@ -192,3 +197,28 @@ async def test_a_request_that_its_key_answers_costs_one(roomy):
     assert answers[2].headers["idempotent-replayed"] == "true"
     assert answers[2].headers.get_list("x-ratelimit-remaining") == ["898"]
     assert await roomy.used("ana") == {"default": 4, "tokens": 503}
+
+
+async def test_a_routers_limit_counts_requests_where_the_route_has_its_own(roomy):
+    router = APIRouter(dependencies=[policy(limits="60/hour", shared="api")])
+    tokens = policy(limits="1000/month", shared="tokens")
+    router.get("/ask", dependencies=[Depends(roomy.app.state.user), tokens])(plain)
+    roomy.app.include_router(router)
+    await roomy.get("/ask?used=123", "ana")
+    # An older FastAPI copies a router's dependencies onto its routes, which then seem their own.
+    api = 1 if KEEPS_ROUTERS else 123
+    assert await roomy.used("ana") == {"default": 1, "api": api, "tokens": 123}
+
+
+async def test_a_cost_leaves_out_another_period_of_the_same_shared_name(roomy):
+    monthly = policy(limits="100000/month", shared="plan", cost=2000)
+    roomy.add("/ask", policy(limits="60/hour", shared="plan"), monthly)
+    assert await roomy.statuses(2, "/ask", "ana") == [200, 200]
+
+
+async def test_a_replay_costs_one_although_a_guard_settles(roomy):
+    guards = [Depends(roomy.app.state.user), TOKENS, Depends(plain)]
+    roomy.app.post("/ask", dependencies=guards)(lambda: None)
+    for _ in range(2):
+        await roomy.get("/ask?used=300", "ana", method="POST", headers={"idempotency-key": "k"})
+    assert (await roomy.used("ana"))["tokens"] == 301

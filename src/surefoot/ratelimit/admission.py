@@ -84,9 +84,9 @@ def _sort_by_kind(
         quotas = {False: () if observes else plain_quotas("default", default), True: ()}
         for (shared, failures_only), listed in limits.items():
             if shared:
-                # Other routes add to the same counters, so the innermost cost holds for them all.
-                innermost = max((index for _, index in listed), default=0)
-                listed = [(limit, innermost) for limit, _ in listed]
+                # Other routes add to the same counters, so each period takes its innermost cost.
+                innermost = {limit.period: index for limit, index in listed if index}
+                listed = [(limit, innermost.get(limit.period, 0)) for limit, _ in listed]
             name = (shared or "route") + "-failures" * failures_only
             span = (shared or route) + FAILURES * failures_only + mark
             quotas[failures_only] += make_quotas(name, tuple(listed), span, bool(shared))

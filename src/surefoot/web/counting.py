@@ -160,7 +160,7 @@ class RequestLimiter:
 
     def _send_true_cost(self) -> list[Counts]:
         route, cost = self._request.route, self._true_cost
-        if cost is None or route is None or self._admission is None:
+        if cost is None or route is None or self._admission is None or self.skips_handler:
             return []
         return self._admission.settle(cost, _settled_costs(route.policy))
 
@@ -257,7 +257,9 @@ class RequestLimiter:
 def _settled_costs(policy: Policy) -> list[int]:
     """The positions in `policy.costs` of the costs that `RequestCost.settle` replaces."""
     own = [index for index, rule in enumerate(policy.limits, 1) if rule.cost is not None]
-    return own or [0]
+    # A limit that only observes must not change what the enforced ones count.
+    is_enforced = any(not policy.limits[index - 1].observes for index in own)
+    return own if is_enforced else [0, *own]
 
 
 @lru_cache(maxsize=4096)

@@ -59,6 +59,7 @@ def describe_route(
         authentication_query_names=wiring.query_names(of_authentication=True),
         meaningful_headers=wiring.meaningful_headers(),
         authentication_headers=wiring.authentication_headers(),
+        guest_credentials=wiring.guest_credentials(),
         asks_for_key=bool(own_policy.needing_key()) or wiring.uses(read_derived_key),
         sessions=sessions,
         rerun=Rerun.of(bool(sessions), policy.outside_effects, policy.rerun_safe),

@@ -1,5 +1,7 @@
 """What makes a request keyed, whose key it is, and what must be equal for a retry to match it."""
 
+from starlette.requests import cookie_parser
+
 from surefoot.core.errors import ApiError
 from surefoot.core.keyring import Keyring
 from surefoot.idempotency.decision import KeyedRequest
@@ -65,7 +67,8 @@ def describe_keyed(
         # Storage version 1 left these two out.
         hashes = (keyring.digest("request", *parts, *further), *hashes)
     if caller is None:
-        scoped = ScopedKey.of_guest(keyring, use_case, key, hashes[0])
+        whole = keyring.digest("guest", hashes[0], *_guest_credentials(request, route))
+        scoped = ScopedKey.of_guest(keyring, use_case, key, whole)
     else:
         scoped = ScopedKey(keyring, caller, use_case, key, request.realm)
     return KeyedRequest(
@@ -74,6 +77,16 @@ def describe_keyed(
         ttl=route.policy.ttl or default_ttl,
         rerun=route.rerun,
     )
+
+
+def _guest_credentials(request: RequestInfo, route: RouteInfo) -> list[str]:
+    """A credential in the query is left out, as the fingerprint has the whole query."""
+    cookies = cookie_parser(request.header(b"cookie") or "")
+    return [
+        cookies.get(name, "") if place == "cookie" else request.header(name.lower().encode()) or ""
+        for place, name in route.guest_credentials
+        if place != "query"
+    ]
 
 
 def _digest_headers(request: RequestInfo, names: tuple[bytes, ...]) -> bytes:

@@ -52,11 +52,18 @@ class Policy:
         """The general cost, and then the cost of each rule in `limits`."""
         return self.cost, *(rule.cost for rule in self.limits)
 
-    def with_a_cost(self) -> "Policy":
-        """For a handler that settles its cost. Without `cost=`, its own limits get a cost of 1."""
-        if any(cost is not None for cost in self.costs):
+    def with_a_cost(self, own: "Policy") -> "Policy":
+        """For a handler that settles its cost. Without `cost=`, its limits get a cost of 1.
+
+        `own` is the route's own policy. If that has limits, those of its routers count requests.
+        """
+        enforced = [rule for rule in self.limits if not rule.observes]
+        if self.cost is not None or any(rule.cost is not None for rule in enforced):
             return self
-        rules = [replace(rule, cost=1) if rule.counts_requests else rule for rule in self.limits]
+        counting = [rule for rule in self.limits if rule.counts_requests and rule.cost is None]
+        has_own = any(rule in own.limits and not rule.observes for rule in counting)
+        costed = [rule for rule in counting if rule in own.limits or not has_own]
+        rules = [replace(rule, cost=1) if rule in costed else rule for rule in self.limits]
         return replace(self, cost=1, limits=tuple(rules))
 
     def needing_envelope(self) -> str | None:

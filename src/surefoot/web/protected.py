@@ -98,7 +98,7 @@ class GatedRoute(ProtectedRoute):
 
         def describe(overrides: Mapping[Any, Any]) -> tuple[Wiring, RouteInfo]:
             wiring = wire(root, overrides)
-            merged = policy.with_a_cost() if wiring.uses(read_cost) else policy
+            merged = policy.with_a_cost(own_policy) if wiring.uses(read_cost) else policy
             options = {"template": template, "policy": merged, "own_policy": own_policy}
             return wiring, describe_route(declared, route, wiring, service, **options)  # type: ignore[arg-type]
 

@@ -55,6 +55,7 @@ class RouteInfo:
     # The headers that are part of what a request means: its own, and authentication's.
     meaningful_headers: tuple[bytes, ...] = ()
     authentication_headers: tuple[bytes, ...] = ()
+    guest_credentials: tuple[Credential, ...] = ()
 
     # Whether its PUT or DELETE takes a key too.
     asks_for_key: bool = False

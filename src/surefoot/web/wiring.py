@@ -80,12 +80,7 @@ class Wiring:
 
     def credentials(self) -> tuple[Credential, ...]:
         """Every place where authentication, or any other security scheme, may look."""
-        found = [
-            Credential(scheme.model.in_.value, scheme.model.name)
-            if isinstance(scheme, APIKeyBase)
-            else Credential("header", "Authorization")
-            for scheme in self.schemes
-        ]
+        found = [_credential_of(scheme) for scheme in self.schemes]
         for node in self._in_authentication:
             found += [Credential("header", name) for name in compat.header_names(node)]
             found += [Credential("cookie", n) for n in compat.parameter_names(node.cookie_params)]
@@ -93,6 +88,16 @@ class Wiring:
                 # It reads the request itself, and a session cookie is what such code looks for.
                 found.append(Credential("cookie", ""))
         return tuple(dict.fromkeys(found))
+
+    def guest_credentials(self) -> tuple[Credential, ...]:
+        """The cookies and credentials that the handler declares. They tell guests apart."""
+        nodes = self.outside_authentication
+        found = [_credential_of(scheme) for scheme in compat.security_schemes(nodes)]
+        for node in nodes:
+            headers = _CREDENTIAL_HEADERS.intersection(compat.header_names(node))
+            found += [Credential("header", name) for name in headers]
+            found += [Credential("cookie", n) for n in compat.parameter_names(node.cookie_params)]
+        return tuple(sorted(set(found)))
 
     def query_names(self, *, of_authentication: bool) -> frozenset[str]:
         nodes = self._in_authentication if of_authentication else self.outside_authentication
@@ -181,3 +186,9 @@ def identity(node: Dependant) -> tuple[Any, ...]:
 def distinct(nodes: list[Dependant]) -> list[Dependant]:
     identities = [identity(node) for node in nodes]
     return [node for n, node in enumerate(nodes) if identities.index(identities[n]) == n]
+
+
+def _credential_of(scheme: Any) -> Credential:
+    if isinstance(scheme, APIKeyBase):
+        return Credential(scheme.model.in_.value, scheme.model.name)
+    return Credential("header", "Authorization")

@@ -39,7 +39,12 @@ def statements(backend: Backend, after: int = 0) -> list[str]:
 
 
 def stored_version(connection: DriverConnection) -> int:
-    version: int = connection.run(_VERSION)[0][0] if connection.run(_HAS_VERSION) else 0
+    version: int | None = connection.run(_VERSION)[0][0] if connection.run(_HAS_VERSION) else 0
+    if version is None:
+        raise ConfigurationError(
+            "Surefoot's table of storage versions is empty, as after a restore of the tables "
+            "without their rows. Restore the rows, or drop Surefoot's tables to start afresh."
+        )
     if version > LATEST:
         raise ConfigurationError(
             f"The database was written by a newer Surefoot (storage version {version}; "

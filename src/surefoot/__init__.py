@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from surefoot.core.errors import ErrorCode as ErrorCode
     from surefoot.core.limits import Limit as Limit
     from surefoot.db.migrations import include_name as include_name
+    from surefoot.idempotency.api import Key as Key
     from surefoot.operations.context import OperationContext as OperationContext
     from surefoot.operations.retries import Retry as Retry
     from surefoot.operations.states import Accepted as Accepted
@@ -55,6 +56,7 @@ _HOMES = {
     "DerivedKey": "web.dependencies",
     "ErrorCode": "core.errors",
     "IfMatch": "web.conditional",
+    "Key": "idempotency.api",
     "Limit": "core.limits",
     "Operation": "operations.views",
     "OperationContext": "operations.context",

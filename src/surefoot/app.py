@@ -20,12 +20,15 @@ from sqlalchemy.orm import Session
 
 from surefoot.core.blocking import run_blocking
 from surefoot.core.caller import Caller
-from surefoot.core.errors import ConfigurationError, ErrorCode
+from surefoot.core.errors import ConfigurationError, ErrorCode, import_extra
+from surefoot.core.keyring import Keyring
 from surefoot.core.limits import Written
 from surefoot.db.runner import EngineRunner
 from surefoot.db.scope import SessionScope
 from surefoot.idempotency import aliases
+from surefoot.idempotency.api import Keys
 from surefoot.idempotency.functions import KeyedCall, Terms
+from surefoot.idempotency.store import KeyStore
 from surefoot.operations.api import Operations
 from surefoot.operations.definitions import OperationOptions
 from surefoot.operations.starting import RegisteredOperation
@@ -135,6 +138,19 @@ class Surefoot:
     def operations(self) -> Operations:
         """Read, cancel, resume and retry this service's operations, and send them events."""
         return operations_of(self._service)
+
+    @cached_property
+    def keys(self) -> Keys:
+        """Find this service's idempotency keys, list those that need a person, and release them."""
+        return keys_of(self._service)
+
+    def console(self, *, guard: Dependency) -> "FastAPI":
+        """The pages for the person on call, as an app to mount. It needs the `console` extra.
+
+        `guard` is a FastAPI dependency that raises unless the request is an operator's. Whoever
+        passes it sees every caller's inputs and results.
+        """
+        return console_of(self._service, guard)
 
     def use_celery(self, celery: Any, **task_options: Any) -> None:
         """Have this Celery app's workers run the operations. `queue=` and the like pass through."""
@@ -276,6 +292,26 @@ def operations_of(service: Service) -> Operations:
         return await (await service.runtime()).pools.own.transact(aliases.stored_realm, realm)
 
     return Operations(service.operations, stored_realm)
+
+
+def keys_of(service: Service) -> Keys:
+    async def open_store() -> tuple[KeyStore, Keyring]:
+        runtime = await service.runtime()
+        return runtime.keys, runtime.keyring
+
+    return Keys(open_store, service.portal, service.clock)
+
+
+def console_of(service: Service, guard: Dependency) -> "FastAPI":
+    if not callable(guard):
+        raise ConfigurationError("The console needs a guard: console(guard=require_admin).")
+    for module in ("jinja2", "jsonschema"):
+        import_extra(module, "console")
+    from surefoot.console.app import create_app
+    from surefoot.console.pages import Api
+
+    usage = partial(usage_of, service)
+    return create_app(Api(operations_of(service), keys_of(service), usage), guard)
 
 
 async def usage_of(

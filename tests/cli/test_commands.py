@@ -12,6 +12,7 @@ COMMANDS = [
     "check",
     "openapi",
     "migrate",
+    "console",
     "keys",
     "operations",
     "limits",

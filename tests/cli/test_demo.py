@@ -49,7 +49,7 @@ def test_the_printed_lines_work_on_four_workers_and_an_empty_database(tmp_path, 
     with demo(tmp_path, "--database", database_url, "--workers", "4") as server:
         wait_until(lambda: server.log.count("startup complete") == 4, 120, "workers missing")
         lines = re.findall(r"^  (\S.*)", server.log.replace("\\\n", ""), re.MULTILINE)
-        set_token, post, listing, anonymous = lines
+        set_token, post, listing, anonymous, _ = lines
 
         def shell(line):
             return run("sh", "-c", f"{set_token}\n{line}").stdout.lower()
@@ -66,7 +66,7 @@ def test_the_printed_lines_work_on_four_workers_and_an_empty_database(tmp_path, 
 def test_the_printed_lines_kill_a_payment_that_then_finishes_by_itself(tmp_path):
     def printed():
         lines = re.findall(r"^  (\S.*)", server.log.replace("\\\n", ""), re.MULTILINE)
-        return lines[-6], *lines[-2:]
+        return lines[-7], *lines[-2:]
 
     with demo(tmp_path, APP_IDEMPOTENCY_LEASE="2s") as server:
         set_token, pay, kill = printed()

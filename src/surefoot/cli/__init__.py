@@ -18,6 +18,7 @@ _COMMANDS = {
     "check": "List an app's routes and their faults.",
     "openapi": "Write an app's OpenAPI snapshot.",
     "migrate": "Create or upgrade Surefoot's tables.",
+    "console": "Serve the pages for the person on call.",
     "keys": "Look into idempotency keys, and release them.",
     "operations": "Look into operations, and resume or close them.",
     "limits": "See and reset rate-limit counts.",

@@ -3,16 +3,19 @@
 import asyncio
 import os
 import secrets
-import socket
 
 import click
 import uvicorn
+from fastapi import FastAPI
 
-from surefoot.cli.loading import load_service
+from surefoot.cli.console import HOST, listen
+from surefoot.cli.loading import load, load_service
+from surefoot.console.access import token_guard
 from surefoot.sample.auth import issue_token
 
-_HOST = "127.0.0.1"
 _APP = "surefoot.sample.app:app"
+_SUREFOOT = "surefoot.sample.service:surefoot"
+_TOKEN_VARIABLE = "WORKLOGS_CONSOLE_TOKEN"
 _WELCOME = """\
 Worklogs is starting at {url}, on {database}. Its API is at {url}/docs.
 
@@ -29,6 +32,13 @@ List your worklogs, then ask without a token:
 
   curl {url}/v1/worklogs -H "Authorization: Bearer $TOKEN"
   curl -i {url}/v1/worklogs
+
+Pay an invoice whose provider never answers, so that it waits for an operator:
+
+  curl {url}/v1/invoices -H "Authorization: Bearer $TOKEN" \\
+    -H 'Content-Type: application/json' -d '{{"cents": 900, "card": "lost"}}'
+
+Then settle it in the console: {url}/ops/?token={token}
 {crash}
 Press Ctrl+C to stop.
 """
@@ -58,7 +68,7 @@ Set the new token and send the same curl again to get the paid invoice.
 @click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
 def command(port: int, database: str, workers: int) -> None:
     """Serve the sample service, and print requests to try."""
-    _check_port(port)
+    listen(port).close()
     # Workers are new processes, which read their settings from the environment.
     os.environ["APP_DATABASE_URL"] = database
     for name, default in [
@@ -70,16 +80,18 @@ def command(port: int, database: str, workers: int) -> None:
         os.environ[name] = os.environ.get(name) or default
 
     token, service = issue_token("demo"), load_service(_APP)
+    os.environ[_TOKEN_VARIABLE] = token
     # Started once here, a wrong setting is one line rather than one from each worker.
     asyncio.run(service.runtime())
     shown = service.database.backend.url.set(query={})
-    url = f"http://{_HOST}:{port}"
+    url = f"http://{HOST}:{port}"
     # With several workers, the others would live on.
     crash = _CRASH.format(url=url, pid=os.getpid()) if workers == 1 else ""
     click.echo(_WELCOME.format(url=url, database=shown, token=token, crash=crash))
     uvicorn.run(
-        _APP,
-        host=_HOST,
+        f"{__name__}:with_console",
+        factory=True,
+        host=HOST,
         port=port,
         workers=workers,
         server_header=False,
@@ -90,9 +102,8 @@ def command(port: int, database: str, workers: int) -> None:
     )
 
 
-def _check_port(port: int) -> None:
-    try:
-        socket.create_server((_HOST, port)).close()
-    except OSError as error:
-        reason = os.strerror(error.errno or 0).lower()
-        raise click.ClickException(f"Port {port}: {reason}; choose another with --port.") from None
+def with_console() -> FastAPI:
+    """Make each worker's app: the sample, with the console behind the token that was printed."""
+    app: FastAPI = load(_APP)
+    app.mount("/ops", load(_SUREFOOT).console(guard=token_guard(os.environ[_TOKEN_VARIABLE])))
+    return app

@@ -1,15 +1,15 @@
 """`surefoot keys`: what an operator does to idempotency keys."""
 
+from datetime import datetime
 from typing import Any
 
 import click
 
+from surefoot.app import keys_of
 from surefoot.cli.lookup import open_runtime, show_time
 from surefoot.cli.options import combined, names_a_caller, pass_service
 from surefoot.core.caller import Caller
-from surefoot.idempotency import operators
-from surefoot.idempotency.keys import ScopedKey, parse_key
-from surefoot.idempotency.operators import FoundKey
+from surefoot.idempotency.api import Key, Keys
 from surefoot.service import Service
 
 
@@ -26,15 +26,14 @@ _names_a_key = combined(
 
 
 @command.command("list", epilog="Example: surefoot keys list --unknown")
-@click.option("--unknown", is_flag=True, help="Those whose outcome is unknown. Required.")
+@click.option("--unknown", is_flag=True, help="Only those whose outcome is unknown.")
+@click.option("--limit", type=click.IntRange(1, 10**6), default=10_000, show_default=True)
 @pass_service
-def list_(service: Service, unknown: bool) -> None:
-    """Print the keys that wait for an operator: id, time, use case and state."""
-    if not unknown:
-        raise click.UsageError("Only keys whose outcome is unknown are listed; pass --unknown.")
-    keys = _unknown(service)
+def list_(service: Service, unknown: bool, limit: int) -> None:
+    """Print the keys that are unknown or hold a stored 5xx: id, time, use case and state."""
+    keys = _open(service).list_sync(unknown=unknown or None, limit=limit)
     for key in keys:
-        click.echo(f"{key.id}  {show_time(key.created_at)}  {key.scope.use_case}  {key.state}")
+        click.echo(f"{key.id}  {_time(key.created_at)}  {key.use_case}  {key.state}")
     if not keys:
         click.echo("There is none.", err=True)
 
@@ -44,13 +43,11 @@ def list_(service: Service, unknown: bool) -> None:
 @pass_service
 def show(service: Service, **named: Any) -> None:
     """Print the state of a caller's KEY: done, failed, running, unknown, committed or free."""
-    for scoped, key in _find(service, **named):
-        has_status = key.record is not None and key.state in ("done", "failed")
-        status = f" (status {key.record.status})" if key.record and has_status else ""
-        expiry = show_time(service.clock.now() * 1000 + key.claim.expires_in)
+    for key in _find(service, **named):
+        status = f" (status {key.status})" if key.state in ("done", "failed") else ""
         click.echo(
-            f"{key.scope.use_case}: {key.state}{status}, "
-            f"expiry {expiry}, derived key {scoped.derived()}"
+            f"{key.use_case}: {key.state}{status}, "
+            f"expiry {_time(key.expires_at)}, derived key {key.derived_key}"
         )
 
 
@@ -65,19 +62,23 @@ def release(service: Service, id: str | None, force: bool, **named: Any) -> None
     Make sure first that the earlier request left no effect, as the next one repeats the work.
     """
     if id is None:
-        keys = [key for _, key in _find(service, **named)]
+        keys = _find(service, **named)
     elif named["key"] is not None:
         raise click.UsageError("Give KEY or --id, not both.")
-    elif not (keys := [key for key in _unknown(service) if key.id == id.strip().lower()]):
-        raise click.ClickException("No key whose outcome is unknown has this id.")
+    elif listed := _open(service).get_sync(id):
+        keys = [listed]
+    else:
+        raise click.ClickException("No key that is unknown or holds a stored 5xx has this id.")
     if len(keys) > 1:
-        names = ", ".join(repr(key.scope.use_case) for key in keys)
+        names = ", ".join(repr(key.use_case) for key in keys)
         raise click.ClickException(f"The key has several use cases; pick with --use-case: {names}.")
-    if reason := keys[0].why_not_release(force):
-        raise click.ClickException(f"The key was not released: {reason}.")
-    if not service.portal.call(operators.release(open_runtime(service).keys, keys[0])):
-        raise click.ClickException("The key was not released: it changed just now; look again.")
-    click.echo(f"{keys[0].scope.use_case}: released. The next request with this key runs.")
+    if keys[0].is_releasable and keys[0].is_committed and not force:
+        raise click.ClickException(
+            "The key was not released: its rows are committed, so a rerun would write them again. "
+            "Pass --force once you have removed them."
+        )
+    _open(service).release_sync(keys[0], force=force)
+    click.echo(f"{keys[0].use_case}: released. The next request with this key runs.")
 
 
 @command.command(epilog="Example: surefoot keys reap --app main:app")
@@ -93,8 +94,13 @@ def reap(service: Service) -> None:
     click.echo(f"Expired keys deleted: {total:,}.")
 
 
-def _unknown(service: Service) -> list[FoundKey]:
-    return service.portal.call(operators.find_unknown(open_runtime(service).keys))
+def _open(service: Service) -> Keys:
+    open_runtime(service)
+    return keys_of(service)
+
+
+def _time(moment: datetime | None) -> str:
+    return show_time(moment.timestamp() * 1000) if moment else "-"
 
 
 def _find(
@@ -106,18 +112,16 @@ def _find(
     kind: str,
     use_case: str | None,
     realm: str,
-) -> list[tuple[ScopedKey, FoundKey]]:
+) -> list[Key]:
     if key is None:
         raise click.UsageError("Missing argument 'KEY'.")
     if not caller:
         raise click.UsageError(
             "Missing option '--caller'." if caller is None else "--caller is empty."
         )
-    runtime = open_runtime(service)
-    named = Caller(caller, tenant, kind), realm, parse_key([key]), use_case
-    found = operators.find_key(runtime.keys, runtime.keyring, *named)
-    if entries := service.portal.call(found):
-        return entries
+    owner = Caller(caller, tenant, kind)
+    if found := _open(service).find_sync(key, owner, use_case=use_case, realm=realm):
+        return found
     raise click.ClickException(
         "This caller has no record of the key: it is unused, freed or reaped. "
         "--tenant, --kind, --realm and --use-case must match too."

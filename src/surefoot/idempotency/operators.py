@@ -1,9 +1,11 @@
 """What an operator does with keys: find one, list those that need a person, and release one."""
 
 import asyncio
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from surefoot.core.caller import Caller
 from surefoot.core.keyring import Keyring
@@ -29,6 +31,13 @@ _BARE_CLAIMS = Sql(f"""
         AND (SELECT 1 FROM {{own}}idempotency_keys AS k WHERE {same_key("c.")}) IS NULL
     ORDER BY c.created_at LIMIT {_MOST}
 """)
+# `+ 0` keeps a planner from choosing the index of expiries, which holds every key.
+_FAILURES = f"""
+    SELECT {_SCOPE.format("k")}, {records.COLUMNS} FROM {{own}}idempotency_keys AS k
+    WHERE status >= 500 AND expires_at + 0 > {{now}}
+"""
+_NEWEST_FAILURES = Sql(f"{_FAILURES} ORDER BY created_at DESC LIMIT :limit OFFSET :offset")
+_FAILURES_BY_ID = Sql(f"{_FAILURES} AND substr(key_digest, 1, 8) = :id")
 
 
 class KeyState(StrEnum):
@@ -72,12 +81,6 @@ class FoundKey(NamedTuple):
             return KeyState.FREE
         return KeyState.COMMITTED if claim.committed else KeyState.UNKNOWN
 
-    def why_not_release(self, force: bool) -> str | None:
-        """The reason for which an operator may not release it, if there is one."""
-        if self.state in (KeyState.FAILED, KeyState.UNKNOWN, KeyState.COMMITTED):
-            return _HAS_ROWS if self.claim.committed and not force else None
-        return _NOT_RELEASED[self.state]
-
 
 async def find_key(
     store: KeyStore, keyring: Keyring, caller: Caller, realm: str, key: str, use_case: str | None
@@ -110,6 +113,22 @@ async def find_unknown(store: KeyStore) -> list[FoundKey]:
     return sorted((key for key in keys if key.claim.owner in dead), key=lambda key: key.created_at)
 
 
+async def find_failures(store: KeyStore, offset: int, limit: int) -> list[FoundKey]:
+    """The keys that hold a stored 5xx, newest first."""
+    values = {"offset": offset, "limit": limit}
+    return await store.own.transact(_read_records, _NEWEST_FAILURES, values)
+
+
+async def find_by_id(store: KeyStore, id: str) -> FoundKey | None:
+    """Only unknown keys and stored 5xx are searched, because no index holds every key's id."""
+    if not re.fullmatch("[0-9a-f]{16}", id):
+        return None
+    found = [key for key in await find_unknown(store) if key.id == id]
+    values = {"id": bytes.fromhex(id)}
+    found = found or await store.own.transact(_read_records, _FAILURES_BY_ID, values)
+    return found[0] if found else None
+
+
 async def release(store: KeyStore, key: FoundKey) -> bool:
     """Let the next request with this key run. Returns False if it has changed since it was seen."""
     return await store.free(key.scope, key.claim, key.record)
@@ -134,23 +153,14 @@ async def keep_reporting(store: KeyStore) -> None:
 
 
 def _read_unanswered(connection: DriverConnection) -> list[FoundKey]:
-    keys = []
-    for sql in (_BARE_CLAIMS, _UNANSWERED_RECORDS):
-        for row in connection.run(sql):
-            record = Record.of_row(row[5:]) if sql is _UNANSWERED_RECORDS else None
-            claim = as_claim(record) if record else Claim.of_row(row[5:])
-            scope = Scope(row[0], row[1], row[2], bytes(row[3]))
-            keys.append(FoundKey(scope, claim, record, created_at=row[4]))
-    return keys
+    claimed = [_found(row, None) for row in connection.run(_BARE_CLAIMS)]
+    return claimed + _read_records(connection, _UNANSWERED_RECORDS, {})
 
 
-_HAS_ROWS = (
-    "its rows are committed, so a rerun would write them again. Pass --force once you have "
-    "removed them"
-)
-_NOT_RELEASED = {
-    KeyState.DONE: "it is done, and a retry gets its result",
-    KeyState.RUNNING: "it is still running",
-    KeyState.FREE: "it is free already",
-    KeyState.EXPIRED: "it has expired, so it is free already",
-}
+def _read_records(connection: DriverConnection, sql: Sql, values: dict[str, Any]) -> list[FoundKey]:
+    return [_found(row, Record.of_row(row[5:])) for row in connection.run(sql, **values)]
+
+
+def _found(row: Sequence[Any], record: Record | None) -> FoundKey:
+    claim = as_claim(record) if record else Claim.of_row(row[5:])
+    return FoundKey(Scope(row[0], row[1], row[2], bytes(row[3])), claim, record, created_at=row[4])

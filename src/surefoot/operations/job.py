@@ -372,6 +372,7 @@ class Job:
         store, id, name = self.store, self.claimed.id, self.definition.name
         reason = f"{f'Step {need.step}' if need.step else 'It'} {need.reason}."
         outcome = unknown_outcome(store.errors, id) | {"need": [need.step, reason]}
+        outcome["schema"] = need.result_schema()
         await store.insist(table.evict, self.claimed.worker)
         with suppress(TakenOver):
             await self._journal.flush()

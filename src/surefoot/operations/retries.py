@@ -106,7 +106,9 @@ def why_not_again(kind: Kind, retry: Retry | None, record: StepRecord, now: floa
     if kind is Kind.NEVER_TWICE and record.is_unclear and record.tries:
         return "may have acted, and is not safe to repeat"
     if retry.attempts is not None and record.tries >= retry.attempts:
-        return f"has had no clear answer in {record.tries} tries"
+        return (
+            f"has had no clear answer in {record.tries} {'try' if record.tries == 1 else 'tries'}"
+        )
     # The default limit is there for a provider's key. So other steps outlast a backlog.
     is_strict = retry.within is not None or kind is Kind.REPEATABLE
     begins_at = max(now, record.until) if is_strict else record.until

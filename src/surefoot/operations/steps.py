@@ -165,9 +165,10 @@ class Steps:
             return values.decode(returns, await self._journal.result_of(id))
         except ValidationError:
             if self._journal.records[id].is_accepted:
-                raise NeedsOperator(id, "was given a result that is not of its type") from None
+                reason = "was given a result that is not of its type"
+                raise NeedsOperator(id, reason, returns) from None
         self.replay.wait_for_other_code()
-        raise NeedsOperator(id, "has a stored result that is not of its type")
+        raise NeedsOperator(id, "has a stored result that is not of its type", returns)
 
     async def _try(self, step: Step, record: StepRecord, submit: Submit) -> tuple[StepRecord, Any]:
         """Return the step's final record and its result, or stop the run until the next try."""
@@ -253,7 +254,9 @@ class Steps:
         await self._journal.save(record)
         if record.is_unclear and isinstance(cause, values.UnstorableValue):
             # The step has acted, and another try would only return the same value.
-            raise NeedsOperator(record.id, "has acted, but its result cannot be stored")
+            raise NeedsOperator(
+                record.id, "has acted, but its result cannot be stored", step.returns
+            )
         return record
 
     async def _give_up_if_out_of_tries(self, step: Step, record: StepRecord) -> StepRecord | None:
@@ -261,7 +264,7 @@ class Steps:
         if not (reason := why_not_again(step.kind, step.retry, record, self._store.clock.now())):
             return None
         if record.is_unclear and step.waits_for_operator:
-            raise NeedsOperator(record.id, reason)
+            raise NeedsOperator(record.id, reason, step.returns)
         # A try that a crash has cut off leaves no error.
         failure = record.failure or vars(self._store.errors.resolve(ApiError("INTERNAL_ERROR")))
         failed = record._replace(state=StepState.FAILED, is_unclear=False, failure=failure)

@@ -5,6 +5,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import PydanticUserError, TypeAdapter
+
 from surefoot.core.errors import Failure
 
 is_in_step = ContextVar("surefoot_in_step", default=False)
@@ -53,6 +55,15 @@ class NeedsOperator(Stopped):
     # The step that an operator can have run again, or accept as done.
     step: str | None
     reason: str
+    # The type that the step's result must have, where that is known.
+    returns: TypeAdapter[Any] | None = None
+
+    def result_schema(self) -> dict[str, Any] | None:
+        """Describe that type as JSON Schema, for a console that does not have the step's code."""
+        try:
+            return self.returns.json_schema(by_alias=False) if self.returns else None
+        except PydanticUserError:
+            return None
 
 
 class Control:

@@ -89,6 +89,8 @@ class Operation:
     # Why it waits for an operator, and the step that `resume` would run again or accept.
     unknown_reason: str | None
     unknown_step: str | None
+    # The JSON Schema of the result that `resume` may be given, where that is known.
+    unknown_schema: dict[str, Any] | None
     # The rest is filled in only with the details.
     steps: list[OperationStep] = field(default_factory=list)
     # The code of the error for which its steps are, or were, being undone.
@@ -204,6 +206,7 @@ def summarize(store: OperationStore, row: Row) -> Operation:
         parent=row.parent,
         unknown_reason=reason,
         unknown_step=step,
+        unknown_schema=outcome.get("schema") if row.is_unknown else None,
     )
 
 

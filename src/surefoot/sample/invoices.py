@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from surefoot import Accepted, ApiError, OperationContext, Ulid, policy
+from surefoot import Accepted, ApiError, OperationContext, Retry, Ulid, policy
 
 from . import provider
 from .auth import CurrentCaller, authenticate
@@ -24,7 +24,8 @@ class NewInvoice(BaseModel):
     card: Annotated[Text, Field(max_length=40)] = Field(
         "good",
         description="The stand-in provider refuses `declined`, and answers `slow` late. With "
-        "`later`, the invoice waits 15 minutes for the provider's webhook.",
+        "`later`, the invoice waits 15 minutes for the provider's webhook. With `lost`, the "
+        "provider charges but does not answer, and the invoice waits for an operator.",
     )
 
 
@@ -64,7 +65,9 @@ async def refund(charge: str, derived_key: str) -> None:
 @surefoot.operation("invoices.pay")
 async def pay(new: NewInvoice, context: OperationContext) -> InvoiceOut:
     id = await context.step(open_invoice, owner_of(context.caller), new.cents, undo=void_invoice)
-    charge = await context.step(charge_card, new, undo=refund, timeout="30s")
+    # A second try would settle the `lost` card, which is there to give the console work.
+    retry = Retry(attempts=1 if new.card == "lost" else None)
+    charge = await context.step(charge_card, new, undo=refund, timeout="30s", retry=retry)
     return await context.step(mark_paid, id, charge)
 
 

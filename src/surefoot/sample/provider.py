@@ -27,6 +27,8 @@ async def charge(cents: int, card: str, idempotency_key: str) -> str:
         books.add(made := Charge(key=idempotency_key, cents=cents))
         await books.commit()
     logger.warning("Provider: charged %d cents as %s.", cents, made.id)
+    if card == "lost":
+        raise TimeoutError("The provider did not answer.")
     if card == "slow":
         await asyncio.sleep(SLOW_ANSWER)
     return made.id

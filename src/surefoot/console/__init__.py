@@ -1,0 +1,1 @@
+"""The pages for the person on call. They use only the public API of operations, keys and usage."""

@@ -1,0 +1,68 @@
+"""The console as a FastAPI app: its routes, who may use them, and how a mistake is shown."""
+
+from typing import Annotated, Any
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+
+from surefoot.console import keys, limits, operations, overview
+from surefoot.console.access import Guard, refuse_other_sites
+from surefoot.console.pages import Api, page
+from surefoot.core.errors import ApiError
+from surefoot.web.policy import Policy, PolicyMarker
+
+_ROUTES: list[tuple[str, Any, list[str]]] = [
+    ("/", overview.show, ["GET"]),
+    ("/operations", operations.show_list, ["GET"]),
+    ("/operations/{id}", operations.show, ["GET"]),
+    # For each action, a GET asks and a POST to the same URL acts.
+    ("/operations/{id}/{action}", operations.act, ["GET", "POST"]),
+    ("/keys", keys.show, ["GET"]),
+    ("/keys/{id}/release", keys.release, ["GET", "POST"]),
+    ("/limits", limits.show, ["GET"]),
+    ("/limits/reset", limits.reset, ["GET", "POST"]),
+]
+
+
+class _PolicyIfInstalled(PolicyMarker):
+    """Unlike `policy()`, this does not raise in an app that Surefoot is not installed on."""
+
+    async def __call__(self, connection: HTTPConnection) -> None:
+        pass
+
+
+def create_app(api: Api, guard: Guard) -> FastAPI:
+    async def admit(request: Request, operator: Annotated[Any, Depends(guard)]) -> None:
+        # A guard that answers in place of raising would otherwise let everybody in.
+        if operator is False or isinstance(operator, Response):
+            raise HTTPException(403, "You may not use the console.")
+        request.state.console_operator = operator
+
+    # A browser sends no idempotency key, and `surefoot check` wants a POST to say so.
+    gates: list[Guard] = [_PolicyIfInstalled(Policy(key="ignored")), refuse_other_sites, admit]
+    app = FastAPI(openapi_url=None, dependencies=[Depends(gate) for gate in gates])
+    app.state.api = api
+    for path, endpoint, methods in [*_ROUTES, ("/{path:path}", _no_such_page, ["GET", "POST"])]:
+        app.add_api_route(path, endpoint, methods=methods, include_in_schema=False)
+    for kind in (ApiError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _show_mistake)
+    return app
+
+
+async def _no_such_page() -> Response:
+    raise HTTPException(404, "The console has no such page.")
+
+
+async def _show_mistake(request: Request, error: Exception) -> Response:
+    headers = getattr(error, "headers", None)
+    if isinstance(error, ApiError):
+        status, message = (error.entry and error.entry.status) or 403, error.message
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    else:
+        # The console reads its own parameters itself, so the guard's are missing or wrong.
+        status, message = 403, "The request lacks what the console's guard asks for."
+    return page(request, "mistake", status, headers, message=message)

@@ -1,6 +1,7 @@
 """Child operations: `context.call` and `context.map`."""
 
 from decimal import Decimal
+from uuid import UUID, uuid4
 
 import pytest
 from pydantic import BaseModel, Field
@@ -201,3 +202,54 @@ def test_a_bad_map_is_refused_before_any_child_starts(small, inputs, complaint, 
 
     assert (ending(idle(small, small.run(parent))), small.books()) == (FAULT, RELEASED)
     assert (len(own_rows(small, "operations")), complaint in caplog.text) == (1, True)
+
+
+def test_a_parent_undoes_nothing_for_a_closed_child_until_it_is_resumed(checkout):
+    @checkout.surefoot.operation("child")
+    def child(context: OperationContext) -> None:
+        context.step_sync(checkout.at, "mail")
+
+    async def place(context) -> None:
+        await context.step(checkout.reserve, NewOrder(), undo=checkout.release)
+        await context.call(child)
+
+    checkout.script("mail", "break")
+    operations, url = checkout.surefoot.operations, checkout.run(place)
+    idle(checkout, url)
+    operations.close_sync(children_of(checkout, url)[0].id)
+    assert (ending(idle(checkout, url)), checkout.times("release")) == (UNKNOWN, 0)
+    operations.resume_sync(id_of(url))
+    assert (ending(idle(checkout, url)), checkout.times("release")) == (UNKNOWN, 1)
+
+
+def test_a_child_whose_result_cannot_be_passed_on_is_not_undone(small):
+    @small.surefoot.operation("child")
+    async def child(context: OperationContext) -> dict:
+        await context.step(small.pay, Order(id=1), undo=small.refund)
+        return {"amount": Decimal("1.50")}
+
+    url = small.run(lambda context: context.call_sync(child))
+    assert (idle(small, url)["status"], small.times("refund")) == ("PENDING", 0)
+    assert len(small.surefoot.operations.list_sync(unknown=True)) == 1
+
+
+class Payout(BaseModel):
+    reference: UUID = Field(default_factory=uuid4)
+
+
+@pytest.mark.parametrize(("kind", "input"), [(list[int], range(2)), (Payout, Payout())])
+def test_an_input_that_cannot_be_recognised_later_starts_no_child(small, kind, input):
+    @small.surefoot.operation("child")
+    async def child(given: kind) -> None:
+        pass
+
+    url = small.run(lambda context: context.call_sync(child, input))
+    assert (ending(idle(small, url)), children_of(small, url)) == (FAULT, [])
+
+
+def test_a_retry_does_not_repeat_the_children_that_succeeded(small):
+    child = payout(small)
+    url = small.run(lambda context: context.map_sync(child, [1, -2]))
+    idle(small, url, "1m")
+    with pytest.raises(ApiError, match="children that succeeded"):
+        small.surefoot.operations.retry_sync(id_of(url))

@@ -14,7 +14,16 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from surefoot import Caller, OperationContext
 from surefoot.testing import run_until_idle
 from tests.operations.checkout import RELEASED, NewOrder
-from tests.operations.conftest import CANCELLED, FAULT, ending, eventually, id_of, idle, own_rows
+from tests.operations.conftest import (
+    CANCELLED,
+    FAULT,
+    UNKNOWN,
+    ending,
+    eventually,
+    id_of,
+    idle,
+    own_rows,
+)
 from tests.operations.shop import Note
 
 
@@ -223,3 +232,21 @@ def test_of_an_event_and_its_time_out_exactly_one_wins(checkout, races, caplog):
         is_reported = f"[{operation.id}] has ended without taking" in caplog.text
         assert sent[operation.id] == (has_won or is_reported)
         assert not (has_won and is_reported)
+
+
+def test_an_event_that_no_longer_fits_after_a_deploy_undoes_nothing(checkout):
+    class Stricter(Payment):
+        currency: str
+
+    kinds = [Payment]
+
+    async def place(context) -> None:
+        await context.step(checkout.reserve, NewOrder(), undo=checkout.release)
+        await context.wait_for("paid", kinds[-1], timeout="1h")
+        await context.sleep("1m")
+
+    url = checkout.run(place)
+    send(checkout, url, payload={"sum": 2})
+    idle(checkout, url)
+    kinds.append(Stricter)
+    assert (ending(idle(checkout, url, "1h")), checkout.times("release")) == (UNKNOWN, 0)

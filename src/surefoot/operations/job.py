@@ -234,12 +234,17 @@ class Job:
         result = {"result": definition.encode_result(value)}
         if self.claimed.parent:
             # The parent gets the value itself, and not the JSON that a client would see.
-            returns, what = (
-                shape_of(definition.function).returns,
-                f"The result of {definition.name}",
-            )
-            result["value"] = values.encode(returns, value, what)[0]
+            result["value"] = self._encode_for_parent(value)
         return result
+
+    def _encode_for_parent(self, value: Any) -> str:
+        returns, name = shape_of(self.definition.function).returns, self.definition.name
+        try:
+            return values.encode(returns, value, f"The result of {name}")[0]
+        except values.UnstorableValue as error:
+            # The work is done, so neither this operation nor its parent may undo it.
+            reason = f"has finished, but its parent cannot be given its result. {error}"
+            raise self.control.stop(NeedsOperator(None, reason.rstrip("."))) from None
 
     async def _work_through(self, items: list[Any], context: OperationContext) -> None:
         """Each item commits with its result, so the next run begins at the first that has none."""

@@ -3,7 +3,7 @@
 from surefoot.core.errors import ApiError
 from surefoot.db.connection import DriverConnection
 from surefoot.db.sql import Sql
-from surefoot.operations import events, signals, table
+from surefoot.operations import children, events, signals, table
 from surefoot.operations.journal import StepRecord, StepState, read_records, seal_entry
 from surefoot.operations.sealing import closed_outcome, new_id
 from surefoot.operations.states import Accepted, OperationStatus
@@ -38,6 +38,9 @@ async def resume(store: OperationStore, row: Row, result: str | None) -> None:
         record = _resumed(record, result, store.clock.now())
     elif result is not None:
         raise _conflict("No step is unknown, so a result has nothing to stand for.")
+    elif record is not None:
+        # The failure of a child that was closed may now be raised in the function.
+        record = record._replace(is_accepted=record.state == StepState.DONE)
 
     def write(connection: DriverConnection) -> None:
         if not connection.run(_RESUME, id=row.id, outcome=row.outcome):
@@ -78,6 +81,8 @@ async def retry(store: OperationStore, row: Row) -> Accepted:
         raise _conflict(f"It is {row.status}. Only a failed or cancelled one can be retried.")
     if row.items is not None:
         raise _conflict("It is a batch, whose finished items would run again. Start a new one.")
+    if await store.run(children.has_any_succeeded, row.id):
+        raise _conflict("It has children that succeeded, and would run again. Retry the others.")
     if row.input is None:
         raise _conflict("It ended under an earlier release, which did not keep its input.")
     starter, input = store.seal(row.id).open_input(row.input)

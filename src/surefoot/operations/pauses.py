@@ -6,7 +6,7 @@ next run comes back to the call, which either finds what it waits for or pauses 
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
@@ -54,15 +54,31 @@ async def wait_for_event(
             await journal.save(record)
         else:
             record = record._replace(state=StepState.DONE, result=event.payload, event=event.number)
+            if isinstance(_read_event(adapter, event.payload), _Misfit):
+                record = record._replace(last_error="The event does not fit its type.")
             # This needs no commit of its own, as a run after a crash would take the same event.
             journal.save_later(record)
     if record.state == StepState.FAILED:
         raise ForFunction(TimeoutError(f"No event named {name} came in time."))
-    payload = await journal.result_of(id)
+    value = _read_event(adapter, await journal.result_of(id))
+    # The wait must end as it did when the event was taken, also if a deploy has changed its type.
+    if isinstance(value, _Misfit) != bool(record.last_error):
+        replay.wait_for_other_code()
+        raise NeedsOperator(id, "took an event that this code reads differently")
+    if isinstance(value, _Misfit):
+        raise ForFunction(value.error)
+    return value
+
+
+class _Misfit(NamedTuple):
+    error: ValidationError
+
+
+def _read_event(adapter: TypeAdapter[Any], payload: str) -> Any:
     try:
         return adapter.validator.validate_json(payload, by_alias=True, by_name=True)
     except ValidationError as error:
-        raise ForFunction(error) from None
+        return _Misfit(error)
 
 
 class Children:
@@ -83,7 +99,14 @@ class Children:
         self._starter = starter
         self._returns = shape_of(definition.function).returns
         self._inputs = [definition.encode_input(each, store.errors)[0] for each in inputs]
-        self._digest = values.digest_arguments([definition.name, *inputs])[0]
+        self._digest, objects = values.digest_arguments([definition.name, *inputs])
+        for each in inputs:
+            values.refuse_drawn_defaults(each, f"An input of {definition.name}")
+        for each in objects.values():
+            raise TypeError(
+                f"A child's input must be data, such as a list or a model, and a "
+                f"{type(each).__name__} is not. Otherwise its calls cannot be told apart."
+            )
 
     async def results(self, id: str, return_exceptions: bool) -> list[Any]:
         """Return the children's results in order, once all have ended."""
@@ -96,7 +119,12 @@ class Children:
             await journal.save(record)
         if not record.is_final:
             await self._wait(record)
-        results = [self._read(id, each) for each in from_json(await journal.result_of(id))]
+        ends = from_json(await journal.result_of(id))
+        codes = {end["failure"]["code"] for end in ends if "failure" in end}
+        if "IDEMPOTENT_OUTCOME_UNKNOWN" in codes and not (return_exceptions or record.is_accepted):
+            # That child may have acted, so only a person can say that the parent should undo.
+            raise NeedsOperator(id, "has a child that was closed with its outcome unknown")
+        results = [self._read(id, end) for end in ends]
         for failed, error in results:
             if failed and not return_exceptions:
                 raise ForFunction(error)

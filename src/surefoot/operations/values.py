@@ -132,3 +132,15 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(member)
     else:
         yield value
+
+
+def refuse_drawn_defaults(value: Any, what: str) -> None:
+    """Refuse a model with a default that is made anew, such as a UUID: each run would differ."""
+    if isinstance(value, BaseModel):
+        for name, field in type(value).model_fields.items():
+            is_drawn = field.default_factory not in (None, list, dict, set)
+            if is_drawn and name not in value.model_fields_set:
+                raise UnstorableValue(
+                    f"{what} leaves {name} to its default_factory, which may give another value "
+                    "when the operation resumes. Set it, or make the input in a step."
+                )

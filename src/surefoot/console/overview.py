@@ -28,6 +28,7 @@ async def show(request: Request) -> Response:
         keys=keys[:_MOST_SHOWN],
         key_count=len(keys),
         backlog=backlog,
+        has_more_due=overview.has_more_due,
         late=sorted(late),
         hours=overview.hours,
         busiest=max(hour.succeeded + hour.failed for hour in overview.hours),

@@ -15,6 +15,7 @@ from surefoot.core.quantities import Duration, parse_delay
 from surefoot.operations import events, operators, queue, reader, schedules, table, values, views
 from surefoot.operations.catalog import Catalog
 from surefoot.operations.failures import rebuild
+from surefoot.operations.hours import HourlyCounts
 from surefoot.operations.sealing import Starter, failure_in
 from surefoot.operations.starting import Writer, write_in, write_in_sync
 from surefoot.operations.states import Accepted, OperationStatus
@@ -26,6 +27,8 @@ T = TypeVar("T")
 
 _ULID = re.compile(r"[0-9A-Z]{26}")
 _NO_RESULT: Any = object()
+# The overview must stay quick when the backlog is at its worst.
+_MOST_DUE_COUNTED = 2000
 
 
 def _blocking(
@@ -50,6 +53,7 @@ class Operations:
     def __init__(self, catalog: Catalog, stored_realm: Callable[[str], Awaitable[str]]) -> None:
         self._catalog = catalog
         self._stored_realm = stored_realm
+        self._hours = HourlyCounts()
 
     async def get(self, id: str) -> Operation | None:
         """Return an operation with its details, or None if there is none or it has expired."""
@@ -100,9 +104,11 @@ class Operations:
         """Return the backlog, the last day's endings by hour, and the schedules."""
         store, known = await self._store(), self._catalog.known
         stored = await store.run(schedules.read_all)
+        backlog = await store.run(queue.backlog, builtins.list(known), _MOST_DUE_COUNTED)
         return Overview(
-            await store.run(queue.backlog, builtins.list(known)),
-            await store.run(views.count_by_hour, store.clock.now()),
+            backlog,
+            sum(each.due for each in backlog.values()) == _MOST_DUE_COUNTED,
+            await store.run(self._hours.read),
             # The table still has a row for a schedule that the code has dropped.
             [each for each in stored if not known or getattr(known.get(each.name), "cron", None)],
         )

@@ -69,8 +69,10 @@ _SLOTS = Sql(f"""
     WHERE {NAME} = :name AND slot IS NOT NULL AND status = 'RUNNING'
 """)
 _BACKLOG = Sql(f"""
-    SELECT {NAME}, count(*), {{now}} - min(due_at), 0 FROM {{own}}operations
-    WHERE due_at IS NOT NULL GROUP BY 1
+    SELECT {NAME}, count(*), {{now}} - min(due_at), 0 FROM (
+        SELECT name, due_at FROM {{own}}operations WHERE due_at IS NOT NULL
+        ORDER BY due_at LIMIT :most
+    ) AS due GROUP BY 1
     UNION ALL SELECT {NAME}, 0, 0, count(*) FROM {{own}}operations WHERE {IS_UNKNOWN} GROUP BY 1
 """)
 
@@ -120,10 +122,15 @@ def taken_slots(connection: DriverConnection, name: str) -> set[int]:
     return {row[0] for row in connection.run(_SLOTS, name=name)}
 
 
-def backlog(connection: DriverConnection, names: Iterable[str]) -> dict[str, Backlog]:
-    """Return the backlog of each of these names, and of any other name that has one."""
+def backlog(
+    connection: DriverConnection, names: Iterable[str], most: int = 2**31 - 1
+) -> dict[str, Backlog]:
+    """Return the backlog of each of these names, and of any other name that has one.
+
+    Only the oldest `most` of the due operations are counted.
+    """
     found = dict.fromkeys(names, Backlog())
-    for name, due, age_ms, unknown in connection.run(_BACKLOG):
+    for name, due, age_ms, unknown in connection.run(_BACKLOG, most=most):
         known = found.get(name, Backlog())
         found[name] = Backlog(
             known.due + due, max(known.age, age_ms / 1000), known.unknown + unknown

@@ -12,6 +12,7 @@ from surefoot.db.connection import DriverConnection
 from surefoot.db.sql import Sql
 from surefoot.operations import events, signals
 from surefoot.operations.definitions import input_as_json
+from surefoot.operations.hours import Hour
 from surefoot.operations.journal import (
     LARGE_RESULT,
     UNDO,
@@ -29,7 +30,6 @@ from surefoot.operations.states import OperationError, OperationStatus
 from surefoot.operations.store import OperationStore
 from surefoot.operations.table import IS_UNKNOWN, NAME, NEVER, RETENTION_MS
 
-_HOUR_MS = 3600 * 1000
 _MOST_CHILDREN_SHOWN = 100
 _MOST_ERRORS_SHOWN = 20
 
@@ -106,18 +106,10 @@ class Operation:
         return self.unknown_reason is not None
 
 
-class Hour(NamedTuple):
-    """How many operations ended in the hour from `start`."""
-
-    start: datetime
-    succeeded: int
-    failed: int
-    cancelled: int
-
-
 class Overview(NamedTuple):
-    # By each operation's name.
+    # By each operation's name. Only the oldest 2,000 that are due are counted.
     backlog: dict[str, Backlog]
+    has_more_due: bool
     # The last 24 hours, oldest first. The last one is the current hour.
     hours: list[Hour]
     schedules: list[Schedule]
@@ -162,27 +154,20 @@ _FILTERS = {
     "unknown": IS_UNKNOWN,
     "known": f"NOT ({IS_UNKNOWN})",
 }
-_ENDED_BY_HOUR = Sql(f"""
-    SELECT status, count(*) FROM {{own}}operations
-    WHERE expires_at >= :start AND expires_at < CAST(:start AS bigint) + {_HOUR_MS} GROUP BY status
-""")
+# A search uses the index of the first of these filters that it has, as that finds the fewest rows.
+_NARROW = ("id", "parent", "unknown", "principal")
+# The other filters are then written so that no index fits, and no planner can prefer one of them.
+_UNINDEXED = {
+    "name": f"{NAME} = :name",
+    "status": "status || '' = :status",
+    "principal": "principal || '' = :principal",
+}
 
 
 def select(connection: DriverConnection, filters: dict[str, Any], limit: int) -> list[Row]:
     """Return the newest operations that pass the filters. A filter of None is left out."""
     filters = {name: value for name, value in filters.items() if value is not None}
     return [Row(*row) for row in connection.run(_selecting(*filters), **filters, limit=limit)]
-
-
-def count_by_hour(connection: DriverConnection, now: float) -> list[Hour]:
-    """An operation's expiry tells when it ended. Each hour is one range of that index."""
-    hours, current = [], int(now * 1000) // _HOUR_MS * _HOUR_MS
-    for start in range(current - 23 * _HOUR_MS, current + 1, _HOUR_MS):
-        rows = connection.run(_ENDED_BY_HOUR, start=start + RETENTION_MS)
-        counts = {row[0]: row[1] for row in rows}
-        ended = (counts.get(status, 0) for status in ("SUCCEEDED", "FAILED", "CANCELLED"))
-        hours.append(Hour(_time(start / 1000), *ended))
-    return hours
 
 
 def summarize(store: OperationStore, row: Row) -> Operation:
@@ -293,5 +278,15 @@ def _time(seconds: float) -> datetime:
 
 @cache
 def _selecting(*filters: str) -> Sql:
-    conditions = "".join(f" AND {_FILTERS[name]}" for name in filters)
-    return Sql(f"{_SELECT}{conditions} ORDER BY id DESC LIMIT :limit")
+    narrow = next((name for name in _NARROW if name in filters), None)
+    written = _FILTERS | _UNINDEXED | {narrow: _FILTERS[narrow]} if narrow else _FILTERS
+    search = _SELECT + "".join(f" AND {written[name]}" for name in filters)
+    newest = "ORDER BY id DESC LIMIT :limit"
+    if narrow or "name" not in filters or "status" in filters:
+        return Sql(f"{search} {newest}")
+    # The index of names is ordered by status first, so the newest of each status are merged.
+    parts = (
+        f"SELECT * FROM ({search} AND lower(status) = '{status.lower()}' {newest}) AS newest"
+        for status in OperationStatus
+    )
+    return Sql(f"{' UNION ALL '.join(parts)} {newest}")

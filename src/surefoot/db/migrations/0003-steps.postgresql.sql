@@ -61,7 +61,7 @@ WHERE parent IS NOT NULL AND input IS NOT NULL;
 CREATE INDEX operations_unreported ON surefoot.operations (parent)
 WHERE is_reported = 0 AND input IS NULL;
 
-CREATE INDEX operations_by_name ON surefoot.operations ((ltrim(name, '+*') || ' '), id);
+CREATE INDEX operations_by_name ON surefoot.operations ((ltrim(name, '+*') || ' '), lower(status), id);
 
 CREATE INDEX operations_by_status ON surefoot.operations (lower(status), id);
 

@@ -61,7 +61,7 @@ WHERE parent IS NOT NULL AND input IS NOT NULL;
 CREATE INDEX surefoot_operations_unreported ON surefoot_operations (parent)
 WHERE is_reported = 0 AND input IS NULL;
 
-CREATE INDEX surefoot_operations_by_name ON surefoot_operations ((ltrim(name, '+*') || ' '), id);
+CREATE INDEX surefoot_operations_by_name ON surefoot_operations ((ltrim(name, '+*') || ' '), lower(status), id);
 
 CREATE INDEX surefoot_operations_by_status ON surefoot_operations (lower(status), id);
 

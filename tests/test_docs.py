@@ -54,5 +54,5 @@ def test_the_links_of_a_page_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
-    listed = set(re.findall(r"\]\((docs/[^)#]+)", readme.read_text()))
+    listed = set(re.findall(r"\]\((docs/[^)#]+\.md)", readme.read_text()))
     assert listed == {page.relative_to(ROOT).as_posix() for page in pages}

@@ -13,6 +13,7 @@ from surefoot import ApiError, ConfigurationError, Surefoot
 from tests.cli.conftest import run
 from tests.console.office import Office, Page, require_admin
 from tests.support.server import Server
+from tests.support.services import Postgres
 
 READ_ONLY = ["/", "/operations", "/keys", "/limits?caller=ana", "/docs", "/openapi.json"]
 
@@ -161,3 +162,15 @@ def test_the_stand_alone_console_needs_its_token_and_its_host(small: Office, sql
         assert f"resumed the operation {trouble.id}" in server.log
         server._stop_with(signal.SIGINT, 60)
         assert server.exit_code == 0 and "Traceback" not in server.log
+
+
+@pytest.mark.long
+def test_a_lost_database_is_a_page_that_says_so():
+    with Postgres(fsync=False) as postgres:
+        surefoot = Surefoot(postgres.create_database())
+        with TestClient(
+            surefoot.console(guard=lambda: None), raise_server_exceptions=False
+        ) as client:
+            assert "Nothing needs a person" in Page(client.get("/")).text
+            postgres.crash()
+            assert "That did not work" in Page(client.get("/"), 503).text

@@ -29,7 +29,7 @@ def test_the_first_page_counts_what_waits_and_what_has_ended(office):
     assert "-07-01 01:00:00 UTC" in page.text
 
 
-def test_the_first_page_tells_of_work_that_no_worker_takes(open_office, sqlite_url):
+def test_the_first_page_tells_of_work_that_no_worker_takes(open_office, sqlite_url, monkeypatch):
     office = open_office(sqlite_url)
     id = office.start(after="1h")
     with office.surefoot.engine.begin() as connection:
@@ -41,6 +41,22 @@ def test_the_first_page_tells_of_work_that_no_worker_takes(open_office, sqlite_u
     move_clock(office.surefoot, "10m")
     text = office.open("/").text
     assert "Work is running late" in text and "gone 1 10 min Late" in text
+    monkeypatch.setattr("surefoot.operations.api._MOST_DUE_COUNTED", 1)
+    assert "gone 1 or more" in office.open("/").text
+
+
+def test_the_chart_counts_each_ending_once_as_time_passes(office):
+    def totals():
+        hours = office.surefoot.operations.overview_sync().hours
+        return sum(hour.succeeded for hour in hours), sum(hour.failed for hour in hours)
+
+    for count, pause in enumerate(["1s", "5m", "1h", "3h"], 1):
+        office.start(), office.start(), office.start_failed()
+        assert totals() == (2 * count, count)
+        move_clock(office.surefoot, pause)
+        assert totals() == totals() == (2 * count, count)
+    move_clock(office.surefoot, "25h")
+    assert totals() == (0, 0)
 
 
 def test_an_unknown_step_is_explained_and_runs_again_under_its_key(office, caplog):
@@ -94,7 +110,7 @@ def test_the_timeline_shows_children_events_and_pauses_and_then_the_undo(office)
         session.commit()
     (child,) = office.operation(id).children
     page = office.open(f"/operations/{id}")
-    lines = ["reserve Done", "children pay Done", "event packed Done", "box 7", "Pause Waiting"]
+    lines = ["reserve Done", "operations: pay Done", "event packed Done", "box 7", "Pause Waiting"]
     assert sorted(lines, key=page.text.index) == lines
     assert office.open(page.link(child.id)).link(id) == f"/ops/operations/{id}"
 
@@ -149,6 +165,11 @@ def test_filters_and_pages_live_in_the_url(office, monkeypatch):
     assert (shown(first), shown(second)) == (anas[1:], anas[:1])
     assert "Older" not in second.text
     assert shown(office.open(second.link("Newest"))) == anas[1:]
+    newest = office.open("/operations", name="pay")
+    assert shown(newest) == [failed, waiting]
+    assert shown(office.open(newest.link("Older"))) == [anas[2], bens]
+    assert shown(office.open("/operations", name="pay", status="failed")) == [failed, waiting]
+    assert shown(office.open("/operations", name="pay", status="unknown", caller="ben")) == []
     assert shown(office.open("/operations", caller="ben")) == [bens]
     assert shown(office.open("/operations", status="unknown")) == [waiting]
     assert "No operation matches" in office.open("/operations", name="ship").text

@@ -12,6 +12,7 @@ from surefoot.console import keys, limits, operations, overview
 from surefoot.console.access import Guard, refuse_other_sites
 from surefoot.console.pages import Api, page
 from surefoot.core.errors import ApiError
+from surefoot.db.faults import explain
 from surefoot.web.policy import Policy, PolicyMarker
 
 _ROUTES: list[tuple[str, Any, list[str]]] = [
@@ -47,7 +48,7 @@ def create_app(api: Api, guard: Guard) -> FastAPI:
     app.state.api = api
     for path, endpoint, methods in [*_ROUTES, ("/{path:path}", _no_such_page, ["GET", "POST"])]:
         app.add_api_route(path, endpoint, methods=methods, include_in_schema=False)
-    for kind in (ApiError, HTTPException, RequestValidationError):
+    for kind in (ApiError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _show_mistake)
     return app
 
@@ -57,12 +58,15 @@ async def _no_such_page() -> Response:
 
 
 async def _show_mistake(request: Request, error: Exception) -> Response:
+    error = explain(error) or error
     headers = getattr(error, "headers", None)
     if isinstance(error, ApiError):
-        status, message = (error.entry and error.entry.status) or 403, error.message
+        status, message = (error.entry and error.entry.status) or 403, error.message or error.code
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
-    else:
+    elif isinstance(error, RequestValidationError):
         # The console reads its own parameters itself, so the guard's are missing or wrong.
         status, message = 403, "The request lacks what the console's guard asks for."
+    else:
+        status, message = 500, "Something went wrong. The log has the details."
     return page(request, "mistake", status, headers, message=message)

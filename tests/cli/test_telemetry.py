@@ -1,5 +1,6 @@
 """What an operator's OpenTelemetry SDK receives."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -88,7 +89,7 @@ def test_a_replay_is_an_ordinary_request_marked_on_the_servers_span(observed, co
 
 def test_in_flight_conflicts_and_unknown_outcomes_are_counted(observed, collector):
     shop = observed()
-    shop.fails = True
+    shop.fails = asyncio.CancelledError()
     shop.may_finish.clear()
     with ThreadPoolExecutor() as threads:
         threads.submit(shop.post, "/v1/charges", KEY, USER)

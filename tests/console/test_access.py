@@ -4,7 +4,7 @@ import sys
 
 import httpx
 import pytest
-from fastapi import Depends, FastAPI, Header
+from fastapi import Depends, FastAPI, Header, HTTPException
 from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPBasic
 from fastapi.testclient import TestClient
@@ -92,6 +92,7 @@ def needs_a_password(credentials=Depends(HTTPBasic())):
         (needs_a_header, 403),
         (needs_a_password, 401),
         (lambda: False, 403),
+        (lambda: HTTPException(403), 403),
         (lambda: RedirectResponse("/login"), 403),
     ],
 )

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from surefoot import ApiError
@@ -98,7 +100,8 @@ def test_a_result_that_does_not_fit_changes_nothing(small):
 
 def test_closing_undoes_nothing(office):
     id = office.start_unknown()
-    assert "It failed" in office.confirm(ask(office, id, "Close")).text
+    assert "It may have taken effect" in office.confirm(ask(office, id, "Close")).text
+    assert "a retry may do it all twice" in ask(office, id, "Retry").text
     closed = office.operation(id)
     assert (closed.status, closed.is_unknown, office.undone) == ("FAILED", False, [])
 
@@ -124,9 +127,8 @@ def test_a_retry_that_is_sent_twice_starts_one_operation(office):
     question = ask(office, id, "Retry")
     new = office.confirm(question).url.path.rpartition("/")[2]
     assert office.operation(new).status == "SUCCEEDED"
-    assert "may have just retried it" in office.confirm(question, 409).text
+    assert f"retried already, as {new}" in office.confirm(question, 409).text
     assert len(office.surefoot.operations.list_sync(name="pay")) == 2
-    assert "may have retried it already" in ask(office, id, "Retry").text
 
 
 @pytest.mark.parametrize("label", ["run it again", "with its result", "Close"])
@@ -216,3 +218,21 @@ def test_markup_stays_text(small):
         assert MARKUP in page.text
         assert not {"script", "img"} & set(page.tags)
     assert not {"script", "img"} & set(small.open("/keys", key=f'x">{MARKUP}', caller="a").tags)
+
+
+def test_two_retries_at_once_start_one_operation(office):
+    operations, id = office.surefoot.operations, office.start_failed()
+    with ThreadPoolExecutor() as threads:
+        tries = [threads.submit(operations.retry_sync, id) for _ in range(4)]
+    assert sorted(type(each.exception()).__name__ for each in tries) == [
+        *["ApiError"] * 3,
+        "NoneType",
+    ]
+    assert len(operations.list_sync(name="pay")) == 2
+
+
+def test_the_first_page_tells_of_a_pause_that_no_worker_has_ended(open_office, sqlite_url):
+    office = open_office(sqlite_url, operations_runner=False)
+    office.start(after="1h")
+    move_clock(office.surefoot, "5h")
+    assert "Work is running late" in office.open("/").text

@@ -30,6 +30,11 @@ expected-statuses = ["2xx", "304", "400", "404", "409", "422"]
 include-path = "/v1/worklogs/{id}"
 headers = { If-Match = "*" }
 
+# A made-up signature is refused.
+[[operations]]
+include-path = "/v1/webhooks"
+checks.positive_data_acceptance.expected-statuses = ["400", "403", "409", "422"]
+
 [[operations]]
 include-tag = "operations"
 parameters = { "path.id" = "%s", "path.name" = "worklogs.csv" }

@@ -137,7 +137,7 @@ def store(request, sqlite_url, shared_databases):
         shared_databases[request.param] = server.create_database()
     with psycopg.connect(shared_databases[request.param]) as connection:
         if connection.execute("SELECT to_regclass('surefoot.counters')").fetchone()[0]:
-            tables = ("counters", "durable_counters", "idempotency_keys")
+            tables = ("counters", "durable_counters", "idempotency_keys", "claims")
             connection.execute("TRUNCATE " + ", ".join(f"surefoot.{name}" for name in tables))
     return {"database": shared_databases[request.param]}
 

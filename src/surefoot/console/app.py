@@ -38,7 +38,7 @@ class _PolicyIfInstalled(PolicyMarker):
 def create_app(api: Api, guard: Guard) -> FastAPI:
     async def admit(request: Request, operator: Annotated[Any, Depends(guard)]) -> None:
         # A guard that answers in place of raising would otherwise let everybody in.
-        if operator is False or isinstance(operator, Response):
+        if operator is False or isinstance(operator, Response | BaseException):
             raise HTTPException(403, "You may not use the console.")
         request.state.console_operator = operator
 

@@ -79,10 +79,9 @@ async def act(request: Request, id: str, action: str) -> Response:
     operations = api_of(request).operations
     operation = await _require(operations, id)
     step, form = _unknown_step(operation), await pages.form_of(request)
-    twin = await _newer_twin(operations, operation) if action == "retry" else None
     # The form carries what the operator saw, so that nobody acts on a state that has passed.
-    seen = f"{operation.unknown_reason} {step and step.updated_at} {twin and twin.id}"
-    values = {"operation": operation, "step": step, "action": action, "twin": twin, "seen": seen}
+    seen = f"{operation.unknown_reason} {step and step.updated_at}"
+    values = {"operation": operation, "step": step, "action": action, "seen": seen}
     is_post = request.method == "POST"
     if action not in _offered(operation) or (is_post and form.get("seen") != seen):
         return page(request, "changed", 409, **values)
@@ -122,15 +121,6 @@ def _offered(operation: Operation) -> list[str]:
         return [] if operation.status is OperationStatus.SUCCEEDED else ["retry"]
     cancel = ["cancel"] if operation.is_cancellable else []
     return [*cancel, "close"] if operation.status is OperationStatus.RUNNING else cancel
-
-
-async def _newer_twin(operations: Operations, operation: Operation) -> Operation | None:
-    """Return a recent operation that looks like a retry of this one, as a retry leaves no mark."""
-    for each in await operations.list(name=operation.name, limit=200, details=False):
-        is_same = (each.caller, each.input) == (operation.caller, operation.input)
-        if is_same and each.id > operation.id:
-            return each
-    return None
 
 
 def _parse_result(text: str, schema: dict[str, Any] | None) -> Any:

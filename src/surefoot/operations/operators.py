@@ -24,6 +24,10 @@ _CLOSE_RUNNING = Sql(f"""
     UPDATE {{own}}operations SET status = 'FAILED', outcome = :outcome, {ENDED}
     WHERE id = :id AND {IS_UNFINISHED} RETURNING 1
 """)
+_MARK_RETRIED = Sql("""
+    UPDATE {own}operations SET retried_as = :retry WHERE id = :id AND retried_as IS NULL RETURNING 1
+""")
+_RETRIED_AS = Sql("SELECT retried_as FROM {own}operations WHERE id = :id")
 
 
 async def resume(store: OperationStore, row: Row, result: str | None) -> None:
@@ -89,9 +93,19 @@ async def retry(store: OperationStore, row: Row) -> Accepted:
     id, same = new_id(), ("name", "tenant", "principal", "cancellable", "unique_key")
     values = {name: getattr(row, name) for name in same}
     values |= {"id": id, "input": store.seal(id).close_input(starter, input)}
-    unfinished = await store.run(lambda connection: table.insert(connection, **values))
+
+    def write(connection: DriverConnection) -> None:
+        if not connection.run(_MARK_RETRIED, id=row.id, retry=id):
+            earlier = connection.run(_RETRIED_AS, id=row.id)
+            raise (
+                _conflict(f"It was retried already, as {earlier[0][0]}.") if earlier else _changed()
+            )
+        if unfinished := table.insert(connection, **values):
+            raise _conflict(f"Only one like it may be unfinished, and {unfinished[0]} is.")
+
+    await store.pools.main.transact(write)
     store.hooks.nudge_runners()
-    return starter.accepted(*unfinished or (id, OperationStatus.PENDING))
+    return starter.accepted(id, OperationStatus.PENDING)
 
 
 def _resumed(record: StepRecord, result: str | None, now: float) -> StepRecord:

@@ -70,8 +70,13 @@ _SLOTS = Sql(f"""
 """)
 _BACKLOG = Sql(f"""
     SELECT {NAME}, count(*), {{now}} - min(due_at), 0 FROM (
-        SELECT name, due_at FROM {{own}}operations WHERE due_at IS NOT NULL
-        ORDER BY due_at LIMIT :most
+        SELECT * FROM (
+            SELECT name, due_at FROM {{own}}operations WHERE due_at IS NOT NULL
+            ORDER BY due_at LIMIT :most
+        ) AS queued UNION ALL SELECT * FROM (
+            SELECT name, wake_at FROM {{own}}operations WHERE wake_at <= {_NOW}
+            ORDER BY wake_at LIMIT :most
+        ) AS overdue ORDER BY 2 LIMIT :most
     ) AS due GROUP BY 1
     UNION ALL SELECT {NAME}, 0, 0, count(*) FROM {{own}}operations WHERE {IS_UNKNOWN} GROUP BY 1
 """)

@@ -82,7 +82,11 @@ async def _read(
     if reset:
         # Taken away rather than deleted, so that requests which come meanwhile stay counted.
         undo = [(name, -count, life) for name, count in zip(names, counts, strict=True)]
-        await limiter.meter.add_patiently(undo)
+        left = await limiter.meter.add_patiently(undo)
+        # Of two resets at once, the second takes away what is gone already, and so gives it back.
+        excess = [min(-total, count) for total, count in zip(left, counts, strict=True)]
+        if back := [(name, n, life) for name, n in zip(names, excess, strict=True) if n > 0]:
+            await limiter.meter.add_patiently(back)
     _, falls_at = algorithm.judge(limit._replace(requests=max(sum(counts), 1)), now, counts)
     return Usage(label, limit.period, sum(counts), datetime.fromtimestamp(falls_at, UTC))
 

@@ -6,6 +6,7 @@
 --   unique_key   shared by operations of which only one may be unfinished
 --   parent, parent_step, place   the call that started a child, and its position there
 --   is_reported  0 until the parent of a child has heard of its end
+--   retried_as   the id of the operation that an operator has started in its place
 ALTER TABLE surefoot.operations ADD COLUMN claimed_at bigint;
 
 ALTER TABLE surefoot.operations ADD COLUMN began_at bigint;
@@ -23,6 +24,8 @@ ALTER TABLE surefoot.operations ADD COLUMN parent_step text;
 ALTER TABLE surefoot.operations ADD COLUMN place bigint;
 
 ALTER TABLE surefoot.operations ADD COLUMN is_reported bigint;
+
+ALTER TABLE surefoot.operations ADD COLUMN retried_as text;
 
 CREATE INDEX operations_running ON surefoot.operations (claimed_at)
 WHERE claimed_at IS NOT NULL;

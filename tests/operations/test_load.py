@@ -1,6 +1,7 @@
 """Overload only delays, and workers without work are nearly silent."""
 
 import asyncio
+import os
 import threading
 import time
 from collections import Counter
@@ -17,6 +18,9 @@ from tests.operations.checkout import PAID, Checkout, NewOrder, Order
 from tests.operations.conftest import SUCCEEDED, UNKNOWN, bearing, ending, eventually, id_of, idle
 from tests.support.server import Server
 from tests.support.services import HOST
+
+# It must be more than the 1,000 requests that may wait. At 5,000, each burst takes minutes.
+BURST = int(os.environ.get("SUREFOOT_TEST_BURST", "1200"))
 
 
 class Distant(Link):
@@ -48,11 +52,11 @@ async def check_out(port, number, wait, callers):
 @pytest.mark.parametrize(
     ("any_url", "checkouts", "wait", "is_distant"),
     [
-        ("postgres", 5000, "30s", False),
-        ("postgres", 5000, "", False),
+        ("postgres", BURST, "30s", False),
+        ("postgres", BURST, "", False),
         ("postgres", 1200, "30s", True),
-        ("sqlite", 5000, "30s", False),
-        ("sqlite", 5000, "", False),
+        ("sqlite", BURST, "30s", False),
+        ("sqlite", BURST, "", False),
     ],
     indirect=["any_url"],
 )

@@ -1,6 +1,7 @@
 """The library's session: its writes and the key's record commit together, or neither does."""
 
 import asyncio
+import gc
 from contextlib import suppress
 
 import anyio
@@ -479,7 +480,25 @@ async def test_a_thread_that_the_handler_gave_up_on_cannot_commit(shop, when):
     assert ((await shop.post()).status_code, shop.titles()) == (201, ["a"])
 
 
+@pytest.fixture
+async def cancelled_connects():
+    """asyncpg leaves an error on a future of its own if it is cancelled while it connects."""
+    loop = asyncio.get_running_loop()
+    usual = loop.get_exception_handler()
+
+    def handle(loop, context):
+        if "unexpected connection_lost()" not in str(context.get("exception")):
+            usual(loop, context)
+
+    loop.set_exception_handler(handle)
+    yield
+    # That error is reported when the future is collected.
+    gc.collect()
+    loop.set_exception_handler(usual)
+
+
 @without_pooler
+@pytest.mark.usefixtures("cancelled_connects")
 @pytest.mark.parametrize("style", ["asyncio", "anyio"])
 async def test_a_request_cancelled_at_any_instant_leaks_nothing_and_writes_once(
     open_shop, url, is_async, style

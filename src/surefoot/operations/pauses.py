@@ -102,10 +102,11 @@ class Children:
         self._digest, objects = values.digest_arguments([definition.name, *inputs])
         for each in inputs:
             values.refuse_drawn_defaults(each, f"An input of {definition.name}")
-        for each in objects.values():
+        if objects:
+            kind = type(objects[min(objects)]).__name__
             raise TypeError(
-                f"A child's input must be data, such as a list or a model, and a "
-                f"{type(each).__name__} is not. Otherwise its calls cannot be told apart."
+                f"A child's input must be data, such as a list or a model, and a {kind} is not. "
+                "Otherwise its calls cannot be told apart."
             )
 
     async def results(self, id: str, return_exceptions: bool) -> list[Any]:

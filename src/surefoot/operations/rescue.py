@@ -1,5 +1,6 @@
 """Taking operations over from workers that have died, and from no others."""
 
+import asyncio
 import time
 from typing import NamedTuple
 
@@ -48,9 +49,15 @@ class Rescuer:
         # When each token first seemed dead, in an unbroken series of looks.
         self._suspects: dict[str, float] = {}
         self._unevictable: set[str] = set()
+        self._looking = asyncio.Lock()
 
     async def rescue(self) -> None:
         """Queue again each operation whose worker is dead."""
+        # Each look continues the series of the look before it, so two looks must not overlap.
+        async with self._looking:
+            await self._look()
+
+    async def _look(self) -> None:
         store, worker = self._store, self._store.worker
         # If a statement fails, the database may be restarting, and the series begins anew.
         earlier, self._suspects = self._suspects, {}

@@ -44,10 +44,11 @@ def _blocking(
 
 
 class Operations:
-    """All of a service's operations, whoever started them. It checks no caller's access.
+    """Read and control all of a service's operations. It is `surefoot.operations`.
 
-    An action on an unknown id raises RESOURCE_NOT_FOUND, and one that the operation's state does
-    not allow raises CONFLICT, each as an `ApiError`. Every method has a twin ending in `_sync`.
+    It checks no caller's access. An action on an unknown id raises an `ApiError` with the code
+    RESOURCE_NOT_FOUND, and an action that the operation's status does not allow raises one with
+    CONFLICT. Every method has a twin whose name ends in `_sync`, for blocking code.
     """
 
     def __init__(self, catalog: Catalog, stored_realm: Callable[[str], Awaitable[str]]) -> None:
@@ -56,7 +57,11 @@ class Operations:
         self._hours = HourlyCounts()
 
     async def get(self, id: str) -> Operation | None:
-        """Return an operation with its details, or None if there is none or it has expired."""
+        """Return an operation with its details, or None if there is none or it has expired.
+
+        Args:
+            id: The operation's id.
+        """
         store = await self._store()
         row = await _find(store, id)
         return row and await views.describe(store, row)
@@ -74,11 +79,19 @@ class Operations:
         limit: int = 50,
         details: bool = True,
     ) -> builtins.list[Operation]:
-        """Return the newest operations. For the next page, pass the last one's id as `before`.
+        """Return the operations that pass all the given filters, newest first.
 
-        `unknown=True` selects those that wait for an operator. `realm` names the caller's entry
-        of `authenticate`. `details=False` leaves out steps, events and children, which take
-        further statements for each operation.
+        Args:
+            name: The name under which the operations are registered.
+            status: Their status, such as `"FAILED"`.
+            caller: The caller who owns them.
+            realm: The name of the caller's entry in `authenticate`, if that has several.
+            unknown: Whether they wait for an operator.
+            parent: The id of the operation whose children they are.
+            before: For the next page, the id of the last operation on this one.
+            limit: The most operations to return.
+            details: Whether to read each operation's steps, events and children, which takes
+                further statements for each.
         """
         if not (type(limit) is int and limit > 0):
             raise ValueError(f"limit must be 1 or more, not {limit!r}.")
@@ -101,7 +114,7 @@ class Operations:
         ]
 
     async def overview(self) -> Overview:
-        """Return the backlog, the last day's endings by hour, and the schedules."""
+        """Return the backlog, the schedules, and how many operations ended in each recent hour."""
         store, known = await self._store(), self._catalog.known
         stored = await store.run(schedules.read_all)
         backlog = await store.run(queue.backlog, builtins.list(known), _MOST_DUE_COUNTED)
@@ -114,9 +127,15 @@ class Operations:
         )
 
     async def result(self, id: str, *, timeout: Duration | None = None) -> Any:
-        """Wait for an operation to end, and return its result as JSON values, or raise its error.
+        """Wait for an operation to end, and return its result as JSON values.
 
-        Raises `TimeoutError` if the operation has not ended in time. It goes on all the same.
+        Args:
+            id: The operation's id.
+            timeout: The longest time to wait, such as `"30s"`. By default there is no limit.
+
+        Raises:
+            ApiError: The operation has failed, was cancelled, or waits for an operator.
+            TimeoutError: The operation has not ended in time. It goes on running.
         """
         runner, seconds = await self._catalog.runners.of_loop(), None
         if timeout is not None:
@@ -134,9 +153,18 @@ class Operations:
         return outcome["result"]
 
     async def send(self, session: AsyncSession, id: str, name: str, payload: Any = None) -> bool:
-        """Send an event to an operation, in the session's transaction, as `start` would start one.
+        """Send an event to an operation, which receives it through `context.wait_for`.
 
-        Returns False if the operation has ended or does not exist.
+        The event commits with the session's transaction, by the same rules as a `start`.
+
+        Args:
+            session: One of Surefoot's async sessions.
+            id: The operation's id.
+            name: The event's name.
+            payload: A model, or any value that can be written as JSON, of at most 256 KiB.
+
+        Returns:
+            False if the operation has ended or does not exist, and otherwise True.
         """
         write = partial(_send, id, name, events.encode(name, payload))
         return await write_in(session, self._catalog.runners, write)
@@ -147,16 +175,25 @@ class Operations:
         return write_in_sync(session, self._catalog.runners, write)
 
     async def cancel(self, id: str) -> Operation:
-        """Ask an operation to stop and to undo its steps. One that has ended stays as it is."""
+        """Ask an operation to stop and to undo its steps, and return the operation.
+
+        An operation that has already ended stays as it is.
+
+        Args:
+            id: The operation's id.
+        """
         store = await self._store()
         row = await _require(store, id)
         await reader.cancel(store, row.id, row.status, is_cancellable=bool(row.cancellable))
         return await self._read_again(row)
 
     async def resume(self, id: str, *, result: Any = _NO_RESULT) -> Operation:
-        """Go on with an operation that waits for an operator, by running its unknown step again.
+        """Let an operation that waits for an operator go on, and return the operation.
 
-        If that step did take effect, pass its `result`, and the step counts as done.
+        Args:
+            id: The operation's id.
+            result: If the step whose outcome is unknown did take effect, the result that it
+                should have returned. The step then counts as done. Without it, the step runs again.
         """
         store = await self._store()
         row = await _require(store, id)
@@ -165,14 +202,26 @@ class Operations:
         return await self._read_again(row)
 
     async def close(self, id: str) -> Operation:
-        """End an operation that hangs, or waits for an operator, as FAILED. It undoes nothing."""
+        """End an operation that hangs or waits for an operator, and return the operation.
+
+        The operation ends as FAILED, and none of its steps is undone.
+
+        Args:
+            id: The operation's id.
+        """
         store = await self._store()
         row = await _require(store, id)
         await operators.close(store, row)
         return await self._read_again(row)
 
     async def retry(self, id: str) -> Accepted:
-        """Start a failed or cancelled operation anew, with its caller and input, and new keys."""
+        """Start a new operation with the caller and the input of a failed or cancelled one.
+
+        The new operation has its own id and its own derived keys.
+
+        Args:
+            id: The id of the failed or cancelled operation.
+        """
         store = await self._store()
         return await operators.retry(store, await _require(store, id))
 

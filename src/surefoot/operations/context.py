@@ -50,16 +50,20 @@ class _Call(NamedTuple):
 
 
 class OperationContext:
-    """Given to an operation's parameter named `context`.
+    """What a running operation uses to take steps, pause, report progress and make files.
 
-    Each method that needs `await` has a twin, ending in `_sync`, for a `def` operation.
+    An operation gets it through a parameter named `context`. Each method that needs `await` has a
+    twin whose name ends in `_sync`, for a `def` operation.
+
+    Attributes:
+        id (str): The operation's id.
+        index (int): The position of the current item in a batch. It is 0 in any other operation.
     """
 
     def __init__(
         self, journal: Journal, starter: Starter, output: Output, steps: Steps | None
     ) -> None:
         self.id = journal.claimed.id
-        # The position of the item that a batch is at. It is 0 in any other operation.
         self.index = 0
         self._starter = starter
         self._journal = journal
@@ -69,16 +73,21 @@ class OperationContext:
 
     @property
     def caller(self) -> Caller:
-        """Who started the operation, as a plain `Caller`."""
+        """The caller who started the operation.
+
+        Raises:
+            LookupError: The operation has no caller, as when a script or a schedule started it.
+        """
         if self._starter.caller is None:
             raise LookupError("This operation was started anonymously; pass caller= to start().")
         return self._starter.caller
 
     @property
     def derived_key(self) -> str:
-        """An idempotency key for outside calls: the same on every run, and one for each item.
+        """An idempotency key to send with an outside call, for an operation without steps.
 
-        Once it is read, a cancellation no longer interrupts the function.
+        The key is the same on every run of the operation, and each item of a batch has its own.
+        Once the function has read the key, a cancellation no longer interrupts the function.
         """
         journal, control = self._journal, self._control
         # Each step has a key and a time limit of its own, so this is for a plain operation.
@@ -99,26 +108,56 @@ class OperationContext:
     async def step(
         self, function: Callable[..., Any], /, *args: Any, **options: Unpack[StepOptions]
     ) -> Any:
-        """Call `function(*args)` and commit its result, which a resumed operation reads back.
+        """Call `function(*args)` as a step, whose result is committed before this returns.
 
-        The function may also take `session` and `derived_key`. If the operation later fails or is
-        cancelled, `undo` is called with the result. A step that has failed raises its `ApiError`.
+        When the operation resumes after a crash or a pause, a finished step is not called again,
+        and its stored result is returned instead.
+
+        Args:
+            function: A `def` or `async def` function. If it has a parameter named `session`, its
+                writes commit with its result. If it has one named `derived_key`, it gets an
+                idempotency key for an outside call, and is tried again after an unclear error.
+            *args: The function's other arguments. Data is copied, and must be the same each time
+                the operation resumes.
+
+        Keyword Args:
+            name (str): The name under which the result is stored. The default is the function's.
+            undo (Callable): A step that is called with this step's result if the operation later
+                fails or is cancelled.
+            timeout (Duration): The longest that one try may take, such as `"30s"`.
+            retry (Retry): How often, and for how long, the step is tried.
+            rerun_safe (bool): Whether the step may be called again when it may already have acted.
+                By default it may if it takes `session` or `derived_key`.
+            outside_effects (bool): Declares that the step acts outside the database. The step is
+                then never called twice, unless `rerun_safe` is true.
+
+        Returns:
+            The function's result, as it is read back from storage.
+
+        Raises:
+            ApiError: The step has failed. The operation may catch this and go on.
         """
         return await self._wait(self._step, in_thread, function, args, options)
 
     def step_sync(
         self, function: Callable[..., T], /, *args: Any, **options: Unpack[StepOptions]
     ) -> T:
-        """`step` for a `def` operation. A `def` step runs in the calling thread."""
+        """`step` for a `def` operation. A `def` step without a `timeout` runs in this thread."""
         thread = WaitingThread()
         result: T = self._block(self._step, thread.submit, function, args, options, thread=thread)
         return result
 
     async def sleep(self, duration: Duration, *, name: str = "sleep") -> None:
-        """Pause for at least this long, holding no worker, connection or thread."""
+        """Pause the operation. The pause survives restarts, and holds no worker or connection.
+
+        Args:
+            duration: The least time to pause for, such as `"1h"`.
+            name: The name under which the pause is stored.
+        """
         await self._wait(self._sleep, duration, name)
 
     def sleep_sync(self, duration: Duration, *, name: str = "sleep") -> None:
+        """`sleep` for a `def` operation."""
         self._block(self._sleep, duration, name)
 
     @overload
@@ -126,9 +165,21 @@ class OperationContext:
     @overload
     async def wait_for(self, name: str, type: Any = Any, *, timeout: Duration) -> Any: ...
     async def wait_for(self, name: str, type: Any = Any, *, timeout: Duration) -> Any:
-        """Pause until an event of this name is sent, and return its payload as a `type`.
+        """Pause until `surefoot.operations.send` sends the operation an event of this name.
 
-        Raises `TimeoutError` if none comes in time, and `ValidationError` if it does not fit.
+        An event that was sent earlier is kept. Each event is taken once, in the order sent.
+
+        Args:
+            name: The event's name.
+            type: The type that the event's payload is validated as.
+            timeout: The longest time to wait, such as `"1h"`.
+
+        Returns:
+            The event's payload.
+
+        Raises:
+            TimeoutError: No event came in time.
+            pydantic.ValidationError: The payload does not fit `type`.
         """
         return await self._wait(self._event, name, type, timeout)
 
@@ -137,42 +188,88 @@ class OperationContext:
     @overload
     def wait_for_sync(self, name: str, type: Any = Any, *, timeout: Duration) -> Any: ...
     def wait_for_sync(self, name: str, type: Any = Any, *, timeout: Duration) -> Any:
+        """`wait_for` for a `def` operation."""
         return self._block(self._event, name, type, timeout)
 
     async def call(self, operation: Registered, input: Any = None) -> Any:
-        """Start another operation as a child, pause until it ends, and return its result."""
+        """Start another operation as a child of this one, and pause until the child ends.
+
+        The child starts once, however often this operation resumes, and is cancelled with it.
+
+        Args:
+            operation: A function that is decorated with `Surefoot.operation`.
+            input: The child's input.
+
+        Returns:
+            The child's result.
+
+        Raises:
+            ApiError: The child has failed.
+        """
         return (await self._wait(self._children, "call", operation, [input], False))[0]
 
     def call_sync(self, operation: Registered, input: Any = None) -> Any:
+        """`call` for a `def` operation."""
         return self._block(self._children, "call", operation, [input], False)[0]
 
     async def map(
         self, operation: Registered, inputs: Iterable[Any], *, return_exceptions: bool = False
     ) -> list[Any]:
-        """Start one child for each input, pause until all have ended, and return their results.
+        """Run one child operation for each input, side by side, and pause until all have ended.
 
-        The first failure is then raised, unless `return_exceptions` puts each in its child's place.
+        Args:
+            operation: A function that is decorated with `Surefoot.operation`.
+            inputs: One input for each child, and at most 10,000.
+            return_exceptions: Whether to return a failed child's error in place of its result.
+
+        Returns:
+            The children's results, in the order of their inputs.
+
+        Raises:
+            ApiError: The error of the first child that failed, unless `return_exceptions` is true.
         """
         return list(await self._wait(self._children, "map", operation, inputs, return_exceptions))
 
     def map_sync(
         self, operation: Registered, inputs: Iterable[Any], *, return_exceptions: bool = False
     ) -> list[Any]:
+        """`map` for a `def` operation."""
         return list(self._block(self._children, "map", operation, inputs, return_exceptions))
 
     def progress(self, done: int, total: int | None = None) -> None:
-        """Tell pollers how far the operation is. It is cheap enough to call for every row."""
+        """Tell polling clients how far the operation is. It is cheap enough to call for every row.
+
+        Like `check_cancelled`, it stops the function if the operation has been cancelled.
+
+        Args:
+            done: How many units of work are finished.
+            total: How many there are in all, if that is known.
+        """
         self.check_cancelled()
         self._output.progress = (int(done), None if total is None else int(total))
 
     def check_cancelled(self) -> None:
-        """End the function here if it was cancelled, or if its worker has to stop now."""
+        """Stop the function here if the operation was cancelled, or if its worker has to stop.
+
+        Call it in the long loops of a `def` operation, whose thread cannot be interrupted. It
+        raises a `BaseException`, which `except Exception` does not catch.
+        """
         self._control.check()
         if self._steps is not None:
             self._steps.replay.check_cancelled()
 
     def file(self, name: str, media_type: str = "application/octet-stream") -> OperationFile:
-        """Begin a file that the caller can download once the operation has succeeded."""
+        """Begin a file that the caller can download once the operation has succeeded.
+
+        In an operation with steps, make and write the file between steps, not inside one.
+
+        Args:
+            name: The file's name, such as `report.csv`. It must be unique within the operation.
+            media_type: The `Content-Type` of the download.
+
+        Returns:
+            A file to `write` to. Put its `url` in the operation's result.
+        """
         spool, files = self._output.spool, self._output.files
         refuse_in_step()
         if spool is None:

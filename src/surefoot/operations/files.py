@@ -51,7 +51,11 @@ def refuse_in_step() -> None:
 
 
 class OperationFile:
-    """Write to it, and put its `url` in the result. It needs no closing."""
+    """A file that an operation writes for its caller to download. It needs no closing.
+
+    Attributes:
+        url (str): The path from which the file is served once the operation has succeeded.
+    """
 
     def __init__(self, spool: Spool, url: str, media_type: str) -> None:
         self.url = url
@@ -61,7 +65,11 @@ class OperationFile:
         self._size = 0
 
     def write(self, content: str | bytes) -> int:
-        """Text is written as UTF-8."""
+        """Add to the end of the file, and return the length of `content`.
+
+        Args:
+            content: Bytes, or text, which is written as UTF-8.
+        """
         refuse_in_step()
         self._buffer += content.encode() if isinstance(content, str) else content
         while len(self._buffer) >= _CHUNK_SIZE:

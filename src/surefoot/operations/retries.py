@@ -29,9 +29,17 @@ class Kind(Enum):
 class Retry:
     """How often, and for how long, a step is tried. Pass it as `context.step(..., retry=)`.
 
-    `attempts` counts the first try. No try begins later than `within` after the first, by default
-    5 hours. Pauses double from about `pause` up to `max_pause`. When the tries run out, a step
-    that may have acted waits for an operator, unless `then="fail"` makes it raise its last error.
+    With a `Retry`, a step that takes only `session` is also tried again after an error.
+
+    Args:
+        attempts: The most tries, the first included. By default there is no limit.
+        within: No try begins later than this after the first. The default is 5 hours, because
+            some providers forget an idempotency key after 6.
+        pause: The first pause between tries. Each later pause is about twice the one before.
+        max_pause: The longest pause, unless an error's `Retry-After` asks for more. The default
+            is 15 minutes.
+        then: What happens when the tries run out and the step may have acted. With `"unknown"`
+            the operation waits for an operator. With `"fail"` the step raises its last error.
     """
 
     def __init__(

@@ -113,7 +113,12 @@ def write_in_sync(session: Session, runners: Runners, write: Callable[[Writer], 
 
 
 class RegisteredOperation:
-    """What `Surefoot.operation` turns a function into. `function` is the function itself."""
+    """An operation that can be started. `Surefoot.operation` turns a function into one.
+
+    Attributes:
+        name (str): The name under which the operation is registered.
+        function (Callable): The undecorated function, which a unit test can call.
+    """
 
     def __init__(self, definition: Definition, runners: Runners) -> None:
         self.name = definition.name
@@ -126,11 +131,24 @@ class RegisteredOperation:
     ) -> Accepted:
         """Enqueue the operation in the session's transaction, so that both commit or neither does.
 
-        In a request or in `run_once`, the session is committed once the work has succeeded. In a
-        script it is committed now, unless it was in a transaction already. The operation belongs
-        to the request's caller, unless `caller` names another. `after` or `at` delays it. With
-        `unique`, an unfinished operation of the same name, caller and value is returned instead.
-        With `wait`, the response waits that long to give the result in place of the 202.
+        In a request or in `run_once`, Surefoot commits the session once the work has succeeded.
+        In a script, this call commits the session, unless it was already in a transaction.
+
+        Args:
+            session: One of Surefoot's async sessions.
+            input: The operation's input, or a list of inputs for a batch.
+
+        Keyword Args:
+            caller (Caller): Who owns the operation. The default is the request's caller.
+            after (Duration): A delay before the operation begins, such as `"1h"`.
+            at (datetime): The time at which the operation begins. It must have a time zone.
+            unique (str): If an unfinished operation has the same name, caller and `unique` value,
+                that operation is returned and no new one starts.
+            wait (Duration): How long the response waits for the operation. If the operation ends
+                in time, the client gets its result or its error in place of the 202.
+
+        Returns:
+            The operation's id and status URL. Return it from the handler to answer 202.
         """
         return await write_in(session, self._runners, partial(self._enqueue, input, options))
 

@@ -29,9 +29,13 @@ class Accepted(BaseModel):
         alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True
     )
 
+    # The class's docstring is sent to clients in OpenAPI, so each field has its own.
     operation_id: str
+    """The operation's id."""
     status_url: str
+    """The path at which the caller can poll the operation."""
     status: OperationStatus
+    """The operation's status at the time of the answer."""
 
 
 class OperationProgress(BaseModel):

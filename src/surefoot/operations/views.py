@@ -36,32 +36,54 @@ _MOST_ERRORS_SHOWN = 20
 
 @dataclass(frozen=True)
 class OperationStep:
-    """One step, undo or pause. A step that only writes appears once a try of it has ended."""
+    """One step, undo or pause of an `Operation`.
 
-    # The name and the count, as in `pay#1` or `pay#1:undo`.
+    A step that only writes to the database appears once its first try has ended.
+
+    Attributes:
+        id: The name and the count, as in `pay#1` or `pay#1:undo`.
+        name: The name of the step, the event or the child operation.
+        kind: Which kind of call it is. `children` stands for `call` and `map`.
+        state: `begun`, `waiting`, `done`, `failed` or `cancelled`.
+        is_unclear: Whether a try may have acted outside, with no clear answer since.
+        tries: How often the step has been tried.
+        began_at: When its first try, or the pause, began.
+        updated_at: When its state was last stored.
+        until: When a waiting step is tried again, or a pause ends.
+        derived_key: The key that the step is given, by which to find its call at a provider.
+        result: The result as JSON values, unless it is larger than 4 KiB.
+        has_large_result: Whether the result is left out for its size.
+        last_error: The class and message of the last error.
+        errors: The time and the text of each of the last 20 errors.
+    """
+
     id: str
     name: str
     kind: Literal["step", "undo", "sleep", "event", "children"]
-    # `begun`, `waiting`, `done`, `failed` or `cancelled`.
     state: str
-    # Whether a try may have acted outside, with no clear answer since.
     is_unclear: bool
     tries: int
     began_at: datetime
     updated_at: datetime | None
-    # When a waiting step is tried again, or a pause ends.
     until: datetime | None
     derived_key: str | None
-    # As JSON values. A result of more than 4 KiB is left out.
     result: Any
     has_large_result: bool
     last_error: str | None
-    # The time and the text of each of its last 20 errors.
     errors: list[tuple[datetime | None, str]]
 
 
 @dataclass(frozen=True)
 class OperationEvent:
+    """An event that was sent to an `Operation`.
+
+    Attributes:
+        name: The event's name.
+        payload: The payload as JSON values.
+        sent_at: When the event was sent.
+        is_taken: Whether a `wait_for` has received the event.
+    """
+
     name: str
     payload: Any
     sent_at: datetime
@@ -70,47 +92,73 @@ class OperationEvent:
 
 @dataclass(frozen=True)
 class Operation:
-    """One operation, as it was when it was read. Its input and result are JSON values."""
+    """A snapshot of one operation, as `surefoot.operations` returns it.
+
+    `steps`, `undoing`, `events`, `children` and `progress` are the details, which
+    `list(details=False)` leaves empty.
+
+    Attributes:
+        id: The operation's id.
+        name: The name under which its function is registered.
+        status: PENDING, RUNNING, SUCCEEDED, FAILED or CANCELLED.
+        result: The result as JSON values, once the operation has succeeded.
+        error: The error, once the operation has failed or was cancelled.
+        caller: Who owns the operation. Not kept for one that ended under a release before 0.3.0.
+        input: The input as JSON values. Not kept for one that ended under a release before 0.3.0.
+        created_at: When the operation was started.
+        ended_at: When the operation ended.
+        wakes_at: When its current pause, or the delay of its start, is over.
+        is_cancellable: Whether the operation accepts a cancellation.
+        parent: The id of the operation whose child it is.
+        unknown_reason: Why the operation waits for an operator.
+        unknown_step: The id of the step that `resume` would run again, or accept a result for.
+        unknown_schema: The JSON Schema of that result, where the schema is known.
+        steps: Its steps, undos and pauses, in the order in which they began.
+        undoing: The code of the error for which its steps are, or were, being undone.
+        events: The last 100 events that were sent to it.
+        children: Its newest 100 children, without their details.
+        progress: The `done` and `total` that a running operation last reported.
+    """
 
     id: str
     name: str
     status: OperationStatus
     result: Any
     error: OperationError | None
-    # The caller and the input are None for one that ended before storage version 3.
     caller: Caller | None
     input: Any
     created_at: datetime
     ended_at: datetime | None
-    # When its pause or its delay ends by itself.
     wakes_at: datetime | None
     is_cancellable: bool
     parent: str | None
-    # Why it waits for an operator, and the step that `resume` would run again or accept.
     unknown_reason: str | None
     unknown_step: str | None
-    # The JSON Schema of the result that `resume` may be given, where that is known.
     unknown_schema: dict[str, Any] | None
-    # The rest is filled in only with the details.
     steps: list[OperationStep] = field(default_factory=list)
-    # The code of the error for which its steps are, or were, being undone.
     undoing: str | None = None
-    # Its last 100 events, and its newest 100 children without their details.
     events: list[OperationEvent] = field(default_factory=list)
     children: list["Operation"] = field(default_factory=list)
     progress: dict[str, int | None] | None = None
 
     @property
     def is_unknown(self) -> bool:
-        """Whether it waits for an operator."""
+        """Whether the operation waits for an operator."""
         return self.unknown_reason is not None
 
 
 class Overview(NamedTuple):
-    # By each operation's name. Only the oldest 2,000 that are due are counted.
+    """The state of all of a service's operations, as the console's first page shows it.
+
+    Attributes:
+        backlog: What waits for a worker or for an operator, by the operations' name.
+        has_more_due: Whether the count of due operations stopped at its limit of 2,000.
+        hours: How many operations ended in each of the last 24 hours, the current hour last.
+        schedules: Each schedule, with its next time.
+    """
+
     backlog: dict[str, Backlog]
     has_more_due: bool
-    # The last 24 hours, oldest first. The last one is the current hour.
     hours: list[Hour]
     schedules: list[Schedule]
 

@@ -4,9 +4,10 @@ BENCH_BIN := .venv-bench/bin
 TOOLS_BIN := .venv-tools/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 UV := $(TOOLS_BIN)/uv --quiet --system-certs
-CORE_TESTS := tests/fastapi tests/http tests/idempotency tests/adoption/test_own_sessions.py \
+CORE_TESTS := tests/web tests/idempotency tests/test_footprint.py tests/sample/test_writes.py \
 	tests/openapi/test_document.py tests/operations/test_lifecycle.py \
-	tests/pagination/test_pages.py tests/pagination/test_types.py \
+	tests/rest/test_conditional.py tests/rest/test_patch.py \
+	tests/rest/pagination/test_pages.py tests/rest/pagination/test_types.py \
 	tests/ratelimit/test_redis.py tests/ratelimit/test_routes.py
 
 .PHONY: run test test-oldest test-neighbours lint bench torture
@@ -29,7 +30,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
-	$(BIN)/surefoot check surefoot.sample.app:app --snapshot tests/openapi/sample.openapi.json
+	$(BIN)/surefoot check surefoot.sample.app:app --snapshot tests/sample/openapi.json
 
 bench: .venv-bench/.installed
 	$(BENCH_BIN)/python -m benchmarks $(ARGS)

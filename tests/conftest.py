@@ -22,7 +22,7 @@ settings.load_profile("quick")
 
 # Parts of test ids: whatever kills, freezes or installs, and every repeat behind PgBouncer.
 _LONG = (
-    "tests/adoption/test_adopting.py",
+    "tests/test_adopting.py",
     "tests/cli/test_install.py",
     "tests/client/test_served.py",
     "tests/faults/",

@@ -10,8 +10,8 @@ from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import DeclarativeBase
 
 from surefoot import Caller, Surefoot
-from tests.fastapi.support import add_write, assert_written_once
-from tests.http.shop import ANA, AUTHENTICATED, Base, Note, Text, authenticate, texts
+from tests.web.keyed_write import add_write, assert_written_once
+from tests.web.shop import ANA, AUTHENTICATED, Base, Note, Text, authenticate, texts
 
 KEY = {"Idempotency-Key": "k"}
 

@@ -8,7 +8,7 @@ from opentelemetry.sdk.metrics.export import Gauge
 from surefoot import ApiError, OperationContext
 from surefoot.testing import move_clock
 from tests.cli.conftest import cli, mistake  # noqa: F401
-from tests.cli.test_telemetry import collector  # noqa: F401
+from tests.core.test_telemetry import collector  # noqa: F401
 from tests.operations.checkout import REFUNDED, Checkout, NewOrder
 from tests.operations.conftest import UNKNOWN, ending, eventually, hurry, id_of, idle
 

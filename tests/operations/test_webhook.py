@@ -10,7 +10,7 @@ from surefoot import Surefoot
 from surefoot.sample.webhooks import sign
 from surefoot.testing import move_clock
 from tests.operations.conftest import ending, eventually
-from tests.operations.test_sample import SECRET, connect
+from tests.sample.test_operations import SECRET, connect
 from tests.support.server import Server
 
 CHARGE = "01JB8Z5N3XKQ4W7R2M9T6V1C0D"

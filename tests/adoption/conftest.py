@@ -1,2 +1,0 @@
-# An app with a suite of its own, which test_adopting.py runs in a copy.
-collect_ignore = ["ordinary"]

@@ -1,0 +1,3 @@
+from tests.operations.conftest import stack
+
+__all__ = ["stack"]

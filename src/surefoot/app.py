@@ -40,7 +40,7 @@ from surefoot.service import Service
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from surefoot.web.installed import Options
+    from surefoot.web.installed_app import Options
 
 T = TypeVar("T")
 Dependency = Callable[..., Any]
@@ -86,7 +86,7 @@ class Surefoot:
         from surefoot.openapi import amending
         from surefoot.web.authentication import Authentication
         from surefoot.web.dependencies import SessionDependencies
-        from surefoot.web.installed import Options
+        from surefoot.web.installed_app import Options
 
         authentication = Authentication(self._authenticate, self._identify)
         sessions = SessionDependencies(self._service, self._envelope)
@@ -104,8 +104,8 @@ class Surefoot:
         Name `authenticate` and `identify` here instead where they need this Surefoot's session.
         """
         from surefoot.web.authentication import Authentication
-        from surefoot.web.handlers import ask_handlers
-        from surefoot.web.installing import install
+        from surefoot.web.failures import ask_handlers
+        from surefoot.web.install import install
         from surefoot.web.operations import install_operations
 
         options = self._options

@@ -18,7 +18,7 @@ from surefoot.core.telemetry import Telemetry
 from surefoot.db.pools import Pools
 from surefoot.db.workers import Worker
 from surefoot.idempotency.codec import ResultCodec
-from surefoot.idempotency.objects import ObjectStore
+from surefoot.idempotency.object_store import ObjectStore
 from surefoot.idempotency.operators import keep_reporting
 from surefoot.idempotency.store import KeyStore
 from surefoot.operations.catalog import Catalog

@@ -8,7 +8,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from surefoot import ApiError, ConfigurationError, policy
 from surefoot.check.routes import find_routes, tabulate
-from surefoot.web.installed import installed_on
+from surefoot.web.installed_app import installed_on
 from tests.ratelimit.test_routes import limit_headers
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("patient")]

@@ -1,6 +1,6 @@
 """The parts of a running service, for tests that must wait for one or prove that none leaks."""
 
-from surefoot.web.installed import installed_on
+from surefoot.web.installed_app import installed_on
 
 
 def service_of(app):

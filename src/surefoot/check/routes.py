@@ -7,9 +7,9 @@ from surefoot.core.limits import Cost, Limits, Rule
 from surefoot.core.quantities import format_duration
 from surefoot.openapi import facts
 from surefoot.openapi.references import Json
-from surefoot.web.installed import InstalledApp
+from surefoot.web.installed_app import InstalledApp
 from surefoot.web.operations import cancel_operation
-from surefoot.web.route import KEYED_METHODS, SAFE_METHODS, RouteInfo
+from surefoot.web.routes import KEYED_METHODS, SAFE_METHODS, RouteInfo
 
 
 @dataclass(frozen=True)

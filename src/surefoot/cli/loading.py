@@ -12,7 +12,7 @@ from fastapi.applications import FastAPI
 from surefoot.app import Surefoot
 from surefoot.core.errors import ConfigurationError
 from surefoot.service import Service
-from surefoot.web.installed import InstalledApp, installed_on
+from surefoot.web.installed_app import InstalledApp, installed_on
 
 
 def load(target: str) -> Any:

@@ -12,7 +12,7 @@ from surefoot.core.blocking import on_loop
 from surefoot.core.errors import ApiError, Outage
 from surefoot.core.logs import logger
 from surefoot.idempotency.keys import ScopedKey
-from surefoot.idempotency.objects import ObjectStore
+from surefoot.idempotency.object_store import ObjectStore
 from surefoot.idempotency.records import Record
 from surefoot.idempotency.result import Result
 

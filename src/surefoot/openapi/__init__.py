@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from surefoot.openapi.document import amend
 from surefoot.openapi.references import Json
-from surefoot.web.installed import InstalledApp
+from surefoot.web.installed_app import InstalledApp
 
 
 def amending(installed: InstalledApp, generate: Callable[[], Json]) -> Callable[[], Json]:

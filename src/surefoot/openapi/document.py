@@ -21,8 +21,8 @@ from surefoot.openapi.schemas import rename_generics
 from surefoot.openapi.successes import amend_successes
 from surefoot.rest import media
 from surefoot.web import compat
-from surefoot.web.installed import InstalledApp
-from surefoot.web.route import RouteInfo
+from surefoot.web.installed_app import InstalledApp
+from surefoot.web.routes import RouteInfo
 
 KEY_TTL = "x-ttl-seconds"
 

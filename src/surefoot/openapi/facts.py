@@ -6,7 +6,7 @@ from typing import Any, Union, get_args, get_origin
 from surefoot.rest.patching import Patch
 from surefoot.web import compat
 from surefoot.web.dependencies import read_api_version
-from surefoot.web.route import RouteInfo
+from surefoot.web.routes import RouteInfo
 
 
 def reads_api_version(info: RouteInfo) -> bool:

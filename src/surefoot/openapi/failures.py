@@ -8,7 +8,7 @@ from surefoot.openapi import facts, schemas
 from surefoot.openapi.headers import RATE_LIMIT_HEADERS, add_headers
 from surefoot.openapi.references import Json, add_paragraph, resolve, share
 from surefoot.rest import media
-from surefoot.web.route import SAFE_METHODS, RouteInfo
+from surefoot.web.routes import SAFE_METHODS, RouteInfo
 
 ERROR_CODES = "x-error-codes"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from surefoot.core.errors import ConfigurationError
 from surefoot.openapi.references import Json, redirect
 from surefoot.openapi.schemas import pascal_case
-from surefoot.web.installed import InstalledApp
+from surefoot.web.installed_app import InstalledApp
 
 
 def take_snapshot(installed: InstalledApp) -> Json:

@@ -17,7 +17,7 @@ from surefoot.rest import media
 from surefoot.rest.answers import WithMeta
 from surefoot.web import compat
 from surefoot.web.operations import download_operation_file
-from surefoot.web.route import RouteInfo
+from surefoot.web.routes import RouteInfo
 
 _HEADERS = {"201": ["Location"], "202": ["Location", "Retry-After"]}
 

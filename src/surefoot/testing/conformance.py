@@ -26,7 +26,7 @@ def assert_responses_documented(app: "FastAPI") -> Iterator[None]:
     """
     # Imported late, so that the tests of a queue consumer never load FastAPI.
     from surefoot.check.routes import find_routes
-    from surefoot.web.installed import installed_on
+    from surefoot.web.installed_app import installed_on
 
     import_extra("jsonschema", "testing")
     if (installed := installed_on(app)) is None:

@@ -20,7 +20,7 @@ from surefoot.rest.answers import Answer
 from surefoot.rest.prefer import read_preferences
 from surefoot.rest.violations import describe
 from surefoot.web.request import RequestInfo
-from surefoot.web.route import RouteInfo
+from surefoot.web.routes import RouteInfo
 from surefoot.web.waiting import ask_to_wait
 
 

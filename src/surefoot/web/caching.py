@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from surefoot.rest.answers import Answer
-from surefoot.web.route import Credential
+from surefoot.web.routes import Credential
 
 # Each of these makes a proxy or a CDN store a response whatever its `Cache-Control` says.
 FOR_SHARED_CACHES = frozenset(

@@ -18,7 +18,7 @@ from surefoot.rest.etags import hash_body, version_key, version_of
 from surefoot.rest.sets import with_sorted_sets
 from surefoot.web.exchange import exchange_of
 from surefoot.web.preconditions import Conditions
-from surefoot.web.route import RouteInfo
+from surefoot.web.routes import RouteInfo
 
 _DUMP_OPTIONS = (
     *("include", "exclude", "by_alias"),

@@ -29,7 +29,7 @@ from surefoot.ratelimit.meter import Counts
 from surefoot.rest.answers import Answer
 from surefoot.web.policy import Policy
 from surefoot.web.request import RequestInfo, host_of
-from surefoot.web.route import RouteInfo
+from surefoot.web.routes import RouteInfo
 
 UNKNOWN_PATHS = "(unknown path)"
 _FORWARDING = frozenset({b"x-forwarded-for", b"forwarded", b"x-real-ip"})

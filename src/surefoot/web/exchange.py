@@ -39,17 +39,16 @@ from surefoot.rest.asgi import App, Receive, Scope, Send
 from surefoot.runtime import Runtime
 from surefoot.web import keyed, preconditions, transport
 from surefoot.web.accepted import RequestOperations
-from surefoot.web.body import Body
-from surefoot.web.buffer import ResponseBuffer, Stop
 from surefoot.web.caching import apply_cache_policy
 from surefoot.web.counting import RequestLimiter
 from surefoot.web.failures import answer_failure, explain_for, is_being_answered
 from surefoot.web.pending import PendingAttempt, late_ending
 from surefoot.web.rendering import Renderer, render_failure
 from surefoot.web.request import RequestInfo
-from surefoot.web.route import SAFE_METHODS, RouteInfo
+from surefoot.web.request_body import Body
+from surefoot.web.response_buffer import ResponseBuffer, Stop
+from surefoot.web.routes import SAFE_METHODS, RouteInfo, RouteTable
 from surefoot.web.sessions import RequestSessions
-from surefoot.web.table import RouteTable
 from surefoot.web.waiting import wait_for_answer
 
 EXCHANGE_KEY = "surefoot.exchange"

@@ -1,7 +1,10 @@
 """What an exception means to the client of a request."""
 
+import inspect
 import json
+from contextlib import suppress
 from traceback import walk_tb
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exception_handlers import (
@@ -9,15 +12,19 @@ from fastapi.exception_handlers import (
     request_validation_exception_handler,
 )
 from fastapi.exceptions import RequestValidationError
+from pydantic_core import from_json
 from sqlalchemy.orm.exc import StaleDataError
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
 from surefoot.core.errors import MAX_VIOLATIONS, ApiError, Registry, from_status, invalid, violation
-from surefoot.core.logs import log_refusal, log_unhandled
+from surefoot.core.logs import log_refusal, log_unhandled, logger
+from surefoot.core.signatures import is_async
 from surefoot.db.faults import error_state, explain
+from surefoot.operations.states import PATH
 from surefoot.rest.answers import Answer
 from surefoot.rest.violations import describe
-from surefoot.web.body import cut_short
+from surefoot.web.request_body import cut_short
 
 _NOT_NULL_VIOLATIONS = ("23502", "SQLITE_CONSTRAINT_NOTNULL")
 
@@ -114,3 +121,38 @@ async def _on_validation_error(_request: Request, error: RequestValidationError)
     described = [describe(fault, error.body) for fault in faults[: 2 * MAX_VIOLATIONS]]
     distinct = list({tuple(each.values()): each for each in described}.values())
     raise invalid(distinct) if distinct else ApiError("VALIDATION_FAILED") from None
+
+
+async def ask_handlers(app: FastAPI, error: Exception) -> ApiError | None:
+    """Return the error that a request would be answered with, if the app has a handler for it.
+
+    A handler for `Exception` does not count, because it answers what nobody expected.
+    """
+    kinds = [kind for kind in type(error).__mro__ if kind is not Exception]
+    handlers = (app.exception_handlers[kind] for kind in kinds if kind in app.exception_handlers)
+    if (handler := next(handlers, None)) is None:
+        return None
+    # An operation has no request, so the handler gets an empty one.
+    scope = {"type": "http", "app": app, "method": "POST", "path": PATH}
+    request = Request(scope | {"headers": [], "query_string": b""})
+    try:
+        answer = (
+            handler(request, error)
+            if is_async(handler)
+            else run_in_threadpool(handler, request, error)
+        )
+        response: Any = await answer if inspect.isawaitable(answer) else answer
+    except ApiError as raised:
+        return raised
+    except Exception as raised:
+        if raised is not error:
+            logger.warning("The handler for %s failed in an operation: %r", type(error), raised)
+        return None
+    if getattr(response, "status_code", 0) < 400:
+        return None
+    detail = None
+    with suppress(AttributeError, ValueError):
+        detail = from_json(bytes(response.body))
+    retry_after = response.headers.get("retry-after")
+    headers = {"Retry-After": retry_after} if retry_after else None
+    return from_status(response.status_code, detail, headers)

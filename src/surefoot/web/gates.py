@@ -20,11 +20,11 @@ from starlette.exceptions import HTTPException
 from surefoot.core.errors import ConfigurationError
 from surefoot.db.factory import sync_side
 from surefoot.web import compat
-from surefoot.web.bodies import digest_body
+from surefoot.web.body_digest import digest_body
 from surefoot.web.compat import Dependant
+from surefoot.web.dependency_tree import Wiring, distinct, identity
 from surefoot.web.exchange import Exchange, exchange_of
 from surefoot.web.failures import as_refusal
-from surefoot.web.wiring import Wiring, distinct, identity
 
 # Called by the first gate, for a request that has come to its route by another way.
 Enter = Callable[[Request], Awaitable[None]]

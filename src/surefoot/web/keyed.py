@@ -9,8 +9,7 @@ from surefoot.idempotency.fingerprint import digest_fields, digest_query
 from surefoot.idempotency.keys import SHORTEST_GUEST_KEY, ScopedKey, parse_key
 from surefoot.rest.asgi import Scope
 from surefoot.web.request import RequestInfo
-from surefoot.web.route import RouteInfo
-from surefoot.web.table import RouteTable
+from surefoot.web.routes import RouteInfo, RouteTable
 
 
 def read_key(request: RequestInfo, route: RouteInfo) -> str | None:

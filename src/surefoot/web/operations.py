@@ -12,7 +12,7 @@ from surefoot.operations.states import PATH, RETRY_AFTER, OperationReport
 from surefoot.rest.pagination.ids import Ulid
 from surefoot.web.any_authenticator import AnyAuthenticatorRoute
 from surefoot.web.exchange import exchange_of
-from surefoot.web.installed import InstalledApp
+from surefoot.web.installed_app import InstalledApp
 from surefoot.web.policy import policy
 
 _POLL_AGAIN = {

@@ -20,7 +20,7 @@ from surefoot.rest.pagination.fields import RESERVED, Declared, Fields
 from surefoot.rest.pagination.sources import Sources
 from surefoot.web import compat
 from surefoot.web.exchange import exchange_of
-from surefoot.web.route import RouteInfo
+from surefoot.web.routes import RouteInfo
 from surefoot.web.transport import MAX_URL_SIZE
 
 Item = TypeVar("Item", bound=BaseModel)

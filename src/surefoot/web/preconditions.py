@@ -5,7 +5,7 @@ from surefoot.core.logs import logger
 from surefoot.rest.answers import Answer
 from surefoot.rest.etags import Tags, version_in
 from surefoot.web.request import RequestInfo
-from surefoot.web.route import RouteInfo
+from surefoot.web.routes import RouteInfo
 
 _KEPT_IN_304 = (b"etag", b"cache-control", b"vary", b"expires", b"content-location", b"set-cookie")
 

@@ -13,12 +13,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from surefoot.service import Service
 from surefoot.web.compat import Dependant
 from surefoot.web.costs import read_cost
-from surefoot.web.describing import describe_route
+from surefoot.web.dependency_tree import Wiring
+from surefoot.web.describe_route import describe_route
 from surefoot.web.exchange import exchange_of
 from surefoot.web.gates import with_gates
 from surefoot.web.policy import Policy, PolicyMarker
-from surefoot.web.route import RouteInfo
-from surefoot.web.wiring import Wiring
+from surefoot.web.routes import RouteInfo
 
 
 class ProtectedRoute:

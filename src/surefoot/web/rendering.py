@@ -13,8 +13,7 @@ from surefoot.rest.etags import make_tag
 from surefoot.web import transport
 from surefoot.web.counting import UNKNOWN_PATHS
 from surefoot.web.request import RequestInfo
-from surefoot.web.route import SAFE_METHODS
-from surefoot.web.table import RouteTable
+from surefoot.web.routes import SAFE_METHODS, RouteTable
 
 _MOST_VERSIONED_ROWS = 16
 

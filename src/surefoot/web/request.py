@@ -10,8 +10,7 @@ from surefoot.core.caller import Caller
 from surefoot.ratelimit.addresses import PeerSource
 from surefoot.rest.asgi import Receive, Scope
 from surefoot.web.pending import PendingAttempt
-from surefoot.web.route import Credential, RouteInfo
-from surefoot.web.table import RouteTable
+from surefoot.web.routes import Credential, RouteInfo, RouteTable
 
 REQUEST_KEY = "surefoot"
 

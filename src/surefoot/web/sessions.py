@@ -15,7 +15,7 @@ from surefoot.db.scope import (
     too_many_waiting,
 )
 from surefoot.web.request import RequestInfo
-from surefoot.web.route import SAFE_METHODS
+from surefoot.web.routes import SAFE_METHODS
 
 _RAISED_SUCCESS = (
     "The handler changed rows and then raised a status below 400. Return the response instead, "

@@ -7,9 +7,9 @@ from surefoot.idempotency.fingerprint import digest_json
 from surefoot.rest import media
 from surefoot.rest.asgi import Receive, Scope
 from surefoot.rest.jsoncheck import check_json
-from surefoot.web.body import Body, too_large
 from surefoot.web.request import RequestInfo
-from surefoot.web.route import RouteInfo
+from surefoot.web.request_body import Body, too_large
+from surefoot.web.routes import RouteInfo
 
 MAX_URL_SIZE = 8192
 

@@ -18,12 +18,11 @@ from surefoot.service import Service
 from surefoot.web import compat
 from surefoot.web.authentication import Authentication
 from surefoot.web.dependencies import SessionDependencies
+from surefoot.web.dependency_tree import Wiring
 from surefoot.web.mounts import apps_behind, holds_fastapi
 from surefoot.web.policy import Policy
 from surefoot.web.protected import GatedRoute, ProtectedRoute, protection_of
-from surefoot.web.route import RouteInfo
-from surefoot.web.table import RouteTable
-from surefoot.web.wiring import Wiring
+from surefoot.web.routes import RouteInfo, RouteTable
 
 
 @dataclass

@@ -16,9 +16,9 @@ from surefoot.service import Service
 from surefoot.web import compat
 from surefoot.web.conditional import read_if_match
 from surefoot.web.dependencies import read_derived_key
+from surefoot.web.dependency_tree import Wiring
 from surefoot.web.policy import Policy
-from surefoot.web.route import SAFE_METHODS, RouteInfo
-from surefoot.web.wiring import Wiring
+from surefoot.web.routes import SAFE_METHODS, RouteInfo
 
 
 def describe_route(

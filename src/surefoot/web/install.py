@@ -1,5 +1,6 @@
 """Putting Surefoot's two layers around an app: one outside all its middleware, and one inside."""
 
+import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -10,23 +11,22 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from surefoot.core.errors import ApiError, Registry
+from surefoot.core.errors import ApiError, ConfigurationError, Registry
 from surefoot.core.logs import install_logging, log_refusal, log_unhandled
 from surefoot.db.faults import explain
 from surefoot.rest.answers import Answer
 from surefoot.runtime import Runtime
-from surefoot.web.buffer import Stop
 from surefoot.web.dependencies import WEBSOCKET_SCOPES
 from surefoot.web.exchange import EXCHANGE_KEY, Exchange
 from surefoot.web.failures import answer_failure, as_refusal, replace_default_handlers
 from surefoot.web.gates import Replay
 from surefoot.web.headers import with_headers
-from surefoot.web.installed import InstalledApp, Options
-from surefoot.web.lifespan import serve_lifespan
+from surefoot.web.installed_app import InstalledApp, Options
 from surefoot.web.rendering import render_failure
 from surefoot.web.request import REQUEST_KEY, RequestInfo
+from surefoot.web.response_buffer import Stop
 from surefoot.web.selfcheck import check_fastapi
 
 # Middleware that is known to commit nothing.
@@ -48,7 +48,7 @@ def install(options: Options, app: FastAPI, parent: InstalledApp | None = None) 
 
     def serve(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] == "lifespan":
-            return serve_lifespan(installed, partial(kind.__call__, app), scope, receive, send)
+            return _serve_lifespan(installed, partial(kind.__call__, app), scope, receive, send)
         return kind.__call__(app, scope, receive, send)
 
     call = with_headers(serve, options.envelope)
@@ -175,3 +175,53 @@ def _as_response(answer: Answer, request: RequestInfo) -> Response:
     response = Response(answer.body, answer.status)
     response.raw_headers += answer.headers
     return response
+
+
+async def _serve_lifespan(
+    installed: InstalledApp, app: ASGIApp, scope: Scope, receive: Receive, send: Send
+) -> None:
+    service = installed.options.service
+    startup = [await receive()]
+
+    async def receive_startup_first() -> Message:
+        if startup:
+            return startup.pop()
+        shutdown = await receive()
+        # Before the app's own shutdown closes what its operations use.
+        await service.stop_serving()
+        return shutdown
+
+    async def send_when_done(message: Message) -> None:
+        if message["type"] == "lifespan.startup.complete":
+            # No sooner: the app's start-up may add routes, and another library's change them.
+            await _start_all(installed)
+        else:
+            await service.aclose()
+            # Starlette reports from within its `except`, with the whole traceback.
+            if isinstance(error := sys.exception(), ConfigurationError):
+                message = {**message, "message": str(error)}
+        await send(message)
+
+    try:
+        await check_fastapi()
+        # Ready before the app's own start-up, which may use it.
+        await service.runtime()
+    except Exception as error:
+        await send_when_done({"type": "lifespan.startup.failed", "message": _one_line(error)})
+        raise
+    await app(scope, receive_startup_first, send_when_done)
+
+
+async def _start_all(installed: InstalledApp) -> None:
+    installed.refresh(again=True)
+    await installed.runtime()
+    for mounted in installed.mounted:
+        if mounted.options is installed.options:
+            await _start_all(mounted)
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, ConfigurationError):
+        return str(error)
+    cause = " ".join(str(getattr(error, "orig", error)).split()) or type(error).__name__
+    return f"{'The database cannot be reached' if explain(error) else 'Start-up failed'}: {cause}"

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from surefoot.web import compat
 from surefoot.web.authentication import Authentication
 from surefoot.web.compat import Dependant, walk
-from surefoot.web.route import Credential
+from surefoot.web.routes import Credential
 
 _CREDENTIAL_HEADERS = frozenset(
     {"authorization", "proxy-authorization", "cookie", "x-api-key", "api-key", "x-auth-token"}

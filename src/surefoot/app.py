@@ -1,4 +1,4 @@
-"""The object that an app makes."""
+"""`Surefoot`, the object through which an app uses the library."""
 
 import inspect
 from collections.abc import (
@@ -49,10 +49,27 @@ Identify = Callable[..., Caller | Awaitable[Caller | None] | None]
 
 
 class Surefoot:
-    """Idempotency keys, rate limits and one REST contract for a service.
+    """Idempotency keys, rate limits, operations and one REST contract for a service.
 
-    Every other keyword is a setting: `rate_limit="10/second"` stands for `APP_RATE_LIMIT`.
-    Settings are read at start-up, not here.
+    Make one for the service, and call `install` with the FastAPI app. Making it opens no
+    connection and reads no setting: both happen at start-up, or on first use.
+
+    Args:
+        database: The app's PostgreSQL or SQLite database, as a URL or a SQLAlchemy engine.
+            The default is `APP_DATABASE_URL`.
+        authenticate: The FastAPI dependency that authenticates a request. For a service with
+            several kinds of caller, a list of such dependencies, or a dict that names each.
+        identify: A function that turns the result of `authenticate` into a `Caller`. It is not
+            needed if `authenticate` returns a `Caller`.
+        envelope: Whether to wrap responses in the `success`, `data` and `meta` envelope. `False`
+            is protection-only mode, which leaves the app's own bodies and statuses as they are.
+        errors: The app's own error codes, to add to the built-in ones.
+        session_factory: The app's own `AsyncSession` class or `async_sessionmaker`.
+        sync_session_factory: The app's own `Session` class or `sessionmaker`.
+        commit_on_success: Whether Surefoot commits the session when a handler succeeds. The
+            handler's rows and the stored response then commit in one transaction.
+        **settings: Any setting, named in lower case and without `APP_`. For example,
+            `rate_limit="10/second"` takes the place of `APP_RATE_LIMIT`.
     """
 
     def __init__(
@@ -99,9 +116,16 @@ class Surefoot:
         authenticate: Authenticate = (),
         identify: Identify | None = None,
     ) -> None:
-        """Protect every route of `app`, whether it is added before or after this call.
+        """Protect every route of a FastAPI app, whether it is added before or after this call.
 
-        Name `authenticate` and `identify` here instead where they need this Surefoot's session.
+        Args:
+            app: The app to protect.
+            authenticate: As for `Surefoot`. Pass it here if the dependency itself needs
+                `surefoot.session`, and so cannot be defined before the `Surefoot` exists.
+            identify: As for `Surefoot`.
+
+        Raises:
+            ConfigurationError: If `Surefoot` was given a different `authenticate`.
         """
         from surefoot.web.authentication import Authentication
         from surefoot.web.failures import ask_handlers
@@ -122,13 +146,25 @@ class Surefoot:
     def operation(
         self, name: str, **options: Unpack[OperationOptions]
     ) -> Callable[[Callable[..., Any]], RegisteredOperation]:
-        """Register a function as a long-running operation, under a name that must not change.
+        """Return a decorator that registers a function as a long-running operation.
 
-        It takes one typed input, and may take `session` and `context`. The session's writes
-        commit with the result. With `batch`, it is started with a list and called for each item,
-        and each item commits or fails alone. `cancellable=False` refuses a client's cancellation,
-        and `concurrency` limits how many run at once, across all workers. `schedule` is a cron
-        line, in `timezone` or else in UTC, at whose times the operation starts by itself.
+        The function takes one typed input, and may also take parameters named `session` and
+        `context`. What it writes through `session` commits together with its result.
+
+        Args:
+            name: The name under which the operation is stored. Keep it across releases.
+            **options: Any of the keyword arguments below.
+
+        Keyword Args:
+            batch (bool): Start the operation with a list, and call the function for each item.
+                Each item commits or fails on its own.
+            cancellable (bool): `False` refuses a client's request to cancel the operation.
+            concurrency (int): How many of these operations may run at once, across all workers.
+            schedule (str): A cron line. The operation starts by itself at those times.
+            timezone (str): The time zone of `schedule`, such as `"Europe/Berlin"`, or else UTC.
+
+        Returns:
+            The decorator. Call `start` on the decorated function to start an operation.
         """
         if callable(name):
             raise ConfigurationError('Name the operation: @surefoot.operation("orders.export").')
@@ -136,34 +172,49 @@ class Surefoot:
 
     @cached_property
     def operations(self) -> Operations:
-        """Read, cancel, resume and retry this service's operations, and send them events."""
+        """The API to read, cancel, resume and retry operations, and to send them events."""
         return operations_of(self._service)
 
     @cached_property
     def keys(self) -> Keys:
-        """Find this service's idempotency keys, list those that need a person, and release them."""
+        """The API to find idempotency keys, list those that need an operator, and release them."""
         return keys_of(self._service)
 
     def console(self, *, guard: Dependency) -> "FastAPI":
-        """The pages for the person on call, as an app to mount. It needs the `console` extra.
+        """Build the operators' web console. It needs the `console` extra.
 
-        `guard` is a FastAPI dependency that raises unless the request is an operator's. Whoever
-        passes it sees every caller's inputs and results.
+        Args:
+            guard: A FastAPI dependency that raises unless the request comes from an operator.
+                Whoever it admits can see every caller's inputs and results.
+
+        Returns:
+            An app to mount, as in `app.mount("/ops", surefoot.console(guard=require_admin))`.
         """
         return console_of(self._service, guard)
 
     def use_celery(self, celery: Any, **task_options: Any) -> None:
-        """Have this Celery app's workers run the operations. `queue=` and the like pass through."""
+        """Have a Celery app's workers run the operations.
+
+        Args:
+            celery: The Celery app.
+            **task_options: Options for the Celery task that runs them, such as `queue`.
+        """
         self._service.operations.use_celery(celery, **task_options)
 
     @property
     def session(self) -> Callable[..., Awaitable[AsyncSession]]:
-        """The dependency for `async def` handlers. Its writes commit with the key's record."""
+        """The FastAPI dependency that gives an `async def` handler an `AsyncSession`.
+
+        If the request has an idempotency key, the key's record commits with the session's writes.
+        """
         return self._options.sessions.by_kind[True]
 
     @property
     def sync_session(self) -> Callable[..., Awaitable[Session]]:
-        """The dependency for `def` handlers. Its writes commit with the key's record."""
+        """The FastAPI dependency that gives a `def` handler a blocking `Session`.
+
+        If the request has an idempotency key, the key's record commits with the session's writes.
+        """
         return self._options.sessions.by_kind[False]
 
     @property
@@ -173,7 +224,7 @@ class Surefoot:
 
     @asynccontextmanager
     async def open_session(self) -> AsyncIterator[AsyncSession]:
-        """An ordinary session, for code outside a request."""
+        """Open an `AsyncSession` outside a request, with `async with`. Commit it yourself."""
         pools = (await self._service.runtime()).pools
         scope = _standalone(self._service, pools.for_requests(is_async=True))
         try:
@@ -182,20 +233,49 @@ class Surefoot:
             await scope.close()
 
     def open_sync_session(self) -> AbstractContextManager[Session]:
-        """An ordinary blocking session, for code outside a request."""
+        """Open a blocking `Session` outside a request, with `with`. Commit it yourself."""
         return sync_session_of(self._service)
 
     async def run_once(self, function: Callable[..., Awaitable[T]], **terms: Unpack[Terms]) -> T:
-        """Call `function(payload)` once for this principal, use case and key.
+        """Call `function(payload)` once for each key, as a queue consumer or a webhook needs.
 
-        A `session` parameter gets the library's session, and a `derived_key` parameter gets a key
-        to pass on. A repeat returns the stored result, or raises the stored failure as an
-        `ApiError`. A function that takes `session` runs again if it failed before any commit.
+        A later call with the same principal, use case and key gets the stored result.
+
+        Args:
+            function: An async function of the payload. It may also take a parameter named
+                `session`, for a database session, and one named `derived_key`, for an
+                idempotency key to pass on to a provider.
+            **terms: The keyword arguments below. The first four are required.
+
+        Keyword Args:
+            principal (Caller | str): The caller that the key belongs to, or that caller's id.
+            use_case (str): A name for the work, of up to 255 characters.
+            key (str): The idempotency key, such as a message's id, of up to 255 characters.
+            payload (Any): The function's first argument: bytes, or anything that pydantic can
+                write as JSON. A later call with this key must pass an equal payload.
+            ttl (str | timedelta): How long the key is remembered, as for `policy`.
+            outside_effects (bool): Whether the function acts outside the database.
+            rerun_safe (bool): Whether the function may run again if it failed before any commit.
+                By default it may if it takes `session` and declares no outside effects.
+            commit_on_success (bool): Whether Surefoot commits `session`, as for `policy`.
+
+        Returns:
+            The function's result, after a round trip through JSON, on the first call too.
+
+        Raises:
+            ApiError: The stored failure of an earlier call, or the reason that the key cannot be
+                used, such as `IDEMPOTENT_IN_FLIGHT`. If this call runs the function, the
+                function's own exception is raised unchanged.
         """
         return await self._run_once(await self._service.runtime(), function, terms)  # type: ignore[no-any-return]
 
     def run_once_sync(self, function: Callable[..., T], **terms: Unpack[Terms]) -> T:
-        """`run_once` for blocking code. The function runs in the calling thread."""
+        """`run_once` for blocking code.
+
+        Args:
+            function: A plain function of the payload. It runs in the calling thread.
+            **terms: The keyword arguments of `run_once`.
+        """
         if inspect.iscoroutinefunction(function):
             raise TypeError("This function is async; use `await surefoot.run_once(...)`.")
         return run_blocking(self._run_once(self._service.blocking_runtime(), function, terms))  # type: ignore[no-any-return]
@@ -208,20 +288,48 @@ class Surefoot:
     async def hit(
         self, principal: Caller | str, name: str, limits: Written, *, cost: int = 1
     ) -> RateLimitStatus:
-        """Count `cost` uses of `name` against `limits`, all or none, exactly across processes."""
+        """Count one use of something against a rate limit that holds across all processes.
+
+        Args:
+            principal: The caller to count, or that caller's id. It is stored as a keyed hash.
+            name: What is being limited, such as `"sms"`. It appears in logs.
+            limits: One limit or several, such as `"10/minute, 100/day"`.
+            cost: How much to spend of each limit. If any limit lacks the room, nothing is spent.
+
+        Returns:
+            A status that is true if the use is allowed, and false if it is over a limit.
+        """
         return await (await self._direct_limit(principal, name, limits)).hit(cost)
 
     def hit_sync(
         self, principal: Caller | str, name: str, limits: Written, *, cost: int = 1
     ) -> RateLimitStatus:
-        """`hit` for blocking code."""
+        """`hit` for blocking code.
+
+        Args:
+            principal: The caller to count, or that caller's id.
+            name: What is being limited.
+            limits: One limit or several.
+            cost: How much to spend of each limit.
+        """
         return self._service.portal.call(self.hit(principal, name, limits, cost=cost))
 
     @asynccontextmanager
     async def limit_failures(
         self, principal: Caller | str, name: str, limits: Written
     ) -> AsyncIterator[None]:
-        """Count the block against `limits` if it raises, and raise a 429 once they are used up."""
+        """Limit how often an `async with` block may fail, for example to protect a login.
+
+        Any exception from the block counts as a failure, except a 5xx error or a database outage.
+
+        Args:
+            principal: Whose failures to count, such as the name of the account.
+            name: What is being attempted, such as `"login"`.
+            limits: The failures allowed, such as `"3/15m"`.
+
+        Raises:
+            ApiError: A 429, without running the block, once the failures reach a limit.
+        """
         limit = await self._direct_limit(principal, name, limits)
         async with limit.attempt(self._service.errors):
             yield
@@ -236,37 +344,77 @@ class Surefoot:
     async def usage(
         self, principal: Caller | str | None = None, **selection: Unpack[Selection]
     ) -> list[Usage]:
-        """What a caller, or an `address` on a `route`, has used of each limit."""
+        """Report how much a caller, or an anonymous address, has used of each rate limit.
+
+        Args:
+            principal: The caller, or that caller's id. Leave it out to ask about an address.
+            **selection: Any of the keyword arguments below.
+
+        Keyword Args:
+            name (str): Report only this limit: `"default"`, a route such as `"GET /v1/orders"`,
+                or a name that the app gave to `policy(shared=...)` or to `hit`.
+            realm (str): If `authenticate` has several entries, the one that the caller used.
+            address (str): An IP address, in place of a caller. It needs `route`.
+            route (str): The path template of the route that the address calls.
+
+        Returns:
+            One entry for each limit of which something has been used.
+        """
         return await usage_of(self._service, principal, reset=False, **selection)
 
     def usage_sync(
         self, principal: Caller | str | None = None, **selection: Unpack[Selection]
     ) -> list[Usage]:
-        """`usage` for blocking code."""
+        """`usage` for blocking code.
+
+        Args:
+            principal: The caller, or that caller's id. Leave it out to ask about an address.
+            **selection: The keyword arguments of `usage`.
+        """
         return self._service.portal.call(self.usage(principal, **selection))
 
     async def reset_usage(
         self, principal: Caller | str | None = None, **selection: Unpack[Selection]
     ) -> list[Usage]:
-        """Set those counts to zero, and give what they were."""
+        """Set the rate-limit counts of a caller, or of an anonymous address, back to zero.
+
+        Args:
+            principal: The caller, or that caller's id. Leave it out to reset an address.
+            **selection: The keyword arguments of `usage`.
+
+        Returns:
+            The usage as it was before the reset.
+        """
         return await usage_of(self._service, principal, reset=True, **selection)
 
     def reset_usage_sync(
         self, principal: Caller | str | None = None, **selection: Unpack[Selection]
     ) -> list[Usage]:
-        """`reset_usage` for blocking code."""
+        """`reset_usage` for blocking code.
+
+        Args:
+            principal: The caller, or that caller's id. Leave it out to reset an address.
+            **selection: The keyword arguments of `usage`.
+        """
         return self._service.portal.call(self.reset_usage(principal, **selection))
 
     async def check_ready(self) -> None:
-        """Raise DEPENDENCY_UNAVAILABLE, a 503, unless the database can take a write's key now."""
+        """Check that the database can store an idempotency key now, for a readiness probe.
+
+        Raises:
+            ApiError: `DEPENDENCY_UNAVAILABLE`, a 503, if it cannot.
+        """
         await (await self._service.runtime()).pools.check_ready()
 
     async def aclose(self) -> None:
-        """Close what this event loop opened. An installed app's shutdown does it for you."""
+        """Close the connections that were opened on the running event loop.
+
+        An app on which Surefoot is installed does this by itself when it shuts down.
+        """
         await self._service.aclose()
 
     def close(self) -> None:
-        """Close what the blocking methods opened."""
+        """Close the connections that the blocking methods opened. Call it as a script ends."""
         self._service.close()
 
 

@@ -16,9 +16,13 @@ else:
 class RetryClient(httpx.Client):
     """An `httpx.Client` that gives each write an idempotency key, and retries with that key.
 
-    A call returns the service's final answer, success or failure, or raises `GaveUp` if there is
-    none within `deadline` seconds. `on_retry` is called with a `RetryEvent` before each retry.
-    All other arguments are httpx's. Requests through a proxy or a mount are retried too.
+    A call returns the service's final response, whether that is a success or a failure. It raises
+    `GaveUp` if it cannot get one. Requests through a proxy or a mount are retried too.
+
+    Args:
+        deadline: How many seconds a call may take, with all its retries.
+        on_retry: A function that is called with a `RetryEvent` before each retry.
+        **options: The arguments of `httpx.Client`.
     """
 
     def __init__(
@@ -31,7 +35,13 @@ class RetryClient(httpx.Client):
 
 
 class AsyncRetryClient(httpx.AsyncClient):
-    """`RetryClient` for async code. `on_retry` may be a plain function or an async one."""
+    """An `httpx.AsyncClient` that retries as `RetryClient` does.
+
+    Args:
+        deadline: How many seconds a call may take, with all its retries.
+        on_retry: A plain or async function that is called with a `RetryEvent` before each retry.
+        **options: The arguments of `httpx.AsyncClient`.
+    """
 
     def __init__(
         self, *, deadline: float = DEADLINE, on_retry: OnRetry | None = None, **options: Any

@@ -7,12 +7,17 @@ if TYPE_CHECKING:
 
 
 class GaveUp(Exception):
-    """A call that ended without a final answer, so its work may or may not be done.
+    """Raised when a call ends without a final response, so its work may or may not be done.
 
-    To find out, send the same request again with `key` as its `Idempotency-Key`. `key` is None
-    if the request had none. `response` is the last try's answer, if it got one.
+    To find out which, send the same request again with `key` as its `Idempotency-Key`.
 
-    This is no httpx error, so that a loop which retries those does not do so under a new key.
+    It is deliberately not an httpx exception: a loop that retries on those would send the request
+    again under a new key, and the work could be done twice.
+
+    Args:
+        message: Why the client gave up.
+        key: The request's idempotency key, or `None` if it had none. Also an attribute.
+        response: The response to the last try, if there was one. Also an attribute.
     """
 
     def __init__(
@@ -24,7 +29,14 @@ class GaveUp(Exception):
 
 
 class OperationFailed(Exception):
-    """An operation that ended as FAILED or CANCELLED. `operation` is its last report."""
+    """Raised by `wait_for_result` when the operation ends as FAILED or CANCELLED.
+
+    Args:
+        operation: The `data` of the operation's last status response. Also an attribute.
+
+    Attributes:
+        code: The code of the operation's error, if it has one.
+    """
 
     def __init__(self, operation: dict[str, Any]) -> None:
         super().__init__(operation)

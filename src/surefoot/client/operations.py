@@ -25,10 +25,22 @@ def wait_for_result(
     deadline: float = DEADLINE,
     headers: Mapping[str, str] | None = None,
 ) -> Any:
-    """The result of a call that may have answered 202: its operation's, or else its own data.
+    """Return the result of a call, polling its operation if the service answered 202.
 
-    Raises `OperationFailed`, `GaveUp` if it still runs after `deadline` seconds, or the
-    `HTTPStatusError` of an answer that is no success. `headers` go with each poll.
+    Args:
+        client: The client to poll with.
+        response: The response to the call.
+        deadline: How many seconds to wait for the operation to end.
+        headers: Headers to send with each poll, such as credentials that the client lacks.
+
+    Returns:
+        The operation's result, or the response's own `data` if it was not a 202.
+
+    Raises:
+        OperationFailed: If the operation fails or is cancelled.
+        GaveUp: If the operation has not ended by the deadline.
+        httpx.HTTPStatusError: If the response, or a poll's response, is not a success.
+        ValueError: If the 202 has no `Location`, or one on another origin.
     """
     poll = _Poll(response, deadline)
     while poll.url:
@@ -45,7 +57,14 @@ async def wait_for_result_async(
     deadline: float = DEADLINE,
     headers: Mapping[str, str] | None = None,
 ) -> Any:
-    """`wait_for_result` for an async client."""
+    """`wait_for_result` for an async client.
+
+    Args:
+        client: The client to poll with.
+        response: The response to the call.
+        deadline: How many seconds to wait for the operation to end.
+        headers: Headers to send with each poll.
+    """
     poll = _Poll(response, deadline)
     while poll.url:
         await anyio.sleep(poll.pause())

@@ -15,9 +15,20 @@ def iter_items(
     params: Mapping[str, Any] | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> Iterator[Any]:
-    """Every item of a `:listByCursor` endpoint, fetching a page when the last one is used up.
+    """Iterate over every item of a `:listByCursor` endpoint, fetching pages as they are needed.
 
-    Raises the `HTTPStatusError` of a page that is no success.
+    Args:
+        client: The client to fetch with.
+        url: The endpoint's URL.
+        params: Query parameters, such as filters, `sort` and `size`.
+        headers: Headers to send with each request.
+
+    Yields:
+        Each item, as parsed JSON.
+
+    Raises:
+        httpx.HTTPStatusError: If a response is not a success.
+        ValueError: If the endpoint does not page by cursor.
     """
     query = query_of(client, url, params)
     while query is not None:
@@ -32,7 +43,14 @@ async def iter_items_async(
     params: Mapping[str, Any] | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> AsyncIterator[Any]:
-    """`iter_items` for an async client."""
+    """`iter_items` for an async client.
+
+    Args:
+        client: The client to fetch with.
+        url: The endpoint's URL.
+        params: Query parameters, such as filters, `sort` and `size`.
+        headers: Headers to send with each request.
+    """
     query = query_of(client, url, params)
     while query is not None:
         items, query = _read_page(await client.get(url, params=query, headers=headers))

@@ -30,18 +30,24 @@ _PHASES = ("pool", "connect", "write", "read")
 
 @dataclass(frozen=True)
 class RetryEvent:
-    """A try that failed, and that the client is about to repeat. `on_retry` is called with it."""
+    """A failed try that the client is about to repeat. `on_retry` is called with it.
+
+    Attributes:
+        request: The request that is being sent.
+        attempt: The number of the try that failed, counted from 1.
+        reason: The status and error code, such as `"429 RATE_LIMIT_EXCEEDED"`, or the name of the
+            exception's class.
+        pause: The seconds until the next try.
+        key: The `Idempotency-Key` that the next try carries, if any.
+        response: The response to the failed try, if there was one.
+        error: The exception that the failed try raised, if it got no response.
+    """
 
     request: "Request" = field(repr=False)
-    # The number of the try that failed, from 1.
     attempt: int
-    # The status and error code, such as "429 RATE_LIMIT_EXCEEDED", or the exception's class name.
     reason: str
-    # The seconds until the next try.
     pause: float
-    # The `Idempotency-Key` that the next try carries, if any.
     key: str | None
-    # The failed try's response, or else the exception that it raised.
     response: "Response | None" = None
     error: Exception | None = None
 

@@ -44,10 +44,15 @@ class _Wrapper(_Base):  # type: ignore[misc]
 
 
 class RetryTransport(_Wrapper):
-    """The retries of `RetryClient` as a transport, for httpx2 or a client that a library makes.
+    """The retries of `RetryClient` as a transport, for httpx2 or for an SDK's own httpx client.
 
-    It wraps `transport`, by default a plain `HTTPTransport`. A client does not apply its own
-    `verify`, `http2`, `limits` or proxies to a transport that it is given.
+    httpx does not apply a client's `verify`, `http2`, `limits` or proxies to a transport that it
+    is given, so set those on the wrapped transport.
+
+    Args:
+        transport: The transport that sends each try. The default is a plain `HTTPTransport`.
+        deadline: How many seconds a call may take, with all its retries.
+        on_retry: A function that is called with a `RetryEvent` before each retry.
     """
 
     def __init__(
@@ -62,6 +67,11 @@ class RetryTransport(_Wrapper):
         super().__init__(transport, deadline, on_retry)
 
     def handle_request(self, request: Any) -> Any:
+        """Send a request, retrying until its response is final. httpx calls this.
+
+        Args:
+            request: The request to send.
+        """
         # A generator or a file can be read only once.
         request.read()
         call = Call(request, self._deadline)
@@ -83,6 +93,7 @@ class RetryTransport(_Wrapper):
             time.sleep(retry.pause)
 
     def close(self) -> None:
+        """Close the wrapped transport."""
         if self._transport is not None:
             self._transport.close()
 
@@ -97,7 +108,13 @@ class RetryTransport(_Wrapper):
 
 
 class AsyncRetryTransport(_Wrapper):
-    """`RetryTransport` for `httpx.AsyncClient`."""
+    """`RetryTransport` for an `httpx.AsyncClient`.
+
+    Args:
+        transport: The transport that sends each try. The default is a plain `AsyncHTTPTransport`.
+        deadline: How many seconds a call may take, with all its retries.
+        on_retry: A plain or async function that is called with a `RetryEvent` before each retry.
+    """
 
     def __init__(
         self,
@@ -109,6 +126,11 @@ class AsyncRetryTransport(_Wrapper):
         super().__init__(transport, deadline, on_retry)
 
     async def handle_async_request(self, request: Any) -> Any:
+        """Send a request, retrying until its response is final. httpx calls this.
+
+        Args:
+            request: The request to send.
+        """
         await request.aread()
         call = Call(request, self._deadline)
         transport = self._wrapped(call.httpx.AsyncHTTPTransport)
@@ -130,6 +152,7 @@ class AsyncRetryTransport(_Wrapper):
             await anyio.sleep(retry.pause)
 
     async def aclose(self) -> None:
+        """Close the wrapped transport."""
         if self._transport is not None:
             await self._transport.aclose()
 

@@ -7,10 +7,19 @@ _TEXT = (str, type(None))
 
 @dataclass(frozen=True)
 class Caller:
-    """An authenticated caller. Subclass it to carry more, such as a plan.
+    """An authenticated caller, to whom idempotency keys, rate limits and operations belong.
 
-    Keys belong to `(tenant, kind, id)`. A caller of kind `"api_key"` that names an `org`
-    shares that organisation's rate limit.
+    `tenant`, `kind` and `id` together identify the caller. Subclass it to carry more, such as a
+    plan.
+
+    Args:
+        id: The caller's stable id, such as a user's. Never use a token, which changes.
+        tenant: The tenant that the caller belongs to, in a service that has several.
+        kind: What sort of caller this is, such as `"user"` or `"api_key"`.
+        org: The organisation of an `"api_key"` caller. All its API keys share one rate limit.
+
+    Raises:
+        ValueError: If `id` is empty or not a string, or `tenant` or `org` is not a string.
     """
 
     id: str

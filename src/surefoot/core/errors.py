@@ -24,7 +24,7 @@ _DEEPEST_DETAIL = 16
 
 
 class ConfigurationError(Exception):
-    """The service is set up wrongly. The message is one line that says what to change."""
+    """Raised when the service is set up wrongly. Its message is one line on what to change."""
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -36,7 +36,17 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 @dataclass(frozen=True)
 class ErrorCode:
-    """One entry of the registry. `status` is None for a code that only operations report."""
+    """An error code with its status and default message. Register it in `Surefoot(errors=...)`.
+
+    Args:
+        code: The name that clients see, written `LIKE_THIS`.
+        status: The HTTP status, from 400 to 599, or `None` for a code that only operations report.
+        category: The broad kind of error that clients see, such as `"CONFLICT"`.
+        message: The message for an `ApiError` that gives none.
+        retryable: Whether the same request may succeed later. The response then has `Retry-After`.
+        log_level: The `logging` level at which the error is logged.
+        runbook: Where an operator can read what to do about it, such as a URL.
+    """
 
     code: str
     status: int | None
@@ -48,9 +58,20 @@ class ErrorCode:
 
 
 class ApiError(Exception):
-    """A failure, raised by its registered code so that its status cannot drift.
+    """The exception that a handler raises to answer with an error.
 
-    `nothing_happened` promises that the work left no effect anywhere, so its key is free again.
+    The status comes from the registered code, so one code always has one status.
+
+    Args:
+        code: A built-in or registered code, as its name or its `ErrorCode`.
+        message: The message for the client, in place of the code's default.
+        details: More facts for the client, sent as `error.details`.
+        headers: Headers to add to the response.
+        retry_after: When the client may try again: seconds, a `timedelta`, or the value of
+            another service's `Retry-After` header.
+        nothing_happened: A promise that the work had no effect anywhere, so that a retry with the
+            same idempotency key may run it again. Most 4xx errors imply this. It does not free a
+            key whose request has already committed.
     """
 
     def __init__(

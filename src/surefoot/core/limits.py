@@ -37,19 +37,28 @@ MOST_COST = 10**15
 
 
 class Limit(NamedTuple):
-    """At most so many `requests` in `window` seconds."""
+    """One rate limit: at most `requests` in each `window`.
+
+    Limits are usually written as text, such as `"600/minute"`. An `Algorithm` gets them like this.
+
+    Attributes:
+        requests: How many requests a window admits.
+        window: The window's length in seconds.
+        billing_day: The day of the month on which a monthly quota starts again.
+    """
 
     requests: int
     window: int
-    # The day of the month on which a monthly quota starts again.
     billing_day: int = 1
 
     @property
     def is_monthly(self) -> bool:
+        """Whether this is a quota for a calendar month."""
         return self.window == MONTH
 
     @property
     def period(self) -> str:
+        """The window as text, such as `"60s"`, `"month"` or `"month from 17"`."""
         if self.billing_day != 1:
             return f"{self._replace(billing_day=1).period} from {self.billing_day}"
         return "month" if self.is_monthly else f"{self.window}s"
@@ -60,18 +69,32 @@ class Limit(NamedTuple):
 
 @runtime_checkable
 class Algorithm(Protocol):
-    """A way to judge a limit from numbered counters, which works on every store."""
+    """The protocol for your own rate-limit algorithm: `Surefoot(rate_limit_algorithm=...)`.
+
+    An algorithm only chooses numbered counters and judges their values, so it works on any store.
+    """
 
     def slots(self, limit: Limit, now: float) -> Sequence[int]:
-        """Number the counters to read. The request is added to the first.
+        """Choose the counters to read for a request. A counter lives for at least two windows.
 
-        A counter lives for at least two windows.
+        Args:
+            limit: The limit that is being checked.
+            now: The current Unix time.
+
+        Returns:
+            The counters' numbers. The request's cost is added to the first.
         """
 
     def judge(self, limit: Limit, now: float, counts: Sequence[int]) -> tuple[int, float]:
-        """Decide from those counters' values, which include the request's own cost.
+        """Decide whether a request is within the limit.
 
-        Give the requests remaining, negative to refuse, and the Unix time at which there are more.
+        Args:
+            limit: The limit that is being checked.
+            now: The current Unix time.
+            counts: The values of the counters that `slots` chose, including this request's cost.
+
+        Returns:
+            How many requests remain (negative refuses this one), and the Unix time when more will.
         """
 
 

@@ -29,19 +29,29 @@ _WHY_NOT_RELEASED = {
 
 @dataclass(frozen=True)
 class Key:
-    """One caller's idempotency key for one use case, as it was when it was read."""
+    """A snapshot of one caller's idempotency key for one use case, from `surefoot.keys`.
 
-    # The key's own text and its caller are stored only as digests, so this id names it.
+    Attributes:
+        id: The name by which `keys.get` finds it. The key's own text and its caller are stored
+            only as digests, so they cannot be shown.
+        use_case: The name that scopes the key: by default, the method and the route.
+        state: One of `running`, `done`, `failed` (a failure is stored), `unknown` (its worker
+            died), `committed` (its worker died after committing rows), `free` and `expired`.
+        status: The HTTP status of the stored response, if there is one.
+        is_committed: Whether its request has committed rows, which a rerun would write again.
+        attempt: A value that differs each time that a request with this key runs.
+        created_at: When the key was first used. Only `list` and `get` fill this in.
+        derived_key: The key that its handler passes to providers. Only `find` fills this in,
+            because it takes the key's own text to compute.
+        expires_at: When the key is forgotten.
+    """
+
     id: str
     use_case: str
     state: KeyState
-    # The HTTP status of its stored answer.
     status: int | None
-    # Whether its request has committed rows, which a rerun would write again.
     is_committed: bool
-    # Differs each time that a request with this key runs.
     attempt: str | None
-    # `list` and `get` give the first, and only `find`, which has the key's text, gives the second.
     created_at: datetime | None
     derived_key: str | None
     expires_at: datetime
@@ -49,7 +59,7 @@ class Key:
 
     @property
     def is_releasable(self) -> bool:
-        """Whether its outcome is unknown, or its stored answer is a failure."""
+        """Whether `keys.release` accepts it: its outcome is unknown, or a failure is stored."""
         return self.state not in _WHY_NOT_RELEASED
 
 
@@ -66,9 +76,10 @@ def _blocking(
 
 
 class Keys:
-    """All of a service's idempotency keys, whoever sent them. It checks no caller's access.
+    """`surefoot.keys`: look up and release the idempotency keys of all of a service's callers.
 
-    Every method has a twin ending in `_sync`.
+    It is for operators' tools, and checks nobody's access. Each method has a blocking twin whose
+    name ends in `_sync`.
     """
 
     def __init__(
@@ -81,9 +92,16 @@ class Keys:
     async def list(
         self, *, unknown: bool | None = None, offset: int = 0, limit: int = 50
     ) -> builtins.list[Key]:
-        """Return the keys whose outcome is unknown, oldest first, then stored 5xx, newest first.
+        """List the keys that may need an operator.
 
-        `unknown=True` selects only the first kind, and `unknown=False` only the second.
+        Args:
+            unknown: `True` lists only keys whose outcome is unknown, and `False` only those that
+                hold a stored 5xx. By default it lists both.
+            offset: How many keys to skip.
+            limit: The most keys to return.
+
+        Returns:
+            The unknown keys, oldest first, and then the keys with a stored 5xx, newest first.
         """
         if not (type(limit) is int and limit > 0 and type(offset) is int and offset >= 0):
             raise ValueError("limit must be 1 or more, and offset 0 or more.")
@@ -96,7 +114,14 @@ class Keys:
         return [self._view(each) for each in found]
 
     async def get(self, id: str) -> Key | None:
-        """Return the key that `list` shows under this id, or None if it shows none."""
+        """Read again one of the keys that `list` shows.
+
+        Args:
+            id: The `id` of the `Key`.
+
+        Returns:
+            The key, or `None` if `list` would not show it.
+        """
         store, _ = await self._open()
         found = await operators.find_by_id(store, id.strip().lower())
         return found and self._view(found)
@@ -104,9 +129,16 @@ class Keys:
     async def find(
         self, key: str, caller: Caller | str, *, use_case: str | None = None, realm: str = ""
     ) -> builtins.list[Key]:
-        """Return a caller's key in any state, once for each use case that it was sent to.
+        """Find a key in any state, by the text that a client sent.
 
-        `realm` names the caller's entry of `authenticate`.
+        Args:
+            key: The value of the `Idempotency-Key` header.
+            caller: The caller who sent it, or that caller's id.
+            use_case: Look only in this use case.
+            realm: If `authenticate` has several entries, the one that the caller used.
+
+        Returns:
+            One `Key` for each use case that the key was sent to.
         """
         named = as_caller(caller), realm, parse_key([key]), use_case and check_use_case(use_case)
         store, keyring = await self._open()
@@ -114,9 +146,15 @@ class Keys:
         return [self._view(each, scoped.derived()) for scoped, each in found]
 
     async def release(self, key: Key, *, force: bool = False) -> None:
-        """Let the next request with this key run. A key with committed rows needs `force`.
+        """Free a failed or unknown key, so that the next request with it runs the handler.
 
-        Raises CONFLICT if the key's state does not allow it, or has changed since it was read.
+        Args:
+            key: A key from `list`, `get` or `find`.
+            force: Release it even if its request committed rows, which the rerun will write again.
+
+        Raises:
+            ApiError: `CONFLICT`, if the key's state does not allow a release, or has changed since
+                the key was read.
         """
         store, _ = await self._open()
         if not key.is_releasable:
@@ -130,9 +168,13 @@ class Keys:
         raise ApiError("CONFLICT", f"The key was not released: {reason}.")
 
     list_sync = _blocking(list)
+    """`list` for blocking code."""
     get_sync = _blocking(get)
+    """`get` for blocking code."""
     find_sync = _blocking(find)
+    """`find` for blocking code."""
     release_sync = _blocking(release)
+    """`release` for blocking code."""
 
     def _view(self, found: FoundKey, derived_key: str | None = None) -> Key:
         created_at = found.created_at / 1000

@@ -17,7 +17,14 @@ from surefoot.ratelimit.limiter import Limiter
 
 @dataclass(frozen=True)
 class RateLimitStatus:
-    """True where the hit was admitted. `remaining` is None where nothing was counted."""
+    """The result of `Surefoot.hit`. It is true in an `if` when the hit was allowed.
+
+    Attributes:
+        allowed: Whether the hit was within its limits.
+        remaining: How much of the limit is left. `None` if nothing was counted, because rate
+            limits are off or their store is down.
+        retry_after: For a refused hit, the seconds until there is room again.
+    """
 
     allowed: bool
     remaining: int | None = None

@@ -25,10 +25,16 @@ _COUNTER = re.compile(r"(?P<span>.*):(?P<window>[0-9]+)(?:@(?P<day>[0-9]+))?:-?[
 
 @dataclass(frozen=True)
 class Usage:
-    """How much of one limit is `used`, and when that next falls."""
+    """How much of one rate limit has been used, as `Surefoot.usage` reports it.
+
+    Attributes:
+        name: The limit's name: `"default"`, a route, or a name that the app gave.
+        window: The limit's window, such as `"60s"`, `"month"` or `"month from 17"`.
+        used: How much has been spent in the current window.
+        reset: When `used` next goes down.
+    """
 
     name: str
-    # As a limit writes it, such as "60s", "month" or "month from 17".
     window: str
     used: int
     reset: datetime

@@ -14,9 +14,18 @@ Moment = str | date
 
 @dataclass(frozen=True, init=False)
 class Deprecation:
-    """Since when a route is deprecated, when it will stop answering, and where to read more.
+    """The notice that a route is going away, for `policy(deprecated=...)`.
 
-    A date means its first instant in UTC.
+    The route's responses then carry `Deprecation` (RFC 9745) and `Sunset` (RFC 8594) headers.
+
+    Args:
+        since: When the route was deprecated: a date, a datetime or ISO 8601 text. A date means
+            midnight in UTC.
+        sunset: When the route is expected to stop answering, written in the same way.
+        link: The URL of a page that tells clients what to do.
+
+    Raises:
+        ConfigurationError: If a date cannot be read, or `sunset` is before `since`.
     """
 
     since: datetime
@@ -31,6 +40,11 @@ class Deprecation:
             raise ConfigurationError(f"The sunset, {sunset}, is before the deprecation, {since}.")
 
     def add_to(self, headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+        """Return a response's headers with this notice in place of any that they had.
+
+        Args:
+            headers: The headers, as ASGI's pairs of bytes.
+        """
         others = (header for header in headers if header[0] not in (b"deprecation", b"sunset"))
         return [*others, *self._headers]
 

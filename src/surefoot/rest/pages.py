@@ -32,7 +32,12 @@ class PageMeta(BaseModel):
 
 
 class Page(WithMeta, Generic[Item]):
-    """One page, by number."""
+    """The response model for a numbered page. Annotate a list handler with `-> Page[Model]`.
+
+    Attributes:
+        data: The page's items.
+        meta: `meta.page` has the page's `number`, `size` and `sort`, and the `total` of all items.
+    """
 
     data: list[Item]
     meta: PageMeta
@@ -50,7 +55,13 @@ class UncountedMeta(BaseModel):
 
 
 class UncountedPage(WithMeta, Generic[Item]):
-    """One page, by number, without a total. `meta.page.hasNext` is false on the last."""
+    """The response model for a numbered page without a total, from `fetch_uncounted`.
+
+    Attributes:
+        data: The page's items.
+        meta: `meta.page` has the page's `number`, `size` and `sort`, and `hasNext`, which is false
+            on the last page.
+    """
 
     data: list[Item]
     meta: UncountedMeta
@@ -67,7 +78,13 @@ class CursorMeta(BaseModel):
 
 
 class CursorPage(WithMeta, Generic[Item]):
-    """One page, by cursor. `meta.cursor.next` is null on the last."""
+    """The response model for a page by cursor. Annotate a handler with `-> CursorPage[Model]`.
+
+    Attributes:
+        data: The page's items.
+        meta: `meta.cursor` has the page's `size` and `sort`, and `next`, the cursor of the
+            following page, which is null on the last page.
+    """
 
     data: list[Item]
     meta: CursorMeta
@@ -87,7 +104,16 @@ class _Request(Generic[Result]):
     @overload
     def fetch(self, session: Session, query: SelectBase) -> Result: ...
     def fetch(self, session: Session | AsyncSession, query: SelectBase) -> Any:
-        """Filter, sort and page `query`. With an async session, await the result."""
+        """Read the requested page of a query, with the client's filters and sort applied.
+
+        Args:
+            session: The session to read with. If it is an `AsyncSession`, await the result.
+            query: A `select` of all the items that the caller may see, with no limit or offset.
+                Its own `order_by` is replaced.
+
+        Returns:
+            The page, for the handler to return.
+        """
         return run_in(session, self._read, self._sources.of(query, self.sort, self.filters))
 
     def _read(self, session: Session, source: Source) -> Result:
@@ -101,16 +127,32 @@ class _Request(Generic[Result]):
 
 @dataclass
 class PageRequest(_Request[Page[Item]], Generic[Item]):
-    """The page that a client asked for by number."""
+    """The numbered page that a client asked for. A handler gets it from `Collection.by_page`.
+
+    Attributes:
+        number: The number of the page, counted from 0.
+        size: The most items that the page may hold.
+        sort: The fields to sort by, each with its direction.
+        filters: The filter values that the client sent, by the fields' names in Python.
+    """
 
     number: int
 
     @property
     def offset(self) -> int:
+        """How many items come before this page."""
         return self.number * self.size
 
     def page(self, items: Iterable[Any], total: int) -> Page[Item]:
-        """The answer for `items` that the handler has filtered, sorted and cut out itself."""
+        """Build the page from items that the handler has fetched itself, without `fetch`.
+
+        Args:
+            items: This page's items, already filtered, sorted and sliced.
+            total: How many items match the filters, on all pages together.
+
+        Returns:
+            The page, for the handler to return.
+        """
         page: Page[Item] = self._page(Page, items, "page", number=self.number, total=total)
         return page
 
@@ -121,7 +163,15 @@ class PageRequest(_Request[Page[Item]], Generic[Item]):
     @overload
     def fetch_uncounted(self, session: Session, query: SelectBase) -> UncountedPage[Item]: ...
     def fetch_uncounted(self, session: Session | AsyncSession, query: SelectBase) -> Any:
-        """Like `fetch`, but counts nothing: the page only says whether another follows."""
+        """Read the page as `fetch` does, but without the cost of counting all the items.
+
+        Args:
+            session: The session to read with. If it is an `AsyncSession`, await the result.
+            query: A `select`, as for `fetch`.
+
+        Returns:
+            A page that says whether another follows, in place of a total.
+        """
         source = self._sources.of(query, self.sort, self.filters)
         return run_in(session, self._read_uncounted, source)
 
@@ -135,7 +185,15 @@ class PageRequest(_Request[Page[Item]], Generic[Item]):
 
 @dataclass
 class CursorRequest(_Request[CursorPage[Item]], Generic[Item]):
-    """The page that a client asked for by cursor."""
+    """The page that a client asked for by cursor. A handler gets it from `Collection.by_cursor`.
+
+    Call `fetch(session, query)` to read the page, as with a `PageRequest`.
+
+    Attributes:
+        size: The most items that the page may hold.
+        sort: The fields to sort by, each with its direction.
+        filters: The filter values that the client sent, by the fields' names in Python.
+    """
 
     _tokens: Tokens = field(repr=False)
     _bookmark: Any = field(repr=False)

@@ -70,9 +70,17 @@ class Patch(BaseModel):
 
 
 def patch_model(model: type[BaseModel], *, exclude: Iterable[str] = ()) -> type[BaseModel]:
-    """`model` with every field optional, and its aliases, constraints and validators kept.
+    """Derive the request model of a PATCH from a resource's model, by making each field optional.
 
-    An absent field reads `pydantic.MISSING`. Frozen fields, and those in `exclude`, are left out.
+    Aliases, constraints and validators are kept. A field that the client leaves out reads as
+    pydantic's `MISSING`, so that it can be told from `null`.
+
+    Args:
+        model: The model of the fields that clients may set.
+        exclude: The names of fields to leave out, such as `id`. Frozen fields are left out too.
+
+    Returns:
+        A model for the handler's body parameter. Pass its instances to `apply_patch`.
     """
     excluded = {exclude} if isinstance(exclude, str) else set(exclude)
     if unknown := sorted(excluded - model.model_fields.keys()):
@@ -105,7 +113,18 @@ def patch_model(model: type[BaseModel], *, exclude: Iterable[str] = ()) -> type[
 
 
 def apply_patch(target: Any, patch: BaseModel) -> None:
-    """Set the patch's fields on a row, an object or a dict, or answer 400 and set none."""
+    """Set the fields that a PATCH request sent, and leave the others alone.
+
+    Validators that compare several fields run here, on the resource as it would become.
+
+    Args:
+        target: The resource to change: an ORM row, any other object, or a dict.
+        patch: An instance of a model that `patch_model` made.
+
+    Raises:
+        ApiError: `VALIDATION_FAILED`, a 400, if the result would break a rule of the model or not
+            fit its columns. No field is then set.
+    """
     if not isinstance(patch, Patch):
         raise TypeError("apply_patch() takes an instance of a model that patch_model() made.")
     changes = {name: value for name, value in vars(patch).items() if value is not MISSING}

@@ -13,9 +13,16 @@ _TIMEOUT = 60.0
 
 
 def move_clock(surefoot: Surefoot, by: Duration) -> AbstractContextManager[object]:
-    """Move time on for this service's keys, rate limits, cursors and operations.
+    """Move time forward for a service's keys, rate limits, cursors and operations.
 
-    In a `with` block it moves back at the end. The app's own clock stays as it is.
+    The app's own clock, such as `datetime.now()`, does not move.
+
+    Args:
+        surefoot: The service whose clock to move.
+        by: How far to move it, such as `"25h"`.
+
+    Returns:
+        A context manager that moves the clock back on exit. Without `with`, it stays moved.
     """
     service, undo = surefoot._service, ExitStack()
     undo.callback(setattr, service.clock, "skew_ms", service.clock.skew_ms)
@@ -27,9 +34,16 @@ def move_clock(surefoot: Surefoot, by: Duration) -> AbstractContextManager[objec
 def run_until_idle(surefoot: Surefoot, advance: Duration = "0s") -> None:
     """Block until every operation that is due has ended or paused.
 
-    With `advance`, the clock moves on by that much in all. It stops at the end of each pause and
-    at each time of a schedule, to let that work run. The operations run on the app's event loop
-    inside `with TestClient(app)`, and otherwise on a private one.
+    Inside `with TestClient(app)` the operations run on the app's event loop, and otherwise on a
+    private one.
+
+    Args:
+        surefoot: The service whose operations to run.
+        advance: How far to move the clock in all, such as `"2h"`. The clock stops at the end of
+            each pause and at each scheduled time, to let that work run, and it stays moved.
+
+    Raises:
+        AssertionError: If operations run for 60 seconds without any beginning or ending.
     """
     service = surefoot._service
     serving = [each.operations for each in service.runtimes() if each.operations.is_serving]

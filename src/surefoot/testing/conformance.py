@@ -19,10 +19,17 @@ if TYPE_CHECKING:
 
 @contextmanager
 def assert_responses_documented(app: "FastAPI") -> Iterator[None]:
-    """Fail at the end of the block if `app` gave a response that its document does not describe.
+    """Check the responses sent inside a `with` block against the app's OpenAPI document.
 
-    It sees every response in this process, whichever client asked. Those of routes that are
-    left out of the document pass.
+    It sees every response of the app in this process, whichever client asked. Routes that are
+    left out of the document are not checked. It needs the `testing` extra.
+
+    Args:
+        app: An app on which Surefoot is installed.
+
+    Raises:
+        AssertionError: At the end of the block, if a response had a status, a media type or a
+            body that the document does not describe.
     """
     # Imported late, so that the tests of a queue consumer never load FastAPI.
     from surefoot.check.routes import find_routes

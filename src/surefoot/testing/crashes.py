@@ -37,17 +37,29 @@ def assert_survives_crash(
     *,
     deliver: Deliver | None = None,
 ) -> Response:
-    """Cut the work off just before and just after each commit in turn, and count its effects.
+    """Check that a route or an operation does its work once, wherever a crash interrupts it.
 
-    After each cut the request is sent again, and its operations are run to their end. `count()`
-    must then have risen as it does without a crash; it may give several counts by name. Where
-    Surefoot says that the outcome is unknown, they may have risen less, but never more.
+    It first sends one request undisturbed. Then it simulates a crash just before and just after
+    each commit in turn, each time under a new key. After each crash it sends the request again,
+    and runs its operations to their end. `count()` must then have risen as much as it does without
+    a crash. Where Surefoot reports the outcome as unknown, it may have risen less, but never more.
 
-    The app must run in this process, as in `with TestClient(app)`. `send` may also start an
-    operation itself, and return its `Accepted`. Returns the response that no crash disturbed.
+    The app must run in the test's own process, as it does inside `with TestClient(app)`.
 
-    Whenever an operation waits for an event, `deliver` is called with it, to send that event as
-    its webhook would. If it sends none, the wait times out.
+    Args:
+        surefoot: The service under test.
+        send: A blocking function that makes the request with the given `Idempotency-Key`, and
+            returns the response. It may instead start an operation, and return its `Accepted`.
+        count: A function that says how often the work has been done, such as a number of rows.
+            To watch several effects, it returns a count for each by name.
+        deliver: A function that is called with each operation that waits for an event, to send
+            that event as a webhook would. If no event is sent, the wait times out.
+
+    Returns:
+        The response to the undisturbed request.
+
+    Raises:
+        AssertionError: If a crash changes a count or the response's status.
     """
     with move_clock(surefoot, "0s"):
         calm = _Trial(surefoot, send, count, deliver)

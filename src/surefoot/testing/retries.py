@@ -15,7 +15,20 @@ Response = TypeVar("Response")
 
 
 def assert_survives_retry(send: Callable[[str], Response], count: Callable[[], int]) -> Response:
-    """Send one request twice: it must take effect once, and be replayed. Returns the response."""
+    """Send one request twice, and check that it takes effect once and is then replayed.
+
+    Args:
+        send: A blocking function that makes the request with the given `Idempotency-Key`, and
+            returns the response.
+        count: A function that says how often the work has been done, such as a number of rows.
+
+    Returns:
+        The first response.
+
+    Raises:
+        AssertionError: If a request fails, `count()` does not rise by exactly one, or the second
+            response is not a replay of the first.
+    """
     key, before = str(uuid.uuid4()), count()
     first = _succeeded(answered(send(key)), "The first request")
     _check_done_once(count() - before, "One request")
@@ -28,9 +41,22 @@ def assert_survives_retry(send: Callable[[str], Response], count: Callable[[], i
 def assert_survives_race(
     send: Callable[[str], Response], count: Callable[[], int], *, racers: int = 8
 ) -> Response:
-    """Send one request from several threads at once: it must take effect once.
+    """Send one request from several threads at once, and check that it takes effect once.
 
-    Each racer gets the one response, or is told that it is in flight. Returns that response.
+    Each thread must get the same response, or be told that the request is still in flight.
+
+    Args:
+        send: A blocking function that makes the request with the given `Idempotency-Key`, and
+            returns the response.
+        count: A function that says how often the work has been done, such as a number of rows.
+        racers: How many threads send the request. At least 2.
+
+    Returns:
+        The response to the request that did the work.
+
+    Raises:
+        AssertionError: If a request fails, `count()` does not rise by exactly one, or a duplicate
+            gets a response that is not a replay.
     """
     if racers < 2:
         raise ValueError("A race needs at least 2 racers.")

@@ -27,17 +27,27 @@ _DUMP_OPTIONS = (
 
 
 class Precondition:
-    """A write's `If-Match`. Load the resource, answer 404 if it is missing, then `check` it."""
+    """A write's `If-Match` and `If-None-Match` headers, as an `IfMatch` parameter gets them.
+
+    Load the resource, answer 404 if it is missing, and then pass it to `check`.
+    """
 
     def __init__(self, conditions: Conditions, read_route: Callable[[], RouteInfo]) -> None:
         self._conditions = conditions
         self._read_route = read_route
 
     def check(self, resource: Any) -> None:
-        """Answer 412 unless `resource`, a row or what GET returns for it, is as the client saw it.
+        """Check that the resource has not changed since the client read it.
 
-        For a row the check holds until the commit, so of two racing writers one gets 412.
-        A PUT that may create passes None where there is no resource yet.
+        For a row, the check holds until the commit, so one of two racing writers gets a 412.
+
+        Args:
+            resource: The ORM row, or whatever the GET handler returns for it. A PUT that may
+                create the resource passes `None` if it does not exist yet.
+
+        Raises:
+            ApiError: `PRECONDITION_FAILED`, a 412, if a header's condition does not hold, or
+                `RESOURCE_NOT_FOUND` if `resource` is `None` and the client sent `If-Match`.
         """
         self._conditions.is_unchecked = False
         required, unwanted = self._conditions.required, self._conditions.unwanted
@@ -93,6 +103,10 @@ async def read_if_match(request: Request) -> Precondition:
 
 
 IfMatch = Annotated[Precondition, Depends(read_if_match)]
+"""Annotate a write handler's parameter with this, and call its `check(resource)` before writing.
+
+`check` answers 412 if the resource has changed since the client read its `ETag`.
+"""
 
 
 def _hold_until_commit(state: InstanceState[Any]) -> None:

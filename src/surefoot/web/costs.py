@@ -12,16 +12,19 @@ from surefoot.web.exchange import exchange_of
 
 
 class CostOfRequest:
-    """What this request spends of its rate limits."""
+    """What a request spends of its rate limits, as a `RequestCost` parameter gets it."""
 
     def __init__(self, report: Callable[[int], None]) -> None:
         self._report = report
 
     def settle(self, cost: float | Decimal) -> None:
-        """Say what the request has cost in all. A fraction is rounded up, and the last call counts.
+        """Report the request's total cost so far. The last call counts.
 
-        The difference from the up-front cost is spent, even past the limit, or given back, before
-        the response ends. It does no I/O, so call it anywhere: in a handler, a stream or a thread.
+        Before the response ends, the difference from the up-front cost is given back, or is spent
+        even past the limit. It does no I/O, so a handler, a stream or a thread may call it.
+
+        Args:
+            cost: The total cost, 0 or more. A fraction is rounded up.
         """
         is_number = isinstance(cost, int | float | Decimal) and not isinstance(cost, bool)
         if not (is_number and math.isfinite(cost) and cost >= 0):
@@ -33,5 +36,8 @@ async def read_cost(request: Request) -> CostOfRequest:
     return CostOfRequest(exchange_of(request.scope).limiter.report_cost)
 
 
-# For a handler's parameter: `cost: RequestCost`.
 RequestCost = Annotated[CostOfRequest, Depends(read_cost)]
+"""Annotate a handler's parameter with this, and call its `settle(cost)` with the true cost.
+
+It is for a rate-limit cost that the handler learns only as it works, such as a model's tokens.
+"""

@@ -73,8 +73,15 @@ async def read_api_version(request: Request) -> str | None:
     return request.headers.get("x-api-version")
 
 
-# A key for an outside provider. Every retry gets the same; a request without a key, a new one.
 DerivedKey = Annotated[str, Depends(read_derived_key)]
+"""Annotate a handler's parameter with this to get an idempotency key to pass on to a provider.
 
-# The client's `X-Api-Version`. It is a hint: the path alone decides the route.
+Every retry with the same `Idempotency-Key` gets the same UUID. A request without a key gets a
+random one.
+"""
+
 ApiVersion = Annotated[str | None, Depends(read_api_version)]
+"""Annotate a handler's parameter with this to get the `X-Api-Version` header, or `None`.
+
+The header is only a hint to the handler: the path alone decides which route runs.
+"""

@@ -31,10 +31,23 @@ _DEPRECATED_SINCE = "@0"
 
 
 class Collection(Generic[Item]):
-    """Which fields of `model` sort and filter. Depend on `by_page` or `by_cursor`.
+    """The declaration of a list endpoint: which fields clients may sort and filter by.
 
-    A field is given by its name in `model`, or as a column, or as a labelled expression.
-    Clients use the name that `model` shows them, and so does `default_sort`.
+    A handler depends on `by_page` or `by_cursor`, and gets the page that the client asked for.
+
+    Args:
+        model: The response model of one item. Clients use its aliases as the fields' names.
+        sort: The fields to sort by. Each is the name of a field of `model`, a column, or a
+            labelled SQL expression.
+        filter: The fields to filter by, given as for `sort`.
+        default_sort: The order when the client asks for none, written as a client would write it,
+            such as `"createdAt,desc"`.
+
+    Attributes:
+        by_page: The dependency that reads `page`, `size`, `sort` and the filters, and gives a
+            `PageRequest`.
+        by_cursor: The dependency that reads `cursor`, `size`, `sort` and the filters, and gives a
+            `CursorRequest`.
     """
 
     by_page: Callable[..., Awaitable[PageRequest[Item]]]

@@ -126,31 +126,53 @@ def policy(
     errors: str | ErrorCode | Iterable[str | ErrorCode] = (),
     waive: str | Iterable[str] = (),
 ) -> Any:
-    """Options for `dependencies=[...]`. The innermost wins; limits, `errors`, `waive` add up.
+    """Set options for a route, or for all the routes of a router or an app.
 
-    key: whether the route honours, requires or ignores `Idempotency-Key`.
-    use_case: the name that keys are scoped by, in place of the method and route.
-    ttl: how long this use case's keys are remembered.
-    guests: anonymous callers may send keys too, of 22 characters or more, as for a sign-up.
-    outside_effects: whether the handler does anything outside the database, such as a charge.
-    rerun_safe: running it again after a failure or a crash does no harm, unless it has committed.
-    commit_on_success: Surefoot commits the session, with the answer, if the handler succeeds.
-    isolation: the isolation level of the library's sessions, such as "SERIALIZABLE".
-    envelope: False leaves the route's responses in the shape that another standard gives them.
-    deprecated: since when, and until when, which every response then says.
-    max_body_size: the largest request body, in place of `APP_MAX_BODY_SIZE`.
-    limits: stricter limits for each route, or a function that picks them from the caller.
-    concurrency: how many such requests each caller may have running.
-    shared: a name under which routes share the counts of these `limits` and this `concurrency`.
-    failures_only: these `limits` count only the requests that are answered with a 4xx.
-    observe: these `limits` and this `concurrency` are counted and reported, but refuse nothing.
-    cost: what a request spends of these `limits`, or of every limit if the call has none. It is
-        a number, or a function of the `Request`.
-    rate_limited: False exempts the route from every limit.
-    cache: how long the caller may reuse a successful response.
-    if_match: whether a write must be conditional.
-    errors: codes that the handler raises, for the OpenAPI document.
-    waive: rules of `surefoot check` that the route may break.
+    List the result in `dependencies=[...]`. Where several policies apply to a route, the innermost
+    value of each option wins, except that limits, `errors` and `waive` add up. An option that is
+    left out keeps the value of the router or the app.
+
+    Args:
+        key: Whether `Idempotency-Key` is `"optional"`, `"required"` or `"ignored"`. By default
+            it is optional on POST and PATCH, and ignored on other methods.
+        use_case: The name that scopes the route's keys, in place of its method and path.
+        ttl: How long the route's keys are remembered, in place of `APP_IDEMPOTENCY_TTL`.
+        guests: Whether anonymous callers may send keys too, as for a sign-up. Their keys need 22
+            characters or more.
+        outside_effects: Whether the handler does anything that a rollback cannot undo, such as
+            charging a card. If it does, a retry after a crash does not run it again.
+        rerun_safe: Whether a retry may run the handler again after a failure or a crash, provided
+            that it had not committed.
+        commit_on_success: Whether Surefoot commits the session, together with the stored
+            response, when the handler succeeds.
+        isolation: The isolation level of Surefoot's sessions: `"READ COMMITTED"`,
+            `"REPEATABLE READ"` or `"SERIALIZABLE"`.
+        envelope: `False` leaves the route's responses unwrapped, for a route whose format another
+            standard fixes.
+        deprecated: When the route was deprecated and when it ends. Every response then says so.
+        max_body_size: The largest request body, such as `"100MiB"`, in place of
+            `APP_MAX_BODY_SIZE`.
+        limits: Rate limits for each route, on top of the service's, such as `"10/second"`. Or a
+            function that chooses them from the `Caller`, which is `None` if anonymous.
+        concurrency: How many requests each caller may have running at once.
+        shared: A name under which several routes share the counts of this call's `limits` and
+            `concurrency`.
+        failures_only: Whether this call's `limits` count only the requests that get a 4xx.
+        observe: Whether this call's `limits` and `concurrency` are only counted and logged, and
+            refuse no request.
+        cost: What a request spends of this call's `limits`, or of every limit if this call sets
+            none. It is a number, or a function of the `Request`.
+        rate_limited: `False` exempts the route from every limit.
+        cache: How long a client may reuse a successful response, such as `"60s"`.
+        if_match: `"required"` answers 428 to a write that has no `If-Match` header.
+        errors: The error codes that the handler raises, for the OpenAPI document.
+        waive: The rules of `surefoot check` that the route may break.
+
+    Returns:
+        A FastAPI dependency.
+
+    Raises:
+        ConfigurationError: If a value is not valid, or needs another option that is missing.
     """
     if key not in (None, "optional", "required", "ignored"):
         raise ConfigurationError(f"policy(key={key!r}): choose optional, required or ignored.")

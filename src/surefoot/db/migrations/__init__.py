@@ -86,7 +86,18 @@ def _upgrade(connection: DriverConnection, backend: Backend) -> None:
 
 
 def include_name(name: str | None, type_: str, parent_names: object) -> bool:
-    """Alembic's `include_name` hook: keeps autogenerate away from the library's tables."""
+    """Alembic's `include_name` hook, which keeps autogenerate from dropping Surefoot's tables.
+
+    Pass it on in `env.py`, as `context.configure(..., include_name=include_name)`.
+
+    Args:
+        name: The name of a schema, a table or another database object.
+        type_: The kind of object, such as `"schema"` or `"table"`.
+        parent_names: The names of the object's schema and table. They are not used.
+
+    Returns:
+        Whether Alembic should look at the object, which is so unless it is Surefoot's.
+    """
     if type_ == "schema":
         return name != "surefoot"
     return not (type_ == "table" and (name or "").startswith("surefoot_"))

@@ -28,15 +28,20 @@ _CHECK_FAILED = ("23514", "23502", "SQLITE_CONSTRAINT_CHECK", "SQLITE_CONSTRAINT
 
 
 class Batch(BaseModel, Generic[Item]):
-    """Between 1 and 1,000 requests."""
+    """The request body of a `:batchCreate` route: annotate the parameter with `Batch[Model]`.
+
+    Attributes:
+        requests: The items to create, from 1 to 1,000 of them.
+    """
 
     requests: list[Item] = Field(min_length=1, max_length=MAX_BATCH)
 
     @property
     def is_async(self) -> bool:
-        """Whether the client asked for a 202, or the route has no other answer.
+        """Whether to answer with a 202: the client asked for one, or the route has no other answer.
 
-        Then hand `requests` to a batch operation, in which an item that is not valid fails alone.
+        If so, start a batch operation with `requests`. An item that is not valid then fails on its
+        own, and the others go ahead.
         """
         return set_item_aside.get() is not None
 
@@ -70,10 +75,18 @@ class Batch(BaseModel, Generic[Item]):
     @overload
     def insert(self, session: Session, make: Callable[[Item], Row]) -> list[Row]: ...
     def insert(self, session: Session | AsyncSession, make: Callable[[Item], Row]) -> Any:
-        """Insert `make(item)` for every item, in bulk, and return the rows in request order.
+        """Insert a row for every item, or none at all. It does not commit.
 
-        If an item fails, none is inserted and the error names it. `make` is then called again
-        to find out which, so it should only build the row. Committing is the handler's job.
+        Args:
+            session: The session to insert with. If it is an `AsyncSession`, await the result.
+            make: A function that builds the ORM row for one item. It should do nothing else,
+                because after a failure it is called again to find the item that is to blame.
+
+        Returns:
+            The rows, in the order of the request.
+
+        Raises:
+            ApiError: An error that names the item, if one breaks a constraint or `make` refuses it.
         """
         for item in self.requests:
             if isinstance(item, InvalidItem):

@@ -24,11 +24,15 @@ def _schema(*_: Any) -> core_schema.CoreSchema:
     return core_schema.custom_error_schema(text, "ID_INVALID", custom_error_message=_MALFORMED)
 
 
-# For a path parameter or a model's field. Lower case is accepted.
 Ulid = Annotated[str, GetPydanticSchema(_schema)]
+"""The type of a path parameter or a model's field that holds a ULID.
+
+It accepts either letter case, and gives an upper-case `str`. Anything else is a 400.
+"""
 
 
 def new_ulid() -> str:
+    """Return a new ULID: a unique id of 26 characters that sorts by the time it was made."""
     return str(ULID())
 
 
@@ -37,7 +41,13 @@ class _MalformedId(ApiError, DontWrapMixin):
 
 
 class UlidType(TypeDecorator[str]):
-    """A column of ULIDs, stored as VARCHAR(26). A malformed one is a 400, and is never sent."""
+    """The SQLAlchemy type of a column of ULIDs, which are stored as upper-case `VARCHAR(26)`.
+
+    A malformed id is answered with a 400, and never reaches the database.
+
+    Args:
+        length: The length of the `VARCHAR`.
+    """
 
     impl = String
     cache_ok = True
@@ -46,6 +56,12 @@ class UlidType(TypeDecorator[str]):
         super().__init__(length)
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        """Check an id and put it in upper case. SQLAlchemy calls this before it sends the id.
+
+        Args:
+            value: The id.
+            dialect: The database's dialect.
+        """
         if value is None:
             return None
         if not _SPELLING.fullmatch(text := str(value)):
@@ -53,5 +69,12 @@ class UlidType(TypeDecorator[str]):
         return text.upper()
 
     def coerce_compared_value(self, op: Any, value: Any) -> Any:
-        # A range or a LIKE may well be given part of an id.
+        """Choose the type of a value that the column is compared with. SQLAlchemy calls this.
+
+        A range or a `LIKE` may be given part of an id, so its value is plain text.
+
+        Args:
+            op: The comparison's operator.
+            value: The value that the column is compared with.
+        """
         return self if op in _TAKE_WHOLE_IDS else String()

@@ -20,8 +20,7 @@ class Contender:
 
     @property
     def sends_limit_headers(self) -> bool:
-        has_limiter = self.app not in ("bare", "checkout", "checkout_dbos")
-        return has_limiter and self.env.get("BENCH_LIMIT_HEADERS") != "off"
+        return self.app not in ("bare", "checkout", "checkout_dbos")
 
     def variant(self, suffix: str, **env: str) -> "Contender":
         return replace(self, name=f"{self.name}-{suffix}", env={**self.env, **env})
@@ -34,10 +33,11 @@ class Contender:
 BARE = Contender("bare", "bare")
 BARE_SQLITE = Contender("bare-sqlite", "bare", "sqlite")
 
-# The peers always count in Redis; the name says where their idempotency keys are.
+# The peers count requests in Redis, with throttled-py. The name says where their keys are stored.
 PEERS_POSTGRES = Contender("peers-postgres", "peers", env={"BENCH_KEY_STORE": "postgresql"})
 PEERS_REDIS = Contender("peers-redis", "peers", env={"BENCH_KEY_STORE": "redis"})
 PEERS_SQLITE = Contender("peers-sqlite", "peers", "sqlite", {"BENCH_KEY_STORE": "sqlite"})
+PEERS_SQLITE_SLOWAPI = PEERS_SQLITE.variant("slowapi", BENCH_LIMITER="slowapi")
 
 # Surefoot's keys are always in the database; "only" says that its counters are there too.
 SUREFOOT = Contender("surefoot", "protected", env={"BENCH_COUNTER_STORE": "redis"})

@@ -16,6 +16,7 @@ from benchmarks.contenders import (
     PEERS_POSTGRES,
     PEERS_REDIS,
     PEERS_SQLITE,
+    PEERS_SQLITE_SLOWAPI,
     STEPS,
     STEPS_SQLITE,
     SUREFOOT,
@@ -78,12 +79,12 @@ STORES = {"redis": SUREFOOT, "postgres": SUREFOOT_POSTGRES_ONLY, "sqlite": SUREF
 SCENARIOS = {
     "write": Scenario("Keyed write, PostgreSQL", Load(WRITE), (BARE, *BOTH_PEERS), EITHER_COMMITS),
     "sync": Scenario(
-        "Keyed write, `def` handler", Load(SYNC_WRITE), (BARE, PEERS_POSTGRES), EITHER_COMMITS
+        "Keyed write, `def` handler", Load(SYNC_WRITE), (BARE, *BOTH_PEERS), EITHER_COMMITS
     ),
     "single": Scenario(
         "Keyed write, one at a time",
         Load(replace(WRITE, connections=1)),
-        (BARE, PEERS_POSTGRES),
+        (BARE, *BOTH_PEERS),
         EITHER_COMMITS,
     ),
     "usual": Scenario(
@@ -96,13 +97,13 @@ SCENARIOS = {
     "get": Scenario(
         "Authenticated GET",
         Load(GET),
-        (BARE, PEERS_REDIS, PEERS_REDIS.variant("no-headers", BENCH_LIMIT_HEADERS="off")),
+        (BARE, PEERS_REDIS),
         (SUREFOOT, SUREFOOT_SQLITE_ONLY, SUREFOOT_POSTGRES_ONLY),
     ),
     "write-sqlite": Scenario(
         "Keyed write, SQLite",
         Load(WRITE),
-        (BARE_SQLITE, PEERS_SQLITE),
+        (BARE_SQLITE, PEERS_SQLITE, PEERS_SQLITE_SLOWAPI),
         (SUREFOOT_SQLITE_COMMITS, SUREFOOT_SQLITE, SUREFOOT_SQLITE_ONLY),
     ),
     "page": Scenario("100-item page", Load(PAGE), (BARE, PEERS_POSTGRES)),

@@ -1,5 +1,6 @@
 """The stack that Surefoot replaces, each part in its fastest set-up that is still correct."""
 
+import math
 import os
 from typing import Annotated, Any
 
@@ -16,8 +17,10 @@ from slowapi import Limiter
 from slowapi.middleware import SlowAPIASGIMiddleware
 from sqlalchemy import make_url
 from sqlalchemy.ext.asyncio import AsyncSession
-from starlette.datastructures import MutableHeaders
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from throttled.asyncio import RedisStore, Throttled
 
 from benchmarks.apps import database
 from benchmarks.apps.shop import (
@@ -57,6 +60,38 @@ class ScopeKeyByUser:
         await self.app(scope, receive, send)
 
 
+class ThrottleByUser:
+    """Counts each request with throttled-py, and sends the limit headers that Surefoot sends."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+        # The fixed window is its fastest algorithm: one INCRBY for each request, and no script.
+        store = RedisStore(server=os.environ["BENCH_REDIS_URL"])
+        self.throttle = Throttled(using="fixed_window", quota=UNREACHABLE_LIMIT, store=store)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        result = await self.throttle.limit(_user_id(Headers(scope=scope)))
+        state = result.state
+        limit_headers = [
+            (b"x-ratelimit-limit", b"%d" % state.limit),
+            (b"x-ratelimit-remaining", b"%d" % state.remaining),
+            (b"x-ratelimit-reset", b"%d" % math.ceil(state.reset_after)),
+        ]
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message["headers"], *limit_headers]}
+            await send(message)
+
+        app = self.app
+        if result.limited:
+            retry_after = str(math.ceil(state.retry_after))
+            app = Response(status_code=429, headers={"Retry-After": retry_after})
+        await app(scope, receive, send_with_headers)
+
+
 async def _skip_reset(connection: object) -> None:
     """idemkit leaves no session state, so asyncpg's reset on release is a wasted round trip."""
 
@@ -82,6 +117,20 @@ def _add_idempotency(app: FastAPI, store: str) -> None:
     app.add_middleware(idemkit.IdempotencyMiddleware, backend=backend, config=config)
 
 
+def _add_limiter(app: FastAPI, library: str) -> None:
+    if library == "throttled":
+        app.add_middleware(ThrottleByUser)
+        return
+    app.state.limiter = Limiter(
+        key_func=_caller,
+        application_limits=[UNREACHABLE_LIMIT],
+        storage_uri=os.environ["BENCH_REDIS_URL"],
+        # The headers cost slowapi two more round trips, but without them a 429 has no Retry-After.
+        headers_enabled=True,
+    )
+    app.add_middleware(SlowAPIASGIMiddleware)
+
+
 def create_app() -> FastAPI:
     app = create_shop(database.session, database.sync_session)
 
@@ -93,13 +142,6 @@ def create_app() -> FastAPI:
 
     add_pagination(app)
     _add_idempotency(app, os.environ["BENCH_KEY_STORE"])
-    app.state.limiter = Limiter(
-        key_func=_caller,
-        application_limits=[UNREACHABLE_LIMIT],
-        storage_uri=os.environ["BENCH_REDIS_URL"],
-        # The headers cost slowapi two more round trips, but without them a 429 has no Retry-After.
-        headers_enabled=os.environ.get("BENCH_LIMIT_HEADERS") != "off",
-    )
-    app.add_middleware(SlowAPIASGIMiddleware)
+    _add_limiter(app, os.environ.get("BENCH_LIMITER", "throttled"))
     app.add_middleware(CorrelationIdMiddleware)
     return app

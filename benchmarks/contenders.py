@@ -9,7 +9,14 @@ from typing import Literal
 class Contender:
     name: str
     app: Literal[
-        "bare", "peers", "protected", "ledger", "checkout", "checkout_dbos", "checkout_steps"
+        "bare",
+        "peers",
+        "protected",
+        "ledger",
+        "checkout",
+        "checkout_absurd",
+        "checkout_dbos",
+        "checkout_steps",
     ]
     database: Literal["postgresql", "sqlite"] = "postgresql"
     env: Mapping[str, str] = field(default_factory=dict)
@@ -20,7 +27,7 @@ class Contender:
 
     @property
     def sends_limit_headers(self) -> bool:
-        return self.app not in ("bare", "checkout", "checkout_dbos")
+        return self.app not in ("bare", "checkout", "checkout_absurd", "checkout_dbos")
 
     def variant(self, suffix: str, **env: str) -> "Contender":
         return replace(self, name=f"{self.name}-{suffix}", env={**self.env, **env})
@@ -54,6 +61,7 @@ SUREFOOT_SQLITE_ONLY = Contender("surefoot-sqlite-only", "protected", "sqlite")
 CHECKOUT_BARE = Contender("bare", "checkout")
 CHECKOUT_BARE_SQLITE = Contender("bare-sqlite", "checkout", "sqlite")
 DBOS = Contender("dbos", "checkout_dbos")
+ABSURD = Contender("absurd", "checkout_absurd")
 STEPS = Contender("surefoot", "checkout_steps", env=SUREFOOT.env)
 STEPS_SQLITE = Contender("surefoot-sqlite", "checkout_steps", "sqlite", SUREFOOT.env)
 

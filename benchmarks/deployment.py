@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import psycopg
 from sqlalchemy import Engine, NullPool, create_engine, func, insert, select
 
 from benchmarks.apps.shop import USERS, Account, Base, Order
@@ -76,6 +77,12 @@ def deploy(contender: Contender, backends: Backends) -> Iterator[Deployment]:
             from idemkit.backends.postgres import init_pg
 
             asyncio.run(init_pg(url))
+        if contender.app == "checkout_absurd":
+            # Absurd's makers ship its schema in their command-line package, not in the SDK.
+            from absurdctl import BUNDLED_SCHEMA_SQL
+
+            with psycopg.connect(url) as connection:
+                connection.execute(BUNDLED_SCHEMA_SQL)
         backends.redis.flush()
         env = {"BENCH_DATABASE_URL": url, "BENCH_REDIS_URL": backends.redis.url, **contender.env}
         yield Deployment(contender, engine, env)

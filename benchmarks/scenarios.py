@@ -6,6 +6,7 @@ from functools import partial
 
 from benchmarks import clients, depth, fairness, scripts, steps, workloads
 from benchmarks.contenders import (
+    ABSURD,
     BARE,
     BARE_SQLITE,
     CHECKOUT_BARE,
@@ -120,7 +121,7 @@ SCENARIOS = {
     "steps": Scenario(
         "A write, an outside call and a write, PostgreSQL",
         steps.CheckoutLoad(CHECKOUT),
-        (CHECKOUT_BARE, DBOS, DBOS.with_def()),
+        (CHECKOUT_BARE, DBOS, DBOS.with_def(), ABSURD),
         (STEPS,),
     ),
     "steps-sync": Scenario(

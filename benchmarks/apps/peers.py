@@ -71,7 +71,8 @@ class ThrottleByUser:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self.app(scope, receive, send)
+            await self.app(scope, receive, send)
+            return
         result = await self.throttle.limit(_user_id(Headers(scope=scope)))
         state = result.state
         limit_headers = [

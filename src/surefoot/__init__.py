@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from surefoot.core.errors import ApiError as ApiError
     from surefoot.core.errors import ConfigurationError as ConfigurationError
     from surefoot.core.errors import ErrorCode as ErrorCode
+    from surefoot.core.limits import Algorithm as Algorithm
     from surefoot.core.limits import Limit as Limit
     from surefoot.db.migrations import include_name as include_name
     from surefoot.idempotency.api import Key as Key
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from surefoot.operations.retries import Retry as Retry
     from surefoot.operations.states import Accepted as Accepted
     from surefoot.operations.views import Operation as Operation
-    from surefoot.ratelimit.algorithms import Algorithm as Algorithm
     from surefoot.ratelimit.direct import RateLimitStatus as RateLimitStatus
     from surefoot.rest.deprecation import Deprecation as Deprecation
     from surefoot.rest.pages import CursorPage as CursorPage
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Accepted": "operations.states",
-    "Algorithm": "ratelimit.algorithms",
+    "Algorithm": "core.limits",
     "ApiError": "core.errors",
     "ApiVersion": "web.dependencies",
     "Batch": "rest.pagination.batches",

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from surefoot import Limit, policy
 from surefoot.core.limits import MONTH, parse_limits
-from surefoot.core.networks import parse_networks
 from surefoot.core.quantities import format_duration, parse_duration
+from surefoot.core.settings import parse_networks
 from surefoot.ratelimit.addresses import find_origin
 from tests.ratelimit.conftest import Shop, lifespan
 from tests.ratelimit.shop import make_app

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from surefoot.core.retry_after import parse_retry_after
+from surefoot.core.quantities import parse_retry_after
 
 if TYPE_CHECKING:
     from httpx import Response

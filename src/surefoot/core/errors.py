@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from surefoot.core.retry_after import parse_retry_after
+from surefoot.core.quantities import parse_retry_after
 
 MAX_VIOLATIONS = 100
 

@@ -1,7 +1,8 @@
 """Durations and sizes as people write them."""
 
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
 
 Duration = str | timedelta
 
@@ -37,6 +38,25 @@ def parse_duration(value: Duration) -> float:
 def parse_delay(value: Duration) -> float:
     """Return seconds. The time until a moment that has passed is none."""
     return parse_duration(max(value, timedelta(0)) if isinstance(value, timedelta) else value)
+
+
+def parse_retry_after(value: str, sent_at: str = "") -> float:
+    """The seconds that it asks for, or 0 if it is unreadable. `sent_at` is the `Date` header."""
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value.strip()):
+        return float(value)
+    if (until := _date(value)) is None:
+        return 0
+    # By the server's clock, which may differ from ours.
+    now = _date(sent_at) or datetime.now(UTC)
+    return max(0, (until - now).total_seconds())
+
+
+def _date(value: str) -> datetime | None:
+    try:
+        date = parsedate_to_datetime(value)
+    except (ValueError, OverflowError):
+        return None
+    return date if date.tzinfo else date.replace(tzinfo=UTC)
 
 
 def format_duration(seconds: float) -> str:

@@ -1,7 +1,8 @@
 """Settings: each is a constructor argument or an `APP_` variable."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationError
@@ -9,8 +10,9 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.limits import Algorithm, Limits, parse_algorithm
-from surefoot.core.networks import Network, parse_networks
 from surefoot.core.quantities import Duration, bare, format_duration, parse_duration, parse_size
+
+Network = IPv4Network | IPv6Network
 
 MAX_TTL = 72 * 3600
 _CHECKED_PREFIXES = ("APP_IDEMPOTENCY_", "APP_RATE_LIMIT_")
@@ -23,6 +25,19 @@ def parse_ttl(value: Duration) -> float:
     if seconds > MAX_TTL:
         raise ValueError(f"the most allowed is {format_duration(MAX_TTL)}")
     return seconds
+
+
+def parse_networks(value: str | Iterable[object] | None) -> tuple[Network, ...]:
+    names = value.replace(",", " ").split() if isinstance(value, str) else value or ()
+    try:
+        return tuple(_unmapped(ip_network(str(name).strip(), strict=False)) for name in names)
+    except (ValueError, TypeError):
+        raise ValueError("list addresses or networks, such as 10.0.0.0/8,::1") from None
+
+
+def _unmapped(network: Network) -> Network:
+    mapped = getattr(network.network_address, "ipv4_mapped", None)
+    return IPv4Network((mapped, network.prefixlen - 96)) if mapped else network
 
 
 def _period(value: Duration) -> float:

@@ -2,14 +2,16 @@
 
 import asyncio
 import os
+import re
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 from weakref import WeakSet
 
-from sqlalchemy import URL, Dialect, Engine
+from sqlalchemy import URL, Dialect, Engine, make_url
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.ext.asyncio import AsyncEngine
 
@@ -17,7 +19,7 @@ from surefoot.core.clock import Clock
 from surefoot.core.counters import CounterStore
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.logs import logger
-from surefoot.core.quantities import bare
+from surefoot.core.quantities import bare, has_stray_text
 from surefoot.core.settings import Settings
 from surefoot.db import engines
 from surefoot.db.backend import Backend
@@ -29,7 +31,6 @@ from surefoot.db.sqlite.backend import Sqlite
 from surefoot.db.sqlite.connection import WriterQueue
 from surefoot.db.sqlite.counters import SqliteCounters
 from surefoot.db.tracking import track
-from surefoot.db.urls import parse_url
 from surefoot.db.watchdog import Watchdog
 
 _BACKENDS: dict[str, Callable[[URL], Backend]] = {"postgresql": Postgres, "sqlite": Sqlite}
@@ -40,6 +41,9 @@ _COUNTERS: dict[str, Callable[[EngineRunner, Callable[[], EngineRunner], Clock],
 _OWN_POOL_SIZE = 2
 # A renewal that hangs for longer would let the worker's lease lapse.
 _LONGEST_RENEWAL = 5.0
+# The query comes off first, as it may hold an `@`. A password may hold a bare `?` or `/`.
+_QUERY = re.compile(r"\?(?=\w+=|$)")
+_HOSTS = re.compile(r"(?s)([\w+]+://(?:[^:/]*(?::[^@]*)?@)?)([^/]*)(.*)")
 
 
 class Database:
@@ -208,7 +212,7 @@ class Database:
 
 def open_backend(written: str | URL) -> Backend:
     try:
-        url = parse_url(bare(written)) if isinstance(written, str) else written
+        url = _parse_url(bare(written)) if isinstance(written, str) else written
     except (ArgumentError, ValueError):
         raise ConfigurationError(
             "APP_DATABASE_URL is not a URL; write postgresql://user@host/name or sqlite:///app.db."
@@ -220,6 +224,24 @@ def open_backend(written: str | URL) -> Backend:
             f"APP_DATABASE_URL: Surefoot works with PostgreSQL and SQLite, not with {name}."
         )
     return _BACKENDS[name](url.set(drivername=name + plus + driver))
+
+
+def _parse_url(written: str) -> URL:
+    """Its `host` is as written: a list, with ports, where there are several."""
+    if has_stray_text(written):
+        raise ConfigurationError("APP_DATABASE_URL has a comment or a line break in it.")
+    address, query = [*_QUERY.split(written, 1), ""][:2]
+    if (parts := _HOSTS.fullmatch(address)) is None or "?" in parts[2] + parts[3]:
+        raise ValueError("not a URL")
+    # SQLAlchemy 2.0 would leave the database's name quoted.
+    url = make_url(parts[1]).set(host=parts[2] or None, database=unquote(parts[3][1:]) or None)
+    for option in filter(None, query.split("&")):
+        name, value = option.split("=", 1)
+        # To libpq `+` is itself. SQLAlchemy writes it for a space, which `options` is full of.
+        if "+" in url.drivername or name == "options":
+            value = value.replace("+", " ")
+        url = url.update_query_pairs([(name, unquote(value))] if value else [], append=True)
+    return url
 
 
 def _for_each(database: Database, method: Callable[[EngineRunner], None]) -> Callable[[], None]:

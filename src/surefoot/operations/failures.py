@@ -10,7 +10,7 @@ from sqlalchemy import exc
 
 from surefoot.core.errors import ApiError, Failure, Outage, Registry, WriterBusy, from_status
 from surefoot.core.logs import log_refusal, log_unhandled
-from surefoot.core.retry_after import parse_retry_after
+from surefoot.core.quantities import parse_retry_after
 from surefoot.db.faults import error_state, explain
 from surefoot.operations.values import UnstorableValue
 

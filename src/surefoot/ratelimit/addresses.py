@@ -6,7 +6,7 @@ from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import NamedTuple
 
-from surefoot.core.networks import Network
+from surefoot.core.settings import Network
 
 Address = IPv4Address | IPv6Address
 

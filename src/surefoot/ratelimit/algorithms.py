@@ -4,8 +4,7 @@ import calendar
 import time
 from collections.abc import Sequence
 
-from surefoot.core.limits import Algorithm as Algorithm
-from surefoot.core.limits import Limit
+from surefoot.core.limits import Algorithm, Limit
 
 
 class FixedWindow:

@@ -130,6 +130,7 @@ def flow(kind):
 
         operation.__signature__ = inspect.signature(function)
         operation.__annotations__ = function.__annotations__
+        operation.__module__, operation.__qualname__ = function.__module__, function.__qualname__
         return operation
 
     return as_def if kind == "sync" else lambda function: function

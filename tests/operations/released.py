@@ -11,11 +11,14 @@ from fastapi.testclient import TestClient
 from surefoot import ApiError, Caller, OperationContext
 from tests.operations.checkout import DECLINED, Checkout, NewOrder
 
-STATES = ("asleep", "in a step", "between tries", "in an undo", "unknown")
+LOOPS = ("in a loop", "after a loop")
+STATES = ("asleep", "in a step", "between tries", "in an undo", "unknown", *LOOPS)
 
 
 class Released(Checkout):
     """Each state has a directory of its own, for its script and its provider's books."""
+
+    is_corrected = False
 
     def __init__(self, directory, state, database=None, **options):
         super().__init__(directory / state, database, **options)
@@ -25,12 +28,24 @@ class Released(Checkout):
     async def place_order(self, state: str, context: OperationContext) -> str:
         order = await context.step(self.reserve, NewOrder(), undo=self.release)
         order = await context.step(self.pay, order, undo=self.refund)
+        if state in LOOPS:
+            await self.tip(state, context)
         if state == "asleep":
             await context.sleep("1h")
         await context.step(self.at, "mail")
         if state == "in an undo":
             raise ApiError(DECLINED)
         return (await context.step(self.confirm, order)).charge
+
+    async def tip(self, state, context):
+        """Release 0.2.0 allowed a new closure in each round of a loop."""
+        for count, courier in enumerate(["al", "bo"], 1):
+            if self.is_corrected:
+                await context.step(self.at, f"tip {courier}", name="tip")
+            else:
+                await context.step(lambda who=courier: self.at(f"tip {who}"), name="tip")
+            if count == LOOPS.index(state) + 1:
+                await context.sleep("1h")
 
 
 def main():
@@ -43,6 +58,8 @@ def main():
             "between tries": ("pay", "429"),
             "in an undo": ("refund", "hang"),
             "unknown": ("mail", "break"),
+            "in a loop": ("tip al", "pass"),
+            "after a loop": ("tip bo", "pass"),
         }[state]
         shop.script(point, script)
         client = TestClient(shop.app, headers={"Authorization": "Bearer ana"}).__enter__()

@@ -13,7 +13,7 @@ from sqlalchemy import insert, text
 
 from surefoot import ApiError, Caller, OperationContext
 from tests.operations.checkout import DECLINED, PAID, RELEASED, Checkout, NewOrder, Order
-from tests.operations.conftest import UNKNOWN, ending, eventually, hurry, own_rows
+from tests.operations.conftest import FAULT, SUCCEEDED, UNKNOWN, ending, eventually, hurry, own_rows
 from tests.operations.shop import Note
 
 
@@ -82,6 +82,85 @@ def test_such_calls_may_come_in_any_order_under_names_of_their_own(small, given_
             context.sleep_sync("1s", name=f"after {seller}")
 
     assert (ending(hurry(small, small.run(pay_all))), paid) == (("SUCCEEDED", None), ["al", "bo"])
+
+
+async def pay_in_helper(context, sellers, paid):
+    def pay(cents: int, derived_key) -> str:
+        paid.append(seller)
+        return seller
+
+    for seller in sellers:  # noqa: B007 - `pay` reads it
+        await context.step(pay, 500)
+
+
+@pytest.mark.parametrize("defined_in", ["operation", "helper"])
+def test_an_inner_function_that_may_read_a_loop_variable_is_refused_equal_data(
+    small, flow, defined_in, caplog
+):
+    """Its two calls look alike, so in another order each would get the other's result."""
+    paid, seen, orders = [], [], iter([["al", "bo"]])
+
+    async def pay_all(context: OperationContext) -> None:
+        def pay(derived_key) -> str:
+            paid.append(seller)
+            return seller
+
+        sellers = next(orders, ["bo", "al"])
+        if defined_in == "helper":
+            await pay_in_helper(context, sellers, paid)
+        else:
+            for seller in sellers:
+                seen.append((seller, await context.step(pay)))
+        await context.sleep("1s")
+
+    end = ending(hurry(small, small.run(flow(pay_all))))
+    assert [(seller, result) for seller, result in seen if seller != result] == []
+    assert (end, paid) == (FAULT, ["al"])
+    assert "Pass what differs as an argument, or give each call its own name=" in caplog.text
+
+
+def test_an_inner_function_may_be_called_again_with_other_data_or_another_name(small, flow):
+    async def pay_all(context: OperationContext) -> list[str]:
+        def pay(seller: str, derived_key) -> str:
+            small.at("pay")
+            return seller
+
+        paid = [await context.step(pay, seller) for seller in ("al", "bo")]
+        paid.append(await context.step(pay, "al", name="tip"))
+        await context.sleep("1s")
+        return paid
+
+    result = hurry(small, small.run(flow(pay_all)))["result"]
+    assert (result, small.times("pay")) == (["al", "bo", "al"], 3)
+
+
+def test_a_deploy_that_makes_finished_calls_look_alike_gives_none_anothers_result(small):
+    seen = []
+
+    def pay(derived_key) -> str:
+        return "paid"
+
+    def refund(derived_key) -> str:
+        return "refunded"
+
+    async def settle(context: OperationContext) -> None:
+        await context.step(pay)
+        seen.append(await context.step(refund if seen else pay, name="pay"))
+        await context.sleep("1s")
+
+    assert (ending(hurry(small, small.run(settle))), seen) == (UNKNOWN, ["paid"])
+
+
+def test_a_function_defined_beside_the_operation_may_repeat_its_data(small, flow):
+    def poll(order: int, derived_key) -> bool:
+        small.at("poll")
+        return small.times("poll") == 3
+
+    async def wait(context: OperationContext) -> None:
+        while not await context.step(poll, 7):
+            await context.sleep("1s")
+
+    assert (ending(hurry(small, small.run(flow(wait)))), small.times("poll")) == (SUCCEEDED, 3)
 
 
 @pytest.mark.parametrize("pauses_after", [1, 2])

@@ -10,7 +10,7 @@ import pytest
 
 from surefoot.testing import move_clock
 from tests.operations.conftest import SUCCEEDED, UNKNOWN, ending, id_of, idle
-from tests.operations.released import Released
+from tests.operations.released import LOOPS, Released
 from tests.releases.source import extract_release, why_release_cannot_run
 from tests.support.server import PROJECT_ROOT
 
@@ -22,6 +22,8 @@ EXPECTED = {
     "between tries": [1, 2, 1, 1, 0, 0],
     "in an undo": [1, 1, 1, 0, 2, 1],
     "unknown": [1, 1, 1, 1, 0, 0],
+    "in a loop": [1, 1, 1, 1, 0, 0],
+    "after a loop": [1, 1, 1, 1, 0, 0],
 }
 
 
@@ -45,8 +47,14 @@ def test_operations_in_every_state_finish(database_url, open_shop, tmp_path):
         if state == "unknown":
             assert ending(idle(shop, url)) == UNKNOWN
             shop.surefoot.operations.resume_sync(id_of(url), result=None)
+        if state == "in a loop":
+            # The next closure is refused, but nothing is undone, so corrected code can go on.
+            assert (ending(idle(shop, url)), shop.times("tip bo")) == (UNKNOWN, 0)
+            shop.is_corrected = True
+            shop.surefoot.operations.resume_sync(id_of(url))
         is_undone = state == "in an undo"
         assert ending(idle(shop, url)) == (("FAILED", "DECLINED") if is_undone else SUCCEEDED)
         assert [shop.times(point) for point in POINTS] == EXPECTED[state], state
+        assert [shop.times("tip al"), shop.times("tip bo")] == [state in LOOPS] * 2
         assert shop.books()[1:] == (1, is_undone)
-    assert sorted(shop.books()[0]) == ["confirm"] * 4 + ["release"] + ["reserve"] * 5
+    assert sorted(shop.books()[0]) == ["confirm"] * 6 + ["release"] + ["reserve"] * 7

@@ -286,7 +286,7 @@ class OperationContext:
 
     def _step(self, steps: Steps, submit: Submit, *given: Any) -> _Call:
         step = Step(*given)
-        id = steps.replay.identify(step.name, step.callee)
+        id = steps.replay.identify(step.name, step)
         return _Call(id, partial(steps.take, id, step, submit), is_pause=False)
 
     def _sleep(self, steps: Steps, duration: Duration, name: str) -> _Call:

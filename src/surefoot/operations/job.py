@@ -25,6 +25,7 @@ from surefoot.operations.definitions import Definition, UnreadableInput
 from surefoot.operations.failures import is_outage, is_overload
 from surefoot.operations.files import Spool
 from surefoot.operations.journal import Journal
+from surefoot.operations.replay import Replay
 from surefoot.operations.retries import KEY_LIFETIME
 from surefoot.operations.sealing import Seal, Starter, closed_outcome, outcome_of, unknown_outcome
 from surefoot.operations.signals import Signal
@@ -176,7 +177,8 @@ class Job:
                 self._began_cancelled = self.control.is_cancel_asked
             input = self._open_input()
             if self.definition.may_have_steps:
-                self.steps = Steps(journal, self._doing, self.open_call)
+                replay = Replay(journal, self.definition.function, self._doing)
+                self.steps = Steps(replay, self._doing, self.open_call)
             context = OperationContext(journal, self._starter, self.output, self.steps)
             if self.definition.is_batch:
                 await self._work_through(input, context)

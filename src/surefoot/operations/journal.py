@@ -55,8 +55,8 @@ class StepRecord(NamedTuple):
     last_error: str | None = None
     # Whether an operator, rather than the step, gave the result.
     is_accepted: bool = False
-    # Storage version 2 kept another kind of digest here.
-    unused: str | None = None
+    # Only the steps that release 0.2.0 recorded have this digest, which is no longer compared.
+    old_digest: str | None = None
     # The digest of the call's data arguments.
     digest: str | None = None
     # The class and attributes of the last try's exception.

@@ -5,12 +5,14 @@ and a cancellation must be raised from the same call in every run.
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from surefoot.core.logs import logger
 from surefoot.operations.journal import UNDO, UNDOING, Journal, StepRecord, StepState
+from surefoot.operations.naming import SharedNames
 from surefoot.operations.stops import Cancelled, NeedsOperator, Paused, is_in_step
-from surefoot.operations.tries import Callee
+from surefoot.operations.tries import Step
 
 # How long an operation waits for a worker whose code has all of its steps.
 _LONGEST_DEPLOY = 900
@@ -23,7 +25,7 @@ def is_check(id: str) -> bool:
 
 
 class Replay:
-    def __init__(self, journal: Journal, doing: str) -> None:
+    def __init__(self, journal: Journal, function: Callable[..., Any], doing: str) -> None:
         self.journal = journal
         # The ids of the calls that the function has made, and that have no answer yet.
         self.pending: set[str] = set()
@@ -32,7 +34,7 @@ class Replay:
         self._doing = doing
         self._unreached = {id for id in records if "#" in id and not id.endswith(UNDO)}
         self._counts: dict[str, int] = {}
-        self._callees: dict[str, Callee] = {}
+        self._shared_names = SharedNames(function)
         self._last_id = ""
         self._lock = threading.Lock()
         self._was_cancelled = any(each.state == StepState.CANCELLED for each in records.values())
@@ -54,7 +56,7 @@ class Replay:
         unreached = (self._records[id] for id in sorted(self._unreached))
         return [record for record in unreached if record.must_be_reached]
 
-    def identify(self, name: str, callee: Callee | None = None) -> str:
+    def identify(self, name: str, step: Step | None = None) -> str:
         """Return the id of the function's next call of this name."""
         if is_in_step.get():
             raise TypeError("A step cannot run another step, or pause.")
@@ -63,13 +65,8 @@ class Replay:
             self._repeat_cancelled_check()
             count = self._counts.get(name, 0) + 1
             id = f"{name}#{count}"
-            is_alike = callee is None or callee.is_same_as(self._callees.setdefault(name, callee))
-            if not is_alike and id not in self._records:
-                raise TypeError(
-                    f"Two steps are named {name}, but differ in their function or in an argument "
-                    "that is not data, so a resumed operation could mix them up. Give each its "
-                    "own name=, or call one function and pass what differs as data."
-                )
+            if step is not None and (reason := self._shared_names.admit(step)):
+                self._refuse(id, reason)
             self._counts[name], self._last_id = count, id
         return id
 
@@ -135,6 +132,17 @@ class Replay:
             next((id for id in failed if id != UNDOING), missed[0].id),
             f"ended the function before it came to {', '.join(each.id for each in missed)}",
         )
+
+    def _refuse(self, id: str, reason: str) -> None:
+        """Refuse a call that breaks the rule for shared names, unless 0.2.0 has begun it."""
+        record, records = self._records.get(id), self._records.values()
+        if record is not None and record.old_digest:
+            return
+        if record is None and not any(each.old_digest for each in records):
+            raise TypeError(f"{reason}.")
+        # An earlier run had code in which this call was allowed. Failing now would leave its work
+        # half done, so the operation is kept until the code has been corrected.
+        raise self._control.stop(NeedsOperator(None, f"must not go on to step {id}. {reason}"))
 
     def _repeat_cancelled_check(self) -> None:
         if not self._has_raised_cancellation and (id := self._last_id + _CHECK) in self._records:

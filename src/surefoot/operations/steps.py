@@ -21,7 +21,7 @@ from surefoot.core.logs import log_unhandled
 from surefoot.operations import table, values
 from surefoot.operations.calls import CLEAN_UP_TIME, Call, raise_if_cancelling
 from surefoot.operations.failures import rebuild, unwrap
-from surefoot.operations.journal import UNDO, UNDOING, Journal, StepRecord, StepState, derived_key
+from surefoot.operations.journal import UNDO, UNDOING, StepRecord, StepState, derived_key
 from surefoot.operations.replay import Replay
 from surefoot.operations.retries import Kind, after_error, why_not_again
 from surefoot.operations.stops import Cancelled, Failed, NeedsOperator, Paused, Stopped, is_in_step
@@ -58,10 +58,11 @@ class _Undoable(NamedTuple):
 
 
 class Steps:
-    def __init__(self, journal: Journal, doing: str, open_call: OpenCall) -> None:
+    def __init__(self, replay: Replay, doing: str, open_call: OpenCall) -> None:
+        journal = replay.journal
         self.loop = asyncio.get_running_loop()
         self.loop_thread = threading.get_ident()
-        self.replay = Replay(journal, doing)
+        self.replay = replay
         # The id of the step that is being tried, and when that try began.
         self.trying: tuple[str, float] | None = None
         self._journal = journal

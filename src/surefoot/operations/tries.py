@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import partial
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 from surefoot.core.quantities import Duration, parse_duration
 from surefoot.core.signatures import Shape, is_async, shape_of
@@ -21,21 +21,6 @@ class StepOptions(TypedDict, total=False):
     retry: Retry
     rerun_safe: bool
     outside_effects: bool
-
-
-class Callee(NamedTuple):
-    """All of a call but its data. Calls that share a name must agree in this."""
-
-    function: Callable[..., Any]
-    # The arguments that are not data, such as an HTTP client, by position.
-    objects: dict[int, Any]
-
-    def is_same_as(self, other: "Callee") -> bool:
-        return (
-            self.function == other.function
-            and self.objects.keys() == other.objects.keys()
-            and all(map(_is_same_object, self.objects.values(), other.objects.values()))
-        )
 
 
 class Step:
@@ -64,13 +49,15 @@ class Step:
         self.takes_session = "session" in names
         self.takes_key = "derived_key" in names
         self.kind = self._kind(options.get("rerun_safe"), options.get("outside_effects"))
-        self.digest, objects = digest_arguments(given)
-        self.callee = Callee(inner, objects)
-        self._function = function
+        # `objects` holds the arguments that are not data, such as an HTTP client, by position.
+        self.digest, self.objects = digest_arguments(given)
+        # The function itself, without any `partial` around it.
+        self.function = inner
+        self._callable = function
         # The step gets copies of data. A change to the original would be missing in a later run,
         # which reads the step's result back and does not call it.
         self._arguments = [
-            each if place in objects else _copy(each) for place, each in enumerate(arguments)
+            each if place in self.objects else _copy(each) for place, each in enumerate(arguments)
         ]
 
     @property
@@ -81,7 +68,7 @@ class Step:
 
     def bind(self, supplied: dict[str, Any]) -> Callable[[], Any]:
         arguments = _arrange(self._positional, self._arguments, supplied)
-        return partial(self._function, *arguments, **supplied)
+        return partial(self._callable, *arguments, **supplied)
 
     def _kind(self, rerun_safe: bool | None, outside_effects: bool | None) -> Kind:
         if rerun_safe is not None:
@@ -91,11 +78,6 @@ class Step:
         if self.takes_key:
             return Kind.REPEATABLE
         return Kind.TRANSACTION if self.takes_session else Kind.NEVER_TWICE
-
-
-def _is_same_object(one: Any, other: Any) -> bool:
-    # Each look-up of a method makes a new object.
-    return one is other or (inspect.isroutine(one) and bool(one == other))
 
 
 def _copy(data: Any) -> Any:

@@ -8,14 +8,14 @@ from typing import Any
 
 from sqlalchemy import URL, Engine, event
 from sqlalchemy.engine import ExceptionContext
-from sqlalchemy.exc import DisconnectionError
+from sqlalchemy.exc import DBAPIError, DisconnectionError
 
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.logs import logger
 from surefoot.core.semaphore import FairSemaphore
 from surefoot.db.connection import DriverConnection
 from surefoot.db.engines import with_own_pool
-from surefoot.db.faults import is_read_only
+from surefoot.db.faults import is_forbidden, is_read_only
 from surefoot.db.postgresql import connecting
 from surefoot.db.postgresql.connection import HAS_LIMITED_NAME, LIMITED_NAME, PostgresConnection
 from surefoot.db.postgresql.urls import normalise
@@ -39,6 +39,11 @@ _END_ABANDONED = Sql(f"""
 """)
 _SERVER_PID = Sql("SELECT pg_backend_pid()")
 _LOCK = Sql("SELECT 1 FROM pg_advisory_lock(CAST(:lock AS bigint))")
+_LOCK_HOLDERS = Sql("""
+    SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND mode = 'ExclusiveLock' AND objsubid = 1
+        AND (CAST(classid AS bigint) << 32) | CAST(objid AS bigint) = CAST(:lock AS bigint)
+""")
+_TERMINATE = Sql("SELECT pg_terminate_backend(CAST(:pid AS integer))")
 _IS_LOCKED = Sql("SELECT NOT pg_try_advisory_xact_lock_shared(CAST(:lock AS bigint))")
 _SESSION = Sql("""
     SELECT 'role', CAST(current_user AS text) UNION ALL
@@ -127,7 +132,17 @@ class Postgres:
         # Behind a pooler, the lock would stay with a server connection that others then use.
         if connection.run(_SERVER_PID)[0][0] != connection.server_pid():
             return False
-        return bool(connection.run(_LOCK, lock=int(worker, 16)))
+        lock = int(worker, 16)
+        # After a network failure, the server may keep this worker's previous connection, and its
+        # lock, for hours. Waiting for that lock would stop the worker's renewals for as long.
+        try:
+            for (pid,) in connection.run(_LOCK_HOLDERS, lock=lock):
+                connection.run(_TERMINATE, pid=pid)
+        except DBAPIError as error:
+            if not is_forbidden(error):
+                raise
+            return False
+        return bool(connection.run(_LOCK, lock=lock))
 
     def unlock(self, worker: str) -> None:
         """The lock has gone with the connection."""

@@ -200,6 +200,21 @@ async def test_sqlite_opens_the_file_that_is_named_and_counts_beside_it(open_sho
     assert files == {"a@b.db", "a@b.db-surefoot", "a@b.db-surefoot-workers"}
 
 
+@pytest.mark.parametrize("url", ["sqlite:///shop.db", "sqlite:///file:shop.db?uri=true"])
+async def test_sqlite_keeps_its_file_when_the_working_directory_changes(
+    open_shop, tmp_path, monkeypatch, url
+):
+    for name in "first home", "elsewhere":
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "first home")
+    shop = open_shop(url, rate_limit_enabled=True)
+    shop.route()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    assert (await shop.post()).status_code == 201
+    assert replayed(await shop.post()) and shop.titles() == ["a"]
+    assert list((tmp_path / "elsewhere").iterdir()) == []
+
+
 @pytest.mark.parametrize(("query", "milliseconds"), [("", 5000), ("?timeout=30", 30_000)])
 async def test_sqlite_waits_for_another_process_as_long_as_the_url_says(
     open_shop, tmp_path, query, milliseconds

@@ -36,19 +36,23 @@ class Sqlite:
         except ValueError:
             raise _bad_url("takes uri=true or false, and a timeout in seconds") from None
         written = url.database or ""
-        self._file = Path(unquote(urlsplit(written).path) if is_uri else written)
-        _check(url, self._file)
+        file = Path(unquote(urlsplit(written).path) if is_uri else written)
+        _check(url, file)
         # Outside a URI the driver would pass over `mode`, which the check has now honoured.
         self.url = url if is_uri else url.difference_update_query(["mode", "uri"])
+        # Engines are made when they are first needed, and the working directory may change by then.
+        self._file = file.absolute()
+        absolute = self._file.as_uri() if is_uri else str(self._file)
+        self._absolute_url = self.url if file.is_absolute() else self.url.set(database=absolute)
         self.writer: FairSemaphore | None = WriterQueue()
-        self._lock_folder = Path(f"{self._file}-surefoot-workers").absolute()
+        self._lock_folder = Path(f"{self._file}-surefoot-workers")
         self._locks: dict[str, sqlite3.Connection] = {}
 
     def exists(self) -> bool:
         return self._file.exists()
 
     def make_engine(self, *, is_async: bool, pool_size: int, is_plain: bool) -> Engine:
-        url = self.url.set(drivername="sqlite+aiosqlite" if is_async else "sqlite")
+        url = self._absolute_url.set(drivername="sqlite+aiosqlite" if is_async else "sqlite")
         engine = _make(url, is_async, pool_size)
         if not is_plain:
             event.listen(engine, "connect", _enforce_and_sync)

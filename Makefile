@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCH_BIN := .venv-bench/bin
 TOOLS_BIN := .venv-tools/bin
+DOCS_BIN := .venv-docs/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 UV := $(TOOLS_BIN)/uv --quiet --system-certs
 CORE_TESTS := tests/web tests/idempotency tests/test_footprint.py tests/sample/test_writes.py \
@@ -10,7 +11,7 @@ CORE_TESTS := tests/web tests/idempotency tests/test_footprint.py tests/sample/t
 	tests/rest/pagination/test_pages.py tests/rest/pagination/test_types.py \
 	tests/ratelimit/test_redis.py tests/ratelimit/test_routes.py
 
-.PHONY: run test test-oldest test-neighbours lint bench torture
+.PHONY: run test test-oldest test-neighbours lint docs bench torture
 
 run: .venv/.installed
 	$(BIN)/surefoot demo $(ARGS)
@@ -32,6 +33,9 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/surefoot check surefoot.sample.app:app --snapshot tests/sample/openapi.json
 
+docs: .venv-docs/.installed
+	$(DOCS_BIN)/mkdocs build --strict
+
 bench: .venv-bench/.installed
 	$(BENCH_BIN)/python -m benchmarks $(ARGS)
 
@@ -39,7 +43,7 @@ torture: .venv/.installed-dev
 	$(BIN)/python -m tests.torture $(ARGS)
 
 # The target is pip, not python: a venv that failed half-way has the one but not the other.
-$(BIN)/pip $(BENCH_BIN)/pip $(TOOLS_BIN)/pip:
+$(BIN)/pip $(BENCH_BIN)/pip $(TOOLS_BIN)/pip $(DOCS_BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Surefoot needs Python 3.11 or later: set PYTHON to one.")'
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
@@ -71,6 +75,11 @@ $(BIN)/openapi-python-client: | $(BIN)/pip $(TOOLS_BIN)/pip
 	$(UV) venv --clear --python $(TOOLS_BIN)/python $(@D)
 	$(UV) pip compile --python $(@D) tests/neighbours/requirements.txt --output-file $(@D)/theirs.txt
 	$(UV) pip install --python $(@D) --requirement $(@D)/theirs.txt --editable '.[all,test]'
+	@touch $@
+
+# mkdocstrings reads the source without importing it, so this venv does not need Surefoot.
+.venv-docs/.installed: docs/requirements.txt | $(DOCS_BIN)/pip
+	$(DOCS_BIN)/python $(PIP_INSTALL) --requirement docs/requirements.txt
 	@touch $@
 
 # The peers get a venv of their own, so that they cannot constrain what the tests run against.

@@ -10,6 +10,11 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+OTHER_PAGES = [
+    ROOT / "CHANGELOG.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "tests" / "torture" / "README.md",
+]
 SETUP = ROOT / "docs" / "howto" / "setup.md"
 
 
@@ -19,7 +24,8 @@ def examples(page):
 
 def program(page):
     """A page that continues the basic service runs after it."""
-    before = examples(SETUP) if "[the basic service](setup.md)" in page.read_text() else []
+    continues = re.search(r"\[the basic service\]\([\w./]*setup\.md\)", page.read_text())
+    before = examples(SETUP) if continues else []
     return "\n\n".join([*before, *examples(page)])
 
 
@@ -28,7 +34,11 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name_of)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     (tmp_path / "example.py").write_text(program(page))
     ran = subprocess.run(
@@ -41,7 +51,13 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     assert ran.returncode == 0, ran.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_example_goes_untested():
+    """A block marked `py` does not run above, so its page needs a test of its own."""
+    marked = {page.name for page in PAGES if "```py\n" in page.read_text()}
+    assert marked == {"tutorial.md", "recipes.md"}
+
+
+@pytest.mark.parametrize("page", PAGES + OTHER_PAGES, ids=name_of)
 def test_the_links_of_a_page_lead_somewhere(page):
     broken = []
     for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
@@ -55,4 +71,4 @@ def test_the_links_of_a_page_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
     listed = set(re.findall(r"\]\((docs/[^)#]+\.md)", readme.read_text()))
-    assert listed == {page.relative_to(ROOT).as_posix() for page in pages}
+    assert listed == {name_of(page) for page in pages}

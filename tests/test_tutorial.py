@@ -65,7 +65,9 @@ def test_the_checkout_survives_being_killed_with_one_charge(tmp_path):
 
     output = follow("".join(as_commands(*block) for block in blocks), project)
 
-    first, again, taken, declined, *_, survivor = map(json.loads, re.findall(r"\{.*", output))
+    responses = map(json.loads, re.findall(r"\{.*", output))
+    worklog, replay, first, again, taken, declined, *_, survivor = responses
+    assert replay == worklog and output.count("idempotent-replayed: true") == 1
     assert again == first
     assert (taken["error"]["code"], declined["error"]["code"]) == ("CONFLICT", "CARD_DECLINED")
     assert "is not charged again" in output and " passed" in output

@@ -160,7 +160,7 @@ async def test_a_cluster_counts_exactly_and_survives_a_restart(start):
 
 @pytest.mark.parametrize("kind", ["database 1", "cluster"])
 async def test_the_manuals_permissions_are_enough(start, warnings, kind):
-    manual = (PROJECT_ROOT / "docs" / "howto" / "rate-limits.md").read_text()
+    manual = (PROJECT_ROOT / "docs" / "reference" / "rate-limits.md").read_text()
     (command,) = re.findall(r"^ACL SETUSER surefoot .*", manual, re.MULTILINE)
     with Cluster() if kind == "cluster" else Redis() as server:
         with Client.from_url(server.url) as client:

@@ -1,7 +1,9 @@
-"""The names under which routes and ways to authenticate were first stored.
+"""The names under which routes and authenticators were first stored.
 
-A key's scope holds both names, so these keep live keys valid when a path parameter is renamed, or
-when `authenticate` is reordered.
+A key's scope holds a use case, which is normally the method and the route's template, and the realm
+of the `authenticate` dependency that recognised the caller. The table of aliases remembers both as
+they first were, so that live keys stay valid when a path parameter or an authenticator is renamed,
+or `authenticate` is reordered.
 """
 
 import re
@@ -25,52 +27,63 @@ _HOLDS_ANYTHING = Sql("""
 
 
 class Authenticator(NamedTuple):
-    """One way to authenticate. Its callers live in a realm of their own."""
+    """One entry of `authenticate`. Each has its own realm, so customer 7 is not admin 7."""
 
     name: str
     function_name: str
-    # Whether the app chose the name, rather than the function giving it.
+    # Whether the app chose the name, as a key of a dict. Otherwise it is the function's name.
     is_named: bool
 
 
 def resolve_use_cases(connection: DriverConnection, wanted: Iterable[str]) -> dict[str, str]:
-    """For each method and route template, the use case that its keys are stored under."""
+    """Map each "METHOD /template" to the use case that its keys are stored under."""
     known = _read(connection, "route")
     if not known:
-        # Keys from before this table have their route's own spelling.
+        # Keys that were stored before the table of aliases existed use their route's template as it
+        # was spelled then.
         for (stored,) in connection.run(_STORED_USE_CASES):
             if "{" in stored:
-                _add(connection, "route", {stored: stored, _shape(stored): stored})
-    missing = {_shape(name): name for name in sorted(wanted) if _shape(name) not in known}
+                _add(
+                    connection, "route", {stored: stored, _without_parameter_names(stored): stored}
+                )
+    missing = {
+        _without_parameter_names(name): name
+        for name in sorted(wanted)
+        if _without_parameter_names(name) not in known
+    }
     known = _add(connection, "route", missing) if missing else known
-    return {name: known.get(name, known[_shape(name)]) for name in wanted}
+    return {name: known.get(name, known[_without_parameter_names(name)]) for name in wanted}
 
 
-def resolve_realms(connection: DriverConnection, ways: Sequence[Authenticator]) -> dict[str, str]:
-    """For each way to authenticate, the realm that its callers' keys are stored under."""
-    realms = _resolve_realms(connection, ways)
-    for one, other in combinations(ways, 2):
+def resolve_realms(
+    connection: DriverConnection, entries: Sequence[Authenticator]
+) -> dict[str, str]:
+    """Map each authenticator's name to the realm that its callers' keys are stored under."""
+    realms = _resolve_realms(connection, entries)
+    for one, other in combinations(entries, 2):
         if realms[one.name] == realms[other.name]:
             raise ConfigurationError(
-                f"The entries {one.name} and {other.name} of `authenticate` have been one way to "
-                "authenticate, so they would share their callers' keys. Pass a dict, and give the "
-                "one that should start afresh a new name."
+                f"The entries {one.name} and {other.name} of `authenticate` are an old and a new "
+                "name of the same entry, so they would share their callers' keys. Pass a dict, and "
+                "give a new name to the entry that should start with no keys."
             )
     return realms
 
 
-def _resolve_realms(connection: DriverConnection, ways: Sequence[Authenticator]) -> dict[str, str]:
+def _resolve_realms(
+    connection: DriverConnection, entries: Sequence[Authenticator]
+) -> dict[str, str]:
     known = _read(connection, "realm")
-    new = [way for way in ways if way.name not in known]
+    new = [entry for entry in entries if entry.name not in known]
     if not new:
         return known
     if not known:
-        return _add(connection, "realm", _first_realms(ways))
+        return _add(connection, "realm", _first_realms(entries))
     realms = set(known.values())
-    if len(ways) == len(realms) == 1 and not new[0].is_named:
-        # The only way there is has been renamed.
+    if len(entries) == len(realms) == 1 and not new[0].is_named:
+        # There was one authenticator and there still is one, so it has only been renamed.
         return _add(connection, "realm", {new[0].name: realms.pop()})
-    unused = realms - {known[way.name] for way in ways if way.name in known}
+    unused = realms - {known[entry.name] for entry in entries if entry.name in known}
     if unused and not new[0].is_named and connection.run(_HOLDS_ANYTHING):
         gone = next(name for name, realm in known.items() if realm in unused)
         raise ConfigurationError(
@@ -78,25 +91,26 @@ def _resolve_realms(connection: DriverConnection, ways: Sequence[Authenticator])
             f"dict, which names each: {{{gone!r}: {new[0].function_name}}} keeps its callers' keys "
             "after a rename, and a new name starts afresh."
         )
-    # No function's name has a colon, so these meet none of the first realms.
-    return _add(connection, "realm", {way.name: f"way:{way.name}" for way in new})
+    # The stored prefix has a colon, which no function's name has, so a new realm never equals one
+    # from `_first_realms`.
+    return _add(connection, "realm", {entry.name: f"way:{entry.name}" for entry in new})
 
 
 def stored_realm(connection: DriverConnection, name: str) -> str:
-    """The realm of the way to authenticate that an operator names."""
+    """Return the realm of the authenticator with this name, or else the name itself."""
     return _read(connection, "realm").get(name, name)
 
 
-def _first_realms(ways: Sequence[Authenticator]) -> dict[str, str]:
-    """By position, which is how keys from before this table are stored."""
+def _first_realms(entries: Sequence[Authenticator]) -> dict[str, str]:
+    """Assign realms by position, as releases did before the table of aliases existed."""
     realms: dict[str, str] = {}
-    for position, way in enumerate(ways):
-        realm = way.function_name if position else ""
-        realms[way.name] = f"{realm}#{position}" if realm in realms.values() else realm
+    for position, entry in enumerate(entries):
+        realm = entry.function_name if position else ""
+        realms[entry.name] = f"{realm}#{position}" if realm in realms.values() else realm
     return realms
 
 
-def _shape(use_case: str) -> str:
+def _without_parameter_names(use_case: str) -> str:
     return re.sub(r"\{[^}]*\}", "{}", use_case)
 
 
@@ -105,7 +119,7 @@ def _read(connection: DriverConnection, kind: str) -> dict[str, str]:
 
 
 def _add(connection: DriverConnection, kind: str, aliases: dict[str, str]) -> dict[str, str]:
-    """Gives all of that kind. Where another worker has come first, its entry stands."""
+    """Store aliases, and return all of that kind. One that another worker stored first wins."""
     for name, stored_as in aliases.items():
         connection.run(_ADD, kind=kind, name=name, stored_as=stored_as)
     return _read(connection, kind)

@@ -1,4 +1,4 @@
-"""The two decisions about a key: what to do with a request, and what an ending does to the key."""
+"""The rules for a key: what to do with a request, and whether an attempt's end frees the key."""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -16,11 +16,11 @@ from surefoot.idempotency.records import Record, State
 class Rerun(Enum):
     """How safe it is to run work again that has committed nothing."""
 
-    # It may act outside the database.
+    # The work may act outside the database, for example by charging a card.
     UNSAFE = auto()
-    # It takes the library's session, and nobody has said whether that is all that it does.
+    # The work takes the library's session, and is assumed to act only in the database.
     TRANSACTIONAL = auto()
-    # It has been declared `rerun_safe=True` or `outside_effects=False`.
+    # The app has declared `rerun_safe=True` or `outside_effects=False`.
     SAFE = auto()
 
     @classmethod
@@ -32,6 +32,7 @@ class Rerun(Enum):
         return cls.TRANSACTIONAL if takes_session and not outside_effects else cls.UNSAFE
 
 
+# The endings after which a retry runs the work again, provided that nothing was committed.
 FREED_BY = {
     Rerun.UNSAFE: {Ending.REFUSAL},
     Rerun.TRANSACTIONAL: {Ending.REFUSAL, Ending.OUTAGE, Ending.DEATH},
@@ -45,7 +46,7 @@ def frees_key(ending: Ending, rerun: Rerun, committed: bool) -> bool:
 
 
 def ending_of(status: int, error: BaseException | None, outside_effects: bool) -> Ending:
-    """How work ended that is answered with this status. `error` is its exception, if any."""
+    """Classify how the work ended, from its response's status and its exception, if it raised."""
     if isinstance(error, IntegrityError):
         return Ending.FAULT if outside_effects else Ending.REFUSAL
     ending = Ending.of(status, error, outside_effects=outside_effects)
@@ -53,21 +54,27 @@ def ending_of(status: int, error: BaseException | None, outside_effects: bool) -
         return ending
     if isinstance(explain(error), Outage):
         return Ending.OUTAGE
-    # The app's exception handler may answer any exception with a 200.
+    # An exception handler of the app's may answer any exception with a 200. That is still a fault,
+    # unless the exception itself has that status, as a raised redirect does.
     is_raised_status = getattr(error, "status_code", None) == status
     return Ending.FAULT if ending is Ending.SUCCESS and not is_raised_status else ending
 
 
 class KeyedRequest(NamedTuple):
+    """A request or a call of `run_once`, reduced to what its key's handling needs."""
+
     key: ScopedKey
-    # The first is the one to store. The others are what earlier releases stored for this request.
+    # Fingerprints of the request. The first is stored. Any others are what earlier releases stored
+    # for the same request, and match too.
     hashes: tuple[bytes, ...]
     ttl: float
     rerun: Rerun
 
 
 class Decision(Enum):
-    # The key is free, once what is stored of it has been deleted.
+    """What to do with a request whose key is already claimed."""
+
+    # Delete the old claim and record, and run the work.
     RUN = auto()
     REPLAY = auto()
     WAIT = auto()
@@ -76,14 +83,14 @@ class Decision(Enum):
 
 
 def as_claim(record: Record) -> Claim:
-    """A record stands in for its key's claim, which may have been reaped."""
+    """Return the claim that a record implies. The real claim may have been deleted by now."""
     committed, age = record.state == State.DONE, None if record.has_answer else record.age
     head = record.request_hash, record.owner or "", record.expires_in
     return Claim(*head, may_rerun=False, committed=committed, age=age)
 
 
 def decide(claim: Claim, has_answer: bool, is_running: bool, request: KeyedRequest) -> Decision:
-    """What to do with a request whose key another attempt has claimed."""
+    """Decide what to do with a request whose key another attempt has claimed."""
     if is_running:
         return Decision.WAIT
     if claim.expires_in <= 0 or claim.may_rerun:

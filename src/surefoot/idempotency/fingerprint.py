@@ -1,4 +1,8 @@
-"""Digests of a request's parts that ignore what carries no meaning. Stored keys depend on them."""
+"""Digests of a request's parts, from which its fingerprint is made.
+
+They ignore what carries no meaning, such as the order of a JSON object's keys. Stored keys depend
+on them, so their output must never change.
+"""
 
 import hashlib
 import json
@@ -10,8 +14,9 @@ from urllib.parse import parse_qsl
 
 from surefoot.core.keyring import frame
 
-# A fraction is kept as the bytes that spelled it, since a float would merge 0.1 with
-# 0.10000000000000001. It is written as [NaN, "0.1"], which no parsed value can imitate.
+# A JSON number with a fraction is kept as its source text, since a float would merge 0.1 with
+# 0.10000000000000001. It is encoded as [NaN, "0.1"]. No client can send a value that encodes the
+# same, because a NaN in the input is kept as text too.
 _DECODER = json.JSONDecoder(parse_float=str.encode, parse_constant=str.encode)
 _ENCODER = json.JSONEncoder(
     sort_keys=True,
@@ -26,7 +31,7 @@ def digest_bytes(content: bytes) -> bytes:
 
 
 def digest_json(content: bytes) -> bytes:
-    """Key order, whitespace and escapes don't count. What does not parse counts as bytes."""
+    """Digest JSON, ignoring key order, whitespace and escapes. Invalid JSON counts as bytes."""
     try:
         canonical = _ENCODER.encode(_DECODER.decode(content.removeprefix(BOM_UTF8).decode()))
     except (ValueError, RecursionError):
@@ -35,7 +40,7 @@ def digest_json(content: bytes) -> bytes:
 
 
 def digest_fields(fields: Iterable[tuple[str, str | bytes]]) -> bytes:
-    """The order of different names doesn't count; the order of one name's values does."""
+    """Digest named values. Only the order of values that have the same name counts."""
     digest = hashlib.sha256()
     for name, value in sorted(fields, key=itemgetter(0)):
         digest.update(frame(name, "text" if isinstance(value, str) else "file", value))

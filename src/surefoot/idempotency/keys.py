@@ -1,4 +1,4 @@
-"""An idempotency key: how it is written, whose it is, and what derives from it."""
+"""An idempotency key: its syntax, its owner, and the digests that are derived from it."""
 
 import re
 from collections.abc import Iterable
@@ -42,7 +42,7 @@ def check_use_case(use_case: str | None) -> str:
 
 
 def parse_key(header_values: Iterable[str]) -> str:
-    """A Structured Field string and its bare form are the same key."""
+    """Return the key in the Idempotency-Key headers. `"abc"` and `abc` are the same key."""
     key, *others = set(map(_unquote, header_values))
     if others:
         raise ApiError("IDEMPOTENCY_KEY_INVALID")
@@ -59,7 +59,7 @@ def _unquote(value: str) -> str:
 
 
 class ScopedKey:
-    """One caller's key for one use case. Only `scope` is ever stored."""
+    """One caller's key for one use case. Only `scope` is stored, never the key's own text."""
 
     def __init__(
         self, keyring: Keyring, caller: Caller, use_case: str, key: str, realm: str = ""
@@ -68,15 +68,16 @@ class ScopedKey:
         self._parts = (keyring.tenant(caller), keyring.principal(caller, realm), use_case, key)
         framed = frame(*self._parts)
         self.scope = Scope(*self._parts[:3], keyring.digest_framed("key", framed))
-        # It needs the key itself, so the table and the secret together open no response.
+        # The cipher is derived from the key's text, so even somebody who has both the database and
+        # the service's secret cannot decrypt a response without the key.
         self.cipher = Cipher(keyring.digest_framed("response", framed))
 
     @classmethod
     def of_guest(cls, keyring: Keyring, use_case: str, key: str, fingerprint: bytes) -> "ScopedKey":
-        """An anonymous caller's key. Only somebody who also has the whole request can find it."""
+        """Scope an anonymous caller's key, so that only the same key and request find it again."""
         # No real key holds a line break, so a guest's scope never equals a caller's.
         return cls(keyring, Caller("guest"), use_case, f"{key}\n{fingerprint.hex()}", "(guests)")
 
     def derived(self) -> str:
-        """The same on every attempt."""
+        """Return a UUID to pass to an outside provider. Every attempt gets the same one."""
         return self._keyring.uuid("derived", *self._parts)

@@ -1,7 +1,7 @@
 """The object store for large responses: S3-compatible storage or a folder.
 
-An object's name starts with the hour by which it has expired. That alone lets the reaper find
-orphans, whose row never committed, without listing what is still live.
+Objects are filed under the hour by which they will have expired. So the reaper can find an object
+whose record never committed, without listing the objects that are still needed.
 """
 
 import asyncio
@@ -22,14 +22,16 @@ from surefoot.core.telemetry import Telemetry
 
 _FOLDER = "surefoot-responses"
 _OWN_NAME = re.compile(_FOLDER + r"/[0-9]+/[0-9a-f]{32}")
-_WRITE_TIMEOUT, _READ_TIMEOUT, _REST_AFTER_FAILURE = 1.5, 5.0, 10.0
+_WRITE_TIMEOUT, _READ_TIMEOUT, _SKIP_AFTER_FAILURE = 1.5, 5.0, 10.0
 _DELETES_AT_ONCE = 20
 
 
 class ObjectStore:
+    """Stores encrypted responses that are too large for a row, at `APP_OBJECT_STORE`."""
+
     def __init__(self, url: str, clock: Clock, telemetry: Telemetry) -> None:
         self._clock, self._telemetry = clock, telemetry
-        self._resting_until = 0.0
+        self._skip_until = 0.0
         self._folder: Path | None = None
         if has_stray_text(url):
             raise ConfigurationError("APP_OBJECT_STORE has a comment or a line break in it.")
@@ -48,17 +50,19 @@ class ObjectStore:
             raise ConfigurationError(f"APP_OBJECT_STORE cannot be opened: {reason}") from None
 
     async def put(self, content: bytes, ttl: float) -> str | None:
-        """Give the new object's name, or None where the content must stay in the row."""
-        # Writers may be queueing behind this one, so a failing store is not tried for each.
-        if time.monotonic() < self._resting_until:
+        """Store an object and return its name. None means that the store is failing."""
+        # The caller may hold a transaction that other writers are waiting for. So after a failure
+        # the store is skipped for a while, rather than making each request wait for the time-out.
+        if time.monotonic() < self._skip_until:
             return None
-        # The spare hour covers a host whose clock differs from the database's.
+        # One hour is added to round up, and one in case this host's clock differs from the
+        # database's.
         name = f"{_FOLDER}/{int((self._clock.now() + ttl) // 3600) + 2}/{secrets.token_hex(16)}"
         try:
             async with asyncio.timeout(_WRITE_TIMEOUT):
                 await self._store.put_async(name, content, use_multipart=False)
         except Exception as error:
-            self._resting_until = time.monotonic() + _REST_AFTER_FAILURE
+            self._skip_until = time.monotonic() + _SKIP_AFTER_FAILURE
             self._telemetry.count("store.outages", store="objects")
             logger.warning(
                 "The object store failed (%s); large responses stay in the database for now.",
@@ -68,12 +72,12 @@ class ObjectStore:
         return name
 
     async def get(self, name: str) -> bytes | None:
-        """None means that the store answered and has no such object."""
+        """Return an object's content, or None if it is gone. A failing store raises Outage."""
         try:
             async with asyncio.timeout(_READ_TIMEOUT):
                 return bytes(await (await self._store.get_async(name)).bytes_async())
         except FileNotFoundError as error:
-            # A missing bucket or folder, or a proxy's 404, says nothing of the object.
+            # A missing bucket or folder, or a proxy's 404, does not prove that the object is gone.
             if self._folder.is_dir() if self._folder else "NoSuchKey" in str(error):
                 return None
             raise Outage("the object store's bucket or folder is missing") from error
@@ -81,9 +85,9 @@ class ObjectStore:
             raise Outage(f"the object store failed with {type(error).__name__}") from error
 
     async def delete(self, names: Sequence[str]) -> bool:
-        """False means that the store failed. What is left goes when its hour has passed."""
+        """Delete objects. Returns False if the store failed; `reap` deletes what is left later."""
         for first in range(0, len(names), _DELETES_AT_ONCE):
-            if time.monotonic() < self._resting_until:
+            if time.monotonic() < self._skip_until:
                 return False
             try:
                 async with asyncio.timeout(_READ_TIMEOUT), asyncio.TaskGroup() as group:
@@ -95,7 +99,7 @@ class ObjectStore:
         return True
 
     async def reap(self) -> int:
-        """Delete a batch of the objects whose hour has passed, and say how many."""
+        """Delete a batch of expired objects, and return how many there were."""
         async with asyncio.timeout(_READ_TIMEOUT):
             names = await self._expired()
         return len(names) if await self.delete(names) else 0

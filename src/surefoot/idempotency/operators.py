@@ -1,4 +1,4 @@
-"""What an operator does with keys: find one, list those that need a person, and release one."""
+"""The queries behind `surefoot.keys`: find a key, list those that need a person, release one."""
 
 import asyncio
 import re
@@ -19,19 +19,19 @@ from surefoot.idempotency.keys import ScopedKey
 from surefoot.idempotency.records import Record, Scope, State, same_key
 from surefoot.idempotency.store import KeyStore
 
-_MOST = 10_000
+_MOST_LISTED = 10_000
 _SCOPE = "{0}.tenant, {0}.principal, {0}.use_case, {0}.key_digest, {0}.created_at"
 _UNANSWERED_RECORDS = Sql(f"""
     SELECT {_SCOPE.format("k")}, {records.COLUMNS} FROM {{own}}idempotency_keys AS k
-    WHERE status IS NULL AND expires_at > {{now}} ORDER BY created_at LIMIT {_MOST}
+    WHERE status IS NULL AND expires_at > {{now}} ORDER BY created_at LIMIT {_MOST_LISTED}
 """)
-_BARE_CLAIMS = Sql(f"""
+_CLAIMS_WITHOUT_RECORD = Sql(f"""
     SELECT {_SCOPE.format("c")}, {claims.COLUMNS} FROM {{own}}claims AS c
     WHERE may_rerun = 0 AND c.expires_at > {{now}}
         AND (SELECT 1 FROM {{own}}idempotency_keys AS k WHERE {same_key("c.")}) IS NULL
-    ORDER BY c.created_at LIMIT {_MOST}
+    ORDER BY c.created_at LIMIT {_MOST_LISTED}
 """)
-# `+ 0` keeps a planner from choosing the index of expiries, which holds every key.
+# `+ 0` stops the query planner from choosing the index on expires_at, which holds every key.
 _FAILURES = f"""
     SELECT {_SCOPE.format("k")}, {records.COLUMNS} FROM {{own}}idempotency_keys AS k
     WHERE status >= 500 AND expires_at + 0 > {{now}}
@@ -41,13 +41,16 @@ _FAILURES_BY_ID = Sql(f"{_FAILURES} AND substr(key_digest, 1, 8) = :id")
 
 
 class KeyState(StrEnum):
+    """The state of a key, as an operator sees it."""
+
     RUNNING = "running"
     # Its work has succeeded, and a retry gets that answer.
     DONE = "done"
     # Its work has failed, and a retry gets that failure.
     FAILED = "failed"
-    # Its worker has died. Nobody knows what it did, or only that it committed rows.
+    # Its worker has died, and nobody knows what the work did.
     UNKNOWN = "unknown"
+    # Its worker has died after committing rows, but before storing an answer.
     COMMITTED = "committed"
     # Its worker has died before any commit, and a retry runs the work.
     FREE = "free"
@@ -55,6 +58,8 @@ class KeyState(StrEnum):
 
 
 class FoundKey(NamedTuple):
+    """What is stored for one key: its claim, and its record if it has one."""
+
     scope: Scope
     claim: Claim
     record: Record | None
@@ -64,7 +69,7 @@ class FoundKey(NamedTuple):
 
     @property
     def id(self) -> str:
-        """A name for the key, whose own text is not stored."""
+        """A short name for the key, taken from its digest, as its own text is not stored."""
         return self.scope.key_digest[:8].hex()
 
     @property
@@ -85,7 +90,10 @@ class FoundKey(NamedTuple):
 async def find_key(
     store: KeyStore, keyring: Keyring, caller: Caller, realm: str, key: str, use_case: str | None
 ) -> list[tuple[ScopedKey, FoundKey]]:
-    """A key's digest covers its use case, so each use case that the caller has used is tried."""
+    """Find a caller's key under one use case, or under each that the caller has used.
+
+    The stored digest covers the use case, so every use case has to be tried in turn.
+    """
     realm = await store.own.transact(aliases.stored_realm, realm)
     owner = keyring.tenant(caller), keyring.principal(caller, realm)
     names = {use_case} if use_case else {*await store.own.transact(records.use_cases, *owner)}
@@ -108,7 +116,7 @@ async def find_unknown(store: KeyStore) -> list[FoundKey]:
     dead = {
         key.claim.owner for key, is_running in zip(keys, running, strict=True) if not is_running
     }
-    # They are read again, as an attempt may have stored its answer and ended in the meantime.
+    # Read the keys again, as an attempt may have stored its answer and ended in the meantime.
     keys = await store.side.transact(_read_unanswered) if dead else []
     return sorted((key for key in keys if key.claim.owner in dead), key=lambda key: key.created_at)
 
@@ -120,7 +128,7 @@ async def find_failures(store: KeyStore, offset: int, limit: int) -> list[FoundK
 
 
 async def find_by_id(store: KeyStore, id: str) -> FoundKey | None:
-    """Only unknown keys and stored 5xx are searched, because no index holds every key's id."""
+    """Find a key among the unknown ones and the stored 5xx. No index holds every key's id."""
     if not re.fullmatch("[0-9a-f]{16}", id):
         return None
     found = [key for key in await find_unknown(store) if key.id == id]
@@ -135,7 +143,7 @@ async def release(store: KeyStore, key: FoundKey) -> bool:
 
 
 async def keep_reporting(store: KeyStore) -> None:
-    """Log and count unknown outcomes, without waiting for a client's retry to meet them."""
+    """Log and count unknown outcomes for ever, so that they show even if no client retries."""
     known: set[str] = set()
     while True:
         await asyncio.sleep(min(store.worker.lease_ms / 2000, 15))
@@ -153,7 +161,7 @@ async def keep_reporting(store: KeyStore) -> None:
 
 
 def _read_unanswered(connection: DriverConnection) -> list[FoundKey]:
-    claimed = [_found(row, None) for row in connection.run(_BARE_CLAIMS)]
+    claimed = [_found(row, None) for row in connection.run(_CLAIMS_WITHOUT_RECORD)]
     return claimed + _read_records(connection, _UNANSWERED_RECORDS, {})
 
 

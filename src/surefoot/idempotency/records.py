@@ -1,4 +1,9 @@
-"""The table of records. A key has a record once its work has committed, or has an answer."""
+"""The table of records. A key gets a record when its work commits, or its answer is stored.
+
+The record is inserted in the work's own transaction, and a key can have only one, so the work's
+rows can never be committed twice. The table's `lease_until` is not null while a record is still
+waiting for its answer.
+"""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -11,15 +16,18 @@ REAP_BATCH = 500
 
 
 class State(StrEnum):
-    """Earlier releases also stored "running" and "unknown", for keys that had no commit."""
+    """A record's state. Rows from earlier releases may also say "running" or "unknown"."""
 
-    # The work has committed, or succeeded. Until the record has a status, its answer is to follow.
+    # The work has committed, or succeeded. If the record has no status, its answer is not stored
+    # yet.
     DONE = "done"
     # The work has failed without a commit, and that failure is the answer.
     FAILED = "failed"
 
 
 class Scope(NamedTuple):
+    """What identifies a key in the tables. All but the use case are keyed digests."""
+
     tenant: str
     principal: str
     use_case: str
@@ -27,16 +35,17 @@ class Scope(NamedTuple):
 
 
 class Record(NamedTuple):
-    """A key's record. Times are milliseconds from now, on the database's clock."""
+    """A key's record. Its times are in milliseconds from now, on the database's clock."""
 
     request_hash: bytes
     state: str
     expires_in: int
-    # The token of the attempt that wrote it.
+    # The token of the attempt that wrote the record.
     owner: str | None = None
-    # How long ago that was. None once the attempt has ended.
+    # How long ago the record was written. None once that attempt has ended.
     age: int | None = None
     status: int | None = None
+    # The encrypted result, or else the name under which the object store has it.
     response: bytes | None = None
     response_object: str | None = None
 
@@ -71,7 +80,11 @@ SCOPE_COLUMNS = "tenant text, principal text, use_case text, key_digest bytea"
 
 
 def same_key(other: str) -> str:
-    """The condition that joins the records, as `k`, to another table that has a scope."""
+    """Return SQL that matches the records, aliased `k`, to a scope.
+
+    `other` is the prefix of the scope's columns: a table's alias such as "c.", or ":" for
+    parameters.
+    """
     return " AND ".join(f"k.{name} = {other}{name}" for name in Scope._fields)
 
 
@@ -80,8 +93,8 @@ _FIELDS = (
     "status integer, response bytea, response_object text"
 )
 _NAMES = [field.split()[0] for field in _FIELDS.split(",")]
-# The UNIQUE constraint has the last word. An attempt's own record is no conflict, and takes an
-# answer if it has none.
+# If another attempt's record exists, the UNIQUE constraint makes this statement change nothing and
+# return no row. If the attempt's own record exists, it is given the answer unless it has one.
 _UPSERT = """
     INSERT INTO {own}idempotency_keys AS k (
         tenant, principal, use_case, key_digest, request_hash, state, expires_at, owner,
@@ -94,7 +107,7 @@ _UPSERT = """
         response_object = coalesce(k.response_object, excluded.response_object)
     WHERE k.owner = excluded.owner
 """
-# The rows go in one order, so that two workers' batches cannot deadlock.
+# Rows are inserted in a fixed order, so that two workers' batches cannot deadlock.
 _SAVE = BatchSql(
     _FIELDS,
     _UPSERT
@@ -103,7 +116,7 @@ _SAVE = BatchSql(
     FROM {given} WHERE true ORDER BY key_digest"""
     + "RETURNING owner",
 )
-_CARRY = Sql(
+_INSERT_BEFORE_COMMIT = Sql(
     _UPSERT
     % """VALUES (:tenant, :principal, :use_case, :key_digest, :request_hash, :state,
         {now} + :expires_in, :owner, :status, :response, :response_object, {now} + :lease, {now})"""
@@ -129,7 +142,8 @@ _USE_CASES = Sql("""
     SELECT DISTINCT use_case FROM {own}idempotency_keys
     WHERE tenant = :tenant AND principal = :principal
 """)
-# A record that waits for its answer gets a day's grace, as its handler may outlast a short TTL.
+# A record that is still waiting for its answer is kept for an extra day, because its handler may
+# run for longer than a short TTL.
 _EXPIRED = """FROM {own}idempotency_keys WHERE expires_at <= (SELECT {now})
     AND (lease_until IS NULL OR expires_at <= {now} - 86400000)"""
 _REAP = Sql(
@@ -146,14 +160,15 @@ def carry(
 ) -> bool | None:
     """Insert a record into the app's transaction, just before its COMMIT.
 
-    Returns None if the transaction has written nothing, and False if another attempt's is there.
+    Returns True if the record is in place, None if the transaction has written nothing and needs
+    no record, and False if another attempt's record exists.
     """
     if not connection.may_have_written():
         return None
     parameters = dict(zip(_NAMES, entry.values(), strict=True))
     parameters["lease"] = None if entry.record.has_answer else lease_ms
     parameters["idle_limit"] = str(idle_limit_ms)
-    rows = connection.run_with(_CARRY, parameters)
+    rows = connection.run_with(_INSERT_BEFORE_COMMIT, parameters)
     return rows[0][0] if rows else False
 
 
@@ -164,7 +179,7 @@ def save(connection: DriverConnection, entries: Sequence[Entry]) -> list[bool]:
 
 
 def replace(connection: DriverConnection, entry: Entry) -> None:
-    """Put another answer in place of the one that the same attempt has stored."""
+    """Replace the answer that the same attempt has stored before."""
     connection.run_with(_REPLACE, dict(zip(_NAMES, entry.values(), strict=True)))
 
 
@@ -184,5 +199,5 @@ def use_cases(connection: DriverConnection, tenant: str, principal: str) -> list
 
 
 def reap(connection: DriverConnection) -> list[str | None]:
-    """Delete a batch of expired records, and return the object that each one named."""
+    """Delete a batch of expired records. Return each one's object name, or None if it had none."""
     return [row[0] for row in connection.run(_REAP)]

@@ -1,4 +1,4 @@
-"""What a retry is told, and its stored form: one line of JSON, then the body."""
+"""`Result`, which is what a retry gets. It is stored as one line of JSON and then the body."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,9 +9,10 @@ from surefoot.core.errors import Failure
 
 
 class Result(NamedTuple):
-    """`body` is None where it could not be captured.
+    """A response, or what a `run_once` function returned.
 
-    A failure is kept as facts, not bytes, so that each retry gets it with its own request id.
+    `body` is None if it could not be captured, as for a stream. A failure is kept as data and not
+    as a rendered body, so that each retry gets it with its own request id.
     """
 
     status: int

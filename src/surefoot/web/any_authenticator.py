@@ -1,4 +1,4 @@
-"""A route that serves the callers of each of a service's ways to authenticate."""
+"""A route that accepts a caller from any of a service's `authenticate` dependencies."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +10,13 @@ from surefoot.web.exchange import exchange_of
 
 
 class AnyAuthenticatorRoute(APIRoute):
-    """One route for each way to authenticate, tried in turn until one finds the operation.
+    """Tries one copy of the route for each authenticator, until one finds the caller's operation.
 
-    As dependencies of a single route, the first to refuse would shut out the callers of the rest.
+    The authenticators cannot be dependencies of a single route, because the first to refuse a
+    request would shut out the callers of all the others.
     """
 
+    # The copies of this route for the second and later authenticators.
     others: Sequence[Any] = ()
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -29,7 +31,7 @@ class AnyAuthenticatorRoute(APIRoute):
                 trial.error = error
             if trial.is_served:
                 return
-            # One who is known by any way is told 404, not the 401 of another way.
+            # If any authenticator knows the caller, send its 404 rather than another's 401.
             if best is None or request.caller is not None:
                 best = trial
             if trial.is_final(request.caller is not None):
@@ -40,7 +42,7 @@ class AnyAuthenticatorRoute(APIRoute):
 
 
 class _Trial:
-    """Lets a success through, and holds a failure back."""
+    """The ASGI `send` for one copy of the route. It sends a success, and holds a failure back."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
@@ -56,13 +58,17 @@ class _Trial:
             self._held.append(message)
 
     def is_final(self, is_authenticated: bool) -> bool:
-        """No other way may get round a rate limit, or hide an outage."""
+        """Whether this failure stands, so that no further authenticator is tried.
+
+        Trying another must not get round a rate limit, or hide an outage.
+        """
         code = getattr(self.error, "code", None)
         if is_authenticated:
             return code != "RESOURCE_NOT_FOUND"
         return code in ("RATE_LIMIT_EXCEEDED", "DEPENDENCY_UNAVAILABLE")
 
     async def refuse(self) -> None:
+        """Raise or send the failure that was held back."""
         if self.error is not None:
             raise self.error
         for message in self._held:

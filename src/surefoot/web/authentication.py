@@ -1,4 +1,4 @@
-"""A service's ways to authenticate, and how a user of theirs becomes a `Caller`."""
+"""A service's `authenticate` dependencies, and how the user they return becomes a `Caller`."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -19,27 +19,33 @@ _EXAMPLE = "Pass Surefoot(identify=lambda user: Caller(str(user.id)))."
 
 
 class Authentication:
+    """The `authenticate` and `identify` arguments of one `Surefoot`, checked and named."""
+
     def __init__(self, authenticate: Authenticate, identify: Dependency | None) -> None:
-        named = _name(authenticate)
+        named = _by_name(authenticate)
         self.dependencies: list[Any] = list(named.values())
-        self.ways = [
+        self.authenticators = [
             Authenticator(name, _function_name(call), isinstance(authenticate, Mapping))
             for name, call in named.items()
         ]
-        # By the name of each way, once start-up has read them from the database.
+        # The realm of each authenticator, by name. None until start-up has read the realms from the
+        # database. A realm keeps two authenticators' callers apart: customer 7 is not admin 7.
         self.realms: Mapping[str, str] | None = None
         self.identify = identify
-        # A dependency that gathers what `identify` asks for besides the user.
+        # A dependency that returns the arguments that `identify` takes besides the user, if it has
+        # any.
         self.extras = identify and _extras_of(identify)
 
     def realm_of(self, dependency: Any) -> str:
         assert self.realms is not None
-        return self.realms[self.ways[self.dependencies.index(dependency)].name]
+        return self.realms[self.authenticators[self.dependencies.index(dependency)].name]
 
     async def to_caller(self, user: Any, extras: dict[str, Any]) -> Caller | None:
+        """Turn an authenticator's result into a `Caller`, or None for an anonymous caller."""
         caller = user
         if self.identify is not None:
-            # With dependencies it may query a database; a plain mapping is not worth a thread.
+            # A blocking `identify` with dependencies may query a database, so it runs in a thread.
+            # Without them it only reads the user's fields, which is not worth a thread.
             if extras and not inspect.iscoroutinefunction(self.identify):
                 caller = await run_in_threadpool(self.identify, user, **extras)
             else:
@@ -54,7 +60,8 @@ class Authentication:
         )
 
 
-def _name(authenticate: Authenticate) -> dict[str, Dependency]:
+def _by_name(authenticate: Authenticate) -> dict[str, Dependency]:
+    """Name each authenticator: by its key in a dict, or else after its function."""
     if isinstance(authenticate, Mapping):
         return dict(authenticate)
     listed = [authenticate] if callable(authenticate) else list(dict.fromkeys(authenticate))
@@ -76,6 +83,7 @@ def _function_name(call: Dependency) -> str:
 
 
 def _extras_of(identify: Dependency) -> Dependency | None:
+    """Return a dependency that collects `identify`'s arguments after the first, if it has any."""
     if isinstance(identify, type) and identify.__module__ == "builtins":
         raise ConfigurationError(f"`identify` must give a Caller. {_EXAMPLE}")
     declared = []
@@ -97,11 +105,14 @@ def _extras_of(identify: Dependency) -> Dependency | None:
 
 
 def _is_declared(parameter: inspect.Parameter) -> bool:
-    """FastAPI would fill any other from the query, and so let the client pick its own tenant."""
+    """Whether the parameter says where its value comes from.
+
+    FastAPI would fill any other from the query string, and so let a client pick its own tenant.
+    """
     annotation = getattr(parameter.annotation, "__value__", parameter.annotation)
     markers = (params.Depends, params.Param, params.Body)
     if any(isinstance(each, markers) for each in (parameter.default, *get_args(annotation))):
         return True
     kinds = annotation.__mro__ if isinstance(annotation, type) else ()
-    # The request, the response and the like.
+    # FastAPI supplies its own types, such as `Request` and `Response`, without a marker.
     return any(kind.__module__.startswith(("starlette.", "fastapi.")) for kind in kinds)

@@ -1,4 +1,4 @@
-"""The digest of a keyed request's body, taken so that the handler can still read the body."""
+"""`digest_body`, which fingerprints a keyed request's body and leaves it readable for the app."""
 
 import hashlib
 import math
@@ -20,20 +20,21 @@ _CAN_PARSE_FORMS = any(True for _ in distributions(name="python-multipart"))
 
 
 async def digest_body(request: Request) -> bytes:
+    """Return a digest that is equal for two bodies with the same meaning."""
     exchange = exchange_of(request.scope)
     route, body = exchange.request.route, exchange.body
     assert route is not None and body is not None
     media_type, _ = media.content_type(exchange.request.header(b"content-type") or "")
     if route.takes == media.FORM_TYPES and media_type in media.FORM_TYPES:
         return await _digest_form(await request.form())
-    # It is about to be read whole, so it is bounded even where nothing else is.
+    # The whole body is about to be read, so the size limit applies even in protection-only mode.
     body.limit = exchange.table.body_limit(route, exchange.runtime.settings.max_body_size)
     if media_type == media.URLENCODED:
         return digest_query(await request.body())
     if media.is_json(media_type):
         return digest_json(await request.body())
     if body.is_untouched:
-        # The handler may stream it, so it must not be held in memory.
+        # The handler may stream a large body, so it goes to a temporary file and not into memory.
         as_bytes, chunks = b"bytes" + await body.spool(), body.spooled()
     else:
         as_bytes, chunks = digest_bytes(await request.body()), request.stream()
@@ -47,6 +48,7 @@ async def digest_body(request: Request) -> bytes:
 async def _digest_multipart(
     request: Request, chunks: AsyncGenerator[bytes, None], size: int
 ) -> bytes | None:
+    """Digest a form by its fields, as a retry has a new boundary. None if it cannot be parsed."""
     parser = MultiPartParser(request.headers, chunks, max_fields=math.inf)
     # Starlette takes this as an argument only from 0.44.
     parser.max_part_size = size

@@ -1,4 +1,8 @@
-"""All that Surefoot knows of FastAPI beyond its documentation: routers and dependency trees."""
+"""Everything that Surefoot relies on in FastAPI's undocumented routers and dependency trees.
+
+A "node" is a `Dependant`: FastAPI's record of one dependency, its parameters and its own
+dependencies. `selfcheck.py` proves at start-up that these functions suit the installed FastAPI.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -48,7 +52,7 @@ _ANSWERS_HEAD = _RELEASE >= (0, 170)
 
 
 def served_routes(routes: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-    """Each route as it was declared, and the object whose `app` serves it."""
+    """Yield each route as it was declared, paired with the object whose `app` serves it."""
     for route in routes:
         if not hasattr(route, "original_router"):
             yield route, route
@@ -63,7 +67,10 @@ def served_routes(routes: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
 
 
 async def _handle_through_app(route: Any, scope: Scope, receive: Receive, send: Send) -> None:
-    """The first releases that kept routers gave an included route no `app` to stand before."""
+    """Serve an included route through its context's `app`, so that Surefoot can wrap that.
+
+    In the first FastAPI releases that keep routers, an included route has no `app` of its own.
+    """
     context = scope.get("fastapi", {}).get("effective_route_context")
     is_ours = hasattr(context, "app") and context.original_route is route
     if is_ours and scope["method"] in context.methods:
@@ -73,14 +80,14 @@ async def _handle_through_app(route: Any, scope: Scope, receive: Receive, send: 
 
 
 class _AlsoHead(set[str]):
-    """A route's methods. The router finds HEAD among them; the OpenAPI document lists no more."""
+    """A route's methods. `in` also finds HEAD, but iterating does not, so OpenAPI omits it."""
 
     def __contains__(self, method: object) -> bool:
         return method == "HEAD" or super().__contains__(method)
 
 
 def answer_head(routes: list[Any]) -> None:
-    """Have each GET route take HEAD too, unless the app has a HEAD route for that path."""
+    """Make each GET route answer HEAD too, unless the app has a HEAD route for that path."""
     if _ANSWERS_HEAD:
         return
     heads = [route for route in routes if "HEAD" in set(route.methods)]
@@ -99,7 +106,7 @@ def routers_under(router: APIRouter) -> Iterator[APIRouter]:
 
 
 def routes_stamp(routers: list[APIRouter]) -> int:
-    """Changes whenever a route is added to any of these."""
+    """Return a number that changes whenever a route is added to any of these routers."""
     stamp = 0
     for router in routers:
         stamp += routes_version(router) + len(router.routes)
@@ -107,13 +114,15 @@ def routes_stamp(routers: list[APIRouter]) -> int:
 
 
 def own_dependencies(route: Any, routers: list[APIRouter]) -> list[Any]:
-    """The calls that a route lists itself, rather than has from a router or the app."""
+    """Return the route's own `dependencies=[...]`, without those of its router or the app."""
     router = next(each for each in routers if any(route is other for other in each.routes))
     own = [getattr(listed, "dependency", None) for listed in route.dependencies]
     own = own[len(router.dependencies) :]
     if KEEPS_ROUTERS:
         return own
-    # The router is gone. What it gave, it gave to its reads too, where no key has a meaning.
+    # This FastAPI has copied the route and dropped its router, so what came from the router must be
+    # inferred. A dependency that a GET route has too is taken to be inherited, since a key option
+    # has no meaning on a GET.
     reads = (each for each in router.routes if "GET" in getattr(each, "methods", ()))
     inherited = [
         listed.dependency for each in reads for listed in getattr(each, "dependencies", ())
@@ -122,7 +131,7 @@ def own_dependencies(route: Any, routers: list[APIRouter]) -> list[Any]:
 
 
 def option(route: Any, name: str, default: Any = None) -> Any:
-    """A route's option, which this release may lack, or keep in a placeholder for a default."""
+    """Read a route's option. This FastAPI may lack it, or wrap it in a `DefaultPlaceholder`."""
     stated = getattr(route, name, default)
     return getattr(stated, "value", stated)
 
@@ -133,7 +142,7 @@ def option(route: Any, name: str, default: Any = None) -> Any:
 _EXITS_AFTER_RESPONSE = _RELEASE >= (0, 118)
 # From this release, `Depends` takes a `scope`, which says when a `yield` dependency exits.
 _HAS_SCOPES = _RELEASE >= (0, 121)
-# Where a node keeps the OAuth2 scopes that it runs under. Its own come last.
+# The attributes of a node that hold its OAuth2 scopes. The last has the node's own scopes.
 _OAUTH_SCOPES = (
     ("parent_oauth_scopes", "own_oauth_scopes") if _RELEASE >= (0, 123) else ("security_scopes",)
 )
@@ -144,6 +153,7 @@ def get_dependant(*, path: str, call: Any, name: str | None = None, scope: Any =
 
 
 def scope_of(node: Dependant) -> str | None:
+    """Return the node's `Depends(scope=...)`, which is not an OAuth2 scope."""
     return node.scope if _HAS_SCOPES else None
 
 
@@ -154,7 +164,7 @@ def _scope_option(scope: str | None) -> dict[str, Any]:
 def walk(
     nodes: Iterable[Dependant], skip: Callable[[Dependant], bool] | None = None
 ) -> Iterator[Dependant]:
-    """Each node, after all that it depends on."""
+    """Yield each node after its own dependencies. `skip` leaves out a node and all below it."""
     for node in nodes:
         if skip is None or not skip(node):
             yield from walk(node.dependencies, skip)
@@ -162,7 +172,10 @@ def walk(
 
 
 def with_overrides(node: Dependant, overrides: Mapping[Any, Any]) -> Dependant:
-    """The tree as it will run. An overridden node keeps its `call`, as FastAPI looks it up."""
+    """Return a copy of the tree with `dependency_overrides` applied.
+
+    An overridden node keeps its original `call`, because FastAPI finds the override by it.
+    """
     if node.call in overrides:
         substitute = get_dependant(path=node.path or "", call=overrides[node.call])
         kept = {name: getattr(node, name) for name in ("call", "name", "use_cache", *_OAUTH_SCOPES)}
@@ -172,7 +185,7 @@ def with_overrides(node: Dependant, overrides: Mapping[Any, Any]) -> Dependant:
 
 
 def marker(node: Dependant) -> params.Security:
-    """A declaration that shares the node's cached value, so that it still runs once."""
+    """Return a `Depends` for the node that shares its cached value, so that it still runs once."""
     scopes = dict.fromkeys(each for name in _OAUTH_SCOPES for each in getattr(node, name) or ())
     limit = getattr(node, "concurrency", None)
     return params.Security(
@@ -187,21 +200,24 @@ def marker(node: Dependant) -> params.Security:
 def declare(
     function: Callable[..., Any], parameters: Iterable[inspect.Parameter]
 ) -> Callable[..., Any]:
-    """Give a function its dependencies. FastAPI reads them again when a test overrides any."""
+    """Set a function's signature, from which FastAPI reads its dependencies.
+
+    Editing the tree is not enough, as FastAPI reads signatures again when a test sets overrides.
+    """
     keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
     function.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
     return function
 
 
 def needing(gate: Callable[..., Any], needs: Mapping[str, Any]) -> Callable[..., Any]:
-    """Declare that a function takes the request and these dependencies."""
+    """Set a function's signature to `request` and these dependencies, by parameter name."""
     keyword = inspect.Parameter.KEYWORD_ONLY
     parameters = [inspect.Parameter(name, keyword, default=need) for name, need in needs.items()]
     return declare(gate, [inspect.Parameter("request", keyword, annotation=Request), *parameters])
 
 
 async def solve(request: Request, node: Dependant, overrides: Mapping[Any, Any]) -> None:
-    """Run one dependency apart from the route's others."""
+    """Run one dependency, and those below it, without the route's other dependencies."""
     async with AsyncExitStack() as stack:
         await solve_dependencies(
             request=request,
@@ -213,6 +229,7 @@ async def solve(request: Request, node: Dependant, overrides: Mapping[Any, Any])
 
 
 def header_names(node: Dependant) -> Iterator[str]:
+    """Yield the lower-case names of the headers that the node declares as parameters."""
     for declared in node.header_params:
         converts = getattr(declared.field_info, "convert_underscores", True)
         for name, alias, info in _flatten(declared):
@@ -226,18 +243,20 @@ def parameter_names(fields: Iterable[Any]) -> Iterator[str]:
 
 
 def security_schemes(nodes: Iterable[Dependant]) -> list[Any]:
-    """The schemes themselves, which a node's `call` may only wrap."""
+    """Return the security schemes among the nodes, unwrapped from any partial or decorator."""
     calls = (_unwrapped(node.call) for node in nodes)
     return [call for call in calls if isinstance(call, SecurityBase)]
 
 
 def exits_after_response(node: Dependant) -> bool:
+    """Whether the code after this dependency's `yield` runs after the response is sent."""
     if (scope := scope_of(node)) is not None:
         return scope == "request"
     return _EXITS_AFTER_RESPONSE and is_generator(node.call)
 
 
 def always_exits_before_response(call: Any) -> bool:
+    """Whether this is a `yield` dependency on a FastAPI that ends them all before the response."""
     return not _EXITS_AFTER_RESPONSE and is_generator(call)
 
 
@@ -248,7 +267,7 @@ def is_generator(call: Any) -> bool:
 
 
 def yielded_type(call: Any) -> Any:
-    """The type that a dependency is declared to return or to yield. None if it does not say."""
+    """Return the type that a dependency is annotated to return or yield, or None."""
     returned = get_typed_return_annotation(call)
     return next(iter(get_args(returned)), returned) if is_generator(call) else returned
 
@@ -258,7 +277,7 @@ def takes_request(node: Dependant) -> bool:
 
 
 def takes_input(node: Dependant) -> bool:
-    """Whether it has a parameter outside the path, or can add background tasks."""
+    """Whether the node takes a query, header, cookie or body parameter, or `BackgroundTasks`."""
     fields = node.query_params, node.header_params, node.cookie_params, node.body_params
     return any(fields) or bool(node.background_tasks_param_name)
 
@@ -279,7 +298,7 @@ def _unwrapped(call: Any) -> Any:
 
 
 def _flatten(declared: Any) -> Iterator[tuple[str, str, Any]]:
-    """The name, name on the wire and options of a parameter, or of each field of its model."""
+    """Yield the name, alias and `FieldInfo` of a parameter, or of each field of its model."""
     model = declared.field_info.annotation
     is_model = isinstance(model, type) and issubclass(model, BaseModel)
     fields = model.model_fields if is_model else {declared.name: declared.field_info}

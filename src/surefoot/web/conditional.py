@@ -71,9 +71,9 @@ class Precondition:
 
 
 def _hashes(resource: Any, route: Any) -> Iterator[str]:
-    """The hash of each body that `route` may have given for the resource.
+    """Yield the hash of each body that the GET route may have sent for this resource.
 
-    Encoders spell one number differently, and a handler may pick any of them.
+    There are several, because JSON encoders spell numbers differently and a handler may use any.
     """
     if (field := route.response_field) is None:
         content = jsonable_encoder(resource)
@@ -86,7 +86,7 @@ def _hashes(resource: Any, route: Any) -> Iterator[str]:
     bodies = [to_json(content, inf_nan_mode="null")]
     for encoder in (JSONResponse, route.response_class):
         if isinstance(encoder, type) and issubclass(encoder, JSONResponse):
-            # Raised for a NaN, which this encoder then cannot have sent.
+            # The encoder refuses NaN, so it cannot have produced the body that the client saw.
             with suppress(ValueError):
                 bodies.append(bytes(encoder(content).body))
     for body in map(envelop, bodies):
@@ -110,18 +110,20 @@ IfMatch = Annotated[Precondition, Depends(read_if_match)]
 
 
 def _hold_until_commit(state: InstanceState[Any]) -> None:
+    """Make the commit fail if somebody else changes the row after it was checked."""
     row, key, next_version = state.obj(), version_key(state), state.mapper.version_id_generator
     if key is not None and callable(next_version):
-        # The UPDATE that compares the version must run even if only related rows change.
+        # Raise the version now. That forces the UPDATE which compares it, even if the handler
+        # changes only related rows.
         setattr(row, key, next_version(getattr(row, key)))
     elif state.session is not None:
         _lock_before_writing(state.session, state)
 
 
 def _lock_before_writing(session: Session, state: InstanceState[Any]) -> None:
-    """A row without a version is locked and read again just before the session next acts.
+    """Lock a row that has no version, and compare it again, before the session's next statement.
 
-    Not at once, because `check` cannot await.
+    That cannot be done at once, because `check` is not async and the session may be.
     """
     mapper, loaded = state.mapper, {}
     for attribute in mapper.column_attrs:

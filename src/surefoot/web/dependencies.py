@@ -1,4 +1,4 @@
-"""The dependencies that give a handler the library's session."""
+"""The dependencies that give a handler a session, a derived key or the API version."""
 
 import uuid
 from collections.abc import Awaitable, Callable
@@ -15,11 +15,13 @@ from surefoot.db.scope import scope_of
 from surefoot.service import Service
 from surefoot.web.exchange import Exchange, exchange_of
 
-# The scopes that a WebSocket has opened, which are closed when it ends.
+# The key, in a WebSocket's ASGI scope, of the sessions to close when the connection ends.
 WEBSOCKET_SCOPES = "surefoot.scopes"
 
 
 class SessionDependencies:
+    """The two dependencies behind `surefoot.session` and `surefoot.sync_session`."""
+
     def __init__(self, service: Service, envelope: bool) -> None:
         self._service = service
         for factory in service.sessions.values() if envelope else ():
@@ -29,11 +31,12 @@ class SessionDependencies:
         async def session(connection: HTTPConnection) -> AsyncSession:
             return await self._open(connection, is_async=True)  # type: ignore[no-any-return]
 
-        # Async too, so that any wait takes none of the handlers' threads.
+        # This dependency is async although its session is not, so that waiting here does not hold
+        # one of the threads that run blocking handlers.
         async def sync_session(connection: HTTPConnection) -> Session:
             return await self._open(connection, is_async=False)  # type: ignore[no-any-return]
 
-        # By whether their session is async.
+        # The key is whether the dependency's session is async.
         self.by_kind: dict[bool, Callable[..., Awaitable[Any]]] = {
             True: session,
             False: sync_session,
@@ -58,6 +61,7 @@ def _is_versioned(model: type) -> bool:
 
 
 def _note_if_versioned(session: Session, row: Any) -> None:
+    """Tell the request's renderer of a row with a version column, which its ETag may need."""
     if _is_versioned(row.__class__):
         scope = scope_of(session)
         if scope is not None and isinstance(scope.origin, Exchange):

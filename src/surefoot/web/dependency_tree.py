@@ -1,4 +1,15 @@
-"""Reading a route's dependency tree: who authenticates, what guards, and what the handler uses."""
+"""Sorting a route's dependencies into authentication, guards and the handler's own.
+
+An authenticator is one of the service's `authenticate` dependencies. It runs first.
+
+A guard runs next, before the idempotency key is claimed. Guards are the entries of a route's,
+router's or app's `dependencies=[...]`, and those of the handler's dependencies that look only at
+the caller, such as `require_admin`.
+
+An access check is a dependency of the handler that looks at the caller or the request, and takes
+nothing else but path parameters and a session. It runs with the handler, but also before a replay,
+so that a caller who has lost access gets a 401 or 403 and not the stored response.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -16,15 +27,16 @@ from surefoot.web.routes import Credential
 _CREDENTIAL_HEADERS = frozenset(
     {"authorization", "proxy-authorization", "cookie", "x-api-key", "api-key", "x-auth-token"}
 )
-_OF_ONE_DELIVERY = """x-csrf-token x-csrftoken x-xsrf-token dpop user-agent idempotency-key
+# A retry may send other values in these headers and still be the same request.
+_MAY_DIFFER_ON_RETRY = """x-csrf-token x-csrftoken x-xsrf-token dpop user-agent idempotency-key
     x-request-id x-correlation-id traceparent tracestate baggage b3 x-b3-traceid x-b3-spanid
     x-b3-parentspanid x-b3-sampled sentry-trace x-amzn-trace-id x-cloud-trace-context x-trace-id
     x-forwarded-for x-real-ip forwarded content-length content-type"""
-_NOT_IN_FINGERPRINT = _CREDENTIAL_HEADERS.union(_OF_ONE_DELIVERY.split())
+_NOT_IN_FINGERPRINT = _CREDENTIAL_HEADERS.union(_MAY_DIFFER_ON_RETRY.split())
 
 
 class Wiring:
-    """What a route's dependency tree says, under one set of `dependency_overrides`."""
+    """The roles of one route's dependencies, under one set of `dependency_overrides`."""
 
     def __init__(
         self,
@@ -33,41 +45,45 @@ class Wiring:
         sessions: Mapping[bool, Any],
         overrides: Mapping[Any, Any],
     ) -> None:
+        """`sessions` holds the library's two session dependencies, by whether they are async."""
         self.root = root
         self.authentication = authentication
         self.overrides = dict(overrides)
         self._session_calls = list(sessions.values())
         tree = compat.with_overrides(root, overrides) if overrides else root
-        ways, extras = authentication.dependencies, authentication.extras
+        configured, extras = authentication.dependencies, authentication.extras
+        # What `identify` depends on counts as a part of authentication.
         identifying = [compat.get_dependant(path=root.path or "", call=extras)] if extras else []
         self._identifying = [child.call for node in identifying for child in node.dependencies]
 
-        found = [node for node in walk(tree.dependencies) if node.call in ways]
-        self.authenticators = sorted(distinct(found), key=lambda node: ways.index(node.call))
+        found = [node for node in walk(tree.dependencies) if node.call in configured]
+        self.authenticators = sorted(distinct(found), key=lambda node: configured.index(node.call))
         self._in_authentication = list(walk(found + identifying)) if found else []
+        # The entries of `dependencies=[...]` have no name, since no parameter takes their value.
         listed = [
             d for d in tree.dependencies if d.name is None and compat.scope_of(d) != "lifespan"
         ]
         beside_authentication = list(walk(tree.dependencies, self._authenticates))
         self.outside_authentication = [tree, *beside_authentication]
         self.guards = distinct(
-            [node for node in listed if node.call not in ways]
+            [node for node in listed if node.call not in configured]
             + [node for node in beside_authentication if self._is_guard(node)]
         )
         # Everything that runs after the claim, the handler itself included.
         own = replace(tree, dependencies=[d for d in tree.dependencies if d.name is not None])
         self.handler_side = [own, *walk(own.dependencies, self._authenticates)]
-        # The handler's dependencies that are asked again before a replay.
+        # The handler's dependencies that also run before a replay.
         self.access_checks = distinct(list(self._find_access_checks(own.dependencies)))
         calls = [node.call for node in self.handler_side]
         calls += [self.overrides.get(call) for call in calls]
         self.sessions = tuple(is_async for is_async, call in sessions.items() if call in calls)
         # The library's session dependencies that a test has overridden, by whether they are async.
         self.overridden = {k: sessions[k] for k in self.sessions if sessions[k] in self.overrides}
-        # These count whoever declares them, as a handler can reach a guard's session.
+        # The rest looks at the whole tree, since a handler can reach a session that a guard has
+        # opened. `exit_late` lists the `yield` dependencies that exit after the response is sent.
         nodes = list(walk(tree.dependencies))
         self.exit_late = [node for node in nodes if compat.exits_after_response(node)]
-        # Whether one of those takes the library's session, and so may commit it.
+        # Whether any of `exit_late` takes the library's session, and so may commit it.
         self.may_commit_late = any(n.call in self._session_calls for n in walk(self.exit_late))
         self.exits_early = any(
             compat.is_generator(n.call) and not compat.exits_after_response(n) for n in nodes
@@ -76,10 +92,11 @@ class Wiring:
         self.schemes = compat.security_schemes(walk(tree.dependencies))
 
     def uses(self, call: Any) -> bool:
+        """Whether the route has this dependency anywhere outside authentication."""
         return any(node.call is call for node in self.outside_authentication)
 
     def credentials(self) -> tuple[Credential, ...]:
-        """Every place where authentication, or any other security scheme, may look."""
+        """Return every header, cookie and query parameter that may carry a credential."""
         found = [_credential_of(scheme) for scheme in self.schemes]
         for node in self._in_authentication:
             found += [Credential("header", name) for name in compat.header_names(node)]
@@ -90,7 +107,7 @@ class Wiring:
         return tuple(dict.fromkeys(found))
 
     def guest_credentials(self) -> tuple[Credential, ...]:
-        """The cookies and credentials that the handler declares. They tell guests apart."""
+        """Return the cookies and credentials that the handler declares, which tell guests apart."""
         nodes = self.outside_authentication
         found = [_credential_of(scheme) for scheme in compat.security_schemes(nodes)]
         for node in nodes:
@@ -104,10 +121,16 @@ class Wiring:
         return frozenset(compat.parameter_names(p for node in nodes for p in node.query_params))
 
     def meaningful_headers(self) -> tuple[bytes, ...]:
+        """Return the headers, declared outside authentication, that count in the fingerprint."""
         return self._without_credentials(self.outside_authentication)
 
     def authentication_headers(self) -> tuple[bytes, ...]:
-        """Beside a credential they say whom the caller acts for. Alone, they are the credential."""
+        """Return the headers, declared by authentication, that count in the fingerprint.
+
+        Where authentication has a recognisable credential, its other headers say whom the caller
+        acts for, as `X-Tenant` does, so they count. Where it has none, those headers must be the
+        credential, which a retry may have refreshed, so they do not count.
+        """
         nodes = self._in_authentication
         has_credential = compat.security_schemes(nodes) or any(
             node.cookie_params or not _CREDENTIAL_HEADERS.isdisjoint(compat.header_names(node))
@@ -123,12 +146,13 @@ class Wiring:
         )
 
     def _authenticates(self, node: Dependant) -> bool:
+        """Whether the dependency is an authenticator, or something that `identify` depends on."""
         if node.call in self._session_calls:
             return False
         return node.call in self.authentication.dependencies or node.call in self._identifying
 
     def _is_guard(self, node: Dependant) -> bool:
-        """Whether it looks at the caller and at nothing else."""
+        """Whether the dependency looks at the caller and at nothing else."""
         return (
             bool(node.dependencies)
             and not compat.reads_request(node)
@@ -137,34 +161,36 @@ class Wiring:
         )
 
     def _find_access_checks(self, nodes: list[Dependant]) -> Iterator[Dependant]:
+        """Yield the outermost dependencies that qualify as access checks."""
         for node in nodes:
             has_run = any(node.call is other.call for other in self._in_authentication)
             if has_run or self._is_guard(node) or self._gives_session(node):
                 continue
-            if self._looks_at_caller(node) and self._can_be_asked_again(node):
+            if self._looks_at_caller(node) and self._can_run_before_replay(node):
                 yield node
             else:
                 yield from self._find_access_checks(node.dependencies)
 
     def _looks_at_caller(self, node: Dependant) -> bool:
-        """Whether it takes the caller, or the request, as every security scheme does."""
+        """Whether the dependency takes the caller, or the request as every security scheme does."""
         return any(
             self._authenticates(each) or compat.takes_request(each)
             for each in walk([node], self._gives_session)
         )
 
     def _gives_session(self, node: Dependant) -> bool:
-        """Whether it gives one of the library's sessions, or one of the app's own."""
+        """Whether the dependency gives a SQLAlchemy session, the library's or the app's own."""
         if node.call in self._session_calls:
             return True
         returned = compat.yielded_type(self.overrides.get(node.call, node.call))
         if isinstance(returned, type):
             return issubclass(returned, Session | AsyncSession)
-        # Without an annotation, the usual `get_db` is known by its shape.
+        # With no return type to go by, take it for the usual `get_db` if it is a generator that has
+        # no dependencies and no path parameters.
         return compat.is_generator(node.call) and not (node.dependencies or node.path_params)
 
-    def _can_be_asked_again(self, node: Dependant) -> bool:
-        """Whether it takes nothing but the caller, the request, path parameters and a session."""
+    def _can_run_before_replay(self, node: Dependant) -> bool:
+        """Whether the dependency takes only the caller, request, path parameters or a session."""
         if self._authenticates(node) or node.call in self._session_calls:
             return True
         # The library's other dependencies, such as `IfMatch`, belong to the handler's work.
@@ -174,16 +200,17 @@ class Wiring:
         return (
             bool(takes_anything or self._gives_session(node))
             and not compat.takes_input(node)
-            and all(map(self._can_be_asked_again, node.dependencies))
+            and all(map(self._can_run_before_replay, node.dependencies))
         )
 
 
 def identity(node: Dependant) -> tuple[Any, ...]:
-    """The same for two nodes that share one cached value."""
+    """Return a key that is equal for two nodes if FastAPI caches one value for both."""
     return node.call, compat.scope_of(node), sorted(compat.marker(node).scopes or ())
 
 
 def distinct(nodes: list[Dependant]) -> list[Dependant]:
+    """Drop each node that shares its cached value with an earlier node."""
     identities = [identity(node) for node in nodes]
     return [node for n, node in enumerate(nodes) if identities.index(identities[n]) == n]
 

@@ -1,4 +1,4 @@
-"""From a FastAPI route to what the stages of a request need to know of it."""
+"""`describe_route`, which works out the `RouteInfo` of a FastAPI route."""
 
 from typing import Any
 
@@ -31,7 +31,12 @@ def describe_route(
     policy: Policy,
     own_policy: Policy,
 ) -> RouteInfo:
-    """`route` is the one that serves `declared` where it is included."""
+    """Return the facts about a route, or raise if it sets a key option but takes no key.
+
+    `declared` is the route as the app wrote it, and `route` is the object that serves it where its
+    router is included. `policy` merges the policies of the app, the routers and the route, while
+    `own_policy` is the route's alone.
+    """
     sessions, model = wiring.sessions, route.response_model
     gives_tokens = any(
         isinstance(node.call, type) and issubclass(node.call, OAuth2PasswordRequestForm)
@@ -43,9 +48,9 @@ def describe_route(
         frozenset(route.methods),
         policy,
         has_gates=True,
-        has_envelope=_first(policy.envelope, not gives_tokens),
-        takes=_takes(route),
-        gives=_gives(route),
+        has_envelope=_or_default(policy.envelope, not gives_tokens),
+        takes=_request_media_types(route),
+        gives=_response_media_types(route),
         needs_content_type=bool(compat.option(route, "strict_content_type", True)),
         has_own_decoding=type(declared).get_route_handler is not APIRoute.get_route_handler,
         max_body_size=policy.max_body_size or compat.option(route, "max_body_size"),
@@ -63,7 +68,7 @@ def describe_route(
         asks_for_key=bool(own_policy.needing_key()) or wiring.uses(read_derived_key),
         sessions=sessions,
         rerun=Rerun.of(bool(sessions), policy.outside_effects, policy.rerun_safe),
-        commits_on_success=_first(policy.commit_on_success, service.commit_on_success),
+        commits_on_success=_or_default(policy.commit_on_success, service.commit_on_success),
         exits_late=bool(wiring.exit_late),
         may_commit_late=wiring.may_commit_late,
         has_background_tasks=wiring.has_background_tasks,
@@ -74,11 +79,12 @@ def describe_route(
     return info
 
 
-def _first(stated: bool | None, default: bool) -> bool:
+def _or_default(stated: bool | None, default: bool) -> bool:
     return default if stated is None else stated
 
 
-def _takes(route: Any) -> tuple[str, ...]:
+def _request_media_types(route: Any) -> tuple[str, ...]:
+    """Return the media types that the body may have. Empty if it has none, or may have any."""
     if route.body_field is None:
         return ()
     declared = route.body_field.field_info
@@ -91,7 +97,8 @@ def _takes(route: Any) -> tuple[str, ...]:
     return (declared.media_type.lower(), *documented)
 
 
-def _gives(route: Any) -> tuple[str, ...]:
+def _response_media_types(route: Any) -> tuple[str, ...]:
+    """Return the media types of a successful response. Empty if they are not known beforehand."""
     documented = [
         media_type
         for status, response in route.responses.items()
@@ -99,7 +106,7 @@ def _gives(route: Any) -> tuple[str, ...]:
         for media_type in response.get("content", ())
     ]
     if "*/*" in documented:
-        # Only the response can say what it is.
+        # The route may produce any type, so only the response itself can be compared with Accept.
         return ()
     returned = compat.get_typed_return_annotation(route.endpoint)
     response_class = compat.option(route, "response_class")
@@ -111,6 +118,7 @@ def _gives(route: Any) -> tuple[str, ...]:
     elif route.status_code in (204, 205):
         return ()
     elif is_undeclared and route.methods <= SAFE_METHODS:
-        # It may return any response. A read can be judged afterwards; a write cannot.
+        # The handler may return any kind of response. A read can be compared with Accept after it
+        # has run. A write must be refused before it runs, so it is assumed to use the default.
         return ()
     return (response_class.media_type, *documented) if response_class.media_type else (*documented,)

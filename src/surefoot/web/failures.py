@@ -1,4 +1,4 @@
-"""What an exception means to the client of a request."""
+"""Turning an exception into the `ApiError` that a client is answered with."""
 
 import inspect
 import json
@@ -32,7 +32,11 @@ _NOT_NULL_VIOLATIONS = ("23502", "SQLITE_CONSTRAINT_NOTNULL")
 def answer_failure(
     error: Exception, known: ApiError | None, errors: Registry, doing: str
 ) -> Answer:
-    """Log an exception, and give its answer. `known` is what it means, if anything."""
+    """Log an exception and return its response.
+
+    `known` is the error that the exception stands for, or None for a 500. `doing` names the request
+    in the log.
+    """
     if known is None:
         log_unhandled(error, doing)
     else:
@@ -41,7 +45,7 @@ def answer_failure(
 
 
 def explain_for(error: BaseException, method: str, is_conditional: bool) -> ApiError | None:
-    """What an exception means to the client of this request; None for a fault in the program."""
+    """Return the error that an exception stands for, or None if it is a bug in the program."""
     # A code without a status is one that only operations report.
     if isinstance(error, ApiError) and error.entry is not None and error.entry.status is None:
         return None
@@ -49,16 +53,16 @@ def explain_for(error: BaseException, method: str, is_conditional: bool) -> ApiE
         return cut_short()
     if is_conditional and isinstance(error, StaleDataError):
         return ApiError("PRECONDITION_FAILED")
-    # Elsewhere the app has left a value out; in a PATCH the client has cleared one.
+    # In a PATCH, a NOT NULL violation means that the client has cleared a required field. In any
+    # other request it means that the app has left a value out, which is a bug.
     if method == "PATCH" and error_state(error) in _NOT_NULL_VIOLATIONS:
         return invalid([violation("body", "", "NOT_NULLABLE", "A required field cannot be null")])
-    if isinstance(error, ValueError | RecursionError) and _passed_through(
+    # A handler that calls `request.json()` itself gets a body that nobody has checked.
+    if isinstance(error, ValueError | RecursionError) and _was_raised_in(
         error, "starlette.requests", "json"
     ):
         return not_json(error)
-    if isinstance(error, UnicodeEncodeError) and _passed_through(
-        error, "sqlalchemy.engine.default"
-    ):
+    if isinstance(error, UnicodeEncodeError) and _was_raised_in(error, "sqlalchemy.engine.default"):
         return ApiError("VALIDATION_FAILED", "A value holds a character that cannot be stored.")
     return explain(error)
 
@@ -70,8 +74,8 @@ def not_json(error: Exception) -> ApiError:
     return ApiError("MALFORMED_REQUEST", f"The body is not valid JSON{where}.")
 
 
-def _passed_through(error: BaseException, module: str, function: str | None = None) -> bool:
-    """For a handler that reads the body itself, and so gets it unchecked."""
+def _was_raised_in(error: BaseException, module: str, function: str | None = None) -> bool:
+    """Whether the exception's traceback passes through this module, and function if given."""
     return any(
         frame.f_globals.get("__name__") == module and function in (None, frame.f_code.co_name)
         for frame, _ in walk_tb(error.__traceback__)
@@ -79,7 +83,7 @@ def _passed_through(error: BaseException, module: str, function: str | None = No
 
 
 def is_being_answered(error: BaseException) -> bool:
-    """Whether the framework has caught it for an exception handler, rather than the app's code."""
+    """Whether Starlette caught the exception for an exception handler, and not the app's code."""
     catcher = error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
     return str(catcher).startswith("starlette.")
 
@@ -88,14 +92,17 @@ _PARSING_FAILED = "There was an error parsing the body"
 
 
 def as_refusal(error: Exception) -> ApiError | None:
-    """An exception that was raised on purpose, to answer with an error."""
+    """Return the error of an `ApiError` or an `HTTPException` of 400 or more, or else None."""
     if isinstance(error, HTTPException) and error.status_code >= 400:
         return from_status(error.status_code, error.detail, error.headers)
     return error if isinstance(error, ApiError) else None
 
 
 def replace_default_handlers(app: FastAPI) -> None:
-    """Handlers that the app added stay. What they return is enveloped afterwards."""
+    """Replace FastAPI's default exception handlers with ones that raise an `ApiError`.
+
+    Handlers that the app has added stay, and their responses are put in the envelope afterwards.
+    """
     handlers = app.exception_handlers
     if handlers.get(HTTPException) is http_exception_handler:
         handlers[HTTPException] = _on_http_exception
@@ -106,7 +113,7 @@ def replace_default_handlers(app: FastAPI) -> None:
 async def _on_http_exception(request: Request, error: HTTPException) -> Response:
     if error.status_code < 400 or request.scope["type"] != "http":
         return await http_exception_handler(request, error)
-    # Starlette's form parser raises from within its own exception's handler.
+    # Starlette raises a plain 400 for a broken form, with the parser's exception as its context.
     unparseable = error.detail == _PARSING_FAILED or "MultiPart" in type(error.__context__).__name__
     if error.status_code == 400 and unparseable:
         raise ApiError("MALFORMED_REQUEST") from None

@@ -1,4 +1,8 @@
-"""Finding the apps and the routers that are mounted in an app, however they are wrapped."""
+"""Finding the apps and routers behind a `Mount`, even where middleware wraps them.
+
+ASGI has no way to ask a wrapper for the app inside it, so the wrapper's attributes are searched. A
+FastAPI app that was missed would have no protection on its own routes.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -17,7 +21,10 @@ _APPS = (Starlette, Router, StaticFiles)
 
 
 def apps_behind(mount: Mount | Host, outer: list[Any]) -> list[Any]:
-    """The apps that a mount may serve, as a dispatcher has several. `outer` are those it is in."""
+    """Return the apps that a mount may serve. A wrapper that dispatches has several.
+
+    `outer` lists the apps that the mount is inside, which the search must not return to.
+    """
     layer: list[Any] = [mount.app]
     found = []
     seen = {id(each) for app in outer for each in (app, getattr(app, "router", app))}
@@ -31,7 +38,7 @@ def apps_behind(mount: Mount | Host, outer: list[Any]) -> list[Any]:
 
 
 def holds_fastapi(app: Any, outer: list[Any]) -> bool:
-    """Whether it is a FastAPI app, or has one or a route of FastAPI's anywhere in it."""
+    """Whether `app` is a FastAPI app, or contains a FastAPI app or route at any depth."""
     if isinstance(app, FastAPI):
         return True
     outer = [*outer, app]
@@ -45,7 +52,7 @@ def holds_fastapi(app: Any, outer: list[Any]) -> bool:
 
 
 def _held_by(wrapper: Any) -> Iterator[Any]:
-    """Wherever middleware may keep the next app."""
+    """Yield every value in which a wrapper might keep the app that it calls."""
     if isinstance(wrapper, partial):
         yield from (wrapper.func, *wrapper.args, *wrapper.keywords.values())
     elif inspect.ismethod(wrapper):
@@ -55,7 +62,8 @@ def _held_by(wrapper: Any) -> Iterator[Any]:
         for cell in wrapper.__closure__ or ():
             with suppress(ValueError):
                 yield cell.cell_contents
-        # Of its module's names only apps: the functions there lead all over the program.
+        # Follow the globals that the function names, but not those that are functions, because they
+        # would lead the search all over the program.
         for name in wrapper.__code__.co_names:
             named = _unpacked(wrapper.__globals__.get(name))
             yield from (each for each in named if not inspect.isroutine(each))

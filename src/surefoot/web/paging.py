@@ -1,4 +1,4 @@
-"""A collection's declaration, and the dependencies that read its query parameters."""
+"""`Collection`, and the dependencies that read a list endpoint's query parameters."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
@@ -26,7 +26,7 @@ from surefoot.web.transport import MAX_URL_SIZE
 Item = TypeVar("Item", bound=BaseModel)
 
 _CURSOR_VERB = ":listByCursor"
-# RFC 9745 asks since when. Deep pages always were.
+# RFC 9745 needs a date. Deep pages have always been deprecated, so the date is the epoch.
 _DEPRECATED_SINCE = "@0"
 
 
@@ -69,6 +69,7 @@ class Collection(Generic[Item]):
         self.by_cursor = self._dependency(self._read_cursor, cursor)
 
     def _dependency(self, read: Callable[..., Any], start: Parameter) -> Callable[..., Any]:
+        """Build `by_page` or `by_cursor`. `start` is the `page` or the `cursor` parameter."""
         fields = self._fields
         filters = {f"filter_{number}": name for number, name in enumerate(fields.filters)}
         single = {start.name, "size", *fields.filter_aliases}
@@ -103,8 +104,8 @@ class Collection(Generic[Item]):
             if name in single and len(query.getlist(name)) > 1:
                 message = f"{name} must be given at most once"
                 raise invalid([violation("query", name, "PARAMETER_REPEATED", message)])
-            # Ignoring it would answer with every row.
-            if (meant := self._fields.misspelled(name)) and not _is_read(request, name):
+            # Ignoring a misspelled filter would answer with every row.
+            if (meant := self._fields.misspelled(name)) and not _is_declared(request, name):
                 message = f"write this filter as {meant}=value; it matches one value exactly"
                 raise invalid([violation("query", meant, "FILTER_MISSPELLED", message)])
 
@@ -114,17 +115,20 @@ class Collection(Generic[Item]):
             if url := _cursor_url(request):
                 response.headers.append("Link", f'<{url}>; rel="successor-version"')
         size, sort, filters = asked
-        return PageRequest(size, sort, filters, self._sources, partial(_answer, request), number)
+        return PageRequest(
+            size, sort, filters, self._sources, partial(_build_page, request), number
+        )
 
     def _read_cursor(self, request: Request, _response: Response, cursor: str, *asked: Any) -> Any:
         size, sort, filters = asked
         exchange = exchange_of(request.scope)
         keyring = exchange.runtime.keyring
         caller, realm = exchange.request.caller, exchange.request.realm
-        # The handler's own parameters may narrow the select, as a filter does.
+        # A cursor is valid only for the same sort and filters. The handler's own query parameters
+        # count too, because they may narrow the query as a filter does.
         ours = RESERVED | self._fields.filter_aliases
-        own = [pair for pair in _declared(request) if pair[0] not in ours]
-        # Not all bytes are text, which JSON needs.
+        own = [pair for pair in _declared_query(request) if pair[0] not in ours]
+        # The filters are digested as JSON, which cannot hold arbitrary bytes.
         as_text = {
             n: v.decode(errors="backslashreplace")
             for n, v in filters.items()
@@ -134,7 +138,7 @@ class Collection(Generic[Item]):
         who = (caller.tenant or "", realm, caller.kind, caller.id) if caller else ()
         key = keyring.digest("cursor", request.scope["path"], *who, to_json(bound_to, fallback=str))
         tokens = Tokens(key, exchange.runtime.clock, _room_for_cursor(request, cursor))
-        answer = partial(_answer, request)
+        answer = partial(_build_page, request)
         bookmark = tokens.read(cursor) if cursor else None
         return CursorRequest(size, sort, filters, self._sources, answer, tokens, bookmark)
 
@@ -153,8 +157,9 @@ def _sort_parameter(fields: Fields) -> Parameter:
     return _query("sort", list[str], default, description, json_schema_extra=schema)
 
 
-def _answer(request: Request, page: type[BaseModel], items: Any, meta: dict[str, Any]) -> Any:
-    # Where the response model does not say that every answer is a page, this one does.
+def _build_page(request: Request, page: type[BaseModel], items: Any, meta: dict[str, Any]) -> Any:
+    # If the route's response model does not say that every response is a page, tell the renderer
+    # that this response is one, so that its `meta` goes into the envelope.
     model = _route(request).response_model
     members = (member for member in get_args(model) if isinstance(member, type))
     if model in (None, Any) or any(issubclass(member, WithMeta) for member in members):
@@ -162,13 +167,13 @@ def _answer(request: Request, page: type[BaseModel], items: Any, meta: dict[str,
     return page.model_validate({"data": items, "meta": meta}, from_attributes=True, by_name=True)
 
 
-def _declared(request: Request) -> list[tuple[str, str]]:
+def _declared_query(request: Request) -> list[tuple[str, str]]:
     """The query parameters that the route reads, other than those that authenticate."""
     names = _route(request).query_names
     return [pair for pair in request.query_params.multi_items() if pair[0] in names]
 
 
-def _is_read(request: Request, name: str) -> bool:
+def _is_declared(request: Request, name: str) -> bool:
     """Whether the route or its authentication declares this query parameter."""
     route = _route(request)
     return name in route.query_names or name in route.authentication_query_names
@@ -181,17 +186,18 @@ def _route(request: Request) -> RouteInfo:
 
 
 def _room_for_cursor(request: Request, cursor: str) -> int:
+    """Return the most characters that the next cursor can have within the URL limit."""
     scope = request.scope
     used = len(scope.get("raw_path") or scope["path"]) + len(scope["query_string"]) - len(cursor)
     return MAX_URL_SIZE - used - len("?&cursor=&size=100")
 
 
 def _cursor_url(request: Request) -> str | None:
-    """The same list by cursor, if the app has that route."""
+    """Return the URL that lists the same items by cursor, if the app has such a route."""
     routes = exchange_of(request.scope).table.routes
     template = _route(request).template.rstrip("/") + _CURSOR_VERB
     if not any(route.template == template and "GET" in route.methods for route in routes):
         return None
     path = request.scope.get("root_path", "") + route_path(request.scope).rstrip("/")
-    query = urlencode([pair for pair in _declared(request) if pair[0] != "page"])
+    query = urlencode([pair for pair in _declared_query(request) if pair[0] != "page"])
     return quote(path) + _CURSOR_VERB + (f"?{query}" if query else "")

@@ -19,7 +19,7 @@ _KEY_OPTIONS = ("use_case", "ttl", "guests", "outside_effects", "rerun_safe")
 
 @dataclass(frozen=True, eq=False)
 class Policy:
-    """None leaves an option as an outer router or the app has it."""
+    """A route's parsed options. None means that an option is inherited from the router or app."""
 
     key: str | None = None
     use_case: str | None = None
@@ -42,6 +42,7 @@ class Policy:
     waive: frozenset[str] = frozenset()
 
     def refined_by(self, inner: "Policy") -> "Policy":
+        """Merge in the policy of an inner router or route, whose options win."""
         stated = {f.name: v for f in fields(inner) if (v := getattr(inner, f.name)) is not None}
         stated |= {"limits": self.limits + inner.limits, "waive": self.waive | inner.waive}
         stated["errors"] = self.errors + inner.errors
@@ -53,9 +54,11 @@ class Policy:
         return self.cost, *(rule.cost for rule in self.limits)
 
     def with_a_cost(self, own: "Policy") -> "Policy":
-        """For a handler that settles its cost. Without `cost=`, its limits get a cost of 1.
+        """Return the policy for a handler that takes `RequestCost`.
 
-        `own` is the route's own policy. If that has limits, those of its routers count requests.
+        The handler's cost is settled against the limits that have a cost. So if no `cost=` was
+        given, the limits get a cost of 1. Where the route's `own` policy has limits, only those do,
+        and the limits of its routers go on counting requests.
         """
         enforced = [rule for rule in self.limits if not rule.observes]
         if self.cost is not None or any(rule.cost is not None for rule in enforced):
@@ -67,7 +70,7 @@ class Policy:
         return replace(self, cost=1, limits=tuple(rules))
 
     def needing_envelope(self) -> str | None:
-        """The name of an option that protection-only mode cannot honour."""
+        """Return the name of an option that is set and does nothing with `envelope=False`."""
         if self.if_match == "required":
             return "if_match"
         if self.envelope:
@@ -75,7 +78,7 @@ class Policy:
         return None if self.cache is None else "cache"
 
     def needing_key(self) -> str | None:
-        """The name of an option that only a keyed route can honour."""
+        """Return the name of an option that is set and applies only to a route that takes keys."""
         if self.key in ("optional", "required"):
             return "key"
         return next((name for name in _KEY_OPTIONS if getattr(self, name)), None)
@@ -88,12 +91,13 @@ _LEVELS = ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
 
 @dataclass(frozen=True, eq=False)
 class PolicyMarker:
-    """A policy among a route's dependencies."""
+    """The dependency that `policy()` returns. It only carries the `Policy` to the route."""
 
     policy: Policy
 
     async def __call__(self, connection: HTTPConnection) -> None:
-        # Surefoot takes a policy out of the route as it reads it, so this one went unread.
+        # Surefoot removes each marker from a route as it reads it. So a marker that runs was never
+        # read, and its options would be ignored.
         if connection.scope["type"] == "http":
             raise ConfigurationError(
                 "policy() has no effect here. List it in the `dependencies` of a route, router "

@@ -1,4 +1,8 @@
-"""Conditional requests: a write's preconditions are checked by its handler, a read's after it."""
+"""How the exchange treats a request's `If-Match` and `If-None-Match`.
+
+A read's conditions are compared here with the ETag of its response. A write's conditions are
+checked by its handler through `IfMatch`, and this module makes sure that none is ignored.
+"""
 
 from surefoot.core.errors import ApiError
 from surefoot.core.logs import logger
@@ -17,9 +21,11 @@ class Conditions:
         required, unwanted = request.header(b"if-match"), request.header(b"if-none-match")
         self.required = None if required is None else Tags(required)
         self.unwanted = Tags(unwanted) if unwanted else None
+        # True until the handler calls `IfMatch.check`, if the request has a condition.
         self.is_unchecked = bool(self.required or self.unwanted)
 
     def refuse_if_unchecked(self, *_: object) -> None:
+        """Fail the request if its handler commits or returns without having called `check`."""
         if self.is_unchecked:
             self.is_unchecked = False
             logger.error("The handler takes IfMatch but did not call check() before it finished.")
@@ -27,7 +33,10 @@ class Conditions:
 
 
 def conditions_of_write(request: RequestInfo, route: RouteInfo) -> Conditions | None:
-    """Before a write's handler: `If-Match` is there if required, and is never ignored."""
+    """Return the conditions that a write's handler must check, or None if there are none.
+
+    Raises 428 if a required If-Match is missing, and 412 if the route cannot evaluate a condition.
+    """
     headers = request.headers
     if b"if-match" not in headers:
         only_creates = request.method == "PUT" and headers.get(b"if-none-match") == b"*"
@@ -43,7 +52,7 @@ def conditions_of_write(request: RequestInfo, route: RouteInfo) -> Conditions | 
 
 
 def answer_read(request: RequestInfo, answer: Answer) -> Answer:
-    """Evaluate a GET's preconditions against the response that it would get."""
+    """Evaluate a GET's conditions against its response. Return that or a 304, or raise 412."""
     is_conditional = b"if-none-match" in request.headers or b"if-match" in request.headers
     if not is_conditional or not (etag := answer.header(b"etag")):
         return answer

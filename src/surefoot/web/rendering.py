@@ -1,4 +1,4 @@
-"""From what the app answered to what the client gets: the envelope, `ETag` and `Allow`."""
+"""Turning the app's response into the client's: the envelope, `ETag`, `Allow` and error bodies."""
 
 import json
 from typing import Any
@@ -19,20 +19,23 @@ _MOST_VERSIONED_ROWS = 16
 
 
 class Renderer:
+    """Renders the response of one request."""
+
     def __init__(self, table: RouteTable, request: RequestInfo, errors: Registry) -> None:
         self._table = table
         self._request = request
         self._errors = errors
-        # Set where a handler returns a `WithMeta` model without declaring it.
+        # Whether the handler has returned a `WithMeta` model that its route does not declare.
         self.has_meta = False
         self._versioned_rows: list[Any] = []
 
     def note_versioned(self, row: object) -> None:
-        """Keep a row whose version may belong in the tag. Its session holds it only weakly."""
+        """Keep a row whose version may belong in the ETag, as its session holds it only weakly."""
         if len(self._versioned_rows) < _MOST_VERSIONED_ROWS:
             self._versioned_rows.append(row)
 
     def render(self, answer: Answer, scope: Scope) -> Answer:
+        """Put the app's response in the envelope, and add its ETag or Allow header."""
         route, reads = self._request.route, self._request.method in SAFE_METHODS
         if route is not None and not route.has_envelope:
             return answer
@@ -43,8 +46,9 @@ class Renderer:
         if route is None or answer.status >= 300:
             return answer
         if answer.status == 204:
-            # FastAPI labels the body that is not there.
+            # FastAPI sets Content-Type even on a 204, which has no body.
             answer.headers = answer.without(b"content-type")
+        # The route's media type was not known beforehand, so Accept could not be checked until now.
         if reads and not route.gives and (produced := answer.header(b"content-type")):
             media_type, _ = media.content_type(produced.decode("latin-1"))
             accept = self._request.headers.get(b"accept")
@@ -59,7 +63,11 @@ class Renderer:
         return answer
 
     def wrong_method(self, answer: Answer, scope: Scope) -> tuple[str, Answer]:
-        """The path's template, and the answer. The router knows only a path's first handler."""
+        """Complete the router's 405, or answer OPTIONS. Return the path's template and the answer.
+
+        Starlette's own Allow header lists only the methods of the first route that matches the
+        path.
+        """
         template, methods = self._table.methods_at(scope)
         if not methods:
             return UNKNOWN_PATHS, answer
@@ -73,7 +81,7 @@ class Renderer:
         return template, answer
 
     def _add_allow(self, answer: Answer, scope: Scope) -> None:
-        """A handler that refuses its own method leaves the path's others."""
+        """List the path's other methods in Allow, for a 405 that the handler itself raised."""
         if answer.header(b"allow") is None and not (
             answer.failure and "allow" in answer.failure.headers
         ):
@@ -81,7 +89,7 @@ class Renderer:
             answer.headers.append((b"allow", ", ".join(others).encode()))
 
     def _envelop_own_error(self, answer: Answer) -> Answer:
-        """A JSON or empty error that the app built itself keeps its status, headers and content."""
+        """Put the app's own JSON or empty error in the envelope, keeping its status and headers."""
         if answer.failure is not None or (answer.body != b"" and not answer.is_json_document()):
             return answer
         try:
@@ -96,6 +104,7 @@ class Renderer:
 
 
 def render_failure(answer: Answer, failure: Failure, request: RequestInfo) -> None:
+    """Write a failure into the answer's body, as the envelope or as RFC 9457 problem details."""
     request_id = request.id.decode()
     as_problem = not request.envelope or media.prefers_problem(request.header(b"accept") or "")
     document: dict[str, Any]

@@ -1,4 +1,4 @@
-"""A request's body on its way to the app: measured, and read ahead where it must be seen."""
+"""`Body`, which limits the size of a request's body, and can read it before the app does."""
 
 import hashlib
 from collections.abc import AsyncGenerator
@@ -18,27 +18,31 @@ def too_large(limit: int) -> ApiError:
 
 
 def cut_short() -> ApiError:
+    """Return the error for a client that disconnects while it is sending the body."""
     return ApiError("MALFORMED_REQUEST", "The request ended before its body did.")
 
 
 class Body:
-    """Stands in for `receive`."""
+    """The ASGI `receive` that the app is given. It also replays whatever was read ahead."""
 
     def __init__(self, receive: Receive, limit: int | None, is_expected: bool) -> None:
         self._receive = receive
         self.limit = limit
+        # How many bytes have arrived so far.
         self.size = 0
-        # Whether the client has still to send some of it.
+        # Whether more of the body is still to come from the client.
         self.is_incomplete = is_expected
+        # Whether nobody has begun to read the body.
         self.is_untouched = True
+        # The body's part of a keyed request's fingerprint, once it has been computed.
         self.digest: bytes | None = None
-        # The app may swallow the exception, so the refusal is remembered too.
+        # The 413 for a body that is too large. It is kept because the app may catch the exception.
         self.refusal: ApiError | None = None
         self._read_ahead: bytes | None = None
         self._spool: IO[bytes] | None = None
 
     async def read(self) -> bytes:
-        """Read it all into memory, from where the app gets it."""
+        """Read the whole body into memory, and return it. The app can still read it afterwards."""
         chunks = []
         while self.is_untouched or self.is_incomplete:
             chunks.append(await self._next_chunk())
@@ -46,7 +50,7 @@ class Body:
         return self._read_ahead
 
     async def spool(self) -> bytes:
-        """Read it all into a temporary file, from where the app gets it. Gives its SHA-256."""
+        """Read the whole body into a temporary file for the app, and return its SHA-256."""
         spool, digest = SpooledTemporaryFile(_CHUNK_SIZE), hashlib.sha256()  # noqa: SIM115
         try:
             while self.is_untouched or self.is_incomplete:
@@ -61,7 +65,7 @@ class Body:
         return digest.digest()
 
     async def spooled(self) -> AsyncGenerator[bytes, None]:
-        """What `spool` has read. The app still gets all of it."""
+        """Yield the chunks that `spool` has read. Call `rewind` afterwards, for the app's sake."""
         while chunk := await self._read_spool():
             yield chunk
         yield b""

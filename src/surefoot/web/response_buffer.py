@@ -1,4 +1,4 @@
-"""The ASGI side of a response: holding the app's back, and sending the final one."""
+"""`ResponseBuffer`, which holds the app's response back until the exchange has processed it."""
 
 from collections.abc import Awaitable, Callable
 
@@ -11,20 +11,27 @@ _BODILESS = (204, 205, 304)
 
 
 class Stop(Exception):
-    """Unwinds the app when its answer is no longer wanted, so that no background task runs."""
+    """Unwinds the app when its response is no longer wanted, so that no background task runs."""
 
 
 class ResponseBuffer:
-    """Stands in for `send`. The app's response goes to `respond`, which calls `deliver`."""
+    """The ASGI `send` that the app is given.
+
+    It passes the app's response to `respond`, which commits, stores and renders it, and then calls
+    `deliver`. Of a stream, only the status and the headers are held back.
+    """
 
     def __init__(self, send: Send, respond: Callable[[Answer], Awaitable[None]]) -> None:
         self._send = send
         self._respond = respond
         self._start: Message | None = None
         self._is_head = False
+        # Whether the app's messages now go straight to the client.
         self.is_open = False
+        # Whether the rest of the app's response is unwanted, so that its next message raises
+        # `Stop`.
         self.is_stopped = False
-        # Called when a stream has ended well, before its last message is sent.
+        # Called when a stream has ended without an error, just before its last message is sent.
         self.on_stream_end: Callable[[], Awaitable[None]] | None = None
 
     async def __call__(self, message: Message) -> None:
@@ -35,6 +42,8 @@ class ResponseBuffer:
         start = self._start
         if message["type"] == "http.response.start":
             self._start = start = message
+            # Wait for the body, unless this is a stream, whose first chunk may be a long time
+            # coming.
             if b"content-length" in dict(start.get("headers", ())) or start["status"] in _BODILESS:
                 return None
         elif start is None:
@@ -45,7 +54,8 @@ class ResponseBuffer:
         if whole:
             await self._respond(answer)
         else:
-            # A stream is sent from a task that is cancelled when the client hangs up.
+            # Starlette sends a stream from a task that it cancels when the client disconnects. That
+            # must not interrupt the commit, or the storing of the key's answer.
             with anyio.CancelScope(shield=True):
                 await self._respond(answer)
         if self.is_stopped:
@@ -58,16 +68,17 @@ class ResponseBuffer:
             await on_stream_end()
         await self._send(message)
         if self._is_head and message.get("more_body") and message.get("body"):
-            # Nobody reads this stream, and it may never end.
+            # A response to HEAD has no body, so end the stream now. It might otherwise never end.
             await self._send({"type": "http.response.body"})
             self.is_stopped = True
             raise Stop
 
     async def deliver(self, answer: Answer, method: str) -> None:
-        """Send the answer. Of a stream only the start is sent; the app sends the rest."""
+        """Send the final response. Of a stream, send only the start; the app sends the rest."""
         status, headers, body = answer.status, answer.headers, answer.body
         self._is_head = method == "HEAD"
-        # A HEAD handler of the app's own states the length of a body that it does not build.
+        # Set Content-Length, unless an app's own HEAD handler has left the body out and may have
+        # stated the length that it would have.
         if body is not None and status not in (204, 304) and (body or method != "HEAD"):
             headers = [*answer.without(b"content-length"), (b"content-length", b"%d" % len(body))]
         start = {"type": "http.response.start", "status": status, "headers": headers}

@@ -1,4 +1,8 @@
-"""Proof, at start-up, that this release of FastAPI runs the gates, and runs them in order."""
+"""A check at start-up that the installed FastAPI runs Surefoot's gates, and in the right order.
+
+Surefoot has no upper bound on FastAPI's version, although `compat.py` relies on undocumented parts
+of it. If a release changes those, start-up stops rather than serving unprotected routes.
+"""
 
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -15,6 +19,7 @@ _passed: list[bool] = []
 
 
 async def check_fastapi() -> None:
+    """Raise ConfigurationError if this FastAPI is unsuitable. The check runs once a process."""
     if _passed:
         return
     try:
@@ -27,7 +32,7 @@ async def check_fastapi() -> None:
 
 
 async def _trace(path: str) -> list[str]:
-    """Protect a small app as any other is, and send it one request."""
+    """Add a gate to a small app, send it one request, and return the order in which things ran."""
     order: list[str] = []
 
     def step(name: str) -> Callable[..., Any]:
@@ -61,7 +66,7 @@ async def _trace(path: str) -> list[str]:
         "query_string": b"",
         "headers": [],
     }
-    # Libraries that patch FastAPI read what its outer layers put in every scope, such as the app.
+    # Libraries that patch FastAPI, such as Logfire, expect what its outer layers put in a scope.
     scope.update(app=app, scheme="http", http_version="1.1", root_path="", state={})
     # Only the router is called, so that no tracer takes this for a real request.
     await app.router({**scope, "fastapi_middleware_astack": AsyncExitStack()}, receive, send)

@@ -55,6 +55,19 @@ def test_errors_of_other_middleware_have_cors_headers(app, serve, caplog, error,
     assert sum(bool(record.exc_info) for record in caplog.records) == (status == 500)
 
 
+def test_errors_of_other_middleware_keep_cors_headers_in_a_rebuilt_stack(app, serve):
+    @app.middleware("http")
+    async def refuse(request, call_next):
+        raise HTTPException(401)
+
+    app.add_middleware(CORSMiddleware, allow_origins=[ORIGIN])
+    client = serve(app)
+    app.middleware_stack = app.build_middleware_stack()
+    response = client.get("/", headers={"Origin": ORIGIN})
+    assert refusal(response)[0] == 401
+    assert response.headers["access-control-allow-origin"] == ORIGIN
+
+
 def test_a_preflight_is_the_middlewares_and_is_not_counted(wrapped):
     response = wrapped.options("/long", headers={"Access-Control-Request-Method": "POST"})
     assert (response.status_code, response.text) == (200, "OK")

@@ -135,9 +135,10 @@ def _build_stack(installed: InstalledApp, build: Callable[[], ASGIApp]) -> ASGIA
     if installed.table.envelope:
         replace_default_handlers(app)
         if not app.exception_handlers.keys() & {500, Exception}:
-            app.exception_handlers[Exception] = handler = partial(
-                _answer_middleware_error, installed
-            )
+            app.exception_handlers[Exception] = partial(_answer_middleware_error, installed)
+        # An earlier call may have set the handler, as other libraries rebuild the stack.
+        handler = app.exception_handlers.get(Exception)
+        if isinstance(handler, partial) and handler.func is _answer_middleware_error:
             # Starlette calls this handler outside CORSMiddleware, so its response would lack the
             # headers that let a browser read it. Catch errors just inside CORSMiddleware too.
             for position, outer in enumerate(own[:-1]):

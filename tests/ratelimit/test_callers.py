@@ -1,11 +1,15 @@
 """Whose count a request goes to."""
 
 import asyncio
+from contextlib import closing
 from functools import partial
+from typing import Annotated
 
 import pytest
+from fastapi import Cookie, Depends, FastAPI, Header, Request
+from fastapi.testclient import TestClient
 
-from surefoot import Caller
+from surefoot import Caller, Surefoot
 from tests.ratelimit.conftest import PUBLIC
 from tests.ratelimit.shop import QUERY_KEY
 
@@ -138,6 +142,28 @@ async def test_anonymous_visitors_do_not_lock_out_a_user_at_their_address(start)
     shop = await start()
     assert await shop.statuses(5, "/maybe") == [200, 200, 200, 429, 429]
     assert await shop.statuses(1, "/maybe?key=right") == [200]
+
+
+def user_of_request(request: Request):
+    return Caller("ana") if request.cookies.get("session") == "right" else None
+
+
+def user_of_browser(user_agent: Annotated[str, Header()], session: Annotated[str, Cookie()] = ""):
+    return Caller("ana") if session == "right" else None
+
+
+@pytest.mark.parametrize("maybe_user", [user_of_request, user_of_browser])
+@pytest.mark.parametrize("visitor", [{}, {"cookie": "theme=dark"}], ids=["bare", "other cookie"])
+def test_a_visitor_without_a_session_cookie_is_no_failed_login(sqlite_url, maybe_user, visitor):
+    surefoot = Surefoot(sqlite_url, authenticate=maybe_user, rate_limit="3/month")
+    surefoot.install(app := FastAPI())
+    app.add_api_route("/maybe", lambda: "hello", dependencies=[Depends(maybe_user)])
+    with closing(surefoot), TestClient(app) as client:
+        visits = [client.get("/maybe", headers=visitor).status_code for _ in range(4)]
+        signed_in = client.get("/maybe", headers={"cookie": "session=right"})
+    assert visits == [200, 200, 200, 429]
+    assert signed_in.status_code == 200
+    assert "Cookie" in signed_in.headers["vary"]
 
 
 @pytest.mark.parametrize("header", ["x-forwarded-for", "x-real-ip", "forwarded"])

@@ -27,12 +27,16 @@ from surefoot.web.routes import Credential
 _CREDENTIAL_HEADERS = frozenset(
     {"authorization", "proxy-authorization", "cookie", "x-api-key", "api-key", "x-auth-token"}
 )
-# A retry may send other values in these headers and still be the same request.
-_MAY_DIFFER_ON_RETRY = """x-csrf-token x-csrftoken x-xsrf-token dpop user-agent idempotency-key
+# These headers identify nobody, and a retry may send other values in them.
+_INCIDENTAL_NAMES = """x-csrf-token x-csrftoken x-xsrf-token dpop user-agent idempotency-key
     x-request-id x-correlation-id traceparent tracestate baggage b3 x-b3-traceid x-b3-spanid
     x-b3-parentspanid x-b3-sampled sentry-trace x-amzn-trace-id x-cloud-trace-context x-trace-id
     x-forwarded-for x-real-ip forwarded content-length content-type"""
-_NOT_IN_FINGERPRINT = _CREDENTIAL_HEADERS.union(_MAY_DIFFER_ON_RETRY.split())
+_INCIDENTAL_HEADERS = frozenset(_INCIDENTAL_NAMES.split())
+_NOT_IN_FINGERPRINT = _CREDENTIAL_HEADERS | _INCIDENTAL_HEADERS
+# A session cookie whose name is not known. It puts Cookie in Vary. No cookie can have ";" as its
+# name, so a visitor is never taken to have sent it, which would count as a failed login.
+_UNKNOWN_COOKIE = Credential("cookie", ";")
 
 
 class Wiring:
@@ -99,11 +103,12 @@ class Wiring:
         """Return every header, cookie and query parameter that may carry a credential."""
         found = [_credential_of(scheme) for scheme in self.schemes]
         for node in self._in_authentication:
-            found += [Credential("header", name) for name in compat.header_names(node)]
+            headers = (n for n in compat.header_names(node) if n not in _INCIDENTAL_HEADERS)
+            found += [Credential("header", name) for name in headers]
             found += [Credential("cookie", n) for n in compat.parameter_names(node.cookie_params)]
             if not self.schemes and (node.request_param_name or node.http_connection_param_name):
-                # It reads the request itself, and a session cookie is what such code looks for.
-                found.append(Credential("cookie", ""))
+                # Authentication that reads the request itself usually looks for a session cookie.
+                found.append(_UNKNOWN_COOKIE)
         return tuple(dict.fromkeys(found))
 
     def guest_credentials(self) -> tuple[Credential, ...]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import threading
 import time
 from collections import Counter
@@ -29,22 +30,20 @@ class Distant(Link):
         super().from_client(data)
 
 
-async def check_out(port, number, wait, callers):
+async def check_out(port, number, wait):
     """Send one checkout until it is taken. A bare socket leaves the cores to the server."""
     request = (
         f"POST /v1/checkouts?wait={wait} HTTP/1.1\r\nHost: shop\r\nConnection: close\r\n"
-        f"Authorization: Bearer {number % callers}\r\nIdempotency-Key: {number}\r\n\r\n"
+        f"Authorization: Bearer {number % 50}\r\nIdempotency-Key: {number}\r\n\r\n"
     )
-    pause = 4 + number % 40 / 5
     while True:
         reader, writer = await asyncio.open_connection(HOST, port)
         writer.write(request.encode())
-        status = int((await reader.read())[9:12])
+        response = await reader.read()
         writer.close()
-        if status not in (409, 503):
+        if (status := int(response[9:12])) not in (409, 503):
             return status
-        # Clients that never backed off would keep the server busy with their refusals alone.
-        await asyncio.sleep(pause := min(2 * pause, 60 + number % 60))
+        await asyncio.sleep(int(re.search(rb"retry-after: (\d+)", response)[1]))
 
 
 @pytest.mark.long
@@ -67,8 +66,6 @@ def test_a_burst_of_checkouts_ends_by_itself_while_reads_are_served(
     url = stack.enter_context(Relay(any_url, Distant)).url if is_distant else any_url
     options = {"env": {"APP_DATABASE_URL": url}, "args": ["--backlog", "8192"]}
     server = stack.enter_context(Server("tests.operations.burst:app", **options))
-    # Callers take turns for the pool, and on SQLite each turn lasts until the one writer is free.
-    callers = 4 if any_url.startswith("sqlite") else 50
     probes, is_over, slowest = Counter(), threading.Event(), [0.0]
 
     def probe():
@@ -82,9 +79,7 @@ def test_a_burst_of_checkouts_ends_by_itself_while_reads_are_served(
                     slowest.append(response.elapsed.total_seconds())
 
     async def burst():
-        return await asyncio.gather(
-            *(check_out(server.port, n, wait, callers) for n in range(checkouts))
-        )
+        return await asyncio.gather(*(check_out(server.port, n, wait) for n in range(checkouts)))
 
     def is_done():
         time.sleep(1)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import random
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -110,6 +111,18 @@ class Outage(ApiError):
 
     def __str__(self) -> str:
         return f"{self.code}: {self.cause}"
+
+
+class Overload(Outage):
+    """A 503 for a request that found a queue full, or waited in it for too long.
+
+    Its Retry-After is long, and differs between clients. Thousands that came back every second
+    would keep the worker busy with refusing them, and the queue would never drain.
+    """
+
+    def __init__(self, cause: str, *, nothing_happened: bool = False) -> None:
+        super().__init__(cause, nothing_happened=nothing_happened)
+        self.retry_after = random.uniform(5, 20)
 
 
 class WriterBusy(Outage):

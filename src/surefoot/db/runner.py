@@ -20,7 +20,7 @@ from sqlalchemy.util import await_only, greenlet_spawn
 
 from surefoot.core.blocking import is_blocking
 from surefoot.core.clock import Clock
-from surefoot.core.errors import Outage
+from surefoot.core.errors import Overload
 from surefoot.core.semaphore import FairSemaphore, Permit
 from surefoot.db.connection import ACQUIRE_TIMEOUT, DriverConnection
 from surefoot.db.faults import lost_a_race
@@ -139,7 +139,7 @@ class EngineRunner:
             self.slots, caller, timeout, self.is_async
         )
         if slot is None:
-            raise Outage("no database connection came free")
+            raise Overload("no database connection came free")
         return slot
 
     async def dispose(self) -> None:

@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util.concurrency import in_greenlet
 
 from surefoot.core.blocking import is_blocking
-from surefoot.core.errors import ApiError, Outage
+from surefoot.core.errors import ApiError, Overload
 from surefoot.core.logs import logger
 from surefoot.core.semaphore import Permit
 from surefoot.db.commits import CommitHook
@@ -372,8 +372,8 @@ def open_scopes() -> list[SessionScope]:
     return [scope for scope in scopes if scope and not scope.is_closed]
 
 
-def too_many_waiting(*, nothing_happened: bool = True) -> Outage:
-    return Outage("too many requests wait for the database", nothing_happened=nothing_happened)
+def too_many_waiting(*, nothing_happened: bool = True) -> Overload:
+    return Overload("too many requests wait for the database", nothing_happened=nothing_happened)
 
 
 FORGOTTEN_COMMIT = (

@@ -21,7 +21,7 @@ from surefoot.db.faults import is_aborted, is_forbidden, lost_a_race
 from surefoot.db.scope import SessionScope
 from surefoot.db.tracking import TrackedTransaction
 from surefoot.idempotency import claims, records
-from surefoot.idempotency.claims import Claim, Wanted
+from surefoot.idempotency.claims import Claim, KeyClaim
 from surefoot.idempotency.decision import Decision, KeyedRequest, as_claim, decide, frees_key
 from surefoot.idempotency.records import Entry, Record, State
 from surefoot.idempotency.result import Result
@@ -170,7 +170,7 @@ class Attempt:
             if not may_claim:
                 record = await store.find_record(scope)
             elif scope.key_digest not in store.running:
-                is_taken, record = await store.take(Wanted(scope, self._claim))
+                is_taken, record = await store.take(KeyClaim(scope, self._claim))
                 if is_taken and record is None:
                     return None
             if record is not None:
@@ -211,7 +211,7 @@ class Attempt:
 
     async def _withdraw_claim(self) -> None:
         await self._store.taking.wait_until_sent()
-        await self._store.delete_claim(self._scope, self._claim.owner)
+        await self._store.delete_claim(self._scope, self._claim)
 
     def _refusal(self, decision: Decision, committed: bool = False) -> ApiError:
         code, event = _REFUSALS[decision]
@@ -266,7 +266,7 @@ class Attempt:
         """Mark the claim, so that no retry runs the work again even if this process dies now."""
         if self.has_committed:
             return
-        mark = claims.mark_committed, Wanted(self._scope, self._claim)
+        mark = claims.mark_committed, KeyClaim(self._scope, self._claim)
         self.has_committed = True
         if not self._store.worker.run_from_event(is_async, *mark):
             self.is_lost = True
@@ -297,7 +297,7 @@ class Attempt:
 
     async def _store_ending(self, ending: Ending, result: Result) -> bool:
         """Returns False if another attempt has taken the key."""
-        store, scope, owner = self._store, self._scope, self._claim.owner
+        store, scope, claim = self._store, self._scope, self._claim
         await self._resolve_doubt()
         if self.is_answered:
             return True
@@ -308,12 +308,12 @@ class Attempt:
                     _STORED_AFTER_COMMIT if self.has_committed else _STORED, scope.use_case
                 )
             if not self.is_answered:
-                await store.delete_claim(scope, owner, committed=True)
+                await store.delete_claim(scope, claim, committed=True)
             return self.is_answered
         if ending is Ending.OUTAGE and not self.is_lost:
             # Asking the database again would delay the 503. Dropping the token frees the key too.
             return True
-        was_held = await store.delete_claim(scope, owner)
+        was_held = await store.delete_claim(scope, claim)
         self._is_settled = True
         return was_held and not self.is_lost
 

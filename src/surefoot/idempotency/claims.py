@@ -36,8 +36,8 @@ class Claim(NamedTuple):
         return cls(bytes(request_hash), owner, expires_in, *flags, age)
 
 
-class Wanted(NamedTuple):
-    """A claim to be made, with its key."""
+class KeyClaim(NamedTuple):
+    """A claim, together with the key that it is on."""
 
     scope: Scope
     claim: Claim
@@ -91,7 +91,11 @@ _READ_BACK = BatchSql(
     LEFT JOIN {{own}}claims AS c ON c.key_digest = given.key_digest
     LEFT JOIN {{own}}idempotency_keys AS k ON {same_key("given.")}""",
 )
-_FIND = Sql(f"SELECT {COLUMNS} FROM {{own}}claims AS c WHERE key_digest = :key_digest")
+_FIND = BatchSql(
+    "key_digest bytea",
+    f"""SELECT c.key_digest, {COLUMNS} FROM {{given}}
+    JOIN {{own}}claims AS c ON c.key_digest = given.key_digest""",
+)
 # A database crash may have lost the claim, which is then made again.
 _MARK = BatchSql(
     _FIELDS,
@@ -101,10 +105,17 @@ _MARK = BatchSql(
     ) ON CONFLICT (key_digest) DO UPDATE SET may_rerun = 0, committed = 1
     WHERE c.owner = excluded.owner RETURNING 1""",
 )
-_DELETE = Sql("""
-    DELETE FROM {own}claims
-    WHERE key_digest = :key_digest AND owner = :owner AND committed <= :committed RETURNING 1
-""")
+_TO_DELETE = """SELECT c.key_digest FROM {given} JOIN {own}claims AS c
+    ON c.key_digest = given.key_digest
+    WHERE c.owner = given.owner AND c.committed <= given.committed"""
+# PostgreSQL locks the rows in one order, so that two workers' batches cannot deadlock.
+_DELETE = BatchSql(
+    "key_digest bytea, owner text, committed integer",
+    f"DELETE FROM {{own}}claims WHERE key_digest IN ({_TO_DELETE}) RETURNING owner",
+    postgresql=f"""DELETE FROM {{own}}claims WHERE key_digest = ANY (ARRAY(
+        {_TO_DELETE} ORDER BY c.key_digest FOR UPDATE OF c
+    )) RETURNING owner""",
+)
 _USE_CASES = Sql("""
     SELECT DISTINCT use_case FROM {own}claims WHERE tenant = :tenant AND principal = :principal
 """)
@@ -124,7 +135,7 @@ _REAP = Sql(f"""
 
 
 def take(
-    connection: DriverConnection, wanted: Sequence[Wanted], lock: int
+    connection: DriverConnection, wanted: Sequence[KeyClaim], lock: int
 ) -> list[tuple[bool, Record | None]]:
     """Claim each key that has no claim and no record. Returns whether it was, and its record.
 
@@ -140,23 +151,30 @@ def take(
     return [(bool(row[1]), Record.of_row(row[2:10])) for row in answers]
 
 
-def find(connection: DriverConnection, scope: Scope) -> Claim | None:
-    rows = connection.run(_FIND, key_digest=scope.key_digest)
-    return Claim.of_row(rows[0]) if rows else None
+def find(connection: DriverConnection, scopes: Sequence[Scope]) -> list[Claim | None]:
+    """Return each key's claim, or None where it has none."""
+    rows = connection.run_batch(_FIND, [(scope.key_digest,) for scope in scopes])
+    found = {bytes(row[0]): Claim.of_row(row[1:]) for row in rows}
+    return [found.get(scope.key_digest) for scope in scopes]
 
 
-def mark_committed(connection: DriverConnection, wanted: Wanted) -> bool:
+def mark_committed(connection: DriverConnection, wanted: KeyClaim) -> bool:
     """Mark a claim as never to run again. Returns False if the key is another attempt's by now."""
     _set_durable(connection, True)
-    never_again = Wanted(wanted.scope, wanted.claim._replace(may_rerun=False))
+    never_again = KeyClaim(wanted.scope, wanted.claim._replace(may_rerun=False))
     return bool(connection.run_batch(_MARK, [never_again.values()]))
 
 
-def delete(connection: DriverConnection, scope: Scope, owner: str, committed: bool = False) -> bool:
-    """Delete an attempt's claim. One that is marked as committed goes only with `committed`."""
-    _set_durable(connection, True)
-    named = {"key_digest": scope.key_digest, "owner": owner, "committed": int(committed)}
-    return bool(connection.run_with(_DELETE, named))
+def delete(connection: DriverConnection, unwanted: Sequence[KeyClaim]) -> list[bool]:
+    """Delete these attempts' claims, and return for each whether it was still there.
+
+    A claim that the table marks as committed is deleted only if the given one is marked too.
+    """
+    # If a power cut brings back a claim that may run again, its key is free all the same.
+    _set_durable(connection, any(c.committed or not c.may_rerun for _, c in unwanted))
+    rows = [(scope.key_digest, claim.owner, int(claim.committed)) for scope, claim in unwanted]
+    deleted = {row[0] for row in connection.run_batch(_DELETE, rows)}
+    return [claim.owner in deleted for _, claim in unwanted]
 
 
 def use_cases(connection: DriverConnection, tenant: str, principal: str) -> list[str]:

@@ -17,7 +17,7 @@ from surefoot.db.faults import is_missing_table, is_read_only
 from surefoot.db.pools import Pools
 from surefoot.db.workers import Standing, Worker
 from surefoot.idempotency import claims, records
-from surefoot.idempotency.claims import Claim, Wanted
+from surefoot.idempotency.claims import Claim, KeyClaim
 from surefoot.idempotency.codec import ResultCodec
 from surefoot.idempotency.records import Entry, Record, Scope
 
@@ -56,14 +56,20 @@ class KeyStore:
         # The digests of the keys that run here, whose duplicates need not ask the database.
         self.running: set[bytes] = set()
         take = partial(claims.take, lock=int(worker.id, 16))
-        self.taking = Batcher[Wanted, tuple[bool, Record | None]](
+        self.taking = Batcher[KeyClaim, tuple[bool, Record | None]](
             partial(self.side.transact_retrying, take)
         )
         self.saving = Batcher[Entry, bool](partial(self.own.transact_retrying, records.save))
+        self._finding = Batcher[Scope, Claim | None](
+            partial(self.side.transact_retrying, claims.find)
+        )
+        self._deleting = Batcher[KeyClaim, bool](
+            partial(self.side.transact_retrying, claims.delete)
+        )
         self._loop = asyncio.get_running_loop()
         self._unfinished: set[asyncio.Task[None]] = set()
 
-    async def take(self, wanted: Wanted) -> tuple[bool, Record | None]:
+    async def take(self, wanted: KeyClaim) -> tuple[bool, Record | None]:
         """Try to claim a key. Returns whether that worked, and the key's record if it has one."""
         try:
             return await self.taking.submit(wanted)
@@ -91,17 +97,18 @@ class KeyStore:
         return self.own.transact_retrying(records.find, scope)
 
     def find_claim(self, scope: Scope) -> Awaitable[Claim | None]:
-        return self.side.transact_retrying(claims.find, scope)
+        return self._finding.submit(scope)
 
-    def delete_claim(self, scope: Scope, owner: str, committed: bool = False) -> Awaitable[bool]:
-        return self.side.transact_retrying(claims.delete, scope, owner, committed)
+    def delete_claim(self, scope: Scope, claim: Claim, committed: bool = False) -> Awaitable[bool]:
+        """Delete a claim. One that is marked as committed is deleted only with `committed`."""
+        return self._deleting.submit(KeyClaim(scope, claim._replace(committed=committed)))
 
     async def free(self, scope: Scope, claim: Claim, record: Record | None) -> bool:
         """Delete what was seen of a key. Returns False if that has changed since."""
         if record is None:
-            return await self.delete_claim(scope, claim.owner, claim.committed)
+            return await self.delete_claim(scope, claim, claim.committed)
         if is_deleted := await self.own.transact_retrying(records.delete, scope, record):
-            await self.delete_claim(scope, claim.owner, committed=True)
+            await self.delete_claim(scope, claim, committed=True)
         return is_deleted
 
     async def are_running(self, found: Sequence[Claim]) -> list[bool]:
@@ -124,8 +131,8 @@ class KeyStore:
 
     async def close(self) -> None:
         await self.stop_saving()
-        await self.taking.close()
-        await self.saving.close()
+        for batcher in (self.taking, self.saving, self._finding, self._deleting):
+            await batcher.close()
 
     async def reap_claims(self) -> int:
         """Call it before `reap_records`: a claim is known to be spent only beside its record."""

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Hashable
 from typing import Any
 
-from surefoot.core.errors import Outage
+from surefoot.core.errors import Overload
 from surefoot.core.semaphore import Permit
 from surefoot.db.commits import CommitHook
 from surefoot.db.pools import Pools
@@ -66,7 +66,7 @@ class RequestSessions:
                 raise too_many_waiting()
             self._thread = await threads.acquire(caller, scope.runner.acquire_timeout)
             if self._thread is None:
-                raise Outage("no thread came free for a blocking session", nothing_happened=True)
+                raise Overload("no thread came free for a blocking session", nothing_happened=True)
 
     def hand_to_handler(self, scopes: list[SessionScope]) -> None:
         self.of_handler, caller = scopes, self._caller()

@@ -64,7 +64,7 @@ def test_help_loads_no_framework():
         ("migrate", "APP_DATABASE_URL is not set"),
         ("migrate --database nonsense", "not a URL"),
         ("migrate --database mysql://localhost/x", "not with mysql"),
-        ("migrate --database sqlite:///no/such/dir.db", "no/such, which is no folder"),
+        ("migrate --database sqlite:///no/such/dir.db", "no/such, which is not a folder"),
         ("migrate --database sqlite:///shop.py", "not a database"),
         ("migrate --database sqlite:///a.db --app shop:app", "not both"),
         ("migrate --app shop", "module:name"),

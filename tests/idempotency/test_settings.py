@@ -82,7 +82,7 @@ def test_an_argument_wins_over_the_environment(monkeypatch):
         ("APP_DATABASE_URL", "password=hunter2", "is not a URL"),
         ("APP_DATABASE_URL", "mysql://u:hunter2@127.0.0.1/shop", "not with mysql"),
         ("APP_DATABASE_URL", "sqlite:///:memory:", "name a file"),
-        ("APP_DATABASE_URL", "sqlite:///no/folder/app.db", "no/folder, which is no folder"),
+        ("APP_DATABASE_URL", "sqlite:///no/folder/app.db", "no/folder, which is not a folder"),
         ("APP_DATABASE_URL", "sqlite://app.db", "sqlite:///app.db"),
     ],
 )

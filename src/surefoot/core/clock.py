@@ -4,8 +4,10 @@ import time
 
 
 class Clock:
+    """The system's time plus an offset, which only tests change."""
+
     def __init__(self) -> None:
-        # Added to the database's clock too, so that both move together.
+        # SQL statements add this offset to the database's clock too, so both clocks move together.
         self.skew_ms = 0
 
     def now(self) -> float:

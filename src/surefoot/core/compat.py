@@ -10,12 +10,12 @@ def pool_overflow(pool: Any) -> int:
 
 
 def routes_version(router: Any) -> int:
-    """A number that FastAPI raises when it discards what it built from a router's routes."""
+    """A number that FastAPI increments whenever it drops its cache of a router's routes."""
     return int(getattr(router, "_routes_version", 0))
 
 
 def shared_limit(limit: Any) -> dict[str, Any]:
-    """The arguments by which a new `Depends` shares another's `max_concurrency`."""
+    """The arguments with which a new `Depends` shares an existing `max_concurrency` limit."""
     return {"max_concurrency": limit.max_concurrency, "_concurrency": limit}
 
 

@@ -1,4 +1,7 @@
-"""What a store of counters must do. Every kind of limit is built on these few calls."""
+"""The interface of a counter store, on which every kind of rate limit is built.
+
+It is in `core` because both `db` (PostgreSQL, SQLite) and `ratelimit` (Redis) implement it.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
@@ -6,22 +9,24 @@ from typing import Protocol, runtime_checkable
 # For each counter, the amount to add (0 reads it) and how long it must live, in milliseconds.
 Changes = Mapping[str, tuple[int, int]]
 
-# A counter lives for two windows, so this is the lifetime of a day's.
+# A counter is kept for two of its windows, so this is the lifetime of a daily limit's counter.
 _DURABLE_LIFETIME = 2 * 86_400_000
 
 
 class CounterStore(Protocol):
+    """Named counters that all workers share, and that expire."""
+
     async def connect(self) -> None:
-        """Get ready for `add`. A `ConfigurationError` says that waiting will not help."""
+        """Connect to the store. Raises `ConfigurationError` if trying again would not help."""
 
     async def add(self, changes: Changes) -> Mapping[str, int]:
         """Atomically add to each counter, and return the counts."""
 
     async def names(self, prefix: str) -> Sequence[str]:
-        """The counters whose names start so."""
+        """Return the names of the counters that start with `prefix`."""
 
     async def reap(self) -> int:
-        """Delete a batch of old counters and say how many."""
+        """Delete a batch of expired counters, and return how many."""
 
     async def close(self) -> None: ...
 

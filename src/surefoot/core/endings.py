@@ -1,29 +1,31 @@
-"""What the way in which work ended says about its effects."""
+"""The ways in which a handler or a step can end, which decide whether it may run again."""
 
 from enum import Enum, auto
 
 from surefoot.core.errors import ApiError
 
-# A time-out, or the failure of something that the work called, may have come after an effect.
+# Unlike other 4xx, a time-out (408) or a failed dependency (424) may come after a side effect.
 _MAY_FOLLOW_AN_EFFECT = (408, 424)
 
 
 class Ending(Enum):
+    """How a piece of work ended, classified by what it may have left behind."""
+
     SUCCESS = auto()
-    # The work says that nothing happened.
+    # The work refused the request, and so promises that it had no effect.
     REFUSAL = auto()
     # The database has failed.
     OUTAGE = auto()
     # Any other failure, which may have left effects.
     FAULT = auto()
-    # Its worker has died, or its task was cancelled.
+    # The worker process has died, or the work's task was cancelled.
     DEATH = auto()
 
     @classmethod
     def of(
         cls, status: int, error: BaseException | None = None, *, outside_effects: bool = False
     ) -> "Ending":
-        """`error` is the exception that became this status, if one did."""
+        """Classify a response's status. `error` is the exception that caused it, if any."""
         if status < 400:
             return cls.SUCCESS
         if isinstance(error, ApiError):
@@ -32,6 +34,7 @@ class Ending(Enum):
             if error.code.startswith("IDEMPOTENT_"):
                 return cls.FAULT
         elif error is not None and outside_effects:
-            # An escaped database error reads as a 4xx, yet says nothing of a card charged before.
+            # A violated constraint is sent as a 4xx, but the work may have had an outside effect
+            # before it, such as charging a card.
             return cls.FAULT
         return cls.FAULT if status >= 500 or status in _MAY_FOLLOW_AN_EFFECT else cls.REFUSAL

@@ -1,4 +1,7 @@
-"""An item of an async batch that is not valid, and so fails alone."""
+"""Invalid items in an async batch. Each fails by itself, while the valid items are processed.
+
+`rest` finds these items, `web` keeps track of them, and `operations` reports them.
+"""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,14 +11,18 @@ from surefoot.core.errors import ApiError
 
 
 class InvalidItem:
-    """Stands in the item's place. Any use but starting a batch operation raises its error."""
+    """A placeholder for a batch item that failed validation.
+
+    The handler can pass it on to a batch operation, which reports the item's error. Reading any of
+    the item's fields raises that error instead.
+    """
 
     def __init__(self, error: ApiError) -> None:
         self.refusal = error
         self.is_taken = False
 
     def take(self) -> ApiError:
-        """For the operation that will report it."""
+        """Return the item's error, and note that a batch operation will report it."""
         self.is_taken = True
         return self.refusal
 
@@ -25,7 +32,8 @@ class InvalidItem:
         raise self.refusal
 
 
-# Set for a request whose batch is async. It is given the item's position, content and faults.
+# Makes the placeholder from an item's index, content and validation errors. It is set only during a
+# request that may start an async batch; otherwise one invalid item fails the whole request.
 set_item_aside: ContextVar[Callable[[int, Any, list[Any]], InvalidItem] | None] = ContextVar(
     "surefoot_set_item_aside", default=None
 )

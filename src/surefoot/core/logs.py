@@ -11,7 +11,11 @@ request_id: ContextVar[str] = ContextVar("surefoot_request_id", default="-")
 
 
 def log_unhandled(exception: BaseException, doing: str) -> None:
-    """It is raised on for error trackers, so each outer layer would log it again."""
+    """Log an unhandled exception, once for each request. `doing` names the work that raised it.
+
+    The exception is re-raised so that error trackers see it, and so reaches this function again
+    from each outer layer.
+    """
     current = request_id.get()
     # One exception object may be raised in many requests, by a shared future for instance.
     if current == "-" or getattr(exception, "surefoot_logged", None) != current:
@@ -20,6 +24,7 @@ def log_unhandled(exception: BaseException, doing: str) -> None:
 
 
 def log_refusal(error: ApiError, entry: ErrorCode | None, doing: str) -> None:
+    """Log an `ApiError` at the level of its registry entry, with a pointer to its runbook."""
     if entry is not None and logger.isEnabledFor(entry.log_level):
         cause = f" ({error.cause})" if isinstance(error, Outage) else ""
         runbook = f" See {entry.runbook}" if entry.runbook else ""
@@ -34,7 +39,8 @@ def install_logging() -> None:
 
     def make_stamped_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
-        # Not `request_id`: logging raises when an app's `extra=` repeats an attribute.
+        # The name is not `request_id`, because an app may pass that in `extra=`, and logging raises
+        # if `extra=` repeats one of the record's attributes.
         record.x_request_id = request_id.get()
         return record
 

@@ -1,4 +1,4 @@
-"""A private event loop, through which blocking code shares the one async implementation."""
+"""A private event loop in a background thread, on which blocking code can run coroutines."""
 
 import asyncio
 import os
@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_LONGEST_STEP = 15.0
+_WAIT_AFTER_INTERRUPT = 15.0
 
 
 class Portal:
+    """An event loop and its thread, which start on first use and again after a fork."""
+
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
         self._pid = 0
@@ -29,12 +31,14 @@ class Portal:
             return self.loop
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the loop, and block until it returns."""
         outcome = asyncio.run_coroutine_threadsafe(coroutine, self.running_loop())
         try:
             return outcome.result()
         except BaseException:
-            # A signal handler may raise here. The caller's clean-up must follow the step.
-            wait([outcome], timeout=_LONGEST_STEP)
+            # A signal handler may raise here, as Ctrl-C does, while the coroutine is still running.
+            # Let it finish, so that the caller's clean-up does not run at the same time.
+            wait([outcome], timeout=_WAIT_AFTER_INTERRUPT)
             raise
 
     def stop(self) -> None:

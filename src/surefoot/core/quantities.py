@@ -1,4 +1,4 @@
-"""Durations and sizes as people write them."""
+"""Parsing durations and sizes, such as `30s` and `10MiB`, and the `Retry-After` header."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -14,17 +14,17 @@ _STRAY = re.compile(r"\s#|[\x00-\x1f]")
 
 
 def bare(value: object) -> str:
-    """Less what an env file leaves around a value: spaces, quotes and a byte-order mark."""
+    """Strip what an env file may leave around a value: spaces, quotes and a byte-order mark."""
     return str(value).strip("\ufeff \t\r\n\"'")
 
 
 def has_stray_text(value: str) -> bool:
-    """Whether an env file has left a comment or another line in it, as some readers do."""
+    """Whether a value holds a `# comment` or a line break, which some env-file readers keep."""
     return _STRAY.search(value) is not None
 
 
 def parse_duration(value: Duration) -> float:
-    """Return seconds."""
+    """Return the seconds in a duration such as `200ms` or `24h`."""
     if isinstance(value, timedelta) and value >= timedelta(0):
         return value.total_seconds()
     match = _QUANTITY.fullmatch(bare(value).lower())
@@ -36,22 +36,25 @@ def parse_duration(value: Duration) -> float:
 
 
 def parse_delay(value: Duration) -> float:
-    """Return seconds. The time until a moment that has passed is none."""
+    """Like `parse_duration`, but a negative timedelta, whose moment has passed, counts as 0."""
     return parse_duration(max(value, timedelta(0)) if isinstance(value, timedelta) else value)
 
 
 def parse_retry_after(value: str, sent_at: str = "") -> float:
-    """The seconds that it asks for, or 0 if it is unreadable. `sent_at` is the `Date` header."""
+    """Return the seconds that a `Retry-After` header asks to wait, or 0 if it is unreadable.
+
+    `sent_at` is the same response's `Date` header.
+    """
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value.strip()):
         return float(value)
-    if (until := _date(value)) is None:
+    if (until := _parse_http_date(value)) is None:
         return 0
-    # By the server's clock, which may differ from ours.
-    now = _date(sent_at) or datetime.now(UTC)
+    # Measure from the server's own time, because its clock may differ from ours.
+    now = _parse_http_date(sent_at) or datetime.now(UTC)
     return max(0, (until - now).total_seconds())
 
 
-def _date(value: str) -> datetime | None:
+def _parse_http_date(value: str) -> datetime | None:
     try:
         date = parsedate_to_datetime(value)
     except (ValueError, OverflowError):
@@ -67,19 +70,19 @@ def format_duration(seconds: float) -> str:
 
 
 def parse_size(value: str | int) -> int:
-    """Return bytes."""
+    """Return the bytes in a size such as `512KiB`."""
     match = _QUANTITY.fullmatch(bare(value).lower())
     if match is None or match[2] not in _BYTES:
         raise ValueError("write a size such as 512KiB or 10MiB")
     if _BYTES[match[2]] == 1:
         _refuse_fraction(match[1], "bytes")
-    # Elsewhere 0 often means no limit; here it would refuse every body.
+    # Other tools take 0 to mean "no limit", but here it would refuse every request body.
     if (size := int(float(match[1]) * _BYTES[match[2]])) < 1:
         raise ValueError("it must be at least 1 byte")
     return size
 
 
 def _refuse_fraction(number: str, unit: str) -> None:
-    # Whoever writes 1.500 of the smallest unit means fifteen hundred.
+    # In "1.500ms" the dot is probably a thousands separator, so reading it as 1.5 would be wrong.
     if "." in number:
         raise ValueError(f"write a whole number of {unit}, without a dot")

@@ -1,4 +1,4 @@
-"""What a function of the app's asks for, and the type in which its result is stored."""
+"""Inspecting the app's functions: parameters, return type, and whether they are async."""
 
 import inspect
 from collections.abc import Callable
@@ -12,26 +12,33 @@ from pydantic import TypeAdapter
 
 
 class Shape(NamedTuple):
+    """What the library needs to know in order to call a function and store its result."""
+
     # The names of the function's parameters, and of those that can be given by position.
     names: frozenset[str]
     positional: tuple[str, ...]
+    # Converts the function's result to and from JSON.
     returns: TypeAdapter[Any]
 
 
-# The keys are weak, because a function that was made for one call may hold that call's data.
+# The cache's keys are weak, because a closure that was made for one call may hold that call's data.
 _shapes: WeakKeyDictionary[Callable[..., Any], Shape] = WeakKeyDictionary()
 
 
 def shape_of(function: Callable[..., Any]) -> Shape:
-    """Raises `TypeError` if the return type is incomplete, so before the function has acted."""
-    is_plain = inspect.isfunction(function)
-    if is_plain and (known := _shapes.get(function)):
+    """Read a function's signature.
+
+    Raises `TypeError` if the return type cannot be resolved. Call this before the function, so that
+    the function never has an effect whose result cannot be stored.
+    """
+    is_cacheable = inspect.isfunction(function)
+    if is_cacheable and (known := _shapes.get(function)):
         return known
     signature = inspect.signature(function)
     returns = Any if signature.return_annotation is signature.empty else signature.return_annotation
     try:
         adapter = adapter_for(
-            returns if isinstance(returns, type) else _evaluate(returns, function)
+            returns if isinstance(returns, type) else _resolve_return_type(returns, function)
         )
     except NameError as error:
         raise TypeError(
@@ -45,24 +52,24 @@ def shape_of(function: Callable[..., Any]) -> Shape:
     kinds = {name: outer.get(name, each).kind for name, each in names.items()}
     positional = (name for name in names if kinds[name] < inspect.Parameter.VAR_POSITIONAL)
     shape = Shape(frozenset(names), tuple(positional), adapter)
-    if is_plain:
+    if is_cacheable:
         _shapes[function] = shape
     return shape
 
 
 def is_async(function: Callable[..., Any]) -> bool:
-    """Whether a call gives a coroutine, also through a decorator, a `partial` or `__call__`."""
-    return any(map(inspect.iscoroutinefunction, _layers(function)))
+    """Whether a function is async, also behind a decorator, a `partial` or `__call__`."""
+    return any(map(inspect.iscoroutinefunction, _unwrap_all(function)))
 
 
-def _layers(function: Any) -> list[Any]:
+def _unwrap_all(function: Any) -> list[Any]:
     """Return a callable and each callable inside it, outermost first."""
     if isinstance(function, partial):
-        return [function, *_layers(function.func)]
+        return [function, *_unwrap_all(function.func)]
     if hasattr(function, "__wrapped__"):
-        return [function, *_layers(function.__wrapped__)]
+        return [function, *_unwrap_all(function.__wrapped__)]
     if inspect.isfunction(call := type(function).__call__):
-        return [function, *_layers(call)]
+        return [function, *_unwrap_all(call)]
     return [function]
 
 
@@ -75,9 +82,9 @@ def adapter_for(annotation: Any) -> TypeAdapter[Any]:
     return adapter
 
 
-def _evaluate(annotation: Any, function: Any) -> Any:
-    """Resolve only this annotation. The others may name types imported just for type checking."""
-    inner = _layers(function)[-1]
+def _resolve_return_type(annotation: Any, function: Any) -> Any:
+    """Resolve only the return annotation. Others may name types imported just for type checking."""
+    inner = _unwrap_all(function)[-1]
     names = getattr(inner, "__globals__", None) or getattr(inspect.getmodule(inner), "__dict__", {})
     holder = SimpleNamespace(__annotations__={"return": annotation})
     return get_type_hints(holder, names, include_extras=True)["return"]

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from opentelemetry import metrics, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-# The request's own span, where a dependency's may be the current one.
+# The span of the whole request. The current span may be a narrower one, such as a dependency's.
 server_span: ContextVar[trace.Span] = ContextVar("surefoot_server_span")
 
 EVENTS = {
@@ -35,13 +35,15 @@ _propagator = TraceContextTextMapPropagator()
 
 
 def current_traceparent() -> str | None:
-    """Return the current span in the W3C's format, for work that goes on elsewhere."""
+    """Return the current span as a W3C `traceparent`, so that an operation can join its trace."""
     carrier: dict[str, str] = {}
     _propagator.inject(carrier)
     return carrier.get("traceparent")
 
 
 class Telemetry:
+    """Reports the counters in `EVENTS`, the gauges in `GAUGES`, and the spans of operations."""
+
     def __init__(self) -> None:
         self._tracer = trace.get_tracer("surefoot")
         meter = metrics.get_meter("surefoot")
@@ -62,7 +64,7 @@ class Telemetry:
             name,
             _propagator.extract({"traceparent": traceparent}) if traceparent else None,
             attributes={f"surefoot.operation.{key}": value for key, value in attributes.items()},
-            # An exception's text may hold a caller's data.
+            # Exceptions are left out of spans, because their text may hold a caller's data.
             record_exception=False,
             set_status_on_exception=False,
         )
@@ -74,5 +76,6 @@ class Telemetry:
         self._gauges[gauge].set(value, labels)
 
     def count(self, event: str, **labels: str) -> None:
+        """Add 1 to an event's counter, and note the event on the request's span."""
         self._counters[event].add(1, labels)
         (server_span.get(None) or trace.get_current_span()).set_attribute(f"surefoot.{event}", True)

@@ -1,4 +1,4 @@
-"""The app's database: its engines, and what must be in place before the first request."""
+"""The app's database: choosing its backend from the URL, and making an engine for each purpose."""
 
 import asyncio
 import os
@@ -40,14 +40,20 @@ _COUNTERS: dict[str, Callable[[EngineRunner, Callable[[], EngineRunner], Clock],
 }
 _OWN_POOL_SIZE = 2
 # A renewal that hangs for longer would let the worker's lease lapse.
-_LONGEST_RENEWAL = 5.0
-# The query comes off first, as it may hold an `@`. A password may hold a bare `?` or `/`.
+_RENEWAL_TIMEOUT = 5.0
+# The query is split off first, because it may hold an `@`. Only a `?` before `name=` starts it,
+# because a password may hold an unescaped `?` or `/`.
 _QUERY = re.compile(r"\?(?=\w+=|$)")
+# The groups are the scheme with the user and password, the hosts, and the path.
 _HOSTS = re.compile(r"(?s)([\w+]+://(?:[^:/]*(?::[^@]*)?@)?)([^/]*)(.*)")
 
 
 class Database:
-    """Makes the runners of one process. Its threads and event loops share the blocking ones."""
+    """Makes each engine that a process needs, wrapped in an `EngineRunner`.
+
+    `pools.py` keeps the runners. Those with a blocking driver go in `shared_runners`, as every
+    thread and event loop can use them. Each event loop has async ones of its own.
+    """
 
     def __init__(
         self,
@@ -56,6 +62,7 @@ class Database:
         settings: Settings,
         clock: Clock,
     ) -> None:
+        """`given` is what the app passed as its database. `factories` is keyed by `is_async`."""
         given = given.sync_engine if isinstance(given, AsyncEngine) else given
         written = (given.url if isinstance(given, Engine) else given) or settings.database_url
         if not written:
@@ -64,7 +71,8 @@ class Database:
         self.factories = factories
         self.idle_limit_ms = int(settings.database_idle_timeout * 1000)
         self.shared_runners: dict[str, EngineRunner] = {}
-        # The dialect objects of the service's engines, by which their connections are known.
+        # The dialect object of each of the service's engines. It identifies an engine's
+        # connections, because copies of an engine share it.
         self.dialects: WeakSet[Dialect] = WeakSet()
         self._settings = settings
         self._clock = clock
@@ -80,8 +88,8 @@ class Database:
             self._track(engine)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(
-                before=_for_each(self, EngineRunner.before_fork),
-                after_in_child=_for_each(self, EngineRunner.after_fork),
+                before=_fork_hook(self, EngineRunner.before_fork),
+                after_in_child=_fork_hook(self, EngineRunner.after_fork),
             )
 
     @property
@@ -101,69 +109,84 @@ class Database:
         return self._given.get(is_async)
 
     def check_session_kind(self, is_async: bool) -> None:
-        """Refuse a session that would connect from the URL, unlike the engine that the app gave."""
-        if self._given and is_async not in self._given and (difference := self._difference):
+        """Refuse a kind of session, async or blocking, that would bypass the app's engine set-up.
+
+        If the app passed an engine of only the other kind, this session must connect from the URL
+        alone, and would miss a role, a `search_path` or a listener that the app relies on.
+        """
+        if self._given and is_async not in self._given and (difference := self._missing_from_url):
             kind, name = ("An async", "session") if is_async else ("A blocking", "sync_session")
             raise ConfigurationError(
-                f"{kind} session cannot use the engine that Surefoot was given, and from its URL "
-                f"alone would lack {difference}. Pass {name}_factory=, a sessionmaker that is "
-                "bound to an engine of that kind."
+                f"{kind} session cannot use the engine that Surefoot was given, and a connection "
+                f"made from that engine's URL would lack {difference}. Pass {name}_factory=, a "
+                "sessionmaker that is bound to an engine of the session's kind."
             )
 
     def make_for_requests(self, is_async: bool) -> EngineRunner:
-        given, stated = self.given_engine(is_async), self._settings.model_fields_set
+        """Make the runner for handlers' sessions, on the app's own engine if it passed one."""
+        given, set_by_app = self.given_engine(is_async), self._settings.model_fields_set
         engine = given or self._make_engine(is_async, self._settings.database_pool_size)
         # An engine of the app's gets no time-out that the app did not set.
         return self._runner(
             engine,
-            covers_app=not given or "database_timeout" in stated,
-            limits_idling=not self._given or "database_idle_timeout" in stated,
+            covers_app=not given or "database_timeout" in set_by_app,
+            limits_idling=not self._given or "database_idle_timeout" in set_by_app,
             acquire_timeout=engines.timeout_of(engine),
         )
 
     def make_for_operations(self, is_async: bool) -> EngineRunner:
-        """An operation may idle, or run a long statement. Its worker's lease bounds its locks."""
+        """Make the runner for operations' sessions, which has a pool of its own.
+
+        It has no time-outs, because an operation may idle or run a long statement. If its worker
+        dies, another worker ends the transaction.
+        """
         size = self._settings.operations_concurrency
         if (given := self.given_engine(is_async)) is None:
             engine = self._make_engine(is_async, size)
         else:
             engine, size = engines.with_own_pool(given), min(size, engines.capacity_of(given))
-            # A copy shares its original's listeners, unless the original is a view.
+            # A copied engine shares the original's listeners, unless the original came from
+            # `execution_options()`.
             if engine.dispatch is not given.dispatch:
                 self._track(engine)
         return self._runner(engine, capacity=size)
 
     def make_own(self, is_async: bool, pool_size: int = _OWN_POOL_SIZE) -> EngineRunner:
+        """Make a runner for the library's single statements."""
         given = self.given_engine(is_async)
         engine = self.backend.make_own_engine(given, is_async=is_async, pool_size=pool_size)
-        # A pool that is modelled on the app's would open as many connections as the app's does.
-        is_modelled = given is not None and engine.dialect is given.dialect
-        capacity = pool_size if is_modelled else engines.capacity_of(engine)
+        # A copy of the app's engine has a pool as large as the app's, so cap its use at
+        # `pool_size`.
+        is_copy = given is not None and engine.dialect is given.dialect
+        capacity = pool_size if is_copy else engines.capacity_of(engine)
         return self._runner(engine, capacity=capacity)
 
     def make_side(self, *, for_claims: bool) -> EngineRunner | None:
+        """Make a runner for SQLite's side file. Returns None on PostgreSQL."""
         if (engine := self.backend.make_side_engine(for_claims=for_claims)) is None:
             return None
         return self._runner(engine, writer=None if for_claims else WriterQueue())
 
     def make_for_worker(self) -> EngineRunner:
+        """Make the runner with which a worker's thread renews its row and holds its lock."""
         runner = self.make_side(for_claims=True) or self.make_own(self.prefers_async, pool_size=1)
-        runner.watchdog = Watchdog(min(self._settings.database_timeout, _LONGEST_RENEWAL))
+        runner.watchdog = Watchdog(min(self._settings.database_timeout, _RENEWAL_TIMEOUT))
         return runner
 
     def make_counters(
         self, side: EngineRunner, counting: Callable[[], EngineRunner]
     ) -> CounterStore:
+        """Make the store for rate-limit counters that lives in this database."""
         return _COUNTERS[self.backend.name](side, counting, self._clock)
 
     def log_budget(self) -> None:
-        """Say how many connections a worker may open, which its server must have room for."""
+        """Log how many connections this worker may open, so that the server can be sized for it."""
         settings = self._settings
         given = [self.given_engine(is_async) for is_async in (True, False)]
         sessions = [engines.capacity_of(e) if e else settings.database_pool_size for e in given]
         counting = int(settings.rate_limit_enabled and not settings.rate_limit_store)
         parts = [*sessions, settings.operations_concurrency, _OWN_POOL_SIZE + 1, counting]
-        # A database with one writer is a file, which has no such limit.
+        # Only PostgreSQL limits the number of connections.
         if self.backend.writer is None:
             logger.info(
                 "This worker may open %d database connections: %d for async sessions, %d for "
@@ -173,10 +196,10 @@ class Database:
             )
 
     @cached_property
-    def _difference(self) -> str | None:
-        """Name something that the app's one engine has, and a connection from its URL lacks."""
+    def _missing_from_url(self) -> str | None:
+        """Name a setting of the app's only engine that a connection from its URL would lack."""
         [(is_async, given)] = self._given.items()
-        if (listener := engines.set_up_by(given)) or self.backend.writer is not None:
+        if (listener := engines.find_customisation(given)) or self.backend.writer is not None:
             return listener
 
         async def describe(runner: EngineRunner) -> dict[str, str]:
@@ -185,8 +208,9 @@ class Database:
             finally:
                 await runner.dispose()
 
-        # `connect_args` cannot be read from an engine, so the server is asked what they did. The
-        # caller may be on an event loop or not, so a thread runs one for this.
+        # An engine does not reveal its `connect_args`, so open a connection of each kind and
+        # compare the server's settings. This runs on a new thread, because the caller may be on an
+        # event loop.
         with ThreadPoolExecutor(1) as thread:
             theirs, ours = (
                 thread.submit(asyncio.run, describe(self.make_own(kind, 1))).result()
@@ -211,6 +235,7 @@ class Database:
 
 
 def open_backend(written: str | URL) -> Backend:
+    """Return the backend for a database URL. It does not connect yet."""
     try:
         url = _parse_url(bare(written)) if isinstance(written, str) else written
     except (ArgumentError, ValueError):
@@ -227,7 +252,10 @@ def open_backend(written: str | URL) -> Backend:
 
 
 def _parse_url(written: str) -> URL:
-    """Its `host` is as written: a list, with ports, where there are several."""
+    """Parse a database URL in libpq's forms as well as SQLAlchemy's.
+
+    The result's `host` is left as written, so it may hold ports and a list of several hosts.
+    """
     if has_stray_text(written):
         raise ConfigurationError("APP_DATABASE_URL has a comment or a line break in it.")
     address, query = [*_QUERY.split(written, 1), ""][:2]
@@ -237,14 +265,19 @@ def _parse_url(written: str) -> URL:
     url = make_url(parts[1]).set(host=parts[2] or None, database=unquote(parts[3][1:]) or None)
     for option in filter(None, query.split("&")):
         name, value = option.split("=", 1)
-        # To libpq `+` is itself. SQLAlchemy writes it for a space, which `options` is full of.
+        # libpq reads `+` literally, while SQLAlchemy writes a space as `+`. So it is a space if the
+        # URL names a SQLAlchemy driver, and in `options`, whose value is full of spaces.
         if "+" in url.drivername or name == "options":
             value = value.replace("+", " ")
         url = url.update_query_pairs([(name, unquote(value))] if value else [], append=True)
     return url
 
 
-def _for_each(database: Database, method: Callable[[EngineRunner], None]) -> Callable[[], None]:
+def _fork_hook(database: Database, method: Callable[[EngineRunner], None]) -> Callable[[], None]:
+    """Make a hook that calls `method` on each shared runner.
+
+    Fork hooks cannot be unregistered, so the hook holds the database only weakly.
+    """
     reference = weakref.ref(database)
 
     def call() -> None:

@@ -1,4 +1,4 @@
-"""What both kinds of database need to make an engine, or to take over the app's."""
+"""Creating and inspecting SQLAlchemy engines, on either database."""
 
 import copy
 from collections.abc import Callable
@@ -12,11 +12,13 @@ from surefoot.core.compat import pool_overflow
 from surefoot.core.errors import ConfigurationError
 from surefoot.db.connection import ACQUIRE_TIMEOUT
 
-_WITHOUT_A_LIMIT = 100
+_CAPACITY_OF_UNLIMITED_POOL = 100
 
 
 def create(url: URL, *, is_async: bool, pool_size: int, **options: Any) -> Engine:
-    # Looked up now, as a tracer may have replaced these functions since Surefoot was imported.
+    """Create an engine with a pool of fixed size. An async one is returned as its `sync_engine`."""
+    # Look the function up at each call, because tracing instrumentation may have replaced it since
+    # Surefoot was imported.
     make: Callable[..., Any] = (
         sqlalchemy.ext.asyncio.create_async_engine if is_async else sqlalchemy.create_engine
     )
@@ -40,30 +42,36 @@ def refuse_shared_connections(engine: Engine) -> None:
 
 
 def with_own_pool(engine: Engine) -> Engine:
-    """The same way to connect, TLS and event hooks included, with connections of its own."""
+    """Copy an engine, with its TLS options and event listeners, and give the copy a new pool."""
     pool = engine.pool.recreate()
     if "pool" not in vars(engine):
-        # It is a view that `execution_options()` made, whose pool is another engine's.
+        # This engine came from `execution_options()`, and only forwards to its parent's pool.
+        # Setting `pool` on a copy would replace the parent's.
         options = engine.get_execution_options()
         return Engine(pool, engine.dialect, engine.url, execution_options=options)
-    twin = copy.copy(engine)
-    twin.pool = pool
-    return twin
+    copied = copy.copy(engine)
+    copied.pool = pool
+    return copied
 
 
 def capacity_of(engine: Engine) -> int:
+    """The most connections that the engine's pool opens at once."""
     pool = engine.pool
     if isinstance(pool, QueuePool) and pool.size() > 0 and pool_overflow(pool) >= 0:
         return pool.size() + pool_overflow(pool)
-    return _WITHOUT_A_LIMIT
+    return _CAPACITY_OF_UNLIMITED_POOL
 
 
 def timeout_of(engine: Engine) -> float:
+    """The seconds to wait for one of the engine's connections."""
     return engine.pool.timeout() if isinstance(engine.pool, QueuePool) else ACQUIRE_TIMEOUT
 
 
-def set_up_by(engine: Engine) -> str | None:
-    """The name of a listener or an option by which the app sets up an engine's connections."""
+def find_customisation(engine: Engine) -> str | None:
+    """Name a listener or an option with which the app customises this engine's connections.
+
+    Returns None if there is none, so that a connection from the URL alone would miss nothing.
+    """
     pool, dispatch = engine.pool.dispatch, engine.dispatch
     listeners = (*pool.connect, *pool.checkout, *dispatch.begin, *dispatch.engine_connect)
     for listener in (*listeners, *engine.dialect.dispatch.do_connect):

@@ -1,4 +1,4 @@
-"""Making sessions, with the app's own class and options where it has named a factory."""
+"""Making SQLAlchemy sessions, through the app's own sessionmaker if it has passed one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +17,9 @@ class SessionFactory:
         self._given = given
         self._is_async = is_async
         self.listeners: list[Listener] = []
-        # Listeners on a sessionmaker cost less than on each session, and reach no other session.
-        # An async session cannot reload what a commit has expired, so nothing expires.
+        # Listening on a private sessionmaker is cheaper than listening on each session, and affects
+        # none of the app's other sessions. Objects do not expire on commit, because an async
+        # session cannot reload them lazily.
         self._maker = sessionmaker(expire_on_commit=False)
 
     @property
@@ -51,6 +52,7 @@ class SessionFactory:
 
 
 def sync_side(session: Session | AsyncSession) -> Session:
+    """Return the blocking `Session` inside an async one, or a blocking session itself."""
     return session.sync_session if isinstance(session, AsyncSession) else session
 
 

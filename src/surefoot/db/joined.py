@@ -1,4 +1,9 @@
-"""A session that joins an outer transaction, which only the library commits."""
+"""The session of an operation or a step, whose writes must commit together with its result.
+
+The session joins an outer transaction, and only the library commits that, in `commit_with`. When
+the app calls `session.commit()`, its work so far is merely kept: later work runs in a savepoint, so
+that `session.rollback()` undoes only what came after.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,29 +18,35 @@ from surefoot.db.runner import EngineRunner
 from surefoot.db.scope import CLOSED_EARLY, SessionScope, report_lost_changes
 from surefoot.db.tracking import TrackedTransaction, transaction_of
 
+# Writes the result of the operation or step, inside the transaction that is about to commit.
 Record = Callable[[DriverConnection], None]
 
 
 class JoinedScope(SessionScope):
-    """The scope of an operation or a step. Its `commit()` only marks a point for `rollback()`.
+    """A `SessionScope` whose session cannot really commit.
 
-    The scope is its own commit hook, which refuses every real commit but that of `commit_with`.
+    The scope is its own `CommitHook`, and refuses every COMMIT but the one from `commit_with`.
     """
 
     is_managed = commits_on_success = guards_changes = is_open = True
 
     def __init__(self, runner: EngineRunner, factory: SessionFactory, lock: int) -> None:
-        """The `factory` comes from `adapt`. `lock` labels the transaction for other workers."""
+        """`factory` must come from `adapt`.
+
+        `lock` is a number that labels the transaction, so that another worker can find and end it.
+        """
         super().__init__(runner, factory)
         self.hook = self
-        # Once set, it is raised at the session's next statement.
+        # An exception to raise at the session's next statement, which is how a thread is stopped.
         self.interruption: type[BaseException] | None = None
         self._lock = lock
         self._outer: Connection | None = None
         # What the session's transaction has joined: the outer one, or a savepoint in it.
         self._joined: Transaction | None = None
-        self._has_marked_work = False
-        self._was_ended_by_app = False
+        # Whether the outer transaction holds changes for which the app has called `commit()`.
+        self._has_kept_work = False
+        # Whether the outer transaction was ended by something other than `commit_with`.
+        self._was_ended_early = False
         self._may_commit = False
         self._record: Record | None = None
         sync_side(self.session).join_transaction_mode = "rollback_only"
@@ -47,19 +58,20 @@ class JoinedScope(SessionScope):
         await self.runner.call(self._commit_with, record)
 
     async def reserve_connection(self) -> None:
-        """Wait for the session's turn at the pool now, and not at its first statement."""
+        """Wait for a slot in the connection pool now, and not at the session's first statement."""
         while self._slot is None:
             self._slot = await self.runner.slots.acquire(self.caller, 3600)
 
     def abandon(self) -> None:
-        """Free what a thread that is left behind holds: SQLite's writer, and its place in the pool.
+        """Free SQLite's write lock and the pool slot, although a thread still has the session.
 
-        The session can commit nothing after this.
+        This is for a thread that has timed out or been cancelled, and cannot be interrupted. The
+        session can commit nothing afterwards.
         """
-        self._was_ended_by_app = True
+        self._was_ended_early = True
         transaction = self._open_transaction()
         if transaction is not None and self.runner.writer is not None:
-            # A rollback would wait for a statement that is under way.
+            # Interrupt any running statement first, or the rollback would wait for it.
             transaction.connection.driver.interrupt()
             transaction.connection.roll_back()
             transaction.connection.release_writer()
@@ -70,36 +82,40 @@ class JoinedScope(SessionScope):
 
     async def release(self, *, drop_pending: bool = False) -> None:
         if self._outer is not None and not self._outer.closed:
-            # Marked work keeps the connection open although the session has no transaction.
+            # After the app's `commit()` the session has no transaction, but the outer one is still
+            # open.
             await self._release_shielded(drop_pending)
 
     async def close(self) -> None:
         self.hook = None
         await super().close()
 
-    # As a commit hook
+    # The methods of `CommitHook`
 
     def is_ours(self, dialect: Dialect) -> bool:
         return True
 
     def watch(self, transaction: TrackedTransaction) -> None:
-        if self._was_ended_by_app:
-            raise _ended_by_app()
+        if self._was_ended_early:
+            raise _ended_early()
 
     def before_commit(self, transaction: TrackedTransaction) -> None:
         if not self._may_commit:
             raise RuntimeError(
-                "An operation's writes commit with its result; commit only its session."
+                "An operation's writes are committed together with its result, so its connection "
+                "must not be committed. Call commit() on the session instead."
             )
 
     def note_other_commit(self, is_async: bool) -> None:
-        self._was_ended_by_app = True
+        self._was_ended_early = True
 
     # Committing
 
     def _commit_with(self, record: Record) -> None:
         session = sync_side(self.session)
-        # The commit is made in the last `before_commit`, so the app's hooks keep their order.
+        # The real COMMIT is sent from the session's last `before_commit` listener, so that the
+        # app's own listeners run before and after it as usual. If the app has any, add ours behind
+        # them.
         if len(session.dispatch.before_commit) > 1:
             event.listen(session, "before_commit", lambda _: self._commit_outer(session, record))
         else:
@@ -108,10 +124,11 @@ class JoinedScope(SessionScope):
         self._commit()
         if self.transaction is None or not self.transaction.has_committed:
             raise RuntimeError("The session's commit() did not reach the operation's transaction.")
-        # Releasing here saves a blocking session another trip to a thread.
+        # Release the connection here, which saves a blocking session a second switch to a thread.
         self._release(drop_pending=False)
 
     def _commit_outer(self, session: Session, record: Record) -> None:
+        """Write the record, and send the real COMMIT."""
         if session.in_nested_transaction():
             return
         session.flush()
@@ -127,9 +144,10 @@ class JoinedScope(SessionScope):
             self._may_commit = False
         transaction.end()
 
-    # Joining
+    # Joining the outer transaction
 
     def _get_bind(self, get_bind: Any, *args: Any, **kwargs: Any) -> Connection:
+        """Wrap `session.get_bind`: give the session the outer connection in place of an engine."""
         if self.interruption is not None:
             raise self.interruption
         if get_bind(*args, **kwargs) is not self.runner.engine:
@@ -139,7 +157,7 @@ class JoinedScope(SessionScope):
             )
         if self._outer is not None and self._joined is not None:
             return self._outer
-        connection, joins_savepoint = self._begin(), self._has_marked_work
+        connection, joins_savepoint = self._begin(), self._has_kept_work
         self._joined = (
             connection.begin_nested() if joins_savepoint else connection.get_transaction()
         )
@@ -148,18 +166,20 @@ class JoinedScope(SessionScope):
         return connection
 
     def _begin(self) -> Connection:
+        """Return the outer connection, which is opened and in a transaction from now on."""
         if self._outer is None:
             if self._slot is None:
                 self._take_slot()
             opened = self.runner.engine.connect()
-            # Statements under `gather` all come here at once, and must share one transaction.
+            # Statements under `asyncio.gather` can each open a connection at once. Keep only the
+            # first, because they must share one transaction.
             self._outer = self._outer or opened
             if opened is not self._outer:
                 opened.close()
         connection = self._outer
         if not connection.in_transaction():
-            if self._has_marked_work:
-                raise _ended_by_app()
+            if self._has_kept_work:
+                raise _ended_early()
             connection.begin()
             self.own(transaction := transaction_of(connection))
             transaction.connection.label(self._lock)
@@ -181,11 +201,11 @@ class JoinedScope(SessionScope):
 
     @classmethod
     def adapt(cls, factory: SessionFactory) -> SessionFactory:
-        """A factory that makes the same sessions, for these scopes."""
+        """Copy a session factory, and add the listeners that a `JoinedScope` needs."""
         factory = factory.copy()
         factory.listen("before_commit", cls._before_commit)
-        factory.listen("after_commit", cls._mark)
-        factory.listen("after_transaction_end", cls._drop_unmarked)
+        factory.listen("after_commit", cls._keep_work)
+        factory.listen("after_transaction_end", cls._drop_unkept_work)
         return factory
 
     @staticmethod
@@ -194,19 +214,22 @@ class JoinedScope(SessionScope):
             scope._commit_outer(session, scope._record)
 
     @staticmethod
-    def _mark(session: Session) -> None:
+    def _keep_work(session: Session) -> None:
+        """After the app's `commit()`: keep its changes in the outer transaction."""
         scope = _scope_of(session)
         if scope is not None and scope._joined and not session.in_nested_transaction():
             joined, scope._joined = scope._joined, None
             transaction = transaction_of(scope._begin())
-            if scope._has_marked_work:
+            if scope._has_kept_work:
                 joined.commit()
             else:
-                # On SQLite a savepoint takes the writer, which reading alone must not.
-                scope._has_marked_work = transaction.connection.has_changed_rows()
+                # Use savepoints only once there are changes to keep. On SQLite a savepoint takes
+                # the write lock, which work that has only read must not hold.
+                scope._has_kept_work = transaction.connection.has_changed_rows()
 
     @staticmethod
-    def _drop_unmarked(session: Session, transaction: SessionTransaction) -> None:
+    def _drop_unkept_work(session: Session, transaction: SessionTransaction) -> None:
+        """When the session's transaction ends, roll back what the app did not `commit()`."""
         scope = _scope_of(session) if transaction.parent is None else None
         if scope is not None and scope._joined is not None:
             joined, scope._joined = scope._joined, None
@@ -219,5 +242,8 @@ def _scope_of(session: Session) -> JoinedScope | None:
     return scope if isinstance(scope, JoinedScope) else None
 
 
-def _ended_by_app() -> RuntimeError:
-    return RuntimeError("The operation's transaction was ended behind its session.")
+def _ended_early() -> RuntimeError:
+    return RuntimeError(
+        "The operation's transaction was ended without its session, as by a COMMIT in SQL text or "
+        "on the connection. Use only the session's commit() and rollback()."
+    )

@@ -1,4 +1,4 @@
-"""What SQLAlchemy knows about a statement that it has built. SQL text is never read."""
+"""Classifying the app's statements by SQLAlchemy's expression tree. SQL text is never parsed."""
 
 from enum import Enum, auto
 from typing import Any
@@ -11,6 +11,8 @@ from surefoot.core.compat import is_for_update
 
 
 class Kind(Enum):
+    """What a statement may do to the database."""
+
     # A SELECT from tables, which changes nothing.
     READ = auto()
     # A SELECT that calls a function. On PostgreSQL a function can write, or change a setting.
@@ -25,6 +27,7 @@ _kinds: WeakKeyDictionary[Compiled, Kind] = WeakKeyDictionary()
 
 
 def kind_of(compiled: Compiled | None) -> Kind:
+    """Classify a compiled statement. None stands for SQL that was sent straight to the driver."""
     if compiled is None:
         return Kind.OTHER
     if (kind := _kinds.get(compiled)) is None:

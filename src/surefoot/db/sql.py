@@ -13,14 +13,16 @@ Rows = Sequence[Sequence[Any]]
 class Sql:
     """A statement with `:name` parameters. `postgresql` replaces it where the two must differ.
 
-    Each database fills in `{own}`, the prefix of the library's tables; `{now}`, its clock in
-    milliseconds; and `{skip_locked}`, which passes over rows that others have locked.
+    Each database fills in three placeholders: `{own}`, the prefix of the library's tables; `{now}`,
+    its clock in milliseconds; and `{skip_locked}`, which skips rows that others have locked.
     """
 
     def __init__(self, statement: str, *, postgresql: str | None = None) -> None:
         self._variants = {"sqlite": statement, "postgresql": postgresql or statement}
         self._compiled: dict[tuple[str, str], tuple[str, list[str] | None]] = {}
+        # On SQLite, a statement that writes must first queue for the write lock.
         self.writes = not statement.lstrip().startswith("SELECT")
+        # The test kit simulates crashes at the statements that use certain tables.
         self.tables = {part.split()[0].rstrip(",)") for part in statement.split("{own}")[1:]}
 
     def bind(
@@ -37,41 +39,42 @@ class Sql:
 
 
 class BatchSql:
-    """A statement for several requests at once. It reads their values from the table `{given}`.
+    """A statement that serves several requests at once.
 
+    It reads their values from the placeholder `{given}`, a table with one row for each request.
     `columns` names that table's columns and their PostgreSQL types: "id text, size bigint".
     """
 
     def __init__(self, columns: str, statement: str, *, postgresql: str | None = None) -> None:
         types = dict(column.split() for column in columns.split(","))
-        self._names = tuple(types)
+        self._columns = tuple(types)
         self._statement = statement
         # A subquery hides each array's length, so PostgreSQL keeps one plan for every batch.
         arrays = ", ".join(f"(SELECT CAST(:{name} AS {kind}[]))" for name, kind in types.items())
         given = f"unnest({arrays}) AS given ({', '.join(types)})"
-        self._with_arrays = Sql((postgresql or statement).replace("{given}", given))
-        self._with_values = cache(self._spell_out)
+        self._for_postgresql = Sql((postgresql or statement).replace("{given}", given))
+        self._for_sqlite = cache(self._with_values_list)
 
     def with_rows(self, dialect: Dialect, rows: Rows) -> tuple[Sql, dict[str, Any]]:
         """Return the statement for these rows, and its parameters."""
         if dialect.name == "postgresql":
             columns = map(list, zip(*rows, strict=True))
-            return self._with_arrays, dict(zip(self._names, columns, strict=True))
-        return self._with_values(len(rows)), numbered(self._names, rows)
+            return self._for_postgresql, dict(zip(self._columns, columns, strict=True))
+        return self._for_sqlite(len(rows)), numbered(self._columns, rows)
 
-    def _spell_out(self, count: int) -> Sql:
-        """SQLite has no arrays, so each size of batch has a statement of its own."""
-        rows = (", ".join(f":n{n}_{name}" for name in self._names) for n in range(count))
-        columns = ", ".join(f"column{n} AS {name}" for n, name in enumerate(self._names, 1))
+    def _with_values_list(self, count: int) -> Sql:
+        """Make the statement for `count` rows on SQLite, which has no array parameters."""
+        rows = (", ".join(f":n{n}_{name}" for name in self._columns) for n in range(count))
+        columns = ", ".join(f"column{n} AS {name}" for n, name in enumerate(self._columns, 1))
         given = f"(SELECT {columns} FROM (VALUES ({'), ('.join(rows)}))) AS given"
         return Sql(self._statement.replace("{given}", given))
 
 
 def numbered(fields: tuple[str, ...], rows: Rows) -> dict[str, Any]:
     """The parameters of a statement for several rows: `n0_id` is the first row's `id`."""
-    return dict(zip(_names(fields, len(rows)), chain(*rows), strict=True))
+    return dict(zip(_parameter_names(fields, len(rows)), chain(*rows), strict=True))
 
 
 @cache
-def _names(fields: tuple[str, ...], count: int) -> list[str]:
+def _parameter_names(fields: tuple[str, ...], count: int) -> list[str]:
     return [f"n{n}_{field}" for n in range(count) for field in fields]

@@ -1,4 +1,4 @@
-"""Ending connections whose server has gone silent, which TCP alone never notices."""
+"""Breaking connections whose server has stopped answering, which TCP may not notice for hours."""
 
 import time
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from surefoot.core.logs import logger
 
 
 class Watchdog:
-    """The list of an engine's connections that wait for the server, and since when.
+    """Tracks which of an engine's connections are waiting for the server, and since when.
 
-    It always watches the library's statements. It watches the app's too if it `covers_app`.
+    The library's statements are always watched. The app's are watched only if `covers_app` is set.
     """
 
     def __init__(self, timeout: float, *, covers_app: bool = False) -> None:
@@ -30,13 +30,15 @@ class Watchdog:
         self._waiting.pop(connection, None)
 
     def end_overdue(self, hang_up: Callable[[Any], None]) -> None:
+        """Call `hang_up` on each driver connection that has waited longer than the time-out."""
         for connection, since in self._waiting.copy().items():
             if time.monotonic() - since <= self._timeout:
                 continue
             self.stop(connection)
-            # SQLAlchemy has no event for the end of a COMMIT, so the driver is asked instead.
+            # SQLAlchemy has no event for the end of a COMMIT or ROLLBACK, so the connection may
+            # still be listed although the server has answered. Ask the driver before hanging up.
             if not (connection.is_ending and connection.in_transaction() is False):
-                # The connection may have been closed this instant.
+                # Another thread may have just closed the connection.
                 with suppress(Exception):
                     hang_up(connection.driver)
-                    logger.warning("The database gave no answer within APP_DATABASE_TIMEOUT.")
+                    logger.warning("The database did not answer within APP_DATABASE_TIMEOUT.")

@@ -1,11 +1,13 @@
 """Workers: how one process can tell whether another is still working on a key or an operation.
 
-Whatever a worker holds is stored with a token, which names the worker and a number. The worker
-has one row. While it holds anything, a thread renews that row and lists the live numbers in it.
-So a token is dead once a later renewal leaves it out, or once the renewals stop.
+A worker is one event loop of one process. Each claim or running operation is stored with a token,
+`<worker id>:<number>`. The worker has one row in the table `workers`. While it has live tokens, a
+thread renews that row and lists their numbers in it. So a token is dead once a later renewal leaves
+it out, or once the renewals stop.
 
-The worker also holds a lock that dies with its process. The lock is only a hint: it is missing
-behind a pooler, and for a moment after a database restart.
+The worker also holds a lock that is released when its process dies, so that a crash is noticed at
+once. The lock is only a hint: it is missing behind a pooler such as PgBouncer, and for a moment
+after a database restart.
 """
 
 import asyncio
@@ -30,7 +32,7 @@ from surefoot.db.sql import BatchSql, Sql
 T = TypeVar("T")
 
 _RENEWAL_INTERVAL = 0.5
-_KEPT_MS = 3600 * 1000
+_KEEP_IDLE_ROW_MS = 3600 * 1000
 
 _RENEWAL = """
     INSERT INTO {own}workers (id, renewed_at, has_lock, issued, live)
@@ -38,7 +40,7 @@ _RENEWAL = """
     ON CONFLICT (id) DO UPDATE SET renewed_at = excluded.renewed_at, has_lock = excluded.has_lock,
         issued = excluded.issued, live = excluded.live
 """
-# A renewal that a database crash loses is soon made again, so none waits for the disk.
+# Renewals do not wait for the disk: if a database crash loses one, the next soon replaces it.
 _RENEW = Sql(
     _RENEWAL, postgresql=_RENEWAL + " RETURNING set_config('synchronous_commit', 'off', true)"
 )
@@ -51,18 +53,20 @@ _REAP = Sql("DELETE FROM {own}workers WHERE renewed_at < {now} - :kept_ms")
 
 
 class Standing(NamedTuple):
-    """What is known of whoever holds a token."""
+    """The evidence on whether the work behind a token is still running."""
 
-    # Milliseconds since the last sign of life. None if the worker has said that it let go.
+    # Milliseconds since the last sign of life. None if the worker has dropped the token.
     silence_ms: float | None
-    # Whether the worker has held its lock, and nobody holds it now.
+    # Whether the worker took its lock and nobody holds it now, which suggests that it has died.
     has_lost_lock: bool = False
 
 
 class _Row(NamedTuple):
+    """Another worker's row, as of its last renewal."""
+
     silence_ms: int
     has_lost_lock: bool
-    # The highest number that the worker had given out, and those of them that were live.
+    # The highest token number that the worker had issued, and the numbers that were still live.
     issued: int
     live: set[str]
 
@@ -77,8 +81,8 @@ class Worker:
         make_runner: Callable[[], EngineRunner],
         lease: float,
     ) -> None:
-        """`reader` is for this event loop. `make_runner` makes the runner for the thread."""
-        # It has 60 bits, so that it can be the number of an advisory lock too.
+        """`reader` reads other workers' rows. `make_runner` makes the renewal thread's runner."""
+        # The id has 60 bits, so that it also fits the key of a PostgreSQL advisory lock.
         self.id = os.urandom(8).hex()[:15]
         self.live: set[str] = set()
         # After this long without a sign of life, any token counts as dead.
@@ -88,20 +92,20 @@ class Worker:
         self._reader = reader
         self._make_runner = make_runner
         self._issued = 0
-        self._guard = threading.Lock()
+        self._tokens_lock = threading.Lock()
         self._thread: _Renewer | None = None
 
     def hold(self) -> str:
         """Return a new token, which counts as live until it is dropped."""
-        with self._guard:
+        with self._tokens_lock:
             self._issued += 1
             self.live.add(token := f"{self.id}:{self._issued}")
             self._thread = self._thread or _Renewer(self, self._backend, self._make_runner())
         return token
 
     def drop(self, token: str, *, at_once: bool = False) -> None:
-        """Let go of a token. `at_once` tells other workers now, and not at the next renewal."""
-        with self._guard:
+        """Mark a token as dead. `at_once` tells other workers now, and not at the next renewal."""
+        with self._tokens_lock:
             self.live.discard(token)
         if at_once and self._thread is not None:
             self._thread.wake()
@@ -109,34 +113,38 @@ class Worker:
     async def wait_until_started(self) -> None:
         """After the first `hold`, wait for the lock and the first renewal, or for their failure."""
         if self._thread is not None and not (started := self._thread.started).done():
-            started.result() if is_blocking() else await asyncio.shield(
-                asyncio.wrap_future(started)
-            )
+            if is_blocking():
+                started.result()
+            else:
+                await asyncio.shield(asyncio.wrap_future(started))
 
     def run_from_event(self, is_async: bool, function: Callable[..., T], *args: Any) -> T:
-        """Run the library's own statement from inside one of SQLAlchemy's events.
+        """Run `function(connection, *args)` and wait for it, from inside a SQLAlchemy event.
 
         The event may fire in a greenlet, in a thread, or on the event loop itself with a blocking
-        driver. Only the worker's thread can serve all three.
+        driver. The function runs on the renewal thread, because all three can wait for that.
         """
         assert self._thread is not None
         outcome = self._thread.submit(function, *args)
         return await_only(asyncio.wrap_future(outcome)) if is_async else outcome.result()
 
     async def look_up(self, tokens: Iterable[tuple[str, float]]) -> list[Standing]:
-        """The standing of each token, which comes with the milliseconds since it was stored."""
+        """Return each token's standing. A token comes with the milliseconds since it was stored."""
         tokens = list(tokens)
         others = {token.partition(":")[0] for token, _ in tokens} - {self.id}
         rows = await self._reader.transact_retrying(self._read, others) if others else {}
         return [self._standing(token, age_ms, rows) for token, age_ms in tokens]
 
     def listing(self) -> tuple[int, str]:
-        """The highest number given out, and the live ones, as a renewal stores them."""
-        with self._guard:
+        """The highest token number issued and the live numbers, as a renewal stores them."""
+        with self._tokens_lock:
             return self._issued, " ".join(sorted(each.partition(":")[2] for each in self.live))
 
     async def reap(self) -> int:
-        await self._reader.transact(lambda c: c.run(_REAP, kept_ms=_KEPT_MS + self.lease_ms))
+        """Delete the rows and lock files of workers that have long been idle or dead."""
+        await self._reader.transact(
+            lambda c: c.run(_REAP, kept_ms=_KEEP_IDLE_ROW_MS + self.lease_ms)
+        )
         await asyncio.to_thread(self._backend.reap_locks)
         return 0
 
@@ -151,6 +159,7 @@ class Worker:
         if (row := rows.get(worker)) is None:
             return Standing(age_ms)
         if int(number) > row.issued:
+            # The token is newer than the last renewal, so storing it was the last sign of life.
             return Standing(age_ms, row.has_lost_lock)
         silence_ms = min(age_ms, row.silence_ms) if number in row.live else None
         return Standing(silence_ms, row.has_lost_lock)
@@ -166,19 +175,20 @@ class Worker:
 
 
 class _Renewer:
-    """A worker's thread. It goes on renewing while the app blocks its event loop."""
+    """The thread that renews a worker's row, even while the app blocks its own event loop."""
 
     def __init__(self, worker: Worker, backend: Backend, runner: EngineRunner) -> None:
         self.started: Future[None] = Future()
         self._worker = worker
         self._backend = backend
         self._runner = runner
-        # It stays open, as closing it would drop the lock.
+        # This connection stays open, because on PostgreSQL closing it would release the worker's
+        # lock.
         self._connection: Connection | None = None
         self._has_lock = False
-        self._stored: tuple[int, str] | None = None
+        self._last_listing: tuple[int, str] | None = None
         self._is_stopping = False
-        self._in_use = asyncio.Lock()
+        self._connection_lock = asyncio.Lock()
         self._woken = asyncio.Event()
         self._portal = Portal()
         self._loop = self._portal.running_loop()
@@ -209,7 +219,9 @@ class _Renewer:
                 except Exception as error:
                     if not (is_failing or is_last) and self._worker.live:
                         logger.warning(
-                            "This worker's lease was not renewed (%s).", type(error).__name__
+                            "This worker could not renew its lease in the database (%s). If that "
+                            "goes on, other workers will take it for dead.",
+                            type(error).__name__,
                         )
                     is_failing = True
                 if not self.started.done():
@@ -218,8 +230,9 @@ class _Renewer:
                     return
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._woken.wait(), self._worker.renewal_interval)
-                # A renewal lists every live token. With thousands of them, one renewal for each
-                # refused request would take the processor from the work.
+                # A renewal lists every live token, and each refused request asks for one. With
+                # thousands of tokens that would use up the CPU, so pause longer the more tokens
+                # there are.
                 hundreds = len(self._worker.live) // 100
                 await asyncio.sleep(min(hundreds * 0.005, self._worker.renewal_interval / 2))
                 self._woken.clear()
@@ -232,27 +245,33 @@ class _Renewer:
             self._backend.unlock(self._worker.id)
 
     async def _renew_if_needed(self) -> None:
-        """An idle worker sends nothing, unless its connection has closed and taken the lock."""
+        """Renew the row. An idle worker skips this, unless it must reconnect to retake its lock."""
         listing = self._worker.listing()
-        if listing[1] or listing != self._stored or (self._has_lock and not self._is_connected()):
+        if (
+            listing[1]
+            or listing != self._last_listing
+            or (self._has_lock and not self._is_connected())
+        ):
             await self._transact(self._renew, listing)
-            self._stored = listing
+            self._last_listing = listing
 
     def _renew(self, connection: DriverConnection, listing: tuple[int, str]) -> None:
         (issued, live), id = listing, self._worker.id
         connection.run(_RENEW, id=id, has_lock=int(self._has_lock), issued=issued, live=live)
 
     async def _transact(self, function: Callable[..., T], *args: Any) -> T:
-        async with self._in_use:
+        async with self._connection_lock:
             return await self._call(self._transact_here, function, *args)
 
     async def _call(self, function: Callable[..., T], *args: Any) -> T:
-        # A file never hangs, and a thread pool takes no work once the interpreter is exiting.
+        # SQLite is called directly on this thread. It has no server that could hang, and a thread
+        # pool would refuse the last renewal once the interpreter is exiting.
         if self._backend.name == "sqlite":
             return function(*args)
         return await self._runner.call(function, *args)
 
     def _transact_here(self, function: Callable[..., T], *args: Any) -> T:
+        """Run a transaction on the thread's connection. A new connection takes the lock first."""
         if self._connection is None or not self._is_connected():
             self._disconnect()
             connection = self._connection = Connection(self._runner.engine)
@@ -273,6 +292,6 @@ class _Renewer:
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
-            # Invalidating it keeps it out of the pool, where it would go on holding the lock.
+            # Invalidate the connection, because back in the pool it would go on holding the lock.
             connection.invalidate()
             connection.close()

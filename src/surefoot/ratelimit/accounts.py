@@ -1,6 +1,16 @@
-"""Accounts: whose requests are counted, against which limits, and in which counters.
+"""The terms of rate limiting, and the names of the counters.
 
-Workers of two releases share counters during a deploy, so the recipes of these names never change.
+In this package:
+
+- A subject is who is counted: a caller, an organisation or an IP address.
+- A span is what a limit covers: the whole service (""), one route, or a name that routes share.
+- A quota is a limit on a span.
+- An account is a subject with the quotas that one of its requests must pass.
+- A slot, in an algorithm, is the number of a window or of a part of one. Each has a counter.
+
+A counter is named `{subject}:span:window:slot`. The braces keep a subject's counters on one shard
+of a Redis cluster. Workers of two releases share counters during a deploy, so these names must
+never change.
 """
 
 import math
@@ -14,60 +24,70 @@ from surefoot.core.keyring import Keyring
 from surefoot.core.limits import Algorithm, Limit
 from surefoot.ratelimit.meter import Change
 
-# Added to a span, so that these kinds of limit have counters apart from the ordinary kind.
+# Suffixes of a span, which give failure-only and observing limits their own counters.
 FAILURES, OBSERVED = " (failures)", " (observed)"
 
-# What one request costs: first the route's general cost, then that of each of the route's rules.
-# An empty tuple stands for a cost of 1 of everything.
+# What one request costs: first the route's general cost, then the cost of each of the route's
+# rules. An empty tuple means that the request costs 1 in every limit.
 Costs = tuple[int, ...]
 
 
 class Quota(NamedTuple):
-    """A limit, the name that clients see for it, and what it spans ("" is the whole service)."""
+    """A limit on a span. `name` is what clients see in the `RateLimit-Policy` header."""
 
     name: str
     limit: Limit
     span: str
-    # Whether routes share it by name.
+    # Whether several routes count in this quota, under a name that they share.
     is_shared: bool = False
-    # The position in a request's `Costs` of the amount that is spent of this limit.
+    # The index, in a request's `Costs`, of the amount that the request spends of this quota.
     cost_index: int = 0
 
 
 class Subject(NamedTuple):
-    """Who is counted. An address has a name for each route, and one for limits that they share."""
+    """Who is counted, as a pseudonym.
+
+    An IP address is counted separately on each route, so its `name` depends on the route. Its
+    `shared_name` does not, and is used for limits that routes share. A caller's two names are
+    equal.
+    """
 
     name: str
     shared_name: str
 
     def prefix(self, is_shared: bool) -> str:
+        """The start of the names of this subject's counters."""
         return f"{{{self.shared_name if is_shared else self.name}}}:"
 
 
 class Allowance(NamedTuple):
-    """Where an account stands against the limit that is nearest to running out."""
+    """The verdict on a request, with the state of the quota that is nearest to running out."""
 
     allowed: bool
     quota: Quota
     remaining: int
+    # The Unix time at which the quota has more room.
     reset: float
-    # When an allowed request was counted, which tells its window.
+    # The Unix time at which an allowed request was counted. A refund goes to that time's window.
     at: float = 0
 
 
 class Counters(NamedTuple):
-    """An account's counters at one time: the slots of each quota, and the changes to send."""
+    """The counters that an account uses at present. They are cached until a slot changes."""
 
+    # The slots of each quota.
     slots: list[Sequence[int]]
+    # The changes that count one request, and the changes that only read the same counters.
     hit: list[Change]
     read: list[Change]
-    # The seconds in each quota's window, as months differ.
+    # The length of each quota's current window in seconds, which varies for a month.
     windows: tuple[int, ...]
 
 
 class Account:
-    """A subject's requests that have the same costs, and what the store last said of them.
+    """A subject, its quotas and a request's costs, with what this process remembers of them.
 
+    The limiter caches accounts, so that it can reuse counter names and recent answers of the store.
     An account that `observes` is judged like any other, but its refusals are only reported.
     """
 
@@ -91,9 +111,12 @@ class Account:
         self.costs = [costs[quota.cost_index] if costs else 1 for quota in quotas]
         self.observes = observes
         self.counters = Counters([], [], [], ())
+        # The latest refusal. While it is recent, the limiter can repeat it without asking the
+        # store.
         self.refusal: Allowance | None = None
+        # When that refusal was made, and when all the account's counters were last seen at 0.
         self.refused_at = self.untouched_at = -math.inf
-        # The counter of warnings that this process last added to.
+        # The name of the warning counter that this process last added to, so it adds only once.
         self.warned = ""
 
     def counter(self, quota: Quota, slot: int | str) -> str:
@@ -101,7 +124,7 @@ class Account:
         return f"{self.subject.prefix(quota.is_shared)}{stem}:{slot}"
 
     def is_refused(self, now: float) -> bool:
-        # Bounded on both sides, because the clock may be set back.
+        # `refused_at` is checked too, because the clock may have been set back.
         return self.refusal is not None and self.refused_at <= now < self.refusal.reset
 
 
@@ -121,8 +144,9 @@ def make_quotas(
     name: str, limits: tuple[tuple[Limit, int], ...], span: str = "", is_shared: bool = False
 ) -> tuple[Quota, ...]:
     """Make the quotas of one span. Each limit comes with its `cost_index`."""
-    # Limits with the same period and cost share a counter, so only the strictest is kept. In the
-    # keys' order, a limit that has a cost of its own comes first, and gets the plain span.
+    # Limits with the same period and cost would share a counter, so only the strictest is kept.
+    # Limits with the same period and different costs need a counter each, so all but the first get
+    # a numbered span, such as "span #2". The key sorts a limit with a cost of its own first.
     strictest = {
         (limit.window, limit.billing_day, -index): (limit, index)
         for limit, index in sorted(limits, reverse=True)
@@ -143,6 +167,7 @@ def plain_quotas(name: str, limits: tuple[Limit, ...], span: str = "") -> tuple[
 
 
 def caller_subject(keyring: Keyring, caller: Caller, realm: str = "") -> Subject:
+    """The subject for an authenticated caller. An organisation's API keys share one."""
     if caller.kind == "api_key" and caller.org:
         return _subject(keyring.tenant(caller), keyring.pseudonym("organisation", caller.org))
     return _subject(keyring.tenant(caller), keyring.principal(caller, realm))
@@ -150,12 +175,17 @@ def caller_subject(keyring: Keyring, caller: Caller, realm: str = "") -> Subject
 
 @lru_cache(maxsize=4096)
 def address_subject(keyring: Keyring, purpose: str, address: str, template: str) -> Subject:
-    """`purpose` is "address" for its requests, and "failures" for its failed authentications."""
+    """The subject for an IP address on the route with this template.
+
+    `purpose` is "address" to count its requests, and "failures" to count its failed
+    authentications.
+    """
     name = keyring.pseudonym(purpose, address, template)
     return Subject(name, keyring.pseudonym(purpose, address))
 
 
 def direct_span(keyring: Keyring, name: str) -> str:
+    """The span for a name that the app passes to `hit()` or `limit_failures()`."""
     # The name may come from a user, so it reaches the store only as a digest.
     return keyring.pseudonym("span", name)
 

@@ -1,4 +1,4 @@
-"""The address that a request is counted by."""
+"""Finding the client's IP address, by which anonymous requests are counted."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -12,7 +12,8 @@ Address = IPv4Address | IPv6Address
 
 _THIS_HOST = IPv4Address("127.0.0.1")
 
-# Where a proxy of one's own can be. `is_private` differs between Python versions.
+# The networks in which the service's own proxies can be. They are listed here, because the answers
+# of `ipaddress`'s `is_private` differ between Python versions.
 _PRIVATE = [
     ip_network(name)
     for name in (
@@ -23,18 +24,22 @@ _PRIVATE = [
 
 
 class PeerSource(Enum):
-    """Where the server got the client's address."""
+    """Where the ASGI server got the address that it reports as the client's."""
 
+    # From the socket, so it is the real peer.
     SOCKET = auto()
-    # From `X-Forwarded-For`, as it takes the real peer for a proxy. The real one is lost.
+    # From `X-Forwarded-For`, because the server took the peer for a proxy. The peer's address is
+    # lost.
     HEADER = auto()
-    # From either: the header names the same host, with a port.
+    # Possibly from either, because `X-Forwarded-For` names the same host, with a port.
     UNKNOWN = auto()
 
 
 class Origin(NamedTuple):
+    """The address by which a request is counted."""
+
     address: str
-    # A proxy that is not trusted stands in front, so many clients have this address.
+    # Whether this is the address of a proxy that is not trusted, and so stands for many clients.
     shared: bool = False
 
 
@@ -45,30 +50,38 @@ def find_origin(
     is_forwarded: bool,
     source: PeerSource = PeerSource.SOCKET,
 ) -> Origin:
-    """`is_forwarded` says that the request has `X-Forwarded-For` or another that proxies add."""
+    """Choose the address to count by, from the socket's peer and `X-Forwarded-For`.
+
+    `trusted` is `APP_TRUSTED_PROXIES`. `is_forwarded` says that the request has any header that
+    proxies add, such as `X-Forwarded-For`, `Forwarded` or `X-Real-IP`.
+    """
     # A Unix socket has no address, and only a proxy on this host can reach it.
     address = _parse(peer) or _THIS_HOST
     if forwarded_for is not None and source is PeerSource.HEADER:
         if not trusted:
             return Origin(_counted_as(_THIS_HOST), shared=True)
-        return Origin(_counted_as(_walk(_THIS_HOST, forwarded_for, trusted)))
+        return Origin(_counted_as(_last_untrusted_hop(_THIS_HOST, forwarded_for, trusted)))
     if forwarded_for is not None and _is_in(address, trusted):
-        return Origin(_counted_as(_walk(address, forwarded_for, trusted)))
+        return Origin(_counted_as(_last_untrusted_hop(address, forwarded_for, trusted)))
     if forwarded_for is not None and source is PeerSource.UNKNOWN:
-        # Unless both readings agree, the client has forged one, and cannot be told from others.
-        agree = trusted and _walk(_THIS_HOST, forwarded_for, trusted) == address
+        # If the peer and the header disagree, the client may have forged either. All such requests
+        # share one count, so that forging gains nothing.
+        agree = trusted and _last_untrusted_hop(_THIS_HOST, forwarded_for, trusted) == address
         return Origin(_counted_as(address) if agree else "unknown")
     return Origin(_counted_as(address), is_forwarded and _is_in(address, _PRIVATE))
 
 
 def counted_as(written: str) -> str:
+    """Return the form in which an IP address is counted: itself, or its /64 for IPv6."""
     if (address := _parse(written)) is None:
         raise ValueError(f"{written!r} is not an IP address.")
     return _counted_as(address)
 
 
-def _walk(address: Address, forwarded_for: str, trusted: Sequence[Network]) -> Address:
-    """Read `X-Forwarded-For` from the right, for as long as trusted proxies wrote it."""
+def _last_untrusted_hop(
+    address: Address, forwarded_for: str, trusted: Sequence[Network]
+) -> Address:
+    """Read `X-Forwarded-For` from the right, up to the first address that is no trusted proxy."""
     for hop in reversed(forwarded_for.split(",")):
         client = _parse(hop.strip()[:64])
         if client is None:
@@ -101,5 +114,5 @@ def _parse(text: str) -> Address | None:
 def _counted_as(address: Address) -> str:
     if isinstance(address, IPv4Address):
         return str(address)
-    # One subscriber holds a whole /64.
+    # A provider gives one customer a whole /64, so counting single addresses would limit nothing.
     return str(IPv6Network((int(address), 64), strict=False))

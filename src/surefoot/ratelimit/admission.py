@@ -1,4 +1,8 @@
-"""Admitting one request: the limits that it must pass, the slots it holds, and what it spent."""
+"""Taking one request through all its limits: on requests, on failures, and on concurrency.
+
+A limit on failures, as for a login, counts a request only once it has failed. Such a request is
+called an attempt here.
+"""
 
 import asyncio
 import random
@@ -27,13 +31,14 @@ from surefoot.ratelimit.limiter import Limiter
 from surefoot.ratelimit.meter import Change, Counts
 from surefoot.ratelimit.slots import Slot
 
-# How long an attempt waits to learn whether those before it fail.
+# How long an attempt waits to learn whether the attempts ahead of it fail.
 _LONGEST_WAIT = 5.0
+# A concurrency limit has no window, so its warning is logged once in this many seconds.
 _WARNING_INTERVAL = 60
 
 
 class Cap(NamedTuple):
-    """At most so many requests of one span may run at once."""
+    """A concurrency limit: a subject may have `most` requests running at once in a span."""
 
     most: int
     span: str
@@ -41,7 +46,7 @@ class Cap(NamedTuple):
 
 
 class Checks(NamedTuple):
-    """The limits of one request, by kind. They all refuse, or they all observe."""
+    """The limits of one request, by kind. If `observes` is set, none of them refuses it."""
 
     observes: bool
     quotas: tuple[Quota, ...] = ()
@@ -56,13 +61,16 @@ def make_checks(
     caller: Caller | None,
     all_observe: bool,
 ) -> tuple[Checks, ...]:
-    """First the checks of the ordinary limits, then those of rules that observe, if any."""
+    """Work out a caller's checks on a route, from the service's limits and the route's rules.
+
+    The first item has the ordinary limits. A second has the rules that only observe, if any.
+    """
     chosen = tuple((rule, rule.limits.of(caller)) for rule in rules)
-    return _sort_by_kind(default, chosen, route, all_observe)
+    return _group_by_kind(default, chosen, route, all_observe)
 
 
 @lru_cache(maxsize=4096)
-def _sort_by_kind(
+def _group_by_kind(
     default: tuple[Limit, ...],
     chosen: tuple[tuple[Rule, tuple[Limit, ...]], ...],
     route: str,
@@ -70,25 +78,28 @@ def _sort_by_kind(
 ) -> tuple[Checks, ...]:
     checks = []
     for observes in sorted({False, *(rule.observes for rule, _ in chosen)}):
+        # The keys are a shared name ("" for this route alone) and whether only failures count.
         limits: dict[tuple[str, bool], list[tuple[Limit, int]]] = defaultdict(list)
         caps: dict[str, Cap] = {}
-        mark = OBSERVED * observes
+        suffix = OBSERVED * observes
         for number, (rule, own) in enumerate(chosen, 1):
             if rule.observes != observes:
                 continue
             cost_index = 0 if rule.cost is None else number
             limits[rule.shared, rule.failures_only] += [(limit, cost_index) for limit in own]
             if rule.concurrency:
-                cap = Cap(rule.concurrency, (rule.shared or route) + mark, bool(rule.shared))
+                cap = Cap(rule.concurrency, (rule.shared or route) + suffix, bool(rule.shared))
                 caps[cap.span] = min(cap, caps.get(cap.span, cap))
+        # The key is whether only failures count.
         quotas = {False: () if observes else plain_quotas("default", default), True: ()}
         for (shared, failures_only), listed in limits.items():
             if shared:
-                # Other routes add to the same counters, so each period takes its innermost cost.
+                # Other routes add to the same counters, so a period cannot have one counter for
+                # each cost. All its limits take the cost of the innermost `policy()` that sets one.
                 innermost = {limit.period: index for limit, index in listed if index}
                 listed = [(limit, innermost.get(limit.period, 0)) for limit, _ in listed]
             name = (shared or "route") + "-failures" * failures_only
-            span = (shared or route) + FAILURES * failures_only + mark
+            span = (shared or route) + FAILURES * failures_only + suffix
             quotas[failures_only] += make_quotas(name, tuple(listed), span, bool(shared))
         checks.append(
             Checks(observes or all_observe, quotas[False], quotas[True], (*caps.values(),))
@@ -97,12 +108,12 @@ def _sort_by_kind(
 
 
 def is_failure(status: int) -> bool:
-    """The service's own faults are not held against a caller."""
+    """Whether a response counts as the caller's failure. A 5xx is the service's, and does not."""
     return 400 <= status < 500
 
 
 class Charge:
-    """What one request has spent of one quota, and in which counters."""
+    """What one request has spent of one quota, kept so that its true cost can be settled later."""
 
     def __init__(
         self, limiter: Limiter, account: Account, quota: Quota, cost: int, admitted_at: float
@@ -115,8 +126,8 @@ class Charge:
     def change_to(self, cost: int) -> list[Change]:
         """Make `cost` the total, and return the changes that the store needs for that.
 
-        An increase goes to the present window, as it would limit nothing in one that has ended.
-        A refund goes to the windows that were charged, so no window gains what it never had.
+        An increase goes to the current window, because it would limit nothing in a window that has
+        ended. A refund goes to the windows that were charged, so no count falls below zero.
         """
         difference, changes = cost - sum(self._spent.values()), {}
         if difference > 0:
@@ -137,40 +148,52 @@ class Charge:
 
 
 class Admission:
-    """One request against every kind of limit."""
+    """One request's passage through its limits, and the slots that it holds meanwhile.
+
+    Call `enter` before the handler, `end` once the outcome is known, and `abandon` at the very end.
+    """
 
     def __init__(self, limiter: Limiter, subject: Subject, route: str, costs: Costs) -> None:
         self._limiter = limiter
         self._subject = subject
         self._route = route
         self._costs = costs
-        # What the limits that may refuse have said.
+        # The verdict of each account that is enforced, for the response's headers.
         self.verdicts: list[tuple[Account, Allowance]] = []
+        # The accounts in which the request has been counted.
         self._admitted: list[tuple[Account, Allowance]] = []
         self._charges: list[Charge] | None = None
-        # The slots of concurrency limits, and those that bound parallel attempts that may fail.
-        self._running: list[Slot] = []
-        self._attempting: list[Slot] = []
-        self._owed_on_failure: list[Account] = []
+        # The slots that the request holds of concurrency limits, and of limits on failures.
+        self._concurrency_slots: list[Slot] = []
+        self._attempt_slots: list[Slot] = []
+        self._count_on_failure: list[Account] = []
 
-    async def enter(self, all_checks: Iterable[Checks], guesses: Account | None = None) -> None:
-        """Admit the request, or raise its refusal and spend nothing. `guesses` needs room too."""
+    async def enter(
+        self, all_checks: Iterable[Checks], failed_logins: Account | None = None
+    ) -> None:
+        """Admit the request, or raise its refusal and spend nothing.
+
+        `failed_logins` is the account of failed authentications from the request's address. The
+        request is not counted in it, but is refused if that account is over its limit.
+        """
         try:
             for checks in all_checks:
-                await self._pass(checks, guesses)
+                await self._apply(checks, failed_logins)
         except BaseException as error:
             self.abandon()
-            if guesses and isinstance(error, ApiError) and not self.verdicts:
-                # Else this refusal would tell a right guess from the wrong ones in its burst.
-                found = await self._limiter.look(guesses, self._route)
+            if failed_logins and isinstance(error, ApiError) and not self.verdicts:
+                # If the address is over its limit of failed logins, refuse for that reason instead.
+                # Otherwise, in a burst of guessed passwords, this different refusal would reveal
+                # the right guess.
+                found = await self._limiter.look(failed_logins, self._route)
                 if found and not found.allowed:
-                    self._heed(guesses, found)
+                    self._enforce(failed_logins, found)
             raise
 
     def settle(self, cost: int, cost_indexes: Container[int]) -> list[Counts]:
         """Change what the request has spent of the quotas with these `cost_indexes` to `cost`.
 
-        The changes are on their way at once, so the caller need not wait for the results.
+        The changes are sent whether or not the caller awaits the returned futures.
         """
         if self._charges is None:
             self._charges = [
@@ -190,25 +213,25 @@ class Admission:
 
     async def end(self, has_failed: bool) -> None:
         """The outcome is known: count a failure against the limits that count only failures."""
-        owed, self._owed_on_failure = self._owed_on_failure, []
-        # Count the failure before the slot is free, or the next attempt would miss it.
-        for account in owed if has_failed else ():
+        accounts, self._count_on_failure = self._count_on_failure, []
+        # Count the failure before releasing the slots, or the next attempt would see neither.
+        for account in accounts if has_failed else ():
             await self._limiter.spend(account)
-        for released in [slot.release() for slot in self._attempting]:
+        for released in [slot.release() for slot in self._attempt_slots]:
             await released
 
     async def mark_answered(self) -> None:
-        """Note on the concurrency slots that the whole response is about to have been sent."""
-        for slot in self._running:
+        """Tell the concurrency slots that the last of the response is about to be sent."""
+        for slot in self._concurrency_slots:
             await slot.mark_answered()
 
     def abandon(self) -> None:
         """Give every slot back without waiting, however the request ended."""
-        self._owed_on_failure = []
-        for slot in self._running + self._attempting:
+        self._count_on_failure = []
+        for slot in self._concurrency_slots + self._attempt_slots:
             slot.release()
 
-    async def _pass(self, checks: Checks, guesses: Account | None) -> None:
+    async def _apply(self, checks: Checks, failed_logins: Account | None) -> None:
         limiter, observes = self._limiter, checks.observes
         failures, requests = (
             limiter.account(self._subject, quotas, self._costs, observes) if quotas else None
@@ -219,51 +242,57 @@ class Admission:
         for cap in checks.caps:
             await self._take_slot(cap, observes)
         if failures:
-            self._heed(failures, await self._begin_attempt(failures))
-        # Last, as only this one spends anything.
+            self._enforce(failures, await self._begin_attempt(failures))
+        # The limits on requests come last, so that a request that another limit refuses spends
+        # nothing.
         if requests:
-            guesses = None if observes else guesses
-            allowance = await limiter.admit(requests, self._route, unless_spent=guesses)
-            self._heed(requests, allowance)
+            failed_logins = None if observes else failed_logins
+            allowance = await limiter.admit(requests, self._route, unless_spent=failed_logins)
+            self._enforce(requests, allowance)
             if allowance and allowance.allowed:
                 self._admitted.append((requests, allowance))
 
-    def _heed(self, account: Account, allowance: Allowance | None) -> None:
+    def _enforce(self, account: Account, allowance: Allowance | None) -> None:
+        """Keep a verdict for the response's headers, and raise it if it is a refusal."""
         if allowance is not None and not account.observes:
             self.verdicts.append((account, allowance))
         self._limiter.enforce(account, allowance, self._route)
 
     async def _take_slot(self, cap: Cap, observes: bool) -> None:
         limiter, name = self._limiter, f"{self._subject.prefix(cap.is_shared)}{cap.span}:running"
-        # Listed before it is taken, so that a cancellation in between gives it back.
-        self._running.append(slot := Slot(limiter.slots, name, 1))
+        # List the slot before taking it, so that `abandon` releases it if the task is cancelled
+        # meanwhile.
+        self._concurrency_slots.append(slot := Slot(limiter.slots, name, 1))
         running = await slot.take(cap.most)
         if running is None:
             limiter.in_outage(observes)
         elif running > cap.most:
             code, window = "RATE_LIMIT_EXCEEDED", _WARNING_INTERVAL
-            told = f"{cap.most} at once" + ", which only observes," * observes
+            described = f"{cap.most} at once" + ", which only observes," * observes
             counter = f"{name}:warned:{int(limiter.clock.now() // window)}"
-            await limiter.warn_once(counter, window, self._subject, told, self._route, code)
+            await limiter.warn_once(counter, window, self._subject, described, self._route, code)
             limiter.report(self._route, observes)
             if not observes:
                 raise ApiError(code, f"At most {cap.most} such requests may run at once.")
 
     async def _begin_attempt(self, account: Account) -> Allowance | None:
-        """Let no more attempts run at once than may yet fail. The others wait for their outcome.
+        """Check the limits on failures, and wait while too many attempts are running.
 
-        So a burst of guesses gets no more than the limit, and a burst of successes is not refused.
+        An attempt is counted only when it fails. So no more may run at once than the limit has
+        failures left, and the others wait for their outcome. A burst of wrong passwords then gets
+        no more tries than the limit, and a burst of right ones is not refused.
         """
         limiter, deadline = self._limiter, time.monotonic() + _LONGEST_WAIT
         spans = {account.subject.prefix(quota.is_shared) + quota.span for quota in account.quotas}
         cost = max(account.costs)
         slots = [Slot(limiter.slots, f"{span}:running", cost) for span in sorted(spans)]
-        self._attempting += slots
+        self._attempt_slots += slots
         allowance = await limiter.look(account, self._route)
         while allowance and allowance.allowed and not account.observes:
             room = allowance.remaining + cost
             running = max([await slot.take(room) or 0 for slot in slots])
-            # Read after the slots were taken, so that no failure is missed by both counts.
+            # Read the failures again after taking the slots. An attempt that has just failed is
+            # then seen either as running or as a failure.
             allowance = await limiter.look(account, self._route)
             if not (allowance and allowance.allowed):
                 break
@@ -275,5 +304,5 @@ class Admission:
                 return allowance._replace(allowed=False, reset=limiter.clock.now())
             await asyncio.sleep(random.uniform(0.02, 0.1))
         if allowance and allowance.allowed:
-            self._owed_on_failure.append(account)
+            self._count_on_failure.append(account)
         return allowance

@@ -1,4 +1,7 @@
-"""Algorithms: pure functions over numbered counters, so each works on every store."""
+"""The algorithms that judge a limit. Each implements `Algorithm`, in `core/limits.py`.
+
+An algorithm only chooses numbered counters and interprets their values, so it works on any store.
+"""
 
 import calendar
 import time
@@ -8,6 +11,8 @@ from surefoot.core.limits import Algorithm, Limit
 
 
 class FixedWindow:
+    """One counter for each window. Windows are aligned to the Unix epoch."""
+
     def slots(self, limit: Limit, now: float) -> Sequence[int]:
         return (int(now // limit.window),)
 
@@ -16,27 +21,29 @@ class FixedWindow:
 
 
 class SlidingWindow:
-    """No stretch of one window admits more than the limit, wherever it starts.
+    """Admits at most the limit in any interval of one window's length, wherever it starts.
 
-    A request counts until a whole window has passed since the end of its slice.
+    A window is cut into ten slices, each with a counter. A request counts until a whole window has
+    passed since the end of its slice.
     """
 
     SLICES = 10
 
     def slots(self, limit: Limit, now: float) -> Sequence[int]:
         current = self._slice(limit, now)
-        # The next slice holds requests that overtook this one on the way to the store.
+        # Read the next slice too: requests that began later may have reached the store first.
         return (current, *range(current - self.SLICES, current), current + 1)
 
     def judge(self, limit: Limit, now: float, counts: Sequence[int]) -> tuple[int, float]:
         remaining = limit.requests - sum(counts)
+        # The reset time is when enough of the oldest slices have left the window to make room.
         by_age = sorted(zip(self.slots(limit, now), counts, strict=True))
         to_free = max(1, -remaining)
         for slot, count in by_age:  # noqa: B007 - the slot that ends the loop is the result
             to_free -= count
             if to_free <= 0:
                 break
-        # One millisecond more, so that rounding cannot put the reset inside the slice before.
+        # Add a millisecond, so that rounding cannot put the reset time in the previous slice.
         return remaining, (slot + self.SLICES + 1) * limit.window / self.SLICES + 0.001
 
     def _slice(self, limit: Limit, now: float) -> int:
@@ -44,9 +51,9 @@ class SlidingWindow:
 
 
 class CalendarMonth:
-    """Judges every monthly quota, whichever algorithm the other limits have.
+    """One counter for each billing month. Every monthly quota uses it, whatever the setting.
 
-    A period has the number of the month in which it begins.
+    The slot is `year * 12 + month - 1` of the calendar month in which the billing month begins.
     """
 
     def slots(self, limit: Limit, now: float) -> Sequence[int]:
@@ -58,7 +65,7 @@ class CalendarMonth:
         return limit.requests - counts[0], self.start_of(limit, self.slots(limit, now)[0] + 1)
 
     def start_of(self, limit: Limit, period: int) -> int:
-        """Midnight in UTC on the billing day, or on the last day of a month that is shorter."""
+        """When a period begins: midnight UTC on the billing day, or a short month's last day."""
         year, month = period // 12, period % 12 + 1
         day = min(limit.billing_day, calendar.monthrange(year, month)[1])
         return calendar.timegm((year, month, day, 0, 0, 0))

@@ -1,8 +1,9 @@
 """Concurrency slots: how many requests a caller has running at once, across workers.
 
-Time is cut into slices, three to a lease, and each slice has a counter. A request that holds a slot
-is added to the present slice and the next two. While it runs, its worker adds it to further slices.
-So the slots of a dead worker come back within a lease, and any store of counters can keep them.
+Time is cut into slices, each a third of the lease long, and each slice has a counter. A request
+that takes a slot adds itself to the current slice and the next two. While it runs, its worker keeps
+adding it to later slices. A dead worker stops doing so, and its slots are free again within a
+lease. This needs nothing but counters, so it works on every store.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from surefoot.core.clock import Clock
 from surefoot.ratelimit.meter import Change, Counts, Meter
 
 _SLICES = 3
-# The pauses of a request that waits for slots whose holders have already sent their responses.
+# The seconds between checks, while a request waits for a slot whose holder has already responded.
 _PAUSES = (0.005, 0.015, 0.03, 0.05)
 
 
@@ -27,8 +28,8 @@ class Slots:
         self._timer: asyncio.TimerHandle | None = None
 
     def slices_ahead(self) -> range:
-        present = int(self._clock.now() * 1000) // self.slice_ms
-        return range(present, present + _SLICES)
+        current = int(self._clock.now() * 1000) // self.slice_ms
+        return range(current, current + _SLICES)
 
     def start_renewing(self, slot: "Slot") -> None:
         self._held.add(slot)
@@ -58,26 +59,31 @@ class Slots:
 
 
 class Slot:
-    """One request's share of what may run under a name. Releasing it twice does no harm."""
+    """One request's hold on a concurrency limit. Releasing it twice does no harm.
+
+    `name` is the start of the limit's counter names, and `size` is how much the request adds.
+    """
 
     def __init__(self, slots: Slots, name: str, size: int) -> None:
         self._slots = slots
         self._name = name
         self._size = size
         self._slices: list[int] = []
-        # The same slot in a second count, of the holders that have sent their responses.
+        # This request's entry in a second count, which has only the holders that have responded.
         self._answered: Slot | None = None
 
     async def take(self, most: int) -> int | None:
-        """Try to take the slot, and return how much is running, this request included.
+        """Try to take the slot, and return the total size of all holders, this request included.
 
-        Above `most`, the slot is not held. None means that the store is down.
+        If the total is above `most`, the slot was not taken. None means that the store is down.
         """
-        # Read first: requests that added themselves only to be refused would hide a free slot.
-        if (running := await self._count_with_room_for(most)) is None or running > most:
+        # Read before adding. If every request added itself first, those about to be refused would
+        # inflate the count, and could make a free slot look taken.
+        if (running := await self._read_total(most)) is None or running > most:
             return running
         if (counts := await self._hold()) is None:
-            # The store may not have added it, and subtracting it would then free a slot too many.
+            # The store may have missed the addition, and subtracting it would then free one slot
+            # too many.
             self._slices = []
         if counts is None or max(counts) > most:
             await self.release()
@@ -90,7 +96,7 @@ class Slot:
         That request sees the mark, and waits a moment instead of being refused.
         """
         if self._slices and self._answered is None:
-            self._answered = answered = self._twin()
+            self._answered = answered = self._answered_slot()
             if await answered._hold() is None:
                 answered._slices = []
 
@@ -103,7 +109,7 @@ class Slot:
         return self._slots.meter.add(self._changes(-self._size, held))
 
     def extend(self) -> Counts:
-        """Add the slot to the coming slices that it is not in yet."""
+        """Add the slot to those of the current and coming slices that do not count it yet."""
         ahead = self._slots.slices_ahead()
         new = [each for each in ahead if each not in self._slices]
         self._slices = [each for each in self._slices if each >= ahead.start - 1] + new
@@ -113,11 +119,15 @@ class Slot:
         self._slots.start_renewing(self)
         return self.extend()
 
-    async def _count_with_room_for(self, most: int) -> int | None:
-        """Read how much would run with this request. Wait briefly for holders that are ending."""
+    async def _read_total(self, most: int) -> int | None:
+        """Return the total that taking this slot would make, or None if the store is down.
+
+        If the total is above `most` only because of holders that have already responded, wait
+        briefly for them to release their slots.
+        """
         for pause in (*_PAUSES, None):
             ahead = list(self._slots.slices_ahead())
-            reads = self._changes(0, ahead) + self._twin()._changes(0, ahead)
+            reads = self._changes(0, ahead) + self._answered_slot()._changes(0, ahead)
             if (counts := await self._slots.meter.add(reads)) is None:
                 return None
             running, answered = max(counts[:_SLICES]) + self._size, max(counts[_SLICES:])
@@ -126,7 +136,7 @@ class Slot:
             await asyncio.sleep(pause)
         return running
 
-    def _twin(self) -> "Slot":
+    def _answered_slot(self) -> "Slot":
         return Slot(self._slots, f"{self._name}:answered", self._size)
 
     def _changes(self, amount: int, slices: list[int]) -> list[Change]:

@@ -10,7 +10,8 @@ _DAY = 86400
 async def has_room_to_store(limiter: Limiter, limit: int, caller: str, size: int) -> bool:
     """Count a response of `size` bytes, and say whether its caller was still below the limit.
 
-    While the counter store is down every response has room, as losing one is the greater harm.
+    While the counter store is down, this returns True: losing a response is worse than storing too
+    many.
     """
     counter = f"{{{caller}}}:stored-on-{int(limiter.clock.now() // _DAY)}"
     if (counts := await limiter.meter.add([(counter, size, lifetime(_DAY))])) is None:

@@ -23,9 +23,11 @@ from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Sql
 
 _MIGRATION_LOCK = int.from_bytes(b"surefoot")
-# This ends a request's transaction that has held locks for too long without a word from its client.
-# PostgreSQL's own idle time-out would also end one that has only read. It also misses a client
-# that was lost between preparing a statement and running it, which counts as active.
+# This ends each request's transaction that holds locks while its client has been silent for too
+# long. A request's transaction is marked by its `application_name` or by a lock on
+# `surefoot.version`: see `limit_idling`. PostgreSQL's own idle time-out is not used, because it
+# would also end a transaction that has only read. It would also miss a client that was lost between
+# preparing a statement and running it, which PostgreSQL counts as active.
 _END_ABANDONED = Sql(f"""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = session_user
@@ -51,11 +53,13 @@ _SESSION = Sql("""
     SELECT name, setting FROM pg_settings WHERE source IN ('client', 'session')
         AND name IN ('search_path', 'row_security', 'default_transaction_read_only', 'TimeZone')
 """)
-# PostgreSQL asks for CREATE on the database even where IF NOT EXISTS has nothing to do.
+# `CREATE SCHEMA IF NOT EXISTS` needs the CREATE privilege on the database even if the schema
+# exists, so the first migration's statement is replaced with one that looks first.
 _CREATE_SCHEMA = "CREATE SCHEMA IF NOT EXISTS surefoot;"
 _CREATE_SCHEMA_IF_MISSING = """DO $$ BEGIN
     IF to_regnamespace('surefoot') IS NULL THEN CREATE SCHEMA surefoot; END IF;
 END $$;"""
+# This returns the GRANT statements that the current role still needs.
 _MISSING_GRANTS = Sql("""
     SELECT DISTINCT 'GRANT ' || what || ' SCHEMA surefoot TO ' || quote_ident(current_user) || ';'
     FROM (
@@ -74,6 +78,8 @@ _MISSING_GRANTS = Sql("""
 
 
 class Postgres:
+    """The `Backend` for PostgreSQL. That protocol describes each method."""
+
     name = "postgresql"
     connection_class: type[DriverConnection] = PostgresConnection
     writer: FairSemaphore | None = None
@@ -87,18 +93,22 @@ class Postgres:
 
     def make_engine(self, *, is_async: bool, pool_size: int, is_plain: bool) -> Engine:
         if is_plain or "application_name" in self.url.query or "PGAPPNAME" in os.environ:
-            return self._make(self.url, is_async, pool_size)
+            return self._create_engine(self.url, is_async, pool_size)
         named = self.url.update_query_dict({"application_name": LIMITED_NAME})
-        event.listen(engine := self._make(named, is_async, pool_size), "connect", _note_name)
+        event.listen(
+            engine := self._create_engine(named, is_async, pool_size),
+            "connect",
+            _note_application_name,
+        )
         return engine
 
     def adopt(self, engine: Engine) -> None:
-        event.listen(engine, "handle_error", _note_error)
+        event.listen(engine, "handle_error", _disconnect_if_read_only)
 
     def make_own_engine(self, given: Engine | None, *, is_async: bool, pool_size: int) -> Engine:
         if given is not None:
             return with_own_pool(given).execution_options(isolation_level="AUTOCOMMIT")
-        return self._make(self.url, is_async, pool_size, isolation_level="AUTOCOMMIT")
+        return self._create_engine(self.url, is_async, pool_size, isolation_level="AUTOCOMMIT")
 
     def make_side_engine(self, *, for_claims: bool) -> Engine | None:
         return None
@@ -123,13 +133,15 @@ class Postgres:
         return _CREATE_SCHEMA_IF_MISSING if statement == _CREATE_SCHEMA else statement
 
     def begin_migrating(self, connection: DriverConnection) -> None:
-        # At a stricter level, what follows the lock would not see the other worker's commit.
+        # At a stricter isolation level, this transaction would not see a migration that another
+        # worker committed while this one waited for the lock.
         connection.run_text("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         connection.run_text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
 
     def lock(self, connection: DriverConnection, worker: str) -> bool:
         assert isinstance(connection, PostgresConnection)
-        # Behind a pooler, the lock would stay with a server connection that others then use.
+        # Take no lock behind a pooler, where it would stay on a server connection that other
+        # clients go on to use. A pooler reports a process id that is not the server's.
         if connection.run(_SERVER_PID)[0][0] != connection.server_pid():
             return False
         lock = int(worker, 16)
@@ -145,7 +157,7 @@ class Postgres:
         return bool(connection.run(_LOCK, lock=lock))
 
     def unlock(self, worker: str) -> None:
-        """The lock has gone with the connection."""
+        """Nothing to do: closing the worker's connection has released its advisory lock."""
 
     def is_locked(self, connection: DriverConnection, worker: str) -> bool:
         return bool(connection.run(_IS_LOCKED, lock=int(worker, 16))[0][0])
@@ -165,12 +177,12 @@ class Postgres:
     async def watch_clients(self, own: EngineRunner, idle_limit_ms: int) -> None:
         while True:
             await asyncio.sleep(min(idle_limit_ms / 4000, 5))
-            # Requests report an outage, so another warning from here would add nothing.
+            # Ignore errors: if the database is down, the requests that fail report it already.
             with suppress(Exception):
                 if await own.transact(lambda c: c.run(_END_ABANDONED, limit=idle_limit_ms)):
                     logger.warning("Ended a transaction that idled past APP_DATABASE_IDLE_TIMEOUT.")
 
-    def _make(self, url: URL, is_async: bool, pool_size: int, **options: Any) -> Engine:
+    def _create_engine(self, url: URL, is_async: bool, pool_size: int, **options: Any) -> Engine:
         engine = connecting.make_engine(url, is_async=is_async, pool_size=pool_size, **options)
         self.adopt(engine)
         event.listen(engine, "checkout", _replace_if_closed)
@@ -178,18 +190,19 @@ class Postgres:
 
 
 def _replace_if_closed(_dbapi_connection: Any, record: Any, _proxy: Any) -> None:
-    """The server may have closed a connection while it sat in the pool."""
-    # A new connection is left to raise the driver's own error, as the pool replaces only one.
+    """At checkout, have the pool replace a connection that the server closed while it was idle."""
+    # Skip new connections. The pool retries only once, and would then hide the driver's own error.
     if record.info.get("surefoot.was_used") and not connecting.is_alive(record.driver_connection):
         raise DisconnectionError
     record.info["surefoot.was_used"] = True
 
 
-def _note_name(_dbapi_connection: Any, record: Any) -> None:
+def _note_application_name(_dbapi_connection: Any, record: Any) -> None:
     record.info[HAS_LIMITED_NAME] = True
 
 
-def _note_error(context: ExceptionContext) -> None:
-    # After a failover, a connection may stay with the old primary. A new one finds the new.
+def _disconnect_if_read_only(context: ExceptionContext) -> None:
+    # After a failover, a connection may still lead to the old primary, which is now read-only.
+    # Discard it, so that a new connection finds the new primary.
     if is_read_only(context.original_exception):
         context.is_disconnect = True

@@ -1,4 +1,4 @@
-"""Opening connections to PostgreSQL from the URL that a host hands out."""
+"""Opening connections to PostgreSQL: choosing the driver, and detecting a pooler."""
 
 import os
 import selectors
@@ -20,7 +20,7 @@ _ASYNCPG_OPTIONS = {
     *("host", "passfile", "application_name"),
     *("sslmode", "sslcert", "sslkey", "sslrootcert", "sslcrl", "sslpassword"),
 }
-# The options of asyncpg's own, which blocking sessions follow as well.
+# These options exist only in asyncpg. They are translated for psycopg, so that one URL serves both.
 _TIMEOUT, _CACHE_SIZES = "timeout", ("prepared_statement_cache_size", "statement_cache_size")
 # poll() needs no descriptor of its own, and unlike select() it takes descriptors of any number.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -44,7 +44,10 @@ def make_engine(url: URL, *, is_async: bool, pool_size: int, **options: Any) -> 
 
 
 def _suits_asyncpg(url: URL) -> bool:
-    """Any other URL goes to psycopg, and so to libpq itself. Several hosts come with `port`."""
+    """Whether asyncpg can serve this URL. Any other goes to psycopg, which uses libpq itself.
+
+    A URL with several hosts has a `port` option after `normalise`, and so goes to psycopg.
+    """
     return (
         "+psycopg" not in url.drivername
         and url.query.keys() <= _ASYNCPG_OPTIONS
@@ -56,7 +59,7 @@ def _suits_asyncpg(url: URL) -> bool:
 def _asyncpg_arguments(url: URL, timeout: int, cache_size: int | None) -> dict[str, Any]:
     import_extra("asyncpg", "postgres")
     return {
-        # It takes the options of TLS in a DSN only.
+        # asyncpg accepts libpq's TLS options only inside a DSN.
         "dsn": f"postgresql://?{urlencode(url.query)}",
         "host": url.query.get("host", url.host),
         "port": url.port,
@@ -80,19 +83,20 @@ def _psycopg_arguments(url: URL, timeout: int, cache_size: int | None) -> dict[s
 
 
 def is_alive(driver: Any) -> bool:
-    """Whether an idle connection is still open, going by what its server has sent unasked."""
+    """Whether an idle connection is still open. This sends nothing to the server."""
     if hasattr(driver, "is_closed"):
         # asyncpg reads its socket whenever the event loop runs.
         return not driver.is_closed()
     if not hasattr(driver, "fileno") or driver.closed:
         return not getattr(driver, "closed", False)
+    # The server has no reason to write to an idle connection, except to say that it is closing.
     with _Selector() as selector:
         selector.register(driver.fileno(), selectors.EVENT_READ)
         return not selector.select(0)
 
 
 def hang_up(driver: Any) -> None:
-    """Break a connection at once. Only that frees a thread that waits inside libpq."""
+    """Break a connection at once. Nothing else frees a thread that is blocked inside libpq."""
     if hasattr(driver, "terminate"):
         driver.terminate()
     else:
@@ -100,9 +104,10 @@ def hang_up(driver: Any) -> None:
             duplicate.shutdown(socket.SHUT_RDWR)
 
 
-# Behind PgBouncer a prepared statement is gone by the next transaction, so none may be used. A
-# pooler gives itself away by greeting with a process id that is not the server's. It accepts a
-# connection even while its server hangs, so the question has a time limit.
+# The next two functions open a connection, and turn prepared statements off if it goes through a
+# pooler such as PgBouncer, where they would be gone by the next transaction. A pooler is recognised
+# by its handshake, which reports a process id other than the server's `pg_backend_pid()`. That
+# query has a time-out, because a pooler accepts connections even while its server hangs.
 
 
 def _connect_asyncpg(dialect: Dialect, _record: Any, args: Any, options: dict[str, Any]) -> Any:

@@ -1,7 +1,8 @@
 """Rate-limit counters in PostgreSQL.
 
-They are counted in an unlogged table, which a crash empties. Those that must survive one are also
-copied to a logged table, from which a missing row starts again.
+They live in an unlogged table, which is fast but is emptied by a database crash. Daily and monthly
+counts must survive a crash, so they are also copied to the logged table `durable_counters`. A
+counter that is missing from the unlogged table resumes from its copy.
 """
 
 import json
@@ -11,8 +12,8 @@ from surefoot.core.counters import Changes, durable_among
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Rows, Sql
 
-# In one order, so that two workers' batches cannot deadlock. Reads take the row's lock too:
-# a snapshot could miss a racing request.
+# Rows are locked in the order of their names, so that two workers' batches cannot deadlock. A read
+# adds 0 and so takes the row's lock too, because a plain SELECT could miss a concurrent request.
 _ADD = Sql("""
     INSERT INTO {own}counters AS c (name, hits, expires_at)
     SELECT key, CAST(value ->> 0 AS bigint), {now} + CAST(value ->> 1 AS bigint)
@@ -20,7 +21,7 @@ _ADD = Sql("""
     ON CONFLICT (name) DO UPDATE SET hits = c.hits + excluded.hits
     RETURNING name, hits
 """)
-# No request waits for the disk: by default the server flushes such a commit within 0.6 s.
+# This commit does not wait for the disk. By default the server flushes it within 0.6 s.
 _ADD_AND_COPY = Sql("""
     WITH batch AS (SELECT CAST(CAST(:changes AS text) AS jsonb) AS changes), counted AS (
         INSERT INTO {own}counters AS c (name, hits, expires_at)
@@ -55,8 +56,10 @@ _REAPS = [
 
 
 class PostgresCounters:
+    """The `CounterStore` for PostgreSQL."""
+
     def __init__(self, counting: EngineRunner, own: EngineRunner) -> None:
-        """Only `add` uses `counting`, so nothing else can keep it waiting."""
+        """`counting` serves only `add`, so that requests never wait behind other statements."""
         self._counting = counting
         self._own = own
 
@@ -77,7 +80,7 @@ class PostgresCounters:
         return sum([len(await _run(self._own, sql)) for sql in _REAPS])
 
     async def close(self) -> None:
-        """The pools are not this store's to close."""
+        """Nothing to do: `Pools` owns the runners, and closes them."""
 
 
 async def _run(runner: EngineRunner, sql: Sql, **parameters: object) -> Rows:

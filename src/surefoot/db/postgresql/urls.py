@@ -1,4 +1,4 @@
-"""One spelling for a PostgreSQL URL, so that every driver reaches the same server."""
+"""Normalising a PostgreSQL URL, so that asyncpg and psycopg read it in the same way."""
 
 import re
 import ssl
@@ -18,11 +18,15 @@ _WITH_PORT = re.compile(r"\[(?P<v6>.+)\](?::(?P<v6_port>.*))?|(?P<name>[^:]*):(?
 
 
 def normalise(url: URL) -> URL:
-    """As in libpq, an option wins over the rest of the URL, and over an earlier one of its name."""
+    """Validate a URL, and rewrite it with libpq's option names.
+
+    As in libpq, a query option overrides the same part of the URL, and the last of a repeated
+    option wins.
+    """
     given = {name.lower(): values for name, values in url.normalized_query.items()}
-    # Whether there is a pooler is asked of the connection instead.
+    # Some hosts add `pgbouncer=true`. Ignore it, because `connecting.py` detects a pooler itself.
     given.pop("pgbouncer", None)
-    hosts, ports = _servers(url, given.pop("host", ()), given.pop("port", ()))
+    hosts, ports = _hosts_and_ports(url, given.pop("host", ()), given.pop("port", ()))
     options = {_RENAMED.get(name, name): values[-1] for name, values in given.items()}
     if mode := options.get("sslmode", "").lower().replace("_", "-"):
         options["sslmode"] = _SSL_FLAGS.get(mode, mode)
@@ -30,8 +34,9 @@ def normalise(url: URL) -> URL:
             raise bad_url(f"sslmode must be one of {', '.join(_SSL_MODES)}")
     if options.get("sslrootcert") == "system":
         if options.setdefault("sslmode", "verify-full") != "verify-full":
-            raise bad_url("sslrootcert=system goes with sslmode=verify-full")
-        # asyncpg does not know the word, and the OpenSSL in psycopg's wheels has no certificates.
+            raise bad_url("sslrootcert=system requires sslmode=verify-full")
+        # Name the system's CA file, because asyncpg does not understand `system`, and the OpenSSL
+        # that is bundled in psycopg's wheels finds no certificates by itself.
         options["sslrootcert"] = ssl.get_default_verify_paths().cafile or "system"
     for name in _NUMBERS:
         if not options.get(name, "0").isdecimal():
@@ -55,22 +60,22 @@ def normalise(url: URL) -> URL:
 
 
 def bad_url(reason: str) -> ConfigurationError:
-    """It never repeats the URL, which may hold a password."""
+    """Make the error for a bad URL. It never quotes the URL, which may hold a password."""
     return ConfigurationError(f"APP_DATABASE_URL: {reason}.")
 
 
-def _servers(
+def _hosts_and_ports(
     url: URL, host_options: Sequence[str], port_options: Sequence[str]
 ) -> tuple[list[str], list[str]]:
-    """Each host, and a port for each. Either is "" where it is left to the default."""
+    """Return the hosts, and a port for each. "" stands for the default host or port."""
     if "@" in (url.host or ""):
         raise bad_url("write an @ in the password as %40")
-    written = [_split(each) for each in (url.host or "").split(",")]
+    written = [_split_port(each) for each in (url.host or "").split(",")]
     hosts = [unquote(host) for host, _ in written]
     ports = [port or str(url.port or "") for _, port in written]
     if host_options:
         # SQLAlchemy's way to list servers is `host=h1:5432&host=h2:5432`.
-        written = [_split(each) for each in ",".join(host_options).split(",")]
+        written = [_split_port(each) for each in ",".join(host_options).split(",")]
         hosts = [host for host, _ in written]
         if any(port for _, port in written):
             ports = [port for _, port in written]
@@ -83,7 +88,7 @@ def _servers(
     return hosts, ports * (len(hosts) // len(ports))
 
 
-def _split(server: str) -> tuple[str, str]:
+def _split_port(server: str) -> tuple[str, str]:
     if server.startswith("/") or (parts := _WITH_PORT.fullmatch(server.strip())) is None:
         return server.strip(), ""
     return parts["v6"] or parts["name"], parts["v6_port"] or parts["port"] or ""

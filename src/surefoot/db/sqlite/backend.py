@@ -20,11 +20,14 @@ from surefoot.db.kinds import Kind
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sqlite.connection import SqliteConnection, WriterQueue
 
-# Connections to a file cost little, and with these a read never waits behind those that write.
+# SQLite connections are cheap, and a large pool means that a read never waits for a connection
+# behind statements that are queuing for the write lock.
 _OWN_POOL_SIZE = 32
 
 
 class Sqlite:
+    """The `Backend` for SQLite. That protocol describes each method."""
+
     name = "sqlite"
     connection_class: type[DriverConnection] = SqliteConnection
     prefers_async = False
@@ -37,8 +40,8 @@ class Sqlite:
             raise _bad_url("takes uri=true or false, and a timeout in seconds") from None
         written = url.database or ""
         file = Path(unquote(urlsplit(written).path) if is_uri else written)
-        _check(url, file)
-        # Outside a URI the driver would pass over `mode`, which the check has now honoured.
+        _check_url(url, file)
+        # The driver ignores `mode` unless the file is named by a URI. `_check_url` has enforced it.
         self.url = url if is_uri else url.difference_update_query(["mode", "uri"])
         # Engines are made when they are first needed, and the working directory may change by then.
         self._file = file.absolute()
@@ -53,13 +56,14 @@ class Sqlite:
 
     def make_engine(self, *, is_async: bool, pool_size: int, is_plain: bool) -> Engine:
         url = self._absolute_url.set(drivername="sqlite+aiosqlite" if is_async else "sqlite")
-        engine = _make(url, is_async, pool_size)
+        engine = _create_engine(url, is_async, pool_size)
         if not is_plain:
-            event.listen(engine, "connect", _enforce_and_sync)
+            event.listen(engine, "connect", _set_safe_pragmas)
         return engine
 
     def adopt(self, engine: Engine) -> None:
-        # Not on connect, as the app's engine may have opened connections already.
+        # Listen on checkout and not on connect, because the app's engine may have connections
+        # already.
         event.listen(engine, "checkout", _use_wal)
 
     def make_own_engine(self, given: Engine | None, *, is_async: bool, pool_size: int) -> Engine:
@@ -67,9 +71,11 @@ class Sqlite:
 
     def make_side_engine(self, *, for_claims: bool) -> Engine | None:
         url = URL.create("sqlite", database=f"{self._file}-surefoot")
-        # Each claim is one statement, so a busy process never holds the file between two calls.
+        # In AUTOCOMMIT each claim takes and releases the write lock within one call into SQLite. So
+        # a process whose threads wait for the GIL between calls never keeps other processes
+        # waiting.
         options = {"isolation_level": "AUTOCOMMIT"} if for_claims else {}
-        engine = _make(url, False, _OWN_POOL_SIZE, **options)
+        engine = _create_engine(url, False, _OWN_POOL_SIZE, **options)
         event.listen(engine, "connect", _prepare_side_file)
         if for_claims:
             # A claim's statement reads the records too, which are in the app's file.
@@ -78,10 +84,10 @@ class Sqlite:
         return engine
 
     def check(self, connection: DriverConnection) -> None:
-        """Writes begin a transaction of their own, whatever the driver is set to do."""
+        """Nothing to check: the library begins a write's transaction itself, in any driver mode."""
 
     def describe_session(self, connection: DriverConnection) -> dict[str, str]:
-        """SQLite has no roles, and an app sets pragmas from a listener."""
+        """Nothing to compare: SQLite has no roles, and an app sets its pragmas in a listener."""
         return {}
 
     def adapt_migration(self, statement: str) -> str:
@@ -91,7 +97,7 @@ class Sqlite:
         connection.prepare_for(Kind.WRITE, "", (), None)
 
     def lock(self, connection: DriverConnection, worker: str) -> bool:
-        """The lock is an exclusive transaction on an empty file, which works on every system."""
+        """Hold an exclusive transaction on an empty file, which is a portable file lock."""
         if worker not in self._locks:
             self._lock_folder.mkdir(exist_ok=True)
             lock = sqlite3.connect(self._lock_folder / worker, check_same_thread=False)
@@ -111,7 +117,8 @@ class Sqlite:
     def reap_locks(self) -> None:
         for file in self._lock_folder.glob("*"):
             with suppress(OSError):
-                # A worker that is starting has made its file, and has yet to lock it.
+                # Leave new files alone, because a starting worker creates its file before it locks
+                # it.
                 if time.time() - file.stat().st_mtime > 60 and not _is_locked(file):
                     file.unlink()
 
@@ -125,8 +132,8 @@ class Sqlite:
         """Nothing can take a file's lock from the process that holds it."""
 
 
-def _make(url: URL, is_async: bool, pool_size: int, **options: Any) -> Engine:
-    # The connection that was used last has the best cache of pages.
+def _create_engine(url: URL, is_async: bool, pool_size: int, **options: Any) -> Engine:
+    # Reuse the most recently used connection, which has the warmest page cache.
     options["pool_use_lifo"] = True
     if is_async:
         # Before SQLAlchemy 2.0.38, aiosqlite has no pool by default.
@@ -141,12 +148,13 @@ def _is_locked(file: Path) -> bool:
         with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, timeout=0)) as probe:
             probe.execute("PRAGMA schema_version")
     except sqlite3.OperationalError:
-        # Any doubt counts as a lock, because the lease will tell in the end.
+        # Treat any error on an existing file as "locked". If the worker is dead, its lease runs
+        # out.
         return file.exists()
     return False
 
 
-def _check(url: URL, file: Path) -> None:
+def _check_url(url: URL, file: Path) -> None:
     mode = url.query.get("mode", "rwc")
     if url.host or url.username or not file.name or ":memory:" in file.name or mode == "memory":
         raise _bad_url(
@@ -157,9 +165,12 @@ def _check(url: URL, file: Path) -> None:
             f"names the driver {driver}; Surefoot opens SQLite with sqlite3 or aiosqlite"
         )
     if mode not in ("rw", "rwc") or url.query.keys() & {"immutable", "nolock"}:
-        raise _bad_url("must let Surefoot lock and write: mode=rw or rwc, no immutable or nolock")
+        raise _bad_url(
+            "must let Surefoot lock and write the file; use mode=rw or mode=rwc, and leave out "
+            "immutable and nolock"
+        )
     if not file.parent.is_dir():
-        raise _bad_url(f"names a file in {file.parent}, which is no folder")
+        raise _bad_url(f"names a file in {file.parent}, which is not a folder")
     if mode == "rw" and not file.is_file():
         raise _bad_url(f"says mode=rw, and there is no database at {file}")
     if sqlite3.sqlite_version_info < (3, 35):
@@ -170,7 +181,7 @@ def _bad_url(reason: str) -> ConfigurationError:
     return ConfigurationError(f"APP_DATABASE_URL {reason}.")
 
 
-def _enforce_and_sync(connection: Any, _record: Any) -> None:
+def _set_safe_pragmas(connection: Any, _record: Any) -> None:
     cursor = connection.cursor()
     cursor.execute("PRAGMA foreign_keys = ON")
     # An acknowledged commit must survive a power cut.
@@ -179,10 +190,12 @@ def _enforce_and_sync(connection: Any, _record: Any) -> None:
 
 
 def _use_wal(connection: Any, record: Any, _proxy: Any = None) -> None:
+    """Switch the file to write-ahead logging, in which readers do not wait for the writer."""
     if record.info.get("surefoot.uses_wal"):
         return
     cursor = connection.cursor()
-    # Changing the journal ignores the busy time-out, and workers race to do it on a new file.
+    # Workers race to change a new file's journal mode, and SQLite's busy time-out does not cover
+    # that pragma, so retry it here.
     deadline = time.monotonic() + ACQUIRE_TIMEOUT
     while True:
         try:
@@ -197,6 +210,7 @@ def _use_wal(connection: Any, record: Any, _proxy: Any = None) -> None:
 
 
 def _prepare_side_file(connection: Any, _record: Any) -> None:
-    # A power cut may cost the last counts. Unlike OFF, NORMAL cannot corrupt the file.
+    # With NORMAL, a power cut may lose the last counts but cannot corrupt the file, as OFF could.
+    # Claims that must survive a power cut switch to FULL.
     connection.execute("PRAGMA synchronous = NORMAL")
     connection.executescript(files(__package__).joinpath("side.sql").read_text("utf-8"))

@@ -16,6 +16,8 @@ from surefoot.db.sql import Sql
 
 T = TypeVar("T")
 
+# Updating the one row of the temporary table `batch` fires a trigger, which adds to the counters
+# and leaves their new values in that row. See `SqliteCounters` for the reason.
 _SET_UP = """
     PRAGMA temp_store = MEMORY;
     CREATE TEMP TABLE batch (id INTEGER PRIMARY KEY, changes TEXT, now INTEGER, counts TEXT);
@@ -36,21 +38,23 @@ _REAP = """
     DELETE FROM surefoot_counters
     WHERE name IN (SELECT name FROM surefoot_counters WHERE expires_at <= ? LIMIT 1000)
 """
-_SYNC_DELAY = 0.5
+_FLUSH_DELAY = 0.5
 
 
 class SqliteCounters:
-    """Each write is one statement that returns nothing, so it locks the file and lets go of it
-    within one call into SQLite. A busy process, whose threads wait for the GIL between calls,
-    then never keeps the other workers waiting.
+    """The `CounterStore` for SQLite.
+
+    Each write is one statement that returns no rows, so it takes and releases the file's write lock
+    within one call into SQLite. With RETURNING or a transaction, a busy process would hold the lock
+    while its thread waits for the GIL, and keep the other workers waiting.
     """
 
     def __init__(self, side: EngineRunner, clock: Clock) -> None:
         self._side = side
         self._clock = clock
         self._thread = ThreadPoolExecutor(1, "surefoot-counters")
-        self._is_synced = True
-        self._syncing: asyncio.Task[None] | None = None
+        self._is_flushed = True
+        self._flushing: asyncio.Task[None] | None = None
 
     async def connect(self) -> None:
         await self.add({})
@@ -58,43 +62,46 @@ class SqliteCounters:
     async def add(self, changes: Changes) -> Mapping[str, int]:
         counts = await self._call(lambda: self._add(json.dumps(changes)))
         if durable_among(changes):
-            self._is_synced = False
-            if self._syncing is None or self._syncing.done():
-                self._syncing = asyncio.create_task(self._sync())
+            self._is_flushed = False
+            if self._flushing is None or self._flushing.done():
+                self._flushing = asyncio.create_task(self._flush_to_disk())
         return counts
 
     async def names(self, prefix: str) -> Sequence[str]:
         return [row[0] for row in await self._side.transact(lambda c: c.run(_NAMES, prefix=prefix))]
 
     async def reap(self) -> int:
-        return await self._call(lambda: self._file.execute(_REAP, (self._now(),)).rowcount)
+        return await self._call(lambda: self._connection.execute(_REAP, (self._now(),)).rowcount)
 
     async def close(self) -> None:
-        if self._syncing is not None:
-            self._syncing.cancel()
-        if "_file" in vars(self):
-            await self._call(vars(self).pop("_file").close)
+        if self._flushing is not None:
+            self._flushing.cancel()
+        if "_connection" in vars(self):
+            await self._call(vars(self).pop("_connection").close)
         self._thread.shutdown(wait=False)
 
     @cached_property
-    def _file(self) -> sqlite3.Connection:
+    def _connection(self) -> sqlite3.Connection:
+        """The counting thread's own connection, which is in autocommit and outside the pool."""
         pooled = self._side.engine.raw_connection()
-        file: Any = pooled.driver_connection
+        connection: Any = pooled.driver_connection
         pooled.detach()
-        file.isolation_level = None
-        file.executescript(_SET_UP)
-        return file  # type: ignore[no-any-return]
+        connection.isolation_level = None
+        connection.executescript(_SET_UP)
+        return connection  # type: ignore[no-any-return]
 
     def _add(self, batch: str) -> dict[str, int]:
-        self._file.execute("UPDATE batch SET changes = ?, now = ?", (batch, self._now()))
-        return dict(json.loads(self._file.execute("SELECT counts FROM batch").fetchall()[0][0]))
+        self._connection.execute("UPDATE batch SET changes = ?, now = ?", (batch, self._now()))
+        return dict(
+            json.loads(self._connection.execute("SELECT counts FROM batch").fetchall()[0][0])
+        )
 
-    async def _sync(self) -> None:
-        """Commits to the side file reach the disk at a checkpoint, which no request waits for."""
-        while not self._is_synced:
-            await asyncio.sleep(_SYNC_DELAY)
-            self._is_synced = True
-            # Counting itself reports a file that fails.
+    async def _flush_to_disk(self) -> None:
+        """Run a checkpoint in the background, so that daily and monthly counts reach the disk."""
+        while not self._is_flushed:
+            await asyncio.sleep(_FLUSH_DELAY)
+            self._is_flushed = True
+            # Ignore an error here: if the file is failing, the next `add` reports it.
             with suppress(Exception):
                 await self._side.transact(lambda c: c.run_text("PRAGMA wal_checkpoint(PASSIVE)"))
 

@@ -1,4 +1,4 @@
-"""Who is calling."""
+"""The identity of whoever makes a request."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,8 @@ class Caller:
     org: str | None = None
 
     def __post_init__(self) -> None:
-        # A missing id would put strangers in one scope.
+        # With an empty id, unrelated callers would share idempotency keys and see each other's
+        # responses.
         if not isinstance(self.id, str) or not self.id:
             raise ValueError("A Caller's id must be a string that is not empty.")
         if not (isinstance(self.tenant, _TEXT) and isinstance(self.org, _TEXT)):

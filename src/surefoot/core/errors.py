@@ -19,9 +19,9 @@ from surefoot.core.quantities import parse_retry_after
 
 MAX_VIOLATIONS = 100
 
-_NOT_IN_NAME = re.compile(r"[^!#-'*+.0-9^-z|~-]")
-_NOT_IN_HEADER = re.compile(r"[^\t -~\x80-\xff]")
-_DEEPEST_DETAIL = 16
+_ILLEGAL_IN_HEADER_NAME = re.compile(r"[^!#-'*+.0-9^-z|~-]")
+_ILLEGAL_IN_HEADER_VALUE = re.compile(r"[^\t -~\x80-\xff]")
+_MAX_DETAIL_DEPTH = 16
 
 
 class ConfigurationError(Exception):
@@ -29,6 +29,7 @@ class ConfigurationError(Exception):
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency. If it is missing, name the extra that installs it."""
     try:
         return import_module(module)
     except ImportError:
@@ -103,7 +104,7 @@ class ApiError(Exception):
 
 
 class Outage(ApiError):
-    """A 503 that the library ran into, as opposed to one that an app raised on purpose."""
+    """A 503 that the library raises, rather than the app. `cause` goes only to the log."""
 
     def __init__(self, cause: str, *, nothing_happened: bool = False) -> None:
         super().__init__("DEPENDENCY_UNAVAILABLE", nothing_happened=nothing_happened)
@@ -126,15 +127,19 @@ class Overload(Outage):
 
 
 class WriterBusy(Outage):
+    """The wait for SQLite's write lock has timed out."""
+
     def __init__(self) -> None:
         super().__init__("SQLite's writer stayed busy")
 
 
 def violation(where: str, field: str, code: str, message: str) -> dict[str, str]:
+    """One validation error, as `details.violations` lists it. `where` is a part of the request."""
     return {"in": where, "field": field, "code": code, "message": message}
 
 
 def invalid(violations: Sequence[Mapping[str, str]]) -> ApiError:
+    """Make the VALIDATION_FAILED error for these violations."""
     first = violations[0]
     details = {
         "field": first["field"],
@@ -146,7 +151,7 @@ def invalid(violations: Sequence[Mapping[str, str]]) -> ApiError:
 
 @dataclass(frozen=True)
 class Failure:
-    """An error with the registry's facts filled in, as a client is told it."""
+    """An `ApiError` completed from the registry, in the form that a client is sent."""
 
     status: int
     code: str
@@ -157,11 +162,12 @@ class Failure:
     headers: dict[str, str] = field(default_factory=dict)
 
     def final(self) -> "Failure":
-        """The same failure where work was kept, so that nobody is invited to repeat it."""
+        """The same failure, but not retryable. It is for a failure that is stored and replayed."""
         headers = {name: value for name, value in self.headers.items() if name != "retry-after"}
         return replace(self, retryable=False, headers=headers)
 
     def members(self) -> dict[str, Any]:
+        """The fields of the `error` object in a response."""
         return {
             "code": self.code,
             "category": self.category,
@@ -182,7 +188,7 @@ class Registry:
         self._entries = {**BUILT_IN, **STATUS_CODES}
         for entry in own:
             known = self._entries.get(entry.code)
-            # An app may describe a status's general code in its own way, under the same status.
+            # An app may redefine a status's general code, such as GONE, if it keeps the status.
             if known is not None and known is not STATUS_CODES.get(entry.code):
                 raise ConfigurationError(f"The error code {entry.code} is registered twice.")
             if known is not None and known.status != entry.status:
@@ -191,7 +197,9 @@ class Registry:
                     "give yours that status, or another name."
                 )
             if not re.fullmatch(r"[A-Z][A-Z0-9_]*", entry.code):
-                raise ConfigurationError(f"The error code {entry.code!r} must read LIKE_THIS.")
+                raise ConfigurationError(
+                    f"The error code {entry.code!r} must be written LIKE_THIS."
+                )
             if entry.status is not None and not 400 <= entry.status <= 599:
                 raise ConfigurationError(f"The status of {entry.code} must be 400 to 599.")
             self._entries[entry.code] = entry
@@ -200,11 +208,13 @@ class Registry:
         return iter(self._entries.values())
 
     def entry(self, error: ApiError) -> ErrorCode | None:
+        """The entry for an error: its own, unless its code is registered with another status."""
         given, registered = error.entry, self._entries.get(error.code)
-        drifts = given and registered and given.status != registered.status
-        return registered if drifts else given or registered
+        disagrees = given and registered and given.status != registered.status
+        return registered if disagrees else given or registered
 
     def resolve(self, error: ApiError) -> Failure:
+        """Make the `Failure` to send for an error. An unregistered code becomes a 500."""
         entry = self.entry(error)
         if entry is None:
             logging.getLogger("surefoot").error(
@@ -213,7 +223,9 @@ class Registry:
             )
             return self.resolve(ApiError("INTERNAL_ERROR"))
         headers = {
-            _NOT_IN_NAME.sub("", name.lower()): _NOT_IN_HEADER.sub("?", str(value))
+            _ILLEGAL_IN_HEADER_NAME.sub("", name.lower()): _ILLEGAL_IN_HEADER_VALUE.sub(
+                "?", str(value)
+            )
             for name, value in error.headers.items()
         }
         if error.retry_after is not None:
@@ -232,11 +244,11 @@ class Registry:
 
 
 def _encodable(value: Any, depth: int = 0) -> Any:
-    """The value, changed where JSON could not hold it. An error must never fail to be told."""
+    """Replace what JSON cannot hold in a value, so that rendering an error never fails."""
     with suppress(Exception):
         to_json(value, fallback=str)
         return value
-    if depth == _DEEPEST_DETAIL:
+    if depth == _MAX_DETAIL_DEPTH:
         return None
     if isinstance(value, Mapping):
         return {_encodable(str(name)): _encodable(item, depth + 1) for name, item in value.items()}
@@ -246,7 +258,7 @@ def _encodable(value: Any, depth: int = 0) -> Any:
 
 
 def from_status(status: int, detail: Any, headers: Mapping[str, str] | None = None) -> ApiError:
-    """An `HTTPException`, or an error body of the app's own, as an entry of the registry."""
+    """Convert an `HTTPException`, or an error body that the app built, to an `ApiError`."""
     if isinstance(detail, str):
         return ApiError(general_code(status), detail, headers=headers)
     if not isinstance(detail, dict):
@@ -266,7 +278,7 @@ def general_code(status: int) -> ErrorCode:
 
 
 def status_phrase(status: int) -> str:
-    # Python 3.13 renamed these; a code must not change with the interpreter.
+    # Python 3.13 renamed these phrases. Codes are made from them, and must not vary with Python.
     renamed = {
         413: "Content Too Large",
         414: "URI Too Long",
@@ -286,7 +298,7 @@ def _with_runbook(
     return ErrorCode(code, status, category, message, retryable, level, runbook)
 
 
-# Of the codes that share a status, the first is the general one.
+# Of the codes that share a status, the first is its general code, which an `HTTPException` gets.
 _ENTRIES = (
     ErrorCode("VALIDATION_FAILED", 400, "VALIDATION", "The request is not valid."),
     ErrorCode("MALFORMED_REQUEST", 400, "VALIDATION", "The request body cannot be parsed."),
@@ -342,7 +354,7 @@ _ENTRIES = (
         "This key was used for a different request. Use a new key for a new request.",
     ),
     ErrorCode("PRECONDITION_REQUIRED", 428, "VALIDATION", "Send an If-Match header."),
-    # The limiter warns once per caller and window, so each refusal is quiet.
+    # Refusals are logged only at DEBUG, because the limiter warns once for each caller and window.
     _with_runbook(
         "RATE_LIMIT_EXCEEDED", 429, "RATE_LIMIT", "Too many requests.", logging.DEBUG, True
     ),
@@ -364,6 +376,7 @@ _ENTRIES = (
     ),
 )
 BUILT_IN: Mapping[str, ErrorCode] = {entry.code: entry for entry in _ENTRIES}
+# 422 is left out, because an app's `HTTPException(422)` has nothing to do with idempotency keys.
 _GENERAL = {entry.status: entry for entry in reversed(_ENTRIES) if entry.status != 422}
 # The general codes of the other error statuses, which are named after the status, such as GONE.
 STATUS_CODES: Mapping[str, ErrorCode] = {

@@ -1,4 +1,4 @@
-"""Limits, and how they are written."""
+"""Rate limits as the app declares them, and the parser for text such as `600/minute`."""
 
 import inspect
 import math
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from surefoot.core.caller import Caller
 from surefoot.core.quantities import bare
 
-# The window that stands for a calendar month in UTC. It is a month's average length.
+# This window length stands for a calendar month in UTC. It is an average month, in seconds.
 MONTH = 2_629_746
 
 _UNITS = {
@@ -32,7 +32,7 @@ _LIMIT = re.compile(
 )
 _LONGEST_WINDOW = 366 * 86400
 _SHARED_NAME = re.compile(r"[a-z][a-z0-9_.-]{0,63}")
-# Above any limit, and far below what a counter can hold.
+# Costs are capped at this, which is above any limit but cannot overflow a counter.
 MOST_COST = 10**15
 
 
@@ -98,6 +98,7 @@ class Algorithm(Protocol):
         """
 
 
+# One or more limits, as the app writes them.
 Written = str | Limit | Iterable[str | Limit]
 LimitSource = Written | Callable[[Caller | None], Written | None]
 # A number, or a function that works the number out from the request.
@@ -133,7 +134,7 @@ def parse_limits(written: Written | None) -> tuple[Limit, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Limits:
-    """Limits that always hold, and functions that choose more from the caller."""
+    """Limits for every caller (`fixed`), and functions that choose more for a caller (`chosen`)."""
 
     fixed: tuple[Limit, ...] = ()
     chosen: tuple[Callable[[Caller | None], Written | None], ...] = ()
@@ -141,7 +142,9 @@ class Limits:
     @classmethod
     def parse(cls, source: LimitSource | None) -> "Limits":
         if inspect.iscoroutinefunction(source):
-            raise ValueError("choose limits in a plain function; look a plan up in `identify`")
+            raise ValueError(
+                "a function that chooses limits must not be async; look the plan up in `identify`"
+            )
         return cls(chosen=(source,)) if callable(source) else cls(parse_limits(source))
 
     @property
@@ -149,6 +152,7 @@ class Limits:
         return bool(self.chosen) or any(limit.is_monthly for limit in self.fixed)
 
     def of(self, caller: Caller | None) -> tuple[Limit, ...]:
+        """All the limits that apply to this caller. None is an anonymous caller."""
         limits = self.fixed
         for choose in self.chosen:
             limits += parse_limits(choose(caller))
@@ -190,7 +194,10 @@ def parse_cost(value: object) -> int:
 
 
 def parse_shared_name(value: object) -> str:
-    """Clients see it in `RateLimit-Policy`, beside the library's own names."""
+    """Validate the name of a limit that routes share.
+
+    Clients see it in `RateLimit-Policy`, so it must not look like the library's own names there.
+    """
     name = str(value).strip().lower()
     if not _SHARED_NAME.fullmatch(name) or name.partition("-")[0] in ("default", "route"):
         raise ValueError("name it with letters, digits and _.-, other than default or route")
@@ -198,5 +205,5 @@ def parse_shared_name(value: object) -> str:
 
 
 def format_reset(moment: float) -> str:
-    """RFC 3339, rounded up: at that second there is room."""
+    """Format a reset time as RFC 3339, rounded up so that a retry at that second succeeds."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(math.ceil(moment)))

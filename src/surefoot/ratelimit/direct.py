@@ -1,4 +1,4 @@
-"""The limiter for plain Python."""
+"""Rate limits outside HTTP: what is behind `Surefoot.hit` and `Surefoot.limit_failures`."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -35,7 +35,7 @@ class RateLimitStatus:
 
 
 class DirectLimit:
-    """One caller's use of one name."""
+    """One caller's limits under a name that the app has chosen, such as "exports"."""
 
     def __init__(
         self,
@@ -70,6 +70,7 @@ class DirectLimit:
 
     @asynccontextmanager
     async def attempt(self, errors: Registry) -> AsyncIterator[None]:
+        """Run a block under the limits, and count it only if it fails as a 4xx would."""
         admission = Admission(self._limiter, self._subject, self._name, costs=())
         await admission.enter([Checks(self._observes, failure_quotas=self._quotas(FAILURES))])
         try:
@@ -80,12 +81,15 @@ class DirectLimit:
         finally:
             admission.abandon()
 
-    def _quotas(self, mark: str) -> tuple[Quota, ...]:
-        return plain_quotas("direct", self._limits, self._span + mark)
+    def _quotas(self, suffix: str) -> tuple[Quota, ...]:
+        return plain_quotas("direct", self._limits, self._span + suffix)
 
 
 def _status_of(error: Exception, errors: Registry) -> int:
-    """An exception that says nothing of itself may be the app's way to refuse."""
+    """The HTTP status that an exception stands for.
+
+    One without a status counts as 400, because it may be how the app rejects a wrong password.
+    """
     entry = errors.entry(known) if (known := explain(error)) else None
     status = entry.status if entry else getattr(error, "status_code", None)
     return status if isinstance(status, int) else 400

@@ -1,4 +1,7 @@
-"""Seeing and resetting counts. They are found in the store, so no route need be known."""
+"""Reading and resetting a caller's counts, for `Surefoot.usage` and for operators.
+
+The limits are found by listing the counters' names in the store, so no route needs to be loaded.
+"""
 
 import re
 from dataclasses import dataclass
@@ -20,6 +23,7 @@ from surefoot.ratelimit.accounts import (
 from surefoot.ratelimit.addresses import counted_as
 from surefoot.ratelimit.limiter import Limiter
 
+# A counter's name, as `Account.counter` makes it. Here `span` includes the subject's prefix.
 _COUNTER = re.compile(r"(?P<span>.*):(?P<window>[0-9]+)(?:@(?P<day>[0-9]+))?:-?[0-9]+")
 
 
@@ -41,6 +45,8 @@ class Usage:
 
 
 class Selection(TypedDict, total=False):
+    """The keyword arguments that choose which counts to read or reset."""
+
     # Only this limit: "default", a route such as "GET /v1/orders", or a name that the app gave.
     name: str | None
     # The entry of `authenticate` that the caller used.
@@ -61,10 +67,10 @@ async def read_usage(
     address: str | None = None,
     route: str | None = None,
 ) -> list[Usage]:
-    """With `reset`, the counts are also set to zero."""
+    """Return what a caller, or an address on a route, has used. `reset` also zeroes the counts."""
     usages, now = [], limiter.clock.now()
     names = {"": "default"} | ({direct_span(keyring, name): name} if name else {})
-    for prefix, remark in _prefixes(keyring, principal, realm, address, route).items():
+    for prefix, label_suffix in _prefixes(keyring, principal, realm, address, route).items():
         found = map(_COUNTER.fullmatch, await limiter.meter.names(prefix))
         limits = {(m["span"], Limit(1, int(m["window"]), int(m["day"] or 1))) for m in found if m}
         for span, limit in sorted(limits):
@@ -72,7 +78,7 @@ async def read_usage(
             base = base.removesuffix(OBSERVED).removesuffix(FAILURES)
             own_name = names.get(base, base)
             if name in (None, own_name):
-                label = own_name + span.removeprefix(prefix + base) + remark
+                label = own_name + span.removeprefix(prefix + base) + label_suffix
                 usages.append(await _read(limiter, label, span, limit, now, reset))
     if reset:
         limiter.account.cache_clear()
@@ -86,10 +92,11 @@ async def _read(
     names = [f"{counter_stem(span, limit)}:{slot}" for slot in algorithm.slots(limit, now)]
     counts = await limiter.meter.add_patiently([(name, 0, life) for name in names])
     if reset:
-        # Taken away rather than deleted, so that requests which come meanwhile stay counted.
+        # Subtract the counts instead of deleting them, so that concurrent requests stay counted.
         undo = [(name, -count, life) for name, count in zip(names, counts, strict=True)]
         left = await limiter.meter.add_patiently(undo)
-        # Of two resets at once, the second takes away what is gone already, and so gives it back.
+        # If two resets run at once, both subtract and the count goes below zero. Add the excess
+        # back.
         excess = [min(-total, count) for total, count in zip(left, counts, strict=True)]
         if back := [(name, n, life) for name, n in zip(names, excess, strict=True) if n > 0]:
             await limiter.meter.add_patiently(back)
@@ -104,14 +111,16 @@ def _prefixes(
     address: str | None,
     route: str | None,
 ) -> dict[str, str]:
-    """How the names of the selected counters start, and what to remark of each kind."""
+    """Map each prefix of the selected counters' names to the suffix for their labels."""
     if principal is not None and address is None and route is None:
         caller = principal if isinstance(principal, Caller) else Caller(principal)
         return {caller_subject(keyring, caller, realm).prefix(False): ""}
     if principal is not None or address is None or route is None:
         raise ValueError("Name either a caller, or both an address and a route.")
     return {
-        address_subject(keyring, purpose, counted_as(address), route).prefix(is_shared): remark
-        for purpose, remark in (("address", ""), ("failures", " (failed authentication)"))
+        address_subject(keyring, purpose, counted_as(address), route).prefix(
+            is_shared
+        ): label_suffix
+        for purpose, label_suffix in (("address", ""), ("failures", " (failed authentication)"))
         for is_shared in (False, True)
     }

@@ -1,4 +1,8 @@
-"""The library's schema: SQL files for each version and database. A blank line ends a statement."""
+"""Creating and upgrading the library's tables.
+
+Each storage version has SQL files in this folder, such as `0003-claims.postgresql.sql`. In them, a
+blank line separates statements. A released file is never edited.
+"""
 
 from fnmatch import fnmatch
 from importlib.resources import files
@@ -19,7 +23,8 @@ _HAS_VERSION = Sql(
     postgresql="SELECT 1 FROM pg_tables WHERE schemaname = 'surefoot' AND tablename = 'version'",
 )
 _VERSION = Sql("SELECT max(number) FROM {own}version")
-# An app that drops every table leaves these functions behind, and the migrations create them.
+# An app that drops every table, as a restore may, leaves these functions behind. They are dropped
+# before migrating from scratch, because creating them again would fail.
 _DROP_FUNCTIONS = Sql(
     "SELECT 1",
     postgresql="DROP FUNCTION IF EXISTS {own}claim_new_key, {own}record_key, {own}refuse_old_claim",
@@ -27,7 +32,7 @@ _DROP_FUNCTIONS = Sql(
 
 
 def statements(backend: Backend, after: int = 0) -> list[str]:
-    """What takes a database from version `after` to the latest."""
+    """The statements that take a database from version `after` to the latest."""
     own = backend.connection_class.FILLINGS["own"]
     steps: list[str] = []
     for number in range(after + 1, LATEST + 1):
@@ -39,6 +44,7 @@ def statements(backend: Backend, after: int = 0) -> list[str]:
 
 
 def stored_version(connection: DriverConnection) -> int:
+    """The database's storage version, or 0 if it has none of the library's tables."""
     version: int | None = connection.run(_VERSION)[0][0] if connection.run(_HAS_VERSION) else 0
     if version is None:
         raise ConfigurationError(
@@ -54,7 +60,10 @@ def stored_version(connection: DriverConnection) -> int:
 
 
 def migrate(runner: EngineRunner, backend: Backend, allowed: bool) -> int:
-    """Give the version that it found. Of workers that start at once, only one migrates."""
+    """Upgrade the database if it needs that and it is `allowed`. Returns the version found.
+
+    If several workers start at once, one migrates and the others wait for it.
+    """
     version = runner.transact_here(stored_version)
     if version == LATEST:
         return version

@@ -1,6 +1,8 @@
 """Proof that a contender did the work, so that an error cannot pass for speed."""
 
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPMessage
 
@@ -20,6 +22,16 @@ class CheckFailed(Exception):
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise CheckFailed(problem)
+
+
+@contextmanager
+def blaming(contender: Contender, server: Server | None = None) -> Iterator[None]:
+    """Add the contender's name, and the end of its server's log, to a check that fails."""
+    try:
+        yield
+    except (CheckFailed, TimeoutError) as failure:
+        log = f"\n{server.log[-2000:]}" if server else ""
+        raise CheckFailed(f"{contender.name}: {failure}{log}") from None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from benchmarks.options import Figures, Options
 from benchmarks.workloads import WRITE, Workload
 from tests.support.server import Server
 
+RATE, CPU = "per second", "CPU µs each"
+
 
 @dataclass(frozen=True)
 class Load:
@@ -23,7 +25,10 @@ class Load:
     def __call__(self, deployment: Deployment, options: Options) -> Figures:
         with self.prepared(deployment, deployment.server(), options) as server:
             self.run(deployment, server, self.warm_up_seconds)
-            return self.run(deployment, server, options.seconds)
+            return self.run(deployment, server, self.round_seconds(options))
+
+    def round_seconds(self, options: Options) -> int:
+        return options.seconds
 
     @contextmanager
     def prepared(
@@ -61,10 +66,10 @@ class Load:
         new_rows = deployment.order_count() - rows_before
         checks.check_run(deployment.contender, self.workload, totals, new_rows)
         return {
-            "per second": totals.responses / totals.seconds,
+            RATE: totals.responses / totals.seconds,
             "p50 ms": totals.p50_ms,
             "p99 ms": totals.p99_ms,
-            "CPU µs each": cpu / totals.responses * 1e6,
+            CPU: cpu / totals.responses * 1e6,
         }
 
 

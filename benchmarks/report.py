@@ -17,8 +17,12 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}"
 
 
-def _row(cells: Sequence[str]) -> str:
+def row(cells: Sequence[str]) -> str:
     return f"| {' | '.join(cells)} |"
+
+
+def header(headings: Sequence[str]) -> str:
+    return f"{row(headings)}\n{row(['---', *['---:'] * (len(headings) - 1)])}"
 
 
 def table(scenario: Scenario, results: Rounds) -> str:
@@ -28,7 +32,7 @@ def table(scenario: Scenario, results: Rounds) -> str:
     subjects = {contender.name for contender in scenario.subjects} & set(results)
     baselines = [each.name for each in scenario.baselines if subjects and each.name in results]
     headings = ["", compared, "range", *others, *(f"vs {name}" for name in baselines)]
-    lines = [_row(headings), _row(["---", *["---:"] * (len(headings) - 1)])]
+    lines = [header(headings)]
     for name, figures in middle.items():
         values = [each[compared] for each in results[name]]
         ratios = [
@@ -37,5 +41,5 @@ def table(scenario: Scenario, results: Rounds) -> str:
         ]
         spread = f"{_number(min(values))} to {_number(max(values))}"
         rest = [_number(figures[heading]) for heading in others]
-        lines.append(_row([name, _number(figures[compared]), spread, *rest, *ratios]))
+        lines.append(row([name, _number(figures[compared]), spread, *rest, *ratios]))
     return "\n".join(lines)

@@ -24,9 +24,10 @@ class CheckoutLoad(Load):
     # A second is too few checkouts to open every connection and prepare its statements.
     warm_up_seconds = 2
 
-    def __call__(self, deployment: Deployment, options: Options) -> Figures:
-        # Requests in flight at the end are not counted, and a short run so cheats the slowest.
-        return super().__call__(deployment, replace(options, seconds=max(options.seconds, 8)))
+    def round_seconds(self, options: Options) -> int:
+        # wrk does not count the requests that are in flight when it stops. In a short round they
+        # would be a large share of the slowest contender's work.
+        return max(options.seconds, 8)
 
     def prepare(self, deployment: Deployment, server: Server, options: Options) -> None:
         # By their bodies, as DBOS does not mark a replay.

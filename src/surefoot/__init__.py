@@ -1,7 +1,7 @@
 """Idempotency keys, rate limits and one REST contract for FastAPI.
 
-The names below, `surefoot.client` and `surefoot.testing` are the whole public surface. They load
-on first use, so that the command line starts fast and plain Python never imports FastAPI.
+The public API is the names below, `surefoot.client` and `surefoot.testing`. Each name is imported
+on first use, so that the command line starts fast and a queue consumer never imports FastAPI.
 """
 
 from importlib import import_module
@@ -41,7 +41,8 @@ if TYPE_CHECKING:
     from surefoot.web.paging import Collection as Collection
     from surefoot.web.policy import policy as policy
 
-_HOMES = {
+# The module that defines each public name. The imports above repeat this for type checkers.
+_MODULES = {
     "Accepted": "operations.states",
     "Algorithm": "core.limits",
     "ApiError": "core.errors",
@@ -77,9 +78,9 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-    __all__ = list(_HOMES)
+    __all__ = list(_MODULES)
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
-        return getattr(import_module(f"surefoot.{_HOMES[name]}"), name)
+        return getattr(import_module(f"surefoot.{_MODULES[name]}"), name)

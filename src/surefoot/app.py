@@ -99,7 +99,7 @@ class Surefoot:
 
     @cached_property
     def _options(self) -> "Options":
-        # Imported late, so that a queue consumer never loads FastAPI.
+        # These modules are imported late, so that a queue consumer never loads FastAPI.
         from surefoot.openapi import amending
         from surefoot.web.authentication import Authentication
         from surefoot.web.dependencies import SessionDependencies
@@ -136,7 +136,10 @@ class Surefoot:
         if authenticate or identify:
             given = Authentication(authenticate or self._authenticate, identify or self._identify)
             if self._authenticate and given.dependencies != options.authentication.dependencies:
-                raise ConfigurationError("`authenticate` is given twice; name it in one place.")
+                raise ConfigurationError(
+                    "`authenticate` is given twice; pass it to Surefoot() or to install(), "
+                    "not to both."
+                )
             self._authenticate = authenticate or self._authenticate
             self._identify = given.identify
             options.authentication = given
@@ -226,7 +229,7 @@ class Surefoot:
     async def open_session(self) -> AsyncIterator[AsyncSession]:
         """Open an `AsyncSession` outside a request, with `async with`. Commit it yourself."""
         pools = (await self._service.runtime()).pools
-        scope = _standalone(self._service, pools.for_requests(is_async=True))
+        scope = _standalone_scope(self._service, pools.for_requests(is_async=True))
         try:
             yield scope.session
         finally:
@@ -418,19 +421,23 @@ class Surefoot:
         self._service.close()
 
 
+# The functions below take a `Service`, so that the command line and the console can use them too.
+
+
 @contextmanager
 def sync_session_of(service: Service) -> Iterator[Session]:
-    scope = _standalone(service, service.database.sync_runner)
+    scope = _standalone_scope(service, service.database.sync_runner)
     try:
         yield scope.session
     finally:
         run_blocking(scope.close())
 
 
-def _standalone(service: Service, runner: EngineRunner) -> SessionScope:
+def _standalone_scope(service: Service, runner: EngineRunner) -> SessionScope:
+    """Make a session that belongs to no request and no idempotency key."""
     service.database.check_session_kind(runner.is_async)
     scope = SessionScope(runner, service.sessions[runner.is_async])
-    # A script may pause for as long as it likes.
+    # Unlike a request, a script may leave its transaction idle for as long as it likes.
     scope.limits_idling = False
     return scope
 
@@ -465,6 +472,7 @@ def console_of(service: Service, guard: Dependency) -> "FastAPI":
 async def usage_of(
     service: Service, principal: Caller | str | None, *, reset: bool, **selection: Unpack[Selection]
 ) -> list[Usage]:
+    """Do the work of `Surefoot.usage`, or with `reset`, of `Surefoot.reset_usage`."""
     runtime = await service.runtime()
     if realm := selection.get("realm"):
         selection["realm"] = await runtime.pools.own.transact(aliases.stored_realm, realm)

@@ -1,4 +1,4 @@
-"""The parts of a service that belong to one event loop, and their background upkeep."""
+"""`Runtime`, the parts of a service that belong to one event loop."""
 
 import asyncio
 import contextvars
@@ -32,6 +32,12 @@ _LONGEST_CLEAN_UP = 10.0
 
 
 class Runtime:
+    """One event loop's connection pools, key store, rate limiter and operation runner.
+
+    It also owns their background tasks, such as the reaper, which deletes expired rows.
+    """
+
+    # `start` sets these two, because they need the secret that is stored in the database.
     keyring: Keyring
     operations: Runner
 
@@ -52,7 +58,7 @@ class Runtime:
         database, lease = pools.database, settings.idempotency_lease
         self.worker = Worker(database.backend, pools.claims, database.make_for_worker, lease)
         self.keys = KeyStore(pools, self.worker, codec, clock, telemetry, settings.idempotency_wait)
-        # Each deletes one small batch and says how many; the reaper calls it until none is left.
+        # Each function deletes one small batch of expired data, and returns how much it deleted.
         self.reapers: list[Callable[[], Awaitable[int]]] = [
             self.keys.reap_claims,
             self.keys.reap_records,
@@ -60,8 +66,8 @@ class Runtime:
             self.limiter.reap,
             *([objects.reap] if objects else []),
         ]
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._work: set[asyncio.Task[None]] = set()
+        self._upkeep_tasks: set[asyncio.Task[None]] = set()
+        self._work_tasks: set[asyncio.Task[None]] = set()
         self._starting = asyncio.Lock()
 
     async def start(
@@ -70,6 +76,7 @@ class Runtime:
         set_up_tables: Callable[[Pools], Awaitable[object]],
         catalog: Catalog,
     ) -> None:
+        """Prepare the database and start the background tasks. Later calls do nothing."""
         async with self._starting:
             if not self.is_ready:
                 self.keyring = await prepare(self.pools)
@@ -86,22 +93,24 @@ class Runtime:
     def spawn(
         self, coroutine: Coroutine[Any, Any, None], *, is_work: bool = False
     ) -> asyncio.Task[None]:
-        """Run something until the runtime closes, outside any request's context.
+        """Start a task that is cancelled when the runtime closes. It has no request's context.
 
-        Work stops before upkeep, as it needs the database watched to the last.
+        `is_work` marks the tasks that run operations. They are cancelled first, because while they
+        clean up they rely on the upkeep task that notices when the database stops answering.
         """
-        tasks = self._work if is_work else self._tasks
+        tasks = self._work_tasks if is_work else self._upkeep_tasks
         task = asyncio.create_task(coroutine, context=contextvars.Context())
         tasks.add(task)
         task.add_done_callback(tasks.discard)
         return task
 
     async def stop_working(self) -> None:
-        await _cancel(self._work)
+        """Cancel the tasks that run operations, and leave the upkeep tasks running."""
+        await _cancel(self._work_tasks)
 
     async def close(self) -> None:
         await self.stop_working()
-        await _cancel(self._tasks)
+        await _cancel(self._upkeep_tasks)
         # A store that hangs must not hold up the shutdown.
         with suppress(Exception):
             async with asyncio.timeout(3):
@@ -138,11 +147,12 @@ class Runtime:
 
 
 async def _cancel(tasks: set[asyncio.Task[None]]) -> None:
+    """Cancel the tasks and wait for them to end. Each leaves the set as it ends."""
     deadline = time.monotonic() + _LONGEST_CLEAN_UP
     while tasks and time.monotonic() < deadline:
         for task in tasks:
-            # A second cancellation would cut short the clean-up that the first began. A time-out
-            # that has just fired looks like a first, and is then withdrawn: hence the rounds.
+            # Do not cancel a task twice, which would interrupt its clean-up. But keep checking:
+            # a task whose `asyncio.timeout` has just fired also counts as cancelling, and goes on.
             if not task.cancelling():
                 task.cancel()
         await asyncio.wait(tasks, timeout=0.01)

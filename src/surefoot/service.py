@@ -1,4 +1,4 @@
-"""One service's configuration and its runtimes. Nothing is read or opened until it is needed."""
+"""`Service`, the state behind a `Surefoot` that all threads and event loops share."""
 
 import asyncio
 import contextvars
@@ -28,6 +28,12 @@ from surefoot.runtime import Runtime
 
 
 class Service:
+    """A service's settings, database and registered operations, and a `Runtime` per event loop.
+
+    Blocking code has no event loop, so it uses the runtime of a private loop that `portal` runs.
+    No setting is read and no connection is opened until it is needed.
+    """
+
     def __init__(
         self,
         *,
@@ -43,7 +49,7 @@ class Service:
         self._given_database = database
         self._given_settings = settings
         self._own_errors = tuple(errors)
-        # By whether they are async.
+        # The factory of async sessions is under True, and that of blocking sessions under False.
         self.sessions = {
             True: add_listeners(SessionFactory(sessions, is_async=True)),
             False: add_listeners(SessionFactory(sync_sessions, is_async=False)),
@@ -56,6 +62,7 @@ class Service:
         self.operations = Catalog(
             self.portal, Runners(self._runner, lambda: self.blocking_runtime().operations)
         )
+        # Each event loop's runtime, and the task that closes that runtime when it is cancelled.
         self._runtimes: dict[asyncio.AbstractEventLoop, tuple[Runtime, asyncio.Task[None]]] = {}
 
     @cached_property
@@ -77,45 +84,58 @@ class Service:
         return Telemetry()
 
     async def runtime(self) -> Runtime:
-        """This event loop's runtime, started. A test client may bring a new loop per request."""
+        """Return the running event loop's runtime, making and starting it on first use.
+
+        A server has one loop, but a test client may make a new loop for each request.
+        """
         loop = asyncio.get_running_loop()
         if loop not in self._runtimes:
             pools = Pools(self.database, blocking=loop is self.portal.loop)
             runtime = Runtime(pools, self.settings, self.clock, self.errors, self.telemetry)
-            keeper = loop.create_task(self._keep(runtime), context=contextvars.Context())
-            self._runtimes[loop] = (runtime, keeper)
+            closer = loop.create_task(
+                self._close_when_cancelled(runtime), context=contextvars.Context()
+            )
+            self._runtimes[loop] = (runtime, closer)
         runtime = self._runtimes[loop][0]
         if not runtime.is_ready:
             await runtime.start(self._prepare, self._set_up_tables, self.operations)
         return runtime
 
     def blocking_runtime(self) -> Runtime:
-        """The runtime of the private loop, for callers who have none."""
+        """Return the private event loop's runtime, for blocking code."""
         running = self._runtimes.get(self.portal.running_loop())
         return running[0] if running and running[0].is_ready else self.portal.call(self.runtime())
 
     def current_runtime(self) -> Runtime | None:
+        """Return the running event loop's runtime, if it has one. It may not have started yet."""
         running = self._runtimes.get(asyncio.get_running_loop())
         return running[0] if running else None
 
     def runtimes(self) -> list[Runtime]:
+        """Return the started runtimes of all event loops."""
         return [runtime for runtime, _ in list(self._runtimes.values()) if runtime.is_ready]
 
     async def stop_serving(self) -> None:
-        """Finish or hand back this event loop's work, while the app's resources are still open."""
+        """Let this event loop's operations finish, or release them for another worker to run.
+
+        Call it before the app's lifespan ends, because operations may use the app's resources.
+        """
         if runtime := self.current_runtime():
             if runtime.is_ready:
                 await runtime.operations.drain()
             await runtime.stop_working()
 
     async def aclose(self) -> None:
+        """Close the running event loop's runtime."""
         if running := self._runtimes.get(asyncio.get_running_loop()):
-            # A task that is cancelled before its first step never reaches its `finally`.
+            _, closer = running
+            # Let the task start: one that is cancelled before then never reaches its `finally`.
             await asyncio.sleep(0)
-            running[1].cancel()
-            await asyncio.wait([running[1]])
+            closer.cancel()
+            await asyncio.wait([closer])
 
     def close(self) -> None:
+        """Close the private event loop's runtime, and stop that loop."""
         if self.portal.loop is not None:
             self.portal.call(self.aclose())
             self.portal.stop()
@@ -124,15 +144,16 @@ class Service:
         return (await self.runtime()).operations
 
     async def _prepare(self, pools: Pools) -> Keyring:
-        """Bring the database up to date, once for all event loops."""
+        """Set up the tables and derive the keyring, unless another event loop has done so."""
         if self._keyring is None:
             self._keyring = Keyring(await self._set_up_tables(pools))
         return self._keyring
 
     async def _set_up_tables(self, pools: Pools) -> bytes:
-        """Migrate, and return the root secret. It runs again if the app has dropped the tables.
+        """Migrate Surefoot's tables, and return the root secret from which all keys are derived.
 
-        The root that this process uses is then stored again, so that all workers keep agreeing.
+        This runs again if the app drops the tables. It then stores the secret that this process
+        already uses, so that all workers keep the same secret.
         """
         main, backend, settings = pools.main, self.database.backend, self.settings
         await main.transact(backend.check)
@@ -143,10 +164,14 @@ class Service:
         self._root = root
         return root
 
-    async def _keep(self, runtime: Runtime) -> None:
-        """A loop cancels its tasks as it ends, so this also cleans up where no lifespan runs."""
+    async def _close_when_cancelled(self, runtime: Runtime) -> None:
+        """Wait to be cancelled, and then close the runtime.
+
+        An event loop cancels its tasks as it ends, so this also cleans up where no lifespan runs.
+        """
         try:
-            # A timer, as the loop then keeps this task alive when the app drops its Surefoot.
+            # The loop holds on to a sleeping task through its timer. A task that waited on a future
+            # would be garbage-collected if the app dropped its `Surefoot`.
             while True:
                 await asyncio.sleep(3600)
         finally:

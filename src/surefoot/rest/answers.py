@@ -1,4 +1,4 @@
-"""Responses as values, and their two shapes on the wire: the envelope and RFC 9457."""
+"""`Answer`, a response that has not been sent yet, and the envelope that goes around its body."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,8 @@ from surefoot.idempotency.result import Result
 from surefoot.rest import media
 from surefoot.rest.asgi import Headers
 
-# Each of these describes one delivery, so a replay has its own or none.
+# These headers belong to one request. They are not stored with a key, so a replay never has the
+# first response's values.
 _NEVER_STORED = frozenset(
     {
         *(b"set-cookie", b"date", b"server", b"content-length", b"connection", b"x-request-id"),
@@ -25,13 +26,17 @@ class WithMeta(BaseModel):
 
 @dataclass(slots=True)
 class Answer:
-    """`body` is None for a stream. A `failure` is rendered last, when its final form is known."""
+    """A response that Surefoot can still change or store, because it has not been sent.
+
+    `body` is None for a stream. An error is kept as a `failure` and is rendered just before it is
+    sent, because until then it may stop being retryable.
+    """
 
     status: int
     headers: Headers
     body: bytes | None = b""
     failure: Failure | None = None
-    # The exception that it came of, if any.
+    # The exception that led to this response, if any.
     error: BaseException | None = None
 
     @classmethod
@@ -45,15 +50,16 @@ class Answer:
 
     @property
     def has_failed(self) -> bool:
-        """The app may answer an exception with any status."""
+        """Whether the request failed. An exception counts even if the app answered with a 200."""
         return self.status >= 400 or self.error is not None
 
     def result(self) -> Result:
+        """Return the response in the form that is stored with an idempotency key."""
         headers = [header for header in self.headers if header[0] not in _NEVER_STORED]
         return Result(self.status, self.body, headers, self.failure)
 
     def make_final(self) -> None:
-        """Where work was kept, or may have been, nobody is invited to repeat it."""
+        """Stop telling the client to retry, because the request has, or may have, taken effect."""
         self.failure = self.failure and self.failure.final()
         self.headers = self.without(b"retry-after")
 
@@ -78,7 +84,10 @@ class Answer:
 
 
 def envelop(body: bytes, has_meta: bool = False) -> bytes:
-    """The rendered bytes are wrapped, never parsed again."""
+    """Put a JSON body in the success envelope, without parsing it.
+
+    With `has_meta`, the body is an object that already has `data` and `meta`.
+    """
     if has_meta:
         return b'{"success":true,' + body[1:]
     return b'{"success":true,"data":%b,"meta":{}}' % body

@@ -1,4 +1,4 @@
-"""The types of ASGI."""
+"""ASGI's types, defined here so that using them imports no web framework."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
@@ -12,7 +12,7 @@ Headers = list[tuple[bytes, bytes]]
 
 
 def route_path(scope: Scope) -> str:
-    """The path as the current app's routes see it, without the prefix that it is mounted at."""
+    """Return the request's path without the prefix at which the current app is mounted."""
     path: str = scope["path"]
     root = scope.get("root_path", "")
     return path[len(root) :] if root and f"{path}/".startswith(f"{root}/") else path

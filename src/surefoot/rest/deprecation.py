@@ -63,9 +63,9 @@ def _instant(moment: Moment) -> datetime:
     try:
         parsed = datetime.fromisoformat(str(moment).strip())
     except ValueError:
-        raise ConfigurationError(f"{moment!r} is no date; write it as 2027-06-30.") from None
+        raise ConfigurationError(f"{moment!r} is not a date; write it as 2027-06-30.") from None
     return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 
 
-# For a route with FastAPI's `deprecated=True` and no date.
+# The notice for a route that has FastAPI's `deprecated=True`, which gives no date.
 SINCE_ALWAYS = Deprecation("1970-01-01")

@@ -9,7 +9,7 @@ JSON = "application/json"
 PROBLEM = "application/problem+json"
 URLENCODED, MULTIPART = FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 
-# The parser takes quadratic time over a long run of parameters.
+# Longer media types are cut short, because mimeparse takes quadratic time over many parameters.
 _LONGEST_TYPE = 256
 
 _Range = tuple[str, str, dict[str, str]]
@@ -17,7 +17,7 @@ _Range = tuple[str, str, dict[str, str]]
 
 @lru_cache(maxsize=256)
 def content_type(header: str) -> tuple[str, str]:
-    """The media type and its charset, in lower case. Both are "" where it makes no sense."""
+    """Return the media type and its charset, in lower case. Both are "" for a malformed header."""
     try:
         kind, subtype, parameters = mimeparse.parse_mime_type(header[:_LONGEST_TYPE].lower())
     except ValueError:
@@ -37,20 +37,22 @@ def is_json(media_type: str) -> bool:
 
 
 def accepts(accept: str, offered: tuple[str, ...]) -> bool:
+    """Whether an `Accept` header allows any of the offered media types."""
     ranges = _ranges(accept)
-    # A client that names only the error format still wants JSON when all goes well.
-    also = (PROBLEM,) if JSON in offered and not _names(JSON, ranges) else ()
+    # A client that lists only `application/problem+json` still wants JSON for a success.
+    also = (PROBLEM,) if JSON in offered and not _is_listed(JSON, ranges) else ()
     return not ranges or any(_quality(media_type, ranges) for media_type in (*offered, *also))
 
 
 @lru_cache(maxsize=256)
 def prefers_problem(accept: str) -> bool:
+    """Whether an `Accept` header asks for errors as RFC 9457 problems, not in the envelope."""
     ranges = _ranges(accept)
     quality = _quality(PROBLEM, ranges)
-    return _names(PROBLEM, ranges) and quality > 0 and quality >= _quality(JSON, ranges)
+    return _is_listed(PROBLEM, ranges) and quality > 0 and quality >= _quality(JSON, ranges)
 
 
-def _names(media_type: str, ranges: list[_Range]) -> bool:
+def _is_listed(media_type: str, ranges: list[_Range]) -> bool:
     return any(f"{kind}/{subtype}" == media_type for kind, subtype, _ in ranges)
 
 
@@ -59,7 +61,7 @@ def _quality(media_type: str, ranges: list[_Range]) -> float:
 
 
 def _ranges(accept: str) -> list[_Range]:
-    """An item that makes no sense is passed over, and so is every parameter but the weight."""
+    """Parse an `Accept` header. Skip malformed items, and every parameter except `q`."""
     ranges = []
     for item in accept.lower().split(",", 64)[:64]:
         with suppress(ValueError):

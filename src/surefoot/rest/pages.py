@@ -1,4 +1,4 @@
-"""What a list handler is given, and what it returns."""
+"""The page requests that a list handler is given, and the page models that it returns."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,9 +12,8 @@ from sqlalchemy.orm import Session
 from surefoot.rest.answers import WithMeta
 from surefoot.rest.pagination.cursors import Tokens
 from surefoot.rest.pagination.fields import Order
-from surefoot.rest.pagination.reading import Walk, read_numbered, read_uncounted
-from surefoot.rest.pagination.running import run_in
-from surefoot.rest.pagination.sources import Source, Sources
+from surefoot.rest.pagination.reading import CursorReader, read_numbered, read_uncounted
+from surefoot.rest.pagination.sources import Source, Sources, run_in
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -92,11 +91,13 @@ class CursorPage(WithMeta, Generic[Item]):
 
 @dataclass
 class _Request(Generic[Result]):
+    """What `PageRequest` and `CursorRequest` have in common."""
+
     size: int
     sort: tuple[Order, ...]
-    # By the fields' names in Python. Only those that the client sent.
     filters: Mapping[str, Any]
     _sources: Sources = field(repr=False)
+    # Builds what the handler returns, from a page model, the items and the `meta`.
     _answer: Callable[[Any, Iterable[Any], dict[str, Any]], Any] = field(repr=False)
 
     @overload
@@ -196,8 +197,11 @@ class CursorRequest(_Request[CursorPage[Item]], Generic[Item]):
     """
 
     _tokens: Tokens = field(repr=False)
+    # The decrypted content of the client's cursor, or None for the first page.
     _bookmark: Any = field(repr=False)
 
     def _read(self, session: Session, source: Source) -> Any:
-        items, following = Walk(session, source, self._tokens).read(self._bookmark, self.size)
+        items, following = CursorReader(session, source, self._tokens).read(
+            self._bookmark, self.size
+        )
         return self._page(CursorPage, items, "cursor", next=following)

@@ -1,7 +1,8 @@
 """Three-state PATCH: an absent field is left alone, `null` clears it, and a value sets it.
 
-A patch is judged twice. Each field is checked as the request is parsed. Rules that span fields
-need the resource, so they run in `apply_patch`, on the resource as it would become.
+A patch is validated twice. Each field is checked on its own when the request is parsed.
+Cross-field validators also need the fields that the client left out, so they run later, in
+`apply_patch`, on the stored resource merged with the patch.
 """
 
 import inspect
@@ -33,9 +34,9 @@ from surefoot.core.errors import ConfigurationError, invalid, violation
 from surefoot.rest.pagination.values import plain, storable
 from surefoot.rest.violations import describe
 
-# What an absent field reads. pydantic has this sentinel from 2.12, and its dumps leave it out.
+# The value of an absent field. pydantic has this sentinel from 2.12, and leaves it out of dumps.
 MISSING: Any = getattr(pydantic_core, "MISSING", object())
-# What a patch's field keeps of the resource's field, beside its type and its rules.
+# The options that a patch's field copies from the resource's field, besides type and validators.
 _FIELD_OPTIONS = (
     *("alias", "alias_priority", "validation_alias", "serialization_alias", "discriminator"),
     *("title", "field_title_generator", "description", "examples", "deprecated"),
@@ -51,20 +52,24 @@ _VALIDATORS: Mapping[str, Any] = {
 
 
 class Patch(BaseModel):
-    # The resource's model, made ready for `_merge`; None if none of its rules spans fields.
-    __whole__: ClassVar[type[BaseModel] | None] = None
-    # The fields with a validator that may look at other fields.
-    __spanning__: ClassVar[frozenset[str]] = frozenset()
+    """The base class of the models that `patch_model` makes."""
 
+    # The model with which `_merge` validates the whole resource. It is None if the resource's
+    # model has no cross-field validator.
+    __whole_model__: ClassVar[type[BaseModel] | None] = None
+    # The fields with a validator that may look at other fields.
+    __cross_fields__: ClassVar[frozenset[str]] = frozenset()
+
+    # The request's JSON, and the fields as they were parsed, before the handler could edit them.
     _sent: dict[str, Any] = PrivateAttr(default_factory=dict)
     _parsed: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="wrap")
     @classmethod
     def _keep_what_was_sent(cls, sent: Any, parse: Callable[[Any], Self]) -> Self:
-        if cls.__whole__ is None or not isinstance(sent, dict):
+        if cls.__whole_model__ is None or not isinstance(sent, dict):
             return parse(sent)
-        patch = parse(_reshaped(cls.__whole__, deepcopy(sent)))
+        patch = parse(_apply_before_validators(cls.__whole_model__, deepcopy(sent)))
         patch._sent, patch._parsed = sent, dict(vars(patch))
         return patch
 
@@ -87,12 +92,14 @@ def patch_model(model: type[BaseModel], *, exclude: Iterable[str] = ()) -> type[
         raise ConfigurationError(f"{model.__name__} has no field {unknown[0]!r} to exclude.")
     model.model_rebuild()
     fields: dict[str, Any] = {}
-    spanning = set()
+    cross_fields = set()
     for name, declared in model.model_fields.items():
         rules = [*declared.metadata, *_field_validators(model, name)]
-        if any(map(_may_span, rules)):
-            spanning.add(name)
-            rules = [_without_verdict(rule) if _may_span(rule) else rule for rule in rules]
+        if any(map(_reads_other_fields, rules)):
+            cross_fields.add(name)
+            rules = [
+                _ignoring_errors(rule) if _reads_other_fields(rule) else rule for rule in rules
+            ]
         if name not in excluded and not declared.frozen:
             options = {option: getattr(declared, option) for option in _FIELD_OPTIONS}
             options |= {"default_factory": lambda: MISSING, "validate_default": False}
@@ -106,9 +113,17 @@ def patch_model(model: type[BaseModel], *, exclude: Iterable[str] = ()) -> type[
         **fields,
     )
     found = model.__pydantic_decorators__
-    spanning.update(name for old in found.validators.values() for name in old.info.fields)
-    if spanning or found.model_validators or found.root_validators or model.__pydantic_post_init__:
-        patch.__whole__, patch.__spanning__ = _mergeable(model), frozenset(spanning)
+    cross_fields.update(name for old in found.validators.values() for name in old.info.fields)
+    if (
+        cross_fields
+        or found.model_validators
+        or found.root_validators
+        or model.__pydantic_post_init__
+    ):
+        patch.__whole_model__, patch.__cross_fields__ = (
+            _make_whole_model(model),
+            frozenset(cross_fields),
+        )
     return patch
 
 
@@ -128,11 +143,11 @@ def apply_patch(target: Any, patch: BaseModel) -> None:
     if not isinstance(patch, Patch):
         raise TypeError("apply_patch() takes an instance of a model that patch_model() made.")
     changes = {name: value for name, value in vars(patch).items() if value is not MISSING}
-    if patch.__whole__ is not None:
-        changes = _merge(patch.__whole__, target, patch, changes)
+    if patch.__whole_model__ is not None:
+        changes = _merge(patch.__whole_model__, target, patch, changes)
     faults, mapper = [], sqlalchemy.inspect(type(target), raiseerr=False)
     for name, value in changes.items():
-        key, column = _key(type(patch), name), mapper.columns.get(name) if mapper else None
+        key, column = _input_name(type(patch), name), mapper.columns.get(name) if mapper else None
         if column is None:
             changes[name] = value if isinstance(target, BaseModel) else plain(value)
         elif value is None and _is_not_null(column):
@@ -154,7 +169,8 @@ def apply_patch(target: Any, patch: BaseModel) -> None:
             and isinstance(target, BaseModel)
             and target.model_config.get("validate_assignment")
         ):
-            # Validated already, and one field at a time could pass through an invalid state.
+            # Bypass `validate_assignment`. The values are valid together, but the resource may be
+            # invalid after only some of them have been set.
             vars(target)[name] = value
             target.model_fields_set.add(name)
         else:
@@ -163,15 +179,19 @@ def apply_patch(target: Any, patch: BaseModel) -> None:
 
 @dataclass
 class _Merging:
+    """What `_merge_field` needs to know. It gets this through pydantic's validation context."""
+
+    # The values that do not come from the client: the resource's own, and the handler's edits.
     stored: dict[str, Any]
-    # The fields that are as the client sent them, or that it might have sent.
-    open: set[str]
-    spanning: frozenset[str]
-    # The stored values as the model's validators were shown them.
+    # The fields that clients may set and that the handler has not edited.
+    settable: set[str]
+    cross_fields: frozenset[str]
+    # The stored values in the form in which the model's validators saw them.
     shown: dict[str, Any] = field(default_factory=dict)
 
 
-def _mergeable(model: type[BaseModel]) -> type[BaseModel]:
+def _make_whole_model(model: type[BaseModel]) -> type[BaseModel]:
+    """Make a subclass of the resource's model in which `_merge_field` validates every field."""
     validators: Any = {"_surefoot_merge": field_validator("*", mode="wrap")(_merge_field)}
     whole = create_model(model.__name__, __base__=model, __validators__=validators)
     if sqlalchemy.inspect(model, raiseerr=False):
@@ -179,7 +199,7 @@ def _mergeable(model: type[BaseModel]) -> type[BaseModel]:
         whole.model_config["table"] = False  # type: ignore[typeddict-unknown-key]
         for name in whole.model_fields:
             type.__setattr__(whole, name, None)
-    # pydantic would go through the model's own __init__, and lose the context on the way.
+    # Keep pydantic from calling the model's own `__init__`, which loses the validation context.
     whole.__pydantic_custom_init__ = False
     whole.model_rebuild(force=True)
     return whole
@@ -188,17 +208,20 @@ def _mergeable(model: type[BaseModel]) -> type[BaseModel]:
 def _merge(
     whole: type[BaseModel], target: Any, patch: Patch, changes: dict[str, Any]
 ) -> dict[str, Any]:
-    """The fields that were sent, and those that the model's validators derive from them."""
+    """Validate the resource as it would be after the patch, and return the values to set.
+
+    These are the fields that the client sent, and any that the model's validators derive from them.
+    """
     read = target.get if isinstance(target, Mapping) else lambda *args: getattr(target, *args)
     stored = {name: read(name, MISSING) for name in whole.model_fields if name not in changes}
     for name, declared in whole.model_fields.items():
         if stored.get(name) is MISSING and not declared.is_required():
             stored[name] = declared.get_default(call_default_factory=True, validated_data=stored)
     as_parsed = {n for n, v in vars(patch).items() if v is patch._parsed.get(n, MISSING)}
-    # What the handler has put in the patch is final, like what is stored.
+    # A value that the handler has set on the patch is trusted, as a stored value is.
     edited = {name: value for name, value in changes.items() if name not in as_parsed}
-    merging = _Merging(stored | edited, as_parsed, patch.__spanning__)
-    document = deepcopy(patch._sent) | {_key(whole, n): v for n, v in merging.stored.items()}
+    merging = _Merging(stored | edited, as_parsed, patch.__cross_fields__)
+    document = deepcopy(patch._sent) | {_input_name(whole, n): v for n, v in merging.stored.items()}
     try:
         merged = whole.__pydantic_validator__.validate_python(
             document, from_attributes=True, by_alias=True, by_name=True, context={Patch: merging}
@@ -211,13 +234,17 @@ def _merge(
 
 
 def _merge_field(value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
-    """A value that the client left alone is neither transformed again nor held against it."""
+    """Validate one field of the merged resource.
+
+    A stored value is not transformed a second time, as a hashed password must not be hashed again.
+    An invalid stored value fails the request only if its field has a cross-field validator.
+    """
     merging: _Merging | None = (info.context or {}).get(Patch)
     name = str(info.field_name)
     if merging is None or name not in merging.stored:
         return validate(value)
     shown = stored = merging.stored[name]
-    if name in merging.open and value != stored:
+    if name in merging.settable and value != stored:
         return validate(value)
     try:
         typed = stored if stored is MISSING else validate(stored)
@@ -225,18 +252,21 @@ def _merge_field(value: Any, validate: Callable[[Any], Any], info: ValidationInf
         if type(typed) is not type(stored) or not isinstance(stored, Hashable):
             shown = typed
     except ValidationError:
-        if merging.spanning & {name, "*"}:
+        if merging.cross_fields & {name, "*"}:
             raise
     merging.shown[name] = shown
     return shown
 
 
-def _reshaped(model: type[BaseModel], sent: dict[str, Any]) -> dict[str, Any]:
-    """What the model's `before` validators make of the values. Their verdict comes later."""
+def _apply_before_validators(model: type[BaseModel], sent: dict[str, Any]) -> dict[str, Any]:
+    """Let the model's `before` validators transform the sent values, and ignore their errors.
+
+    `_merge` runs these validators again on the whole resource, and reports their errors.
+    """
     shaped = dict(sent)
     for validator in reversed(model.__pydantic_decorators__.model_validators.values()):
         if validator.info.mode == "before":
-            # Written for a whole resource, it may fail in any way on a part of one.
+            # The validator expects a whole resource, so it may raise anything for a part of one.
             with suppress(Exception):
                 shaped = dict(validator.func(shaped))
     return {key: shaped[key] for key in sent if key in shaped}
@@ -248,10 +278,10 @@ def _field_validators(model: type[BaseModel], name: str) -> Iterator[Any]:
             yield _VALIDATORS[validator.info.mode](validator.func)
 
 
-def _may_span(rule: Any) -> bool:
-    """Whether it is a validator that takes `info`, whose `data` holds the other fields."""
+def _reads_other_fields(rule: Any) -> bool:
+    """Whether `rule` is a validator that takes `info`, whose `data` holds the other fields."""
     if isinstance(rule, BeforeValidator | AfterValidator | PlainValidator | WrapValidator):
-        # A built-in may have no signature.
+        # A built-in function may have no signature.
         with suppress(ValueError):
             parameters = list(inspect.signature(rule.func).parameters.values())
             further = parameters[2 if isinstance(rule, WrapValidator) else 1 :]
@@ -259,8 +289,11 @@ def _may_span(rule: Any) -> bool:
     return False
 
 
-def _without_verdict(rule: Any) -> Any:
-    """A rule that spans fields may reshape a value now, but cannot judge it yet."""
+def _ignoring_errors(rule: Any) -> Any:
+    """Wrap a cross-field validator so that it may transform a value, but cannot refuse it.
+
+    The other fields are not known while the request is parsed. `_merge` reports the errors later.
+    """
 
     def attempt(value: Any, *further: Any) -> Any:
         with suppress(Exception):
@@ -270,11 +303,11 @@ def _without_verdict(rule: Any) -> Any:
     return replace(rule, func=wraps(rule.func)(attempt))
 
 
-def _key(model: type[BaseModel], name: str) -> str:
+def _input_name(model: type[BaseModel], name: str) -> str:
     alias = name in model.model_fields and model.model_fields[name].validation_alias
     return alias if isinstance(alias, str) else name
 
 
 def _is_not_null(column: Any) -> bool:
-    # A JSON column stores None as a value.
+    # A NOT NULL column of type JSON can still take None, which it stores as JSON's `null`.
     return getattr(column, "nullable", True) is False and not column.type.should_evaluate_none

@@ -8,12 +8,12 @@ _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
 
 class Preferences(NamedTuple):
     respond_async: bool
-    # The most seconds that the client wants to wait, if it says.
+    # How many seconds the client will wait for an operation's result, or None if it did not say.
     wait: int | None
 
 
 def read_preferences(header: str | None) -> Preferences:
-    """What cannot be understood is ignored, and of a repeated preference the first counts."""
+    """Parse a `Prefer` header. Ignore malformed preferences, and repeats of an earlier one."""
     if not header:
         return Preferences(respond_async=False, wait=None)
     text = _QUOTED.sub(lambda quoted: quoted[1] if quoted[1].isdigit() else "", header)

@@ -14,8 +14,7 @@ from starlette.responses import JSONResponse
 
 from surefoot.core.errors import ApiError
 from surefoot.rest.answers import envelop
-from surefoot.rest.etags import hash_body, version_key, version_of
-from surefoot.rest.sets import with_sorted_sets
+from surefoot.rest.etags import hash_body, version_key, version_of, with_sorted_sets
 from surefoot.web.exchange import exchange_of
 from surefoot.web.preconditions import Conditions
 from surefoot.web.routes import RouteInfo

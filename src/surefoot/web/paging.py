@@ -14,9 +14,16 @@ from surefoot.core.errors import invalid, violation
 from surefoot.rest.answers import WithMeta
 from surefoot.rest.asgi import route_path
 from surefoot.rest.pages import CursorRequest, PageRequest
-from surefoot.rest.pagination.bounds import DEEP_PAGE, DEFAULT_SIZE, PageNumber, PageSize
 from surefoot.rest.pagination.cursors import Tokens
-from surefoot.rest.pagination.fields import RESERVED, Declared, Fields
+from surefoot.rest.pagination.fields import (
+    DEEP_PAGE,
+    DEFAULT_SIZE,
+    RESERVED,
+    Declared,
+    Fields,
+    PageNumber,
+    PageSize,
+)
 from surefoot.rest.pagination.sources import Sources
 from surefoot.web import compat
 from surefoot.web.exchange import exchange_of

@@ -17,13 +17,14 @@ from sqlalchemy.orm import Session
 from surefoot.core.errors import ApiError, Outage, violation
 from surefoot.core.items import InvalidItem, set_item_aside
 from surefoot.db.faults import error_state, explain
-from surefoot.rest.pagination.running import run_in
+from surefoot.rest.pagination.sources import run_in
 
 MAX_BATCH = 1000
 
 Item = TypeVar("Item")
 Row = TypeVar("Row")
 
+# The error codes of a broken CHECK or NOT NULL constraint, on PostgreSQL and on SQLite.
 _CHECK_FAILED = ("23514", "23502", "SQLITE_CONSTRAINT_CHECK", "SQLITE_CONSTRAINT_NOTNULL")
 
 
@@ -48,7 +49,10 @@ class Batch(BaseModel, Generic[Item]):
     @field_validator("requests", mode="wrap")
     @classmethod
     def _validate(cls, requests: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        """The items are counted first, so that too many cost no work."""
+        """Check the number of items first, so that an oversized batch is not validated at all.
+
+        In an async batch, an invalid item is replaced by an `InvalidItem` and fails on its own.
+        """
         if not isinstance(requests, list):
             return validate(requests)
         if not requests:
@@ -100,54 +104,58 @@ class Batch(BaseModel, Generic[Item]):
                 try:
                     rows.append(make(self.requests[index]))
                 except ApiError as error:
-                    raise _naming(index, error) from error
+                    raise _with_index(index, error) from error
             session.add_all(rows)
             session.flush()
             return rows
 
         def find_culprit(indexes: range) -> None:
-            """Halves that succeed stay in, so that of two twins the second is the one to fail."""
+            """Bisect the items, and raise an error that names the first to fail.
+
+            A half that succeeds stays inserted, so that of two duplicates the second one fails.
+            """
             try:
                 with session.begin_nested():
                     attempt(indexes)
             except Exception as error:
-                if (refusal := _refusal(error)) is None:
+                if (refusal := _client_error(error)) is None:
                     raise
                 if len(indexes) == 1:
-                    raise _naming(indexes[0], refusal) from error
+                    raise _with_index(indexes[0], refusal) from error
             else:
                 return
             find_culprit(indexes[: len(indexes) // 2])
             find_culprit(indexes[len(indexes) // 2 :])
 
-        # A fault in what the handler added earlier must not be blamed on an item.
+        # Flush the handler's earlier changes, so that an error in them is not blamed on an item.
         session.flush()
         everything = range(len(self.requests))
         try:
             with session.begin_nested():
                 return attempt(everything)
         except Exception as error:
-            if _refusal(error) is None:
+            if _client_error(error) is None:
                 raise
             with session.begin_nested():
                 find_culprit(everything)
-                # Whatever was in the way has gone meanwhile.
+                # No item failed this time, so the conflicting row has gone. Raise the first error.
                 raise
 
 
 class _ItemError(ApiError):
-    pass
+    """An error that already names the item that caused it."""
 
 
-def _refusal(error: Exception) -> ApiError | None:
-    """What the client is told, where one item's values may be the cause."""
+def _client_error(error: Exception) -> ApiError | None:
+    """Return the error for the client if one item's values may have caused it, or else None."""
     if error_state(error) in _CHECK_FAILED:
         return ApiError("VALIDATION_FAILED", "A value is missing or is not allowed.")
     known = explain(error)
     return None if isinstance(known, Outage | _ItemError) else known
 
 
-def _naming(index: int, error: ApiError) -> ApiError:
+def _with_index(index: int, error: ApiError) -> ApiError:
+    """Copy an error, with the item's index in its message, its details and its violations."""
     item = f"requests[{index}]"
     message = f"{item}: {error.message or error.code}"
     violations = [

@@ -1,4 +1,4 @@
-"""Cursor tokens: a position, encrypted and authenticated with a key made for one walk."""
+"""Cursor tokens. A token is a position in a collection, encrypted and signed with Fernet."""
 
 import base64
 import json
@@ -14,13 +14,14 @@ from surefoot.core.clock import Clock
 from surefoot.core.errors import ApiError, invalid, violation
 
 LIFETIME = 24 * 3600
-# Well inside what servers and proxies allow a URL.
+# This keeps a URL well below the length that servers and proxies allow.
 _LONGEST_TOKEN = 2800
-# Fernet's version, time, IV, padding and HMAC.
+# The bytes that Fernet adds: version, time, IV, padding and HMAC.
 _OVERHEAD = 1 + 8 + 16 + 16 + 32
 
 _MICROSECOND = timedelta(microseconds=1)
-# What drivers return and JSON lacks: how each is written, and read. A datetime is a date too.
+# The types that drivers return and JSON lacks, each with the functions that write and read it.
+# `datetime` must come before `date`, because it is a subclass of `date`.
 _KINDS: Mapping[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     datetime: (datetime.isoformat, datetime.fromisoformat),
     date: (date.isoformat, date.fromisoformat),
@@ -46,9 +47,10 @@ def encode(content: Any) -> bytes:
 
 
 class Tokens:
-    """`key` is derived from all that a cursor is bound to, so no other walk can read one.
+    """Writes and reads the cursor tokens of one request.
 
-    `room` is how many characters the URL has left for a token.
+    `key` is derived from the caller, the path, the sort and the filters, so a token cannot be read
+    in a request where any of them differs. `room` is how many characters the URL has left.
     """
 
     def __init__(self, key: bytes, clock: Clock, room: int) -> None:
@@ -66,7 +68,7 @@ class Tokens:
     def read(self, token: str) -> Any:
         padded = token + "=" * (-len(token) % 4)
         try:
-            # Base64 has several spellings of the same bytes; only the one that was issued counts.
+            # Base64 has several spellings of the same bytes; accept only the one that was issued.
             spelled = base64.urlsafe_b64encode(base64.urlsafe_b64decode(padded)).decode()
             if spelled.rstrip("=") != token:
                 raise InvalidToken
@@ -80,7 +82,7 @@ def _write(value: Any) -> Any:
     for kind, (write, _) in _KINDS.items():
         if isinstance(value, kind):
             return {kind.__name__: write(value)}
-    # Such as an IP address, which every driver takes back as text.
+    # Any other value, such as an IP address, is written as text, which every driver accepts for it.
     return str(value)
 
 

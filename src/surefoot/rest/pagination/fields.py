@@ -1,4 +1,4 @@
-"""What a resource declares, the fields that sort and filter, and how `sort` is read."""
+"""The query parameters of a list endpoint: `page`, `size`, `sort` and the filters."""
 
 import json
 import re
@@ -9,7 +9,16 @@ from enum import Enum
 from types import UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    TypeAdapter,
+    ValidationError,
+    WithJsonSchema,
+    WrapValidator,
+)
+from pydantic_core import PydanticCustomError
 from sqlalchemy import Interval, Label
 from sqlalchemy.orm import QueryableAttribute
 
@@ -19,12 +28,38 @@ from surefoot.rest.pagination.values import python_type
 Declared = str | QueryableAttribute[Any] | Label[Any]
 
 RESERVED = frozenset({"page", "size", "sort", "cursor", "order_by", "filter"})
-# A name, and any operator after it: `status[ne]`, `status.ne`, `status__ne`, `status!`.
+# Matches the start of an operator after a name: `status[ne]`, `status.ne`, `status__ne`, `status!`.
 _OPERATOR = re.compile(r"__|[^\w\s-]")
+
+DEFAULT_SIZE = 20
+MAX_SIZE = 100
+MAX_PAGE = 2**31 - 1
+# Beyond this page, clients are pointed to the cursor endpoint.
+DEEP_PAGE = 10_000
+
+
+def _between(name: str, least: int, most: int) -> tuple[Any, ...]:
+    """Return annotations that refuse a number outside a range. The number is never clamped."""
+
+    def check(value: int) -> int:
+        if value < least:
+            code, message = "BELOW_MIN", f"{name} must be at least {least}"
+        elif value > most:
+            code, message = "EXCEEDS_MAX", f"{name} must be at most {most}"
+        else:
+            return value
+        raise PydanticCustomError(f"{name.upper()}_{code}", message)
+
+    schema = {"type": "integer", "minimum": least, "maximum": most}
+    return AfterValidator(check), WithJsonSchema(schema)
+
+
+PageNumber = Annotated[int, *_between("page", 0, MAX_PAGE)]
+PageSize = Annotated[int, *_between("size", 1, MAX_SIZE)]
 
 
 class Order(NamedTuple):
-    """One step of a sort. `field` is the name in Python, not the one that clients use."""
+    """One field of a sort, with its direction. `field` is the Python name, not the alias."""
 
     field: str
     descending: bool
@@ -32,15 +67,19 @@ class Order(NamedTuple):
 
 @dataclass(frozen=True)
 class Field:
-    # What clients call it.
+    """A field that clients may sort or filter by."""
+
+    # The name that clients use.
     alias: str
-    # None stands for the column that the model reads, in whichever select is paged.
+    # Its SQL expression. None means the column of the same name in the select that is paged.
     expression: Any
     annotation: Any
     validation_alias: Any = None
 
 
 class Fields:
+    """The fields that a `Collection` declares for sorting and filtering, by their Python names."""
+
     def __init__(
         self,
         model: type[BaseModel],
@@ -77,13 +116,14 @@ class Fields:
         return tuple(orders.values()) or self.default_sort
 
     def misspelled(self, parameter: str) -> str | None:
-        """The filter that this parameter is another spelling of, if any."""
+        """Return the filter that a query parameter seems to misspell, if there is one."""
         name = _OPERATOR.split(parameter, maxsplit=1)[0]
         if parameter in self.filter_aliases or name in RESERVED:
             return None
         return self._spellings.get(_folded(parameter)) or self._spellings.get(_folded(name))
 
     def spell(self, sort: Iterable[Order]) -> list[str]:
+        """Write a sort as a client would, such as `["createdAt,desc"]`."""
         return [f"{self.sorts[name].alias},{'desc' if down else 'asc'}" for name, down in sort]
 
     def sort_error(self, parameter: str, code: str, fault: str) -> ApiError:
@@ -128,7 +168,10 @@ def _declare(model: type[BaseModel], declared: Iterable[Declared]) -> Mapping[st
 
 
 def refuse_query_expression(name: str, attribute: Any) -> None:
-    """Such an attribute stands for its default, never for what `with_expression` gives it."""
+    """Raise if an ORM attribute is a `query_expression()`.
+
+    In SQL such an attribute stands for its default, not for the value from `with_expression`.
+    """
     if ("query_expression", True) in getattr(
         getattr(attribute, "property", None), "strategy_key", ()
     ):
@@ -139,7 +182,7 @@ def refuse_query_expression(name: str, attribute: Any) -> None:
 
 
 def _as_filter(model: type[BaseModel], name: str, field: Field) -> Field:
-    """The field, with a type that reads from a query string each value that a page shows."""
+    """Copy a field, with a type that can parse any of the field's values from a query string."""
     if field.alias in RESERVED:
         raise ConfigurationError(
             f"A filter cannot be called {field.alias}; give its column another label."
@@ -165,7 +208,7 @@ def _as_filter(model: type[BaseModel], name: str, field: Field) -> Field:
         try:
             return adapter.validate_python(members.get(text, text), strict=False)
         except ValidationError:
-            # Some types take no text at all, such as Literal[1, 2].
+            # Some types, such as Literal[1, 2], accept no text, so try the text as a number.
             with suppress(ValueError, RecursionError):
                 if isinstance(number := json.loads(text), int | float):
                     return adapter.validate_python(number, strict=False)
@@ -175,7 +218,7 @@ def _as_filter(model: type[BaseModel], name: str, field: Field) -> Field:
 
 
 def _options(annotation: Any) -> Iterator[Any]:
-    """The types and literal values that an annotation allows."""
+    """Yield the types and literal values that an annotation allows."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Annotated, Union, UnionType, Literal):
         for argument in arguments[:1] if origin is Annotated else arguments:
@@ -191,7 +234,7 @@ def _is_compound(kind: Any) -> bool:
 
 
 def _alias(model: type[BaseModel], name: str) -> str:
-    """A column that the model does not show is still spelled like the fields that it does."""
+    """Apply the model's alias generator to a column that is not one of the model's fields."""
     generator = model.model_config.get("alias_generator")
     if generator is not None and not callable(generator):
         generator = generator.serialization_alias or generator.alias

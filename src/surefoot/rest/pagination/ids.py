@@ -37,7 +37,7 @@ def new_ulid() -> str:
 
 
 class _MalformedId(ApiError, DontWrapMixin):
-    pass
+    """A 400 that SQLAlchemy lets through, without wrapping it in a `StatementError`."""
 
 
 class UlidType(TypeDecorator[str]):

@@ -1,4 +1,4 @@
-"""Reading one page from a source, by number or by cursor."""
+"""Reading one page from a `Source`, by number or by cursor."""
 
 import hashlib
 from typing import Any
@@ -16,7 +16,7 @@ _MOST_ANCHORS = 32
 
 
 def read_numbered(session: Session, source: Source, offset: int, size: int) -> tuple[Any, int]:
-    """The items and the total. One statement reads both, so they agree."""
+    """Return a page's items and the total count. One statement reads both, so that they agree."""
     count = source.count()
     rows = _slice(session, source, offset, size, count.correlate(None).scalar_subquery())
     if rows:
@@ -25,7 +25,7 @@ def read_numbered(session: Session, source: Source, offset: int, size: int) -> t
 
 
 def read_uncounted(session: Session, source: Source, offset: int, size: int) -> tuple[Any, bool]:
-    """The items, and whether any follow them."""
+    """Return a page's items, and whether more items follow them."""
     rows = _slice(session, source, offset, size + 1)
     return source.items(session, rows[:size]), len(rows) > size
 
@@ -35,11 +35,16 @@ def _slice(session: Session, source: Source, offset: int, size: int, *columns: A
     return source.read(session, statement.offset(literal(offset, BigInteger) if offset else None))
 
 
-class Walk:
-    """A cursor holds the position of the last row that was served.
+class CursorReader:
+    """Reads the page that follows a cursor, and makes the next cursor.
 
-    Where that is too long for a URL it holds anchors instead: the primary keys of that row and
-    of the next ones, each with a digest of its position. The first that has not moved will do.
+    The content of a cursor is a bookmark. That is usually `("after", position)`, with the sort
+    values of the last row that the client was sent.
+
+    If those values are too long for a URL, the bookmark is `("anchors", [...])`. An anchor is a
+    digest of a row's position, followed by the row's primary key. There is one for the last row
+    that was sent and for each of the next few. The next page continues from the first of these
+    rows that has been neither deleted nor moved in the order.
     """
 
     def __init__(self, session: Session, source: Source, tokens: Tokens) -> None:
@@ -49,9 +54,9 @@ class Walk:
         self._dialect = session.get_bind(clause=self._rows).dialect
 
     def read(self, bookmark: Any, size: int) -> tuple[Any, str | None]:
-        """The items that follow a cursor's content, and the next cursor."""
+        """Return the items that follow a bookmark, and the next cursor if more items follow."""
         kind, content = bookmark or ("after", None)
-        # One row more than the page tells whether there is another page.
+        # Read one extra row, to learn whether there is another page.
         if kind == "anchors" and content:
             rows = self._from_anchors(content, size + 1)
         elif content is None or len(self._keys) - len(content) in (0, self._source.ordering.extra):
@@ -77,7 +82,7 @@ class Walk:
         rows = [last, *self._after(position, _MOST_ANCHORS)]
         anchors: list[Any] = [self._anchor(row) for row in rows]
         if len(rows) <= _MOST_ANCHORS:
-            # Stands for the end of the collection.
+            # None marks the end of the collection.
             anchors.append(None)
         while not self._tokens.fits(("anchors", anchors)):
             anchors.pop()
@@ -94,7 +99,7 @@ class Walk:
             if anchor is None:
                 return []
             if (row := unmoved.get(anchor[0])) is not None:
-                # Only the first anchor has been served.
+                # The client has had only the first anchor's row, so any other starts this page.
                 unserved = [row] if index else []
                 return unserved + self._after(self._position(row), wanted - len(unserved))
         raise unusable_cursor()

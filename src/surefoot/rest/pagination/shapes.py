@@ -1,4 +1,4 @@
-"""What kind of select the app has written, found out without reading its private parts."""
+"""Finding out what kind of `select` the app has written, through SQLAlchemy's public API."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,20 +33,22 @@ from surefoot.rest.pagination.values import input_paths
 
 
 class Shape:
+    """The app's select, with the facts about it that decide how it is paged."""
+
     def __init__(self, query: Any) -> None:
         if isinstance(query, CompoundSelect):
-            query = _inheriting(select(query.subquery()), query, _options(query))
+            query = _copy_options(select(query.subquery()), query, _options(query))
         if not isinstance(query, Select):
             raise ConfigurationError("Only a select or a union can be paged.")
         selected = [each["expr"] for each in query.column_descriptions]
         found = [inspect(each, raiseerr=False) for each in selected]
-        # For each thing that is selected, its mapper or alias; None for a column.
+        # The mapper or alias of each selected ORM entity, and None for each selected column.
         self.entities: list[Any] = [
             e if isinstance(e, Mapper | AliasedInsp) else None for e in found
         ]
         self.options = _options(query)
         self.query: Select[Any] = query.order_by(None)
-        # Whether it only picks rows of one table, so that none can come twice.
+        # Whether the select only filters the rows of one table, so that no row can appear twice.
         self.is_plain = _is_plain(self.query, selected, self.options)
         if not self.is_plain:
             if not query.compare(query.limit(None).offset(None)):
@@ -54,28 +56,34 @@ class Shape:
                     "A select that is paged must have no limit or offset of its own."
                 )
             if not query.compare(self.query) and _has_distinct_on(query):
-                # It picks its rows by its own order.
+                # Keep the app's ORDER BY, because it decides which rows DISTINCT ON picks.
                 self.query = query
 
     def around(self, outer: Select[Any]) -> Select[Any]:
-        """`outer`, which holds this select as a subquery, made to see the same rows."""
-        return _inheriting(outer, self.query, self.options)
+        """Copy this select's options to `outer`, which has this select as a subquery."""
+        return _copy_options(outer, self.query, self.options)
 
 
-def _inheriting(outer: Select[Any], query: Any, options: list[Any]) -> Select[Any]:
-    """Options are ignored in a subquery, and loader criteria may be all that hides a row."""
+def _copy_options(outer: Select[Any], query: Any, options: list[Any]) -> Select[Any]:
+    """Copy a subquery's loader criteria and execution options to the select around it.
+
+    SQLAlchemy ignores them in a subquery, and they may be all that hides another tenant's rows.
+    """
     criteria = [option for option in options if isinstance(option, LoaderCriteriaOption)]
     return outer.options(*criteria).execution_options(**query.get_execution_options())
 
 
 def _options(query: Any) -> list[Any]:
-    """SQLAlchemy has no getter for them, but shows them to a visitor that copies the select."""
+    """Return what was passed to a select's `options()`.
+
+    SQLAlchemy has no getter for options, but shows them to a visitor that copies the select.
+    """
     found = []
 
     def visit(element: Any, **kw: Any) -> Any:
         if isinstance(element, ExecutableOption):
             found.append(element)
-        # To return an element is to keep the visitor out of it.
+        # Returning an element stops the traversal from descending into it.
         is_leaf = isinstance(element, ExecutableOption | ClauseElement) and element is not query
         return element if is_leaf else None
 
@@ -84,7 +92,10 @@ def _options(query: Any) -> list[Any]:
 
 
 def _is_plain(query: Select[Any], selected: list[Any], options: list[Any]) -> bool:
-    """It is, if a select of nothing but its columns, conditions and options equals it."""
+    """Whether a select only filters one table, with no join, grouping, DISTINCT or limit.
+
+    To find out, rebuild the select from just its columns, conditions and options, and compare.
+    """
     parts: list[Any] = list(query.get_children())
     tables = list({part for part in parts if isinstance(part, FromClause)})
     if len(tables) != 1 or isinstance(tables[0], Join):
@@ -109,11 +120,14 @@ def _has_distinct_on(query: Select[Any]) -> bool:
     return False
 
 
-def is_nullable(expression: Any, home: Any) -> bool:
-    """Only the resource's own table is taken at its word: another may be outer-joined."""
-    if not isinstance(expression, Column) or expression.table != home:
+def is_nullable(expression: Any, own_table: Any) -> bool:
+    """Whether an expression may be NULL in the select's rows.
+
+    NOT NULL is trusted only in the resource's own table, because others may be outer-joined.
+    """
+    if not isinstance(expression, Column) or expression.table != own_table:
         return True
-    table = home.element if isinstance(home, Alias) else home
+    table = own_table.element if isinstance(own_table, Alias) else own_table
     return bool(expression.nullable) or not isinstance(table, Table)
 
 
@@ -126,7 +140,7 @@ def is_constant(column: Any) -> bool:
 
 
 def names_lacking(model: type[BaseModel], given: list[str]) -> Iterator[str]:
-    """The names that `model` looks for, of each field that has none among those given."""
+    """Yield the name and the aliases of each field of `model` that no name in `given` supplies."""
     for name, field in model.model_fields.items():
         names = {name, *(str(path[0]) for path in input_paths(field))}
         if names.isdisjoint(given):
@@ -134,7 +148,7 @@ def names_lacking(model: type[BaseModel], given: list[str]) -> Iterator[str]:
 
 
 def plain_columns(entity: Any, model: type[BaseModel]) -> list[str] | None:
-    """The attributes that `model` reads, if reading just their columns comes to the same."""
+    """Return the column attributes that `model` reads, or None if it needs a whole ORM object."""
     mapper, decorators = entity.mapper, model.__pydantic_decorators__
     if mapper.inherits or mapper.polymorphic_on is not None or mapper.class_ is model:
         return None

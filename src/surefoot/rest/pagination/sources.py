@@ -1,6 +1,6 @@
-"""From the app's select to one that has a row for each resource, with the keys of its order."""
+"""Turning the app's `select` into a `Source`: a filtered query with one row for each resource."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from operator import eq
@@ -8,6 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Label, Row, Select, func, select
+from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from surefoot.core.errors import ConfigurationError
@@ -19,17 +20,19 @@ from surefoot.rest.pagination.values import matches
 Rows = Sequence[Row[Any]]
 
 _COUNT = func.count()
+# The column types whose values are always short enough to go in a cursor.
 _SHORT = (sa.Enum, sa.Integer, sa.Boolean, sa.Uuid, sa.Date, sa.DateTime, sa.Time)
 _COMPARABLE = (*_SHORT, sa.String, sa.Numeric, sa.Float, sa.LargeBinary)
 
 
 @dataclass(frozen=True)
 class Ordering:
-    """The keys of a sort. The last `identity` of them tell resources apart."""
+    """A sort order in which no two resources tie."""
 
     keys: list[Key]
+    # How many keys, at the end of `keys`, together identify a resource.
     identity: int
-    # How many of those follow the primary key, which is not unique in a union.
+    # How many of those keys come after the primary key. A union needs them, as its ids may repeat.
     extra: int = 0
 
     @cached_property
@@ -42,7 +45,11 @@ class Ordering:
 
 
 class Source:
-    """Columns may be added to `rows`, after those that `items` reads."""
+    """A query from which pages are read, with its sort order.
+
+    `rows` selects one row for each resource, and is not yet sorted or limited. A reader may append
+    columns to it, which `items` ignores.
+    """
 
     rows: Select[Any]
     ordering: Ordering
@@ -51,7 +58,7 @@ class Source:
         raise NotImplementedError
 
     def items(self, session: Session, rows: Rows) -> list[Any]:
-        """What the resource's model is validated from."""
+        """Turn result rows into the objects or dicts from which the response model is validated."""
         raise NotImplementedError
 
     def read(self, session: Session, statement: Select[Any]) -> Rows:
@@ -59,12 +66,12 @@ class Source:
 
 
 def execute(session: Session, statement: Select[Any]) -> Any:
-    # SQLModel's session deprecates its own `execute`.
+    # Call SQLAlchemy's method directly, because SQLModel's override warns that it is deprecated.
     return Session.execute(session, statement)
 
 
 class Sources:
-    """Makes the sources of one collection, and remembers what depends only on the sort."""
+    """Makes a `Source` for each request to one collection, and caches what requests share."""
 
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
@@ -78,12 +85,12 @@ class Sources:
         if entity is not None:
             self.check_entity(entity)
         if entity is None or others or not shape.is_plain:
-            return _Wrapped(self.fields, shape, sort, filters)
+            return _SubquerySource(self.fields, shape, sort, filters)
         query = shape.query
         for name, value in filters.items():
             query = query.where(matches(_column(name, self.fields.filters, entity), value))
         columns = None if shape.options else self.plain_columns(entity)
-        return _Direct(query, self.entity_ordering(entity, sort), columns)
+        return _DirectSource(query, self.entity_ordering(entity, sort), columns)
 
     def _check_entity(self, entity: Any) -> None:
         for name, field in (*self.fields.sorts.items(), *self.fields.filters.items()):
@@ -99,8 +106,11 @@ class Sources:
         return {name: getattr(entity.entity, name).expression for name in names} if names else None
 
 
-class _Direct(Source):
-    """One entity from one table. Objects are not built where their columns are all it takes."""
+class _DirectSource(Source):
+    """The source for a select of one ORM entity from one table, which can be paged as it is.
+
+    If the response model needs only plain `columns`, it reads those and builds no ORM objects.
+    """
 
     def __init__(
         self, query: Select[Any], ordering: Ordering, columns: Mapping[str, Any] | None
@@ -119,15 +129,16 @@ class _Direct(Source):
 
     def items(self, session: Session, rows: Rows) -> list[Any]:
         if names := self._columns:
-            # With any `strict=`, this takes half as long again.
+            # Passing `strict=` to `zip`, even as False, makes this loop about 50% slower.
             return [dict(zip(names, row)) for row in rows]  # noqa: B905
         return [row[0] for row in rows]
 
 
-class _Wrapped(Source):
-    """Joins, groups or plain columns: the distinct rows of a subquery.
+class _SubquerySource(Source):
+    """The source for a select with joins, groups or plain columns.
 
-    Entities are loaded afterwards, by key, so that no limit cuts their joined children short.
+    It wraps the select in a subquery, and pages through that subquery's distinct rows. ORM objects
+    are loaded afterwards by primary key, so that the page's LIMIT cuts off no joined children.
     """
 
     def __init__(
@@ -176,7 +187,7 @@ class _Wrapped(Source):
     def items(self, session: Session, rows: Rows) -> list[Any]:
         if not self._names:
             return [loaded[0] for _, loaded in self._load(session, rows)]
-        # What no column gives, such as a relationship, is read from a selected entity.
+        # A field that has no selected column, such as a relationship, is read from an ORM object.
         lacking = {
             name: index
             for index, entity in reversed(list(enumerate(self._shape.entities)))
@@ -192,7 +203,7 @@ class _Wrapped(Source):
         ]
 
     def _load(self, session: Session, rows: Rows) -> list[tuple[Row[Any], Row[Any]]]:
-        """Each row, with what the app's own select gives for it."""
+        """Pair each row of the page with the row that the app's own select returns for it."""
         if not rows:
             return []
         size = len(self._identity)
@@ -211,31 +222,35 @@ class _Wrapped(Source):
 
 def _distinct(rows: Select[Any]) -> Select[Any]:
     columns = list(rows.selected_columns)
-    if all(_is_of(column, _COMPARABLE) for column in columns):
+    if all(_has_type(column, _COMPARABLE) for column in columns):
         return rows.distinct()
-    # DISTINCT needs equality, which PostgreSQL's json, xml and point lack. Their text has it.
-    alike = [c if _is_of(c, _COMPARABLE) else sa.cast(c, sa.Text) for c in columns]
+    # DISTINCT needs `=`, which PostgreSQL's json, xml and point types lack, so compare their text.
+    alike = [c if _has_type(c, _COMPARABLE) else sa.cast(c, sa.Text) for c in columns]
     *same, copy = rows.add_columns(func.row_number().over(partition_by=alike)).subquery().c
     return select(*same).where(copy == 1)
 
 
-def _is_of(column: Any, kinds: Any) -> bool:
+def _has_type(column: Any, kinds: Any) -> bool:
     return isinstance(getattr(column.type, "impl_instance", column.type), kinds)
 
 
 def _ordering(
     columns: list[Any], sort: Sequence[Order], identity: list[Any], extra: Sequence[Any] = ()
 ) -> Ordering:
+    """Build the requested sort order, followed by the `identity` columns, which break ties."""
     keys: list[Key] = []
-    home, descending = identity[0].table, False
+    own_table, descending = identity[0].table, False
     for column, (_, descending) in zip(columns, sort, strict=True):
-        is_key = len(identity) == 1 and column.shares_lineage(identity[0]) and column.table == home
+        is_key = (
+            len(identity) == 1 and column.shares_lineage(identity[0]) and column.table == own_table
+        )
         if is_key and (not extra or len(keys) == len(sort) - 1):
             break
-        keys.append(Key(column, descending, shapes.is_nullable(column, home)))
+        keys.append(Key(column, descending, shapes.is_nullable(column, own_table)))
     # Ties break in the direction of the last field, so that one index serves both directions.
     keys += [
-        Key(column, descending, shapes.is_nullable(column, home)) for column in (*identity, *extra)
+        Key(column, descending, shapes.is_nullable(column, own_table))
+        for column in (*identity, *extra)
     ]
     return Ordering(keys, len(identity) + len(extra), len(extra))
 
@@ -254,23 +269,26 @@ def _selected_key(query: Select[Any]) -> list[Any]:
 
 
 def _union_key(query: Select[Any]) -> list[Any]:
-    """What tells apart the rows of a union that share an id: its constants, or else its values."""
+    """Return the columns that tell apart the rows of a union that have the same id.
+
+    These are its constant columns, such as `literal("order")`, or else its other values.
+    """
     columns = [_unlabelled(column) for column in query.selected_columns]
     if all(len(column.base_columns) == 1 for column in columns):
         return []
     others = [column for column in columns if not column.primary_key]
     return [column for column in others if shapes.is_constant(column)] or [
-        # A cursor must hold these, so long text is cut.
-        column if _is_of(column, _SHORT) else func.substr(sa.cast(column, sa.Text), 1, 40)
+        # These values go in a cursor, so long text is cut short.
+        column if _has_type(column, _SHORT) else func.substr(sa.cast(column, sa.Text), 1, 40)
         for column in others
-        if _is_of(column, (*_SHORT, sa.String))
+        if _has_type(column, (*_SHORT, sa.String))
     ]
 
 
 def _column(name: str, fields: Mapping[str, Field], owner: Any) -> Any:
-    """`owner` is the select's entity, or else its columns."""
+    """Return a field's SQL expression. `owner` is the select's entity, or else its columns."""
     column = fields[name].expression
-    # In the order that pydantic tries them.
+    # Try the alias before the name, as pydantic does.
     for key in (fields[name].validation_alias, name):
         if column is None and isinstance(key, str):
             column = owner.get(key) if hasattr(owner, "get") else getattr(owner.entity, key, None)
@@ -284,3 +302,13 @@ def _column(name: str, fields: Mapping[str, Field], owner: Any) -> Any:
 
 def _unlabelled(column: Any) -> Any:
     return column.element if isinstance(column, Label) else column
+
+
+def run_in(session: Session | AsyncSession, work: Callable[..., Any], *args: Any) -> Any:
+    """Call `work(session, *args)`, so that one blocking function serves both kinds of session.
+
+    For an async session, the result must be awaited.
+    """
+    if isinstance(session, AsyncSession):
+        return session.run_sync(work, *args)
+    return work(session, *args)

@@ -1,4 +1,4 @@
-"""From a field's value to its column's, whose type may be another: a URL is stored as text."""
+"""Converting the value of a pydantic field to what its column takes, such as a URL to text."""
 
 import json
 from collections.abc import Mapping
@@ -20,12 +20,12 @@ _COLLECTIONS = (list, tuple, set, frozenset)
 
 
 def plain(value: Any) -> Any:
-    """A nested model becomes a dict, as in `Row(**new.model_dump())`."""
+    """Turn any pydantic models in a value into dicts, as `Row(**new.model_dump())` would."""
     return _adapter(Any).dump_python(value)
 
 
 def storable(value: Any, kind: Any) -> Any:
-    """`value` as a column of this type takes it. Raises ValueError if none can hold it."""
+    """Convert a value for a column of the type `kind`, or raise ValueError if it does not fit."""
     if value is None:
         return None
     if isinstance(kind, sa.TypeDecorator) and not isinstance(kind, sa.Interval):
@@ -35,7 +35,7 @@ def storable(value: Any, kind: Any) -> Any:
     if isinstance(kind, sa.ARRAY) and isinstance(value, _COLLECTIONS):
         return [storable(v, kind if isinstance(v, list) else kind.item_type) for v in value]
     if isinstance(kind, sa.Enum):
-        return _member(value, kind)
+        return _enum_member(value, kind)
     value, wanted = _unwrapped(value), python_type(kind)
     if wanted is None or wanted.__module__ not in ("builtins", "datetime", "decimal", "uuid"):
         return plain(value)
@@ -46,13 +46,13 @@ def storable(value: Any, kind: Any) -> Any:
         value = value.total_seconds() if isinstance(value, timedelta) else _utc(value).timestamp()
     value = _adapter(wanted).validate_python(value)
     if isinstance(value, datetime):
-        # SQLite would drop the offset and keep the rest.
+        # Convert to UTC, because SQLite would drop the offset and store the local time.
         return _utc(value) if kind.timezone else _utc(value).replace(tzinfo=None)
     return value
 
 
 def matches(column: Any, value: Any) -> Any:
-    """The condition that a page shows `value` for this column."""
+    """Return a filter's SQL condition: true for the rows in which a client would see `value`."""
     kind = column.type
     try:
         if isinstance(value, datetime) and not isinstance(kind, sa.JSON):
@@ -72,11 +72,11 @@ def matches(column: Any, value: Any) -> Any:
     except (ValueError, ArithmeticError):
         return sa.false()
     if isinstance(kind, sa.JSON):
-        # PostgreSQL's json has no equality.
+        # PostgreSQL's `json` type has no `=` operator, so compare the text.
         return sa.cast(column, sa.Text).in_(
             [json.dumps(value, ensure_ascii=a) for a in (True, False)]
         )
-    # A single-precision number does not equal the double that is spelled like it.
+    # Cast a float to the column's type, because 0.1 as a REAL does not equal 0.1 as a double.
     return column == (sa.cast(value, kind) if isinstance(kind, sa.Float) else value)
 
 
@@ -87,14 +87,18 @@ def python_type(kind: Any) -> type | None:
 
 
 def input_paths(field: FieldInfo) -> list[list[Any]]:
-    """Where a field's aliases look for its value."""
+    """Return the paths in the input at which a field's validation aliases look for its value."""
     alias = field.validation_alias
     choices = alias.choices if isinstance(alias, AliasChoices) else [alias] if alias else []
     return [each.path if isinstance(each, AliasPath) else [each] for each in choices]
 
 
 def _for_decorator(value: Any, kind: Any) -> Any:
-    """Only the app's own type knows what it takes, so it is offered each form in turn."""
+    """Convert a value for a column whose type is a `TypeDecorator`.
+
+    Only the decorator's own code knows what it accepts, so try the value as plain data, unchanged,
+    and as JSON.
+    """
     own, base = type(kind), sa.TypeDecorator
     if own.bind_processor is not base.bind_processor:
         return plain(value)
@@ -109,7 +113,7 @@ def _for_decorator(value: Any, kind: Any) -> Any:
     return plain(value)
 
 
-def _member(value: Any, kind: sa.Enum) -> Any:
+def _enum_member(value: Any, kind: sa.Enum) -> Any:
     members: Any = kind.enum_class or ()
     for member in members:
         if member is value or member.value == _unwrapped(value):
@@ -129,7 +133,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _utc(moment: datetime) -> datetime:
-    """No offset means UTC."""
+    """Convert a time to UTC. A time without an offset is taken to be in UTC already."""
     try:
         return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
     except OverflowError:
@@ -141,7 +145,11 @@ def _as_json(value: Any) -> Any:
 
 
 def _as_input(value: Any) -> Any:
-    """A model as it is read, not as it is shown: other aliases, no field hidden or computed."""
+    """Dump the models in a value so that they can be validated again from the result.
+
+    Unlike `model_dump`, this uses validation aliases, keeps excluded fields, and leaves out
+    computed fields.
+    """
     value = _unwrapped(value)
     if isinstance(value, Mapping):
         return {key: _as_input(each) for key, each in value.items()}
@@ -161,7 +169,7 @@ def _as_input(value: Any) -> Any:
         place = document
         for parent in parents:
             place = place.setdefault(parent, {})
-        # A serializer that makes a scalar of a value is the inverse of the field's validator.
+        # If the field's serializer gives a scalar, keep it: the field's validator expects that.
         shown = dumped.get(name, held)
         is_nested = all(isinstance(v, (BaseModel, Mapping, *_COLLECTIONS)) for v in (shown, held))
         place[key] = _as_input(held if is_nested else shown)

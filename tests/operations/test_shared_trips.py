@@ -55,16 +55,19 @@ def test_a_start_is_undone_by_a_savepoint_that_was_written_as_text(shop):
     assert (own_rows(shop, "operations"), shop.books()[1]) == ([], 0)
 
 
+@pytest.mark.parametrize("through", ["session", "driver"])
 @pytest.mark.parametrize(
     ("before", "after", "runs"),
     [
         ("SAVEPOINT attempt", ["ROLLBACK TO SAVEPOINT attempt"], 0),
         ("SELECT 1", ["SAVEPOINT attempt", "/* undo */ rollback to attempt"], 1),
         ("SELECT 1", ["ROLLBACK"], 0),
+        (None, ["ROLLBACK"], 0),
+        (None, [], 1),
     ],
 )
 def test_an_operation_without_steps_runs_only_if_its_start_outlives_a_rollback(
-    shop, before, after, runs
+    shop, through, before, after, runs
 ):
     @shop.surefoot.operation("charge")
     async def charge(context: OperationContext) -> None:
@@ -72,10 +75,13 @@ def test_an_operation_without_steps_runs_only_if_its_start_outlives_a_rollback(
 
     @shop.app.post("/v1/cases")
     def serve(session: Annotated[Session, Depends(shop.surefoot.sync_session)]):
-        session.execute(text(before))
+        cursor = session.connection().connection.cursor() if through == "driver" else None
+        execute = cursor.execute if cursor else lambda sql: session.execute(text(sql))
+        if before:
+            execute(before)
         accepted = charge.start_sync(session, wait="10s")
         for statement in after:
-            session.execute(text(statement))
+            execute(statement)
         return accepted
 
     assert shop.client.post("/v1/cases").status_code == (200 if runs else 500)

@@ -158,8 +158,7 @@ class Job:
     async def _work(self) -> None:
         """End the operation with success, or raise the reason why not."""
         claimed, journal = self.claimed, self._journal
-        # The rollback of a savepoint may have removed a new row, although the rest committed.
-        if claimed.is_new and not await self.store.insist(table.find, claimed.id):
+        if claimed.may_be_rolled_back and not await self.store.insist(table.find, claimed.id):
             return
         self.control.pause_if_draining()
         if claimed.begun > 1:

@@ -33,14 +33,19 @@ class StartOptions(TypedDict, total=False):
 
 
 class Started(NamedTuple):
+    """An operation that a request has started."""
+
     id: str
     definition: Definition
     # The seconds for which the response is to wait for the operation.
     wait: float
     scope: SessionScope
+    transaction: TrackedTransaction
 
     async def exists(self, store: OperationStore) -> bool:
         """Whether the operation's row is still there. The handler may have rolled it back."""
+        if _surely_keeps_start(self.transaction):
+            return True
         if not self.scope.is_in_transaction:
             return await store.run(table.find, self.id) is not None
         begin = self.scope.begin_transaction
@@ -196,21 +201,37 @@ class RegisteredOperation:
             wait_ms=round(wait * 1000) or None,
         )
         if runner and worker:
-            claimed = table.Claimed(id, self.name, worker, sealed, is_new=True)
-            writer.note_write(
-                partial(runner.loop.call_soon_threadsafe, runner.begin_reserved, claimed)
-            )
+            claimed = table.Claimed(id, self.name, worker, sealed)
+            writer.note_write(partial(_begin_after_commit, runner, claimed, transaction))
         else:
             writer.note_write(store.hooks.nudge_runners)
         accepted = starter.accepted(*unfinished or (id, OperationStatus.PENDING))
         if request is not None:
-            request.started.append(Started(accepted.operation_id, definition, wait, writer.scope))
+            started = Started(accepted.operation_id, definition, wait, writer.scope, transaction)
+            request.started.append(started)
         return accepted
 
     def _can_begin_at_commit(self, runner: Runner) -> bool:
         """Whether the operation is claimed from the start, which saves a commit."""
         definition = self.definition
         return definition.may_have_steps and runner.can_begin_at_once and not definition.concurrency
+
+
+def _begin_after_commit(
+    runner: Runner, claimed: table.Claimed, transaction: TrackedTransaction
+) -> None:
+    claimed = claimed._replace(may_be_rolled_back=not _surely_keeps_start(transaction))
+    runner.loop.call_soon_threadsafe(runner.begin_reserved, claimed)
+
+
+def _surely_keeps_start(transaction: TrackedTransaction) -> bool:
+    """Whether the transaction still has the operation's row, known without asking the database.
+
+    A savepoint, a rollback in SQL text and any access to the driver each count as a possible
+    write. So if the start is the only possible write, none of them can have removed the row.
+    """
+    is_standing = transaction.is_open or transaction.has_committed
+    return transaction.possible_writes == 1 and is_standing and not transaction.has_failed
 
 
 def _read_delay(options: StartOptions, now: float) -> float:

@@ -47,8 +47,9 @@ class Claimed(NamedTuple):
     acting_ms: int = 0
     wakeups: int = 0
     parent: str | None = None
-    # Whether it was claimed by the statement that started it.
-    is_new: bool = False
+    # Whether the transaction that started and claimed it may have rolled back to a savepoint. The
+    # operation's row may then be gone, although that transaction has committed.
+    may_be_rolled_back: bool = False
 
 
 class Claim(NamedTuple):

@@ -40,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int)
     add("--seconds", type=int, help="of load in each round")
     add("--keys", type=int, help="in the table, for stored-keys")
-    add("--requests", type=int, help="in all, for memory")
+    add("--minutes", type=int, help="of load, for memory")
     add("--only", default="*", metavar="GLOB", help="these contenders only; not for headline")
     add("--json", type=Path, metavar="FILE", help="save the figures of every round")
     arguments = parser.parse_args()

@@ -13,6 +13,8 @@ class Contender:
         "peers",
         "protected",
         "ledger",
+        "features",
+        "plain_features",
         "checkout",
         "checkout_absurd",
         "checkout_dbos",

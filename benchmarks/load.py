@@ -113,13 +113,14 @@ class FullTableLoad(Load):
 
 
 class Soak(Load):
-    """Resident memory along `--requests` requests."""
+    """Resident memory along `--minutes` minutes of load."""
 
     def __call__(self, deployment: Deployment, options: Options) -> Figures:
-        figures, sent = {}, 0.0
+        figures, sent, seconds = {}, 0.0, options.minutes * 60 // 10
         with self.prepared(deployment, deployment.server(), options) as server:
-            for percent in (10, 50, 100):
-                while sent < options.requests * percent / 100:
-                    sent += self.run(deployment, server, 2)["per second"] * 2
-                figures[f"MiB at {percent}%"] = process.memory_mib(server.pid)
-        return {**figures, "growth MiB": figures["MiB at 100%"] - figures["MiB at 10%"]}
+            for percent in range(10, 101, 10):
+                sent += self.run(deployment, server, seconds)[RATE] * seconds
+                if percent in (10, 30, 50, 70, 100):
+                    figures[f"MiB at {percent}%"] = process.memory_mib(server.pid)
+        growth = figures["MiB at 100%"] - figures["MiB at 10%"]
+        return {**figures, "growth MiB": growth, "requests": sent}

@@ -11,4 +11,4 @@ class Options:
     rounds: int = 3
     seconds: int = 3
     keys: int = 1_000_000
-    requests: int = 200_000
+    minutes: int = 10

@@ -256,6 +256,8 @@ SCENARIOS = {
         (SUREFOOT.variant("full", APP_IDEMPOTENCY_TTL="2s"),),
         measure_baselines=Load(WRITE),
     ),
-    "memory": Scenario("Memory along many keyed writes", Soak(WRITE), single_round=True),
+    "memory": Scenario(
+        "Memory along many keyed writes", Soak(WRITE), baselines=(), single_round=True
+    ),
     "start-up": Scenario("Start-up", scripts.start_up),
 }

@@ -14,7 +14,7 @@ from benchmarks.workloads import WRITE
 from tests.support.server import PROJECT_ROOT
 
 
-def _python(deployment: Deployment, *arguments: str, timeout: float = 60) -> str:
+def run_python(deployment: Deployment, *arguments: str, timeout: float = 60) -> str:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("APP_")}
     done = subprocess.run(
         [sys.executable, *arguments],
@@ -30,7 +30,7 @@ def _python(deployment: Deployment, *arguments: str, timeout: float = 60) -> str
 
 def consume(style: Literal["async", "sync"], deployment: Deployment, options: Options) -> Figures:
     arguments = ("benchmarks.apps.consumer", deployment.contender.app, style, str(options.seconds))
-    run = json.loads(_python(deployment, "-m", *arguments, timeout=options.seconds + 60))
+    run = json.loads(run_python(deployment, "-m", *arguments, timeout=options.seconds + 60))
     rows = deployment.order_count()
     checks.require(rows == run["rows"], f"{rows} rows for {run['rows']} messages")
     return {"per second": run["calls"] / run["s"], "CPU µs each": run["cpu_s"] / run["calls"] * 1e6}
@@ -45,8 +45,8 @@ def start_up(deployment: Deployment, options: Options) -> Figures:
         "print(time.perf_counter() - started)"
     )
     # The first import may have bytecode to compile.
-    _python(deployment, "-c", timed_import)
-    import_seconds = float(_python(deployment, "-c", timed_import))
+    run_python(deployment, "-c", timed_import)
+    import_seconds = float(run_python(deployment, "-c", timed_import))
     launched = time.perf_counter()
     with deployment.server() as server:
         checks.send(server, WRITE, key="first")

@@ -12,8 +12,8 @@ from sqlalchemy.orm import Session, sessionmaker
 from benchmarks.apps.shop import POOL_SIZE
 
 
-def _engine_options(postgresql: str, sqlite: str) -> dict[str, Any]:
-    url = make_url(os.environ["BENCH_DATABASE_URL"])
+def engine_options(address: str, postgresql: str, sqlite: str) -> dict[str, Any]:
+    url = make_url(address)
     on_sqlite = url.get_backend_name() == "sqlite"
     return {
         "url": url.set(drivername=f"sqlite+{sqlite}" if on_sqlite else f"postgresql+{postgresql}"),
@@ -26,13 +26,17 @@ def _engine_options(postgresql: str, sqlite: str) -> dict[str, Any]:
 # Built on first use, so that a driver which a scenario never needs adds nothing to its start-up.
 @cache
 def sessions() -> async_sessionmaker[AsyncSession]:
-    engine = create_async_engine(**_engine_options("asyncpg", "aiosqlite"))
+    engine = create_async_engine(
+        **engine_options(os.environ["BENCH_DATABASE_URL"], "asyncpg", "aiosqlite")
+    )
     return async_sessionmaker(engine, expire_on_commit=False)
 
 
 @cache
 def sync_sessions() -> sessionmaker[Session]:
-    engine = create_engine(**_engine_options("psycopg", "pysqlite"))
+    engine = create_engine(
+        **engine_options(os.environ["BENCH_DATABASE_URL"], "psycopg", "pysqlite")
+    )
     return sessionmaker(engine, expire_on_commit=False)
 
 

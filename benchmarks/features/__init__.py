@@ -1,0 +1,1 @@
+"""Each feature beside the plain way of doing the same work, one call at a time."""

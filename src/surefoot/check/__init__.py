@@ -1,1 +1,4 @@
-"""What `surefoot check` looks at. None of it needs a database."""
+"""The route table, the rules and the snapshot comparison of `surefoot check`.
+
+None of them needs a database.
+"""

@@ -1,4 +1,4 @@
-"""Each route, with the guarantee and the limits that it really has."""
+"""Finding an app's routes, and printing the table of their guarantees and limits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Route:
 
     @property
     def operation(self) -> Json:
-        """Empty for a route that is left out of the document."""
+        """The route's entry in the OpenAPI document. It is empty for a hidden route."""
         item = self.document.get("paths", {}).get(getattr(self.info.source, "path_format", ""), {})
         return item.get(self.method.lower(), {})  # type: ignore[no-any-return]
 
@@ -63,6 +63,7 @@ def _caller(route: Route) -> str:
 
 
 def _guarantee(route: Route) -> str:
+    """Return the ON RETRY column: what happens to the route's work if a request is sent again."""
     info = route.info
     is_cancel = getattr(info.source, "endpoint", None) is cancel_operation
     if not route.is_keyed and (is_cancel or route.method in SAFE_METHODS | {"PUT", "DELETE"}):
@@ -70,8 +71,8 @@ def _guarantee(route: Route) -> str:
     if not (route.is_keyed and info.can_scope_keys):
         return "unprotected"
     if info.policy.outside_effects is False or (info.sessions and not info.policy.outside_effects):
-        is_ours = info.commits_on_success and info.sessions
-        return "exactly once" if is_ours else "once, answer follows"
+        commits_with_record = info.commits_on_success and info.sessions
+        return "exactly once" if commits_with_record else "once, answer follows"
     return "may rerun" if info.policy.rerun_safe else "never twice"
 
 
@@ -87,31 +88,31 @@ def _limits(route: Route) -> str:
     settings, policy = route.installed.options.service.settings, route.info.policy
     if policy.rate_limited is False or not settings.rate_limit_enabled:
         return "none"
-    written = _written(settings.rate_limit) + [_rule(rule) for rule in policy.limits]
-    written += _cost(policy.cost)
-    return ", ".join(filter(None, written)) + " (all observed)" * settings.rate_limit_observe
+    parts = _format_limits(settings.rate_limit) + [_format_rule(rule) for rule in policy.limits]
+    parts += _format_cost(policy.cost)
+    return ", ".join(filter(None, parts)) + " (all observed)" * settings.rate_limit_observe
 
 
-def _rule(rule: Rule) -> str:
-    written = _written(rule.limits) + [f"{rule.concurrency} at once"] * bool(rule.concurrency)
+def _format_rule(rule: Rule) -> str:
+    parts = _format_limits(rule.limits) + [f"{rule.concurrency} at once"] * bool(rule.concurrency)
     remarks = [
         *([f"shared as {rule.shared}"] if rule.shared else ()),
         *(["failures only"] if rule.failures_only else ()),
         *(["observed"] if rule.observes else ()),
-        *_cost(rule.cost),
+        *_format_cost(rule.cost),
     ]
-    return f"{' + '.join(written)} ({', '.join(remarks)})" if remarks else ", ".join(written)
+    return f"{' + '.join(parts)} ({', '.join(remarks)})" if remarks else ", ".join(parts)
 
 
-def _cost(cost: Cost | None) -> list[str]:
+def _format_cost(cost: Cost | None) -> list[str]:
     if cost in (None, 1):
         return []
     return ["cost by request" if callable(cost) else f"cost {cost}"]
 
 
-def _written(limits: Limits) -> list[str]:
-    written = [
+def _format_limits(limits: Limits) -> list[str]:
+    parts = [
         str(limit) if limit.is_monthly else f"{limit.requests}/{format_duration(limit.window)}"
         for limit in limits.fixed
     ]
-    return written + ["by caller"] * bool(limits.chosen)
+    return parts + ["by caller"] * bool(limits.chosen)

@@ -1,4 +1,4 @@
-"""The rules. Each yields what is wrong with a route, and how to put it right."""
+"""The rules of `surefoot check`. Each yields what is wrong with a route, and how to fix it."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -14,11 +14,13 @@ from surefoot.rest import media
 
 SNAPSHOT = "snapshot"
 
+# The value that the `ttl` rule assumes if APP_JWT_ROTATION_OVERLAP is not set.
 _ASSUMED_OVERLAP = 24 * 3600
 _VERSION = re.compile(r"/v[0-9]+(?:(?:alpha|beta)[0-9]*)?(?=[/:]|$)")
 _NAME = re.compile(r"[a-z][a-zA-Z0-9]*")
 _SIZE_PARAMETERS = {"size", "limit", "pagesize", "perpage"}
 _PAGING_PARAMETERS = {"page", "cursor", "offset", *_SIZE_PARAMETERS}
+# The JSON Schema keywords that put an upper limit on a page size.
 _CAPS = {"maximum", "exclusiveMaximum", "enum", "const"}
 _SINGULAR_IN_S = re.compile(r"ss$|sis$|^(status|alias|bus|bonus|campus|canvas|census|corpus|lens)$")
 _PLURAL_WITHOUT_S = re.compile(
@@ -47,15 +49,18 @@ def find_faults(routes: list[Route]) -> Iterator[Fault]:
 
 
 def find_drift(routes: list[Route], snapshot: Json, current: Json) -> Iterator[Fault]:
-    """The worst comes first, and a change to a shared schema is told once."""
+    """Yield a fault for each difference from the snapshot, with the breaking ones first.
+
+    A change that affects several routes, such as one to a shared schema, is reported once.
+    """
     waived = {str(route) for route in routes if SNAPSHOT in route.info.policy.waive}
-    places: dict[tuple[int, str], list[str]] = {}
+    routes_by_change: dict[tuple[int, str], list[str]] = {}
     for where, change in compare(snapshot, current):
         if where not in waived:
-            told = f"{change.kind.name.lower()}: {change.what}."
-            places.setdefault((change.kind.value, told), []).append(where)
-    for (_, told), wheres in sorted(places.items()):
-        yield Fault(SNAPSHOT, ", ".join(dict.fromkeys(wheres)), told)
+            message = f"{change.kind.name.lower()}: {change.what}."
+            routes_by_change.setdefault((change.kind.value, message), []).append(where)
+    for (_, message), affected in sorted(routes_by_change.items()):
+        yield Fault(SNAPSHOT, ", ".join(dict.fromkeys(affected)), message)
 
 
 def _version(route: Route) -> Iterator[str]:
@@ -72,12 +77,14 @@ def _naming(route: Route) -> Iterator[str]:
 def _plural(route: Route) -> Iterator[str]:
     path, _, verb = _VERSION.sub("", route.info.template).rstrip("/").partition(":")
     segments = path.split("/")
-    acts = route.method == "POST" and not verb
-    ends_in_collection = acts or verb.startswith(("batch", "list")) or _lists(route)
+    is_plain_post = route.method == "POST" and not verb
+    ends_in_collection = is_plain_post or verb.startswith(("batch", "list")) or _returns_list(route)
     for segment, following in zip(segments, [*segments[1:], None], strict=True):
         is_collection = ends_in_collection if following is None else following.startswith("{")
         if is_collection and segment and "{" not in segment and _looks_singular(segment):
-            verb_hint = f", or an action as :{segment}" if acts and following is None else ""
+            verb_hint = (
+                f", or an action as :{segment}" if is_plain_post and following is None else ""
+            )
             yield f"{segment!r} looks singular. Name a collection in the plural{verb_hint}."
 
 
@@ -105,7 +112,7 @@ def _bare_batch(route: Route) -> Iterator[str]:
 
 
 def _paging(route: Route) -> Iterator[str]:
-    if not _lists(route):
+    if not _returns_list(route):
         return
     fix, parameters = "Depend on a Collection's by_page or by_cursor", _paging_parameters(route)
     if not parameters.keys() - {"size"}:
@@ -115,7 +122,7 @@ def _paging(route: Route) -> Iterator[str]:
         sizes = alternatives(route.document, parameters[name].get("schema", {}))
         if any(size.get("type") != "null" and _CAPS.isdisjoint(size) for size in sizes):
             yield f"{parameters[name]['name']!r} has no maximum. {fix}, or add le=100."
-    for members in _envelopes(route):
+    for members in _envelope_properties(route):
         meta = resolve(route.document, members.get("meta", {})).get("properties", {})
         if members.get("data") and not meta.keys() & {"page", "cursor"}:
             yield f"Its meta has no page or cursor. {fix}, and return a Page or a CursorPage."
@@ -126,7 +133,8 @@ def _anonymous_key(route: Route) -> Iterator[str]:
     info = route.info
     if not (route.is_keyed and info.has_gates) or info.can_scope_keys:
         return
-    # An API that had clients before Surefoot has logins and webhooks that never wanted a key.
+    # In protection-only mode, report only a route that asks for a key. An existing API has
+    # anonymous routes, such as logins and webhooks, whose clients never send one.
     if route.installed.options.envelope or info.asks_for_key:
         yield (
             "No `authenticate` dependency gives it a caller, so any Idempotency-Key gets 400. "
@@ -144,7 +152,7 @@ def _security_scheme(route: Route) -> Iterator[str]:
 
 
 def _ttl(route: Route) -> Iterator[str]:
-    # A TTL above an overlap that is set has stopped the app from loading.
+    # If the overlap is set, there is nothing to check: an app with a longer TTL does not load.
     is_unset = route.installed.options.service.settings.jwt_rotation_overlap is None
     if is_unset and route.is_keyed and route.ttl > _ASSUMED_OVERLAP:
         yield (
@@ -155,7 +163,7 @@ def _ttl(route: Route) -> Iterator[str]:
 
 
 def _looks_singular(segment: str) -> bool:
-    # `ordersByDay` is as plural as `orders`.
+    # Judge the last word before any `By`, so that `ordersByDay` counts as plural.
     noun = re.split("By[A-Z]", segment)[0]
     word = [segment, *re.findall("[A-Z]*[a-z]+", noun)][-1].lower()
     if word.endswith("s"):
@@ -168,16 +176,20 @@ def _bodies(route: Route) -> list[tuple[str, Json]]:
     return [(media_type.lower(), body.get("schema", {})) for media_type, body in content.items()]
 
 
-def _lists(route: Route) -> bool:
-    """Whether it reads a list: an array, or an object that holds nothing else or is paged."""
+def _returns_list(route: Route) -> bool:
+    """Whether the route is a GET that returns a list.
+
+    It does if it uses a `Collection` or returns an array. An object that holds an array counts too,
+    if the array is its only field or the route has paging parameters.
+    """
     if route.method != "GET":
         return False
     if route.info.has_gates and facts.paging_parameters(route.info):
         return True
     document = route.document
-    # On its own, `size` may as well be a shoe's.
+    # A `size` parameter alone does not suggest paging, because it could be a shoe size.
     is_paged = _paging_parameters(route).keys() - {"size"} and route.info.template[-1] != "}"
-    for envelope in _envelopes(route):
+    for envelope in _envelope_properties(route):
         for data in alternatives(document, envelope.get("data", {})):
             members = list(data.get("properties", {}).values())
             candidates = [data, *(members if is_paged or len(members) == 1 else ())]
@@ -186,8 +198,8 @@ def _lists(route: Route) -> bool:
     return False
 
 
-def _envelopes(route: Route) -> list[Json]:
-    """The members of each body that a 200 may have."""
+def _envelope_properties(route: Route) -> list[Json]:
+    """Return the properties of each JSON body that the route's 200 response may have."""
     response = resolve(route.document, route.operation.get("responses", {}).get("200", {}))
     schema = response.get("content", {}).get(media.JSON, {}).get("schema", {})
     return [each.get("properties", {}) for each in alternatives(route.document, schema)]
@@ -201,7 +213,8 @@ def _paging_parameters(route: Route) -> dict[str, Json]:
 
 Rule = Callable[[Route], Iterator[str]]
 
-# For the routes in the document. An API that keeps its own bodies keeps its own style, too.
+# These rules skip hidden routes. They also skip an app in protection-only mode, which keeps its own
+# API style.
 STYLE_RULES: dict[str, Rule] = {
     "version": _version,
     "naming": _naming,

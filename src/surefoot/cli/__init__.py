@@ -1,7 +1,7 @@
 """The `surefoot` command.
 
-Each command is the `command` of the module with its name. That is imported only when it runs, so
-that `--help` is quick.
+Each subcommand is the function `command` in the module of the same name. The module is imported
+only when its subcommand runs, so that `--help` is quick.
 """
 
 from importlib import import_module
@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from surefoot.cli.mistakes import in_one_line
+from surefoot.cli.errors import one_line_errors
 from surefoot.core.errors import import_extra
 
 _COMMANDS = {
@@ -18,12 +18,12 @@ _COMMANDS = {
     "check": "List an app's routes and their faults.",
     "openapi": "Write an app's OpenAPI snapshot.",
     "migrate": "Create or upgrade Surefoot's tables.",
-    "console": "Serve the pages for the person on call.",
-    "keys": "Look into idempotency keys, and release them.",
-    "operations": "Look into operations, and resume or close them.",
+    "console": "Serve the web console for operators.",
+    "keys": "Inspect and release idempotency keys.",
+    "operations": "Inspect, resume and close operations.",
     "limits": "See and reset rate-limit counts.",
     "runbook": "Print what to do about an error code.",
-    "worker": "Run operations apart from the web processes.",
+    "worker": "Run operations in a separate process.",
 }
 
 # The sample service imports these packages, and the library does not depend on them.
@@ -47,11 +47,11 @@ class _Commands(click.Group):
             formatter.write_dl(list(_COMMANDS.items()))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with in_one_line():
+        with one_line_errors():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with in_one_line():
+        with one_line_errors():
             return super().invoke(ctx)
 
 

@@ -1,4 +1,4 @@
-"""`surefoot check`: a gate for CI."""
+"""`surefoot check`: list an app's routes, and fail if one breaks a rule. It is meant for CI."""
 
 import logging
 import shlex
@@ -24,7 +24,7 @@ from surefoot.openapi.snapshot import read_snapshot, take_snapshot
 @click.pass_context
 def command(context: click.Context, app: str, snapshot: Path | None) -> None:
     """List an app's routes and their faults. Exits with 1 if there are any."""
-    # The warnings of start-up are faults here, and would be told twice.
+    # Silence the start-up warnings, because the check reports the same problems as faults.
     level = logger.level
     context.call_on_close(lambda: logger.setLevel(level))
     logger.setLevel(logging.ERROR)

@@ -1,4 +1,4 @@
-"""`surefoot console`: the pages for the person on call, served on this machine."""
+"""`surefoot console`: serve the web console on this machine."""
 
 import os
 import secrets
@@ -8,8 +8,7 @@ from contextlib import suppress
 import click
 
 from surefoot.app import console_of
-from surefoot.cli.lookup import open_runtime
-from surefoot.cli.options import pass_service
+from surefoot.cli.shared import open_runtime, pass_service
 from surefoot.console.access import token_guard
 from surefoot.core.errors import import_extra
 from surefoot.service import Service
@@ -21,14 +20,14 @@ HOST = "127.0.0.1"
 @click.option("--port", type=click.IntRange(1, 65535), default=8001, show_default=True)
 @pass_service
 def command(service: Service, port: int) -> None:
-    """Serve the console on 127.0.0.1, and print a URL that holds a new token.
+    """Serve the console on 127.0.0.1, and print a URL with a new access token.
 
-    It runs no operations. One that you resume goes on in the service's own workers.
+    The console runs no operations itself. If you resume one, the service's workers run it.
     """
     token = secrets.token_urlsafe(32)
     app, uvicorn = console_of(service, token_guard(token)), import_extra("uvicorn", "console")
     open_runtime(service)
-    # The pages run on the server's event loop, which opens connections of its own.
+    # That only checked the database. The server's event loop opens its own connections.
     service.close()
     with listen(port) as listener:
         click.echo(f"The console is at http://{HOST}:{port}/?token={token}")
@@ -43,6 +42,7 @@ def command(service: Service, port: int) -> None:
 
 
 def listen(port: int) -> socket.socket:
+    """Open the server's socket, or fail with a short message if the port cannot be used."""
     try:
         return socket.create_server((HOST, port))
     except OSError as error:

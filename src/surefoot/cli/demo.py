@@ -68,12 +68,13 @@ Set the new token and send the same curl again to get the paid invoice.
 @click.option("--workers", type=click.IntRange(1), default=1, show_default=True)
 def command(port: int, database: str, workers: int) -> None:
     """Serve the sample service, and print requests to try."""
+    # Fail early if the port is taken.
     listen(port).close()
     # Workers are new processes, which read their settings from the environment.
     os.environ["APP_DATABASE_URL"] = database
     for name, default in [
         ("APP_JWT_ROTATION_OVERLAP", "24h"),
-        # So that a killed server's work is taken over while you watch.
+        # A short lease lets you watch a killed server's work being taken over.
         ("APP_IDEMPOTENCY_LEASE", "8s"),
         ("WORKLOGS_JWT_SECRET", secrets.token_urlsafe(32)),
     ]:
@@ -81,11 +82,11 @@ def command(port: int, database: str, workers: int) -> None:
 
     token, service = issue_token("demo"), load_service(_APP)
     os.environ[_TOKEN_VARIABLE] = token
-    # Started once here, a wrong setting is one line rather than one from each worker.
+    # Start the service once here, so that a wrong setting gives one error, not one per worker.
     asyncio.run(service.runtime())
     shown = service.database.backend.url.set(query={})
     url = f"http://{HOST}:{port}"
-    # With several workers, the others would live on.
+    # Suggest the crash only with one worker. With several, they would survive the `kill`.
     crash = _CRASH.format(url=url, pid=os.getpid()) if workers == 1 else ""
     click.echo(_WELCOME.format(url=url, database=shown, token=token, crash=crash))
     uvicorn.run(
@@ -95,9 +96,9 @@ def command(port: int, database: str, workers: int) -> None:
         port=port,
         workers=workers,
         server_header=False,
-        # uvicorn would believe X-Forwarded-For from loopback; APP_TRUSTED_PROXIES decides instead.
+        # uvicorn would trust X-Forwarded-For from loopback. Leave that to APP_TRUSTED_PROXIES.
         proxy_headers=False,
-        # On a busy machine a worker that is still importing would be taken for hung.
+        # On a busy machine, uvicorn would otherwise kill a worker that is still importing.
         timeout_worker_healthcheck=60,
     )
 

@@ -1,13 +1,11 @@
-"""`surefoot keys`: what an operator does to idempotency keys."""
+"""`surefoot keys`: inspect, release and delete idempotency keys."""
 
-from datetime import datetime
 from typing import Any
 
 import click
 
 from surefoot.app import keys_of
-from surefoot.cli.lookup import open_runtime, show_time
-from surefoot.cli.options import combined, names_a_caller, pass_service
+from surefoot.cli.shared import caller_options, combined, format_time, open_runtime, pass_service
 from surefoot.core.caller import Caller
 from surefoot.idempotency.api import Key, Keys
 from surefoot.service import Service
@@ -18,28 +16,28 @@ def command() -> None:
     """List, look up, release and reap idempotency keys."""
 
 
-_names_a_key = combined(
+_key_options = combined(
     click.argument("key", required=False),
-    names_a_caller,
-    click.option("--use-case", metavar="NAME", help="Only this one: 'POST /v1/orders'."),
+    caller_options,
+    click.option("--use-case", metavar="NAME", help="Only this use case, as in 'POST /v1/orders'."),
 )
 
 
 @command.command("list", epilog="Example: surefoot keys list --unknown")
-@click.option("--unknown", is_flag=True, help="Only those whose outcome is unknown.")
+@click.option("--unknown", is_flag=True, help="Only keys whose outcome is unknown.")
 @click.option("--limit", type=click.IntRange(1, 10**6), default=10_000, show_default=True)
 @pass_service
 def list_(service: Service, unknown: bool, limit: int) -> None:
     """Print the keys that are unknown or hold a stored 5xx: id, time, use case and state."""
     keys = _open(service).list_sync(unknown=unknown or None, limit=limit)
     for key in keys:
-        click.echo(f"{key.id}  {_time(key.created_at)}  {key.use_case}  {key.state}")
+        click.echo(f"{key.id}  {format_time(key.created_at)}  {key.use_case}  {key.state}")
     if not keys:
-        click.echo("There is none.", err=True)
+        click.echo("No keys found.", err=True)
 
 
 @command.command(epilog="Example: surefoot keys show order-17 --caller 42 --tenant acme")
-@_names_a_key
+@_key_options
 @pass_service
 def show(service: Service, **named: Any) -> None:
     """Print the state of a caller's KEY: done, failed, running, unknown, committed or free."""
@@ -47,19 +45,19 @@ def show(service: Service, **named: Any) -> None:
         status = f" (status {key.status})" if key.state in ("done", "failed") else ""
         click.echo(
             f"{key.use_case}: {key.state}{status}, "
-            f"expiry {_time(key.expires_at)}, derived key {key.derived_key}"
+            f"expiry {format_time(key.expires_at)}, derived key {key.derived_key}"
         )
 
 
 @command.command(epilog="Example: surefoot keys release order-17 --caller 42")
-@_names_a_key
+@_key_options
 @click.option("--id", help="In place of KEY and --caller: the id that `keys list` prints.")
-@click.option("--force", is_flag=True, help="Release it although its rows are committed.")
+@click.option("--force", is_flag=True, help="Release the key even if its request committed rows.")
 @pass_service
 def release(service: Service, id: str | None, force: bool, **named: Any) -> None:
-    """Let a KEY run again whose outcome is unknown, or whose failure is stored.
+    """Release a KEY that has an unknown outcome or a stored failure, so that a retry runs again.
 
-    Make sure first that the earlier request left no effect, as the next one repeats the work.
+    First make sure that the earlier request had no effect, because the retry repeats the work.
     """
     if id is None:
         keys = _find(service, **named)
@@ -97,10 +95,6 @@ def reap(service: Service) -> None:
 def _open(service: Service) -> Keys:
     open_runtime(service)
     return keys_of(service)
-
-
-def _time(moment: datetime | None) -> str:
-    return show_time(moment.timestamp() * 1000) if moment else "-"
 
 
 def _find(

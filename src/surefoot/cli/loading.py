@@ -6,7 +6,7 @@ from functools import reduce
 from importlib import import_module
 from typing import Any
 
-# Tracers put a subclass in the place of `fastapi.FastAPI`.
+# Tracing libraries replace `fastapi.FastAPI` with a subclass, so import the original class.
 from fastapi.applications import FastAPI
 
 from surefoot.app import Surefoot
@@ -20,7 +20,7 @@ def load(target: str) -> Any:
     path, _, name = target.strip().rpartition(":")
     module_name = ".".join(os.path.normpath(path).removesuffix(".py").split(os.sep))
     if not (name and all(module_name.split("."))):
-        raise ConfigurationError(f"{target!r} must read module:name, such as main:app.")
+        raise ConfigurationError(f"{target!r} must have the form module:name, such as main:app.")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
@@ -38,8 +38,9 @@ def load(target: str) -> Any:
 
 
 def load_installed(target: str) -> InstalledApp:
+    """Load a FastAPI app, and return what Surefoot has installed on it."""
     app = loaded = load(target)
-    # ASGI middleware that is wrapped around an app keeps it as `app`.
+    # Unwrap any ASGI middleware. By convention, it keeps the app that it wraps as `app`.
     while not isinstance(app, FastAPI) and hasattr(app, "app"):
         app = app.app
     if not isinstance(app, FastAPI):
@@ -50,7 +51,7 @@ def load_installed(target: str) -> InstalledApp:
 
 
 def load_service(target: str) -> Service:
-    """The service of an app, or of a `Surefoot` that has no app."""
+    """Load a FastAPI app or a `Surefoot`, and return its `Service`."""
     if isinstance(loaded := load(target), Surefoot):
         return loaded._service
     return load_installed(target).options.service

@@ -2,7 +2,7 @@
 
 import click
 
-from surefoot.cli.options import pass_service
+from surefoot.cli.shared import pass_service
 from surefoot.db import migrations
 from surefoot.service import Service
 

@@ -38,7 +38,8 @@ def command(directory: Path) -> None:
     name = directory.resolve().name
     if not re.fullmatch(r"[A-Za-z]([A-Za-z0-9_-]*[A-Za-z0-9])?", name):
         raise click.ClickException(
-            f"{name!r} cannot name a project; use letters, digits, - and _, from a letter on."
+            f"{name!r} cannot name a project; use letters, digits, - and _. "
+            "Start with a letter, and end with a letter or a digit."
         )
     package = name.lower().replace("-", "_")
     files = _render(name, package)
@@ -53,9 +54,10 @@ def command(directory: Path) -> None:
 
 
 def _render(name: str, package: str) -> dict[str, bytes]:
+    """Return the new project's files by path: the sample, the templates and Surefoot's wheel."""
     wheel_name, wheel = build_wheel()
     jwt_variable = f"{package.upper()}_JWT_SECRET"
-    # The sample's names for itself. Its resources keep theirs, as examples.
+    # Rename the sample service. Its worklogs and invoices keep their names, as examples.
     renamed = {
         "surefoot.sample": package,
         "WORKLOGS_JWT_SECRET": jwt_variable,
@@ -83,7 +85,10 @@ def _render(name: str, package: str) -> dict[str, bytes]:
 
 
 def _snapshot(files: dict[str, bytes], package: str) -> bytes:
-    """The project describes itself, under its own settings rather than this shell's."""
+    """Generate the project's OpenAPI snapshot, from a temporary copy of its files.
+
+    This shell's `APP_` variables are left out, so that the project's own settings apply.
+    """
     environment = {k: v for k, v in os.environ.items() if not k.upper().startswith("APP_")}
     write = ["-m", "surefoot", "openapi", f"{package}.app:app", "--output", "openapi.json"]
     with TemporaryDirectory() as trial:
@@ -97,7 +102,7 @@ def _snapshot(files: dict[str, bytes], package: str) -> bytes:
 
 
 def _write(directory: Path, files: dict[str, bytes]) -> None:
-    # Directories first: a file in the way of one is found before anything is written.
+    # Make the directories first, so that if a file is in the way of one, no file gets written.
     for path in files:
         (directory / path).parent.mkdir(parents=True, exist_ok=True)
     for path, content in files.items():

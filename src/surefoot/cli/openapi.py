@@ -26,9 +26,9 @@ def command(app: str, output: Path) -> None:
     if str(output) == "-":
         click.echo(content, nl=False)
         return
-    # Not parsed, as a snapshot with a merge conflict is just what needs writing again.
+    # Do not parse the existing file: a snapshot with a merge conflict must be replaceable.
     if output.is_file() and (present := output.read_bytes()) and b'"openapi"' not in present:
-        raise click.ClickException(f"{output} holds something else; choose another with --output.")
+        raise click.ClickException(f"{output} is not a snapshot; choose another with --output.")
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_bytes(content)
     click.echo(f"Wrote {output}.", err=True)

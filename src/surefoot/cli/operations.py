@@ -1,15 +1,13 @@
-"""`surefoot operations`: what an operator does to operations."""
+"""`surefoot operations`: inspect operations, and act on those that need an operator."""
 
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any
 
 import click
 from pydantic_core import from_json, to_json
 
 from surefoot.app import operations_of, sync_session_of
-from surefoot.cli.lookup import open_runtime, show_time
-from surefoot.cli.options import pass_service
+from surefoot.cli.shared import format_time, open_runtime, pass_service
 from surefoot.operations.api import Operations
 from surefoot.operations.states import OperationStatus
 from surefoot.operations.views import Operation, OperationStep
@@ -20,15 +18,15 @@ _EXAMPLE_ID = "01JB8Z5N3XKQ4W7R2M9T6V1C0D"
 
 @click.group("operations", epilog="Example: surefoot operations list --unknown")
 def command() -> None:
-    """List operations, look into one, and cancel, resume, close or retry it."""
+    """List and inspect operations, and cancel, resume, close or retry them."""
 
 
 @command.command("list", epilog="Example: surefoot operations list --unknown --app main:app")
-@click.option("--unknown", is_flag=True, help="Only those that wait for an operator.")
+@click.option("--unknown", is_flag=True, help="Only operations that wait for an operator.")
 @click.option("--status", type=click.Choice(OperationStatus, case_sensitive=False))
-@click.option("--name", default="", help="Only this one: orders.place.")
+@click.option("--name", default="", help="Only operations of this name, as in orders.place.")
 @click.option("--parent", metavar="ID", help="Only the children of this operation.")
-@click.option("--before", metavar="ID", help="Only those that are older than this one.")
+@click.option("--before", metavar="ID", help="Only operations older than this one.")
 @click.option("--limit", type=click.IntRange(1, 10**6), default=50, show_default=True)
 @pass_service
 def list_(service: Service, unknown: bool, name: str, limit: int, **filters: Any) -> None:
@@ -38,11 +36,11 @@ def list_(service: Service, unknown: bool, name: str, limit: int, **filters: Any
     filters |= {"name": name.strip() or None, "unknown": unknown or None}
     found = _open(service).list_sync(**filters, limit=limit + 1, details=False)
     for operation in found[:limit]:
-        click.echo(_line(operation))
+        click.echo(_summary(operation))
     if len(found) > limit:
         click.echo(f"There are more; raise --limit, or add --before {found[-2].id}.", err=True)
     elif not found:
-        click.echo("There is none.", err=True)
+        click.echo("No operations found.", err=True)
 
 
 @command.command(epilog=f"Example: surefoot operations show {_EXAMPLE_ID}")
@@ -51,7 +49,8 @@ def list_(service: Service, unknown: bool, name: str, limit: int, **filters: Any
 def show(service: Service, id: str) -> None:
     """Print an operation's input, each step with its tries and last error, and its events."""
     for line in _describe(_require(_open(service), id)):
-        # A client's or a provider's text must not steer the terminal, or pass for a line of ours.
+        # Escape control characters, so that text from a client or a provider cannot control the
+        # terminal or fake a line of output.
         click.echo("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
 
 
@@ -60,7 +59,7 @@ def show(service: Service, id: str) -> None:
 @pass_service
 def cancel(service: Service, id: str) -> None:
     """Ask an operation to stop, and to undo its steps."""
-    status = _open(service).cancel_sync(_bare(id)).status
+    status = _open(service).cancel_sync(_id_from(id)).status
     click.echo(f"It is {status}." if status.is_final else "Asked it to stop.")
 
 
@@ -69,7 +68,7 @@ def cancel(service: Service, id: str) -> None:
 @click.option("--result", metavar="JSON", help="Accept the step as done, with this result.")
 @pass_service
 def resume(service: Service, id: str, result: str | None) -> None:
-    """Go on with an operation whose outcome is unknown, by running that step again.
+    """Resume an operation by running again the step whose outcome is unknown.
 
     Ask the provider first. If the step did take effect, pass its --result instead.
     """
@@ -90,8 +89,8 @@ def resume(service: Service, id: str, result: str | None) -> None:
 @click.argument("id")
 @pass_service
 def close(service: Service, id: str) -> None:
-    """End an operation that waits for you, or that hangs, as FAILED. Nothing is undone."""
-    status = _open(service).close_sync(_bare(id)).status
+    """Mark an operation that waits for an operator, or that hangs, as FAILED. Nothing is undone."""
+    status = _open(service).close_sync(_id_from(id)).status
     click.echo("Closed." if status is OperationStatus.FAILED else f"It is {status} by now.")
 
 
@@ -99,8 +98,8 @@ def close(service: Service, id: str) -> None:
 @click.argument("id")
 @pass_service
 def retry(service: Service, id: str) -> None:
-    """Start a failed or cancelled operation anew with its input, and print the new id."""
-    click.echo(_open(service).retry_sync(_bare(id)).operation_id)
+    """Start a new operation with the input of a failed or cancelled one, and print its id."""
+    click.echo(_open(service).retry_sync(_id_from(id)).operation_id)
 
 
 @command.command(epilog="""Example: surefoot operations send 01JB8Z… paid '{"cents": 500}'""")
@@ -113,7 +112,7 @@ def send(service: Service, id: str, name: str, payload: str) -> None:
     operations, value = _open(service), _parse("The payload", payload)
     with sync_session_of(service) as session:
         try:
-            is_sent = operations.send_sync(session, _bare(id), name, value)
+            is_sent = operations.send_sync(session, _id_from(id), name, value)
         except ValueError as error:
             raise click.UsageError(str(error)) from None
     if not is_sent:
@@ -126,13 +125,13 @@ def _open(service: Service) -> Operations:
     return operations_of(service)
 
 
-def _bare(id: str) -> str:
-    """Take a status URL for its id."""
+def _id_from(id: str) -> str:
+    """Return the operation's id from an argument that is either the id or the status URL."""
     return id.strip().rpartition("/")[2]
 
 
 def _require(operations: Operations, id: str) -> Operation:
-    if (operation := operations.get_sync(_bare(id))) is None:
+    if (operation := operations.get_sync(_id_from(id))) is None:
         raise click.ClickException("There is no such operation. A finished one is kept for 7 days.")
     return operation
 
@@ -145,7 +144,7 @@ def _parse(what: str, text: str) -> Any:
 
 
 def _describe(operation: Operation) -> Iterator[str]:
-    yield _line(operation)
+    yield _summary(operation)
     yield from [f"parent: {operation.parent}"] if operation.parent else []
     yield f"caller: {operation.caller}"
     yield f"input: {_json(operation.input)}"
@@ -155,8 +154,9 @@ def _describe(operation: Operation) -> Iterator[str]:
     yield from [f"undoing, because of {operation.undoing}"] if operation.undoing else []
     for event in operation.events:
         state = "taken" if event.is_taken else "not taken"
-        yield f"event {event.name}, sent {_time(event.sent_at)}, {state}: {_json(event.payload)}"
-    yield from (f"child: {_line(child)}" for child in operation.children)
+        sent_at = format_time(event.sent_at)
+        yield f"event {event.name}, sent {sent_at}, {state}: {_json(event.payload)}"
+    yield from (f"child: {_summary(child)}" for child in operation.children)
     if operation.is_unknown:
         yield f"{operation.unknown_reason} Resume or close the operation."
 
@@ -164,7 +164,7 @@ def _describe(operation: Operation) -> Iterator[str]:
 def _describe_step(step: OperationStep) -> Iterator[str]:
     facts = ["unclear" if step.is_unclear else step.state]
     facts += [f"tries {step.tries}"] if step.derived_key else []
-    facts += [] if step.state in ("done", "failed") else [f"since {_time(step.began_at)}"]
+    facts += [] if step.state in ("done", "failed") else [f"since {format_time(step.began_at)}"]
     yield f"{step.id}: {', '.join(facts)}"
     if step.derived_key and (step.is_unclear or step.state == "failed"):
         yield f"  derived key: {step.derived_key}"
@@ -172,16 +172,11 @@ def _describe_step(step: OperationStep) -> Iterator[str]:
     yield from [f"  result: {_json(step.result)}"] if step.result is not None else []
 
 
-def _line(operation: Operation) -> str:
+def _summary(operation: Operation) -> str:
     note = ", waits for an operator" if operation.is_unknown else ""
-    note += f", until {_time(operation.wakes_at)}" if operation.wakes_at else ""
-    return (
-        f"{operation.id}  {_time(operation.created_at)}  {operation.name}  {operation.status}{note}"
-    )
-
-
-def _time(moment: datetime) -> str:
-    return show_time(moment.timestamp() * 1000)
+    note += f", until {format_time(operation.wakes_at)}" if operation.wakes_at else ""
+    created_at = format_time(operation.created_at)
+    return f"{operation.id}  {created_at}  {operation.name}  {operation.status}{note}"
 
 
 def _json(value: Any) -> str:

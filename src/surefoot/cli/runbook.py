@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-# In a checkout this is a link to the manual's page. A wheel holds a copy of the page.
+# In a checkout, this file is a symlink to the manual's page. A wheel has a copy of the page.
 _PAGE = Path(__file__).with_name("runbooks.md")
 
 

@@ -1,7 +1,7 @@
-"""A wheel of the Surefoot that is running.
+"""Building a wheel of the running Surefoot, for `surefoot new` to put in a project.
 
-Surefoot is not on PyPI, where its name could be anybody's. A new project therefore carries a
-copy, which works the same whether this one came from a wheel, a git URL or a checkout.
+Surefoot is not on PyPI, where anybody could register its name, so a new project carries its own
+copy. This works whether Surefoot was installed from a wheel, a git URL or a checkout.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ def files_under(directory: Path) -> dict[str, bytes]:
 
 
 def build_wheel() -> tuple[str, bytes]:
-    """Give the file's name and its content."""
+    """Return the wheel's file name and its content."""
     installed = distribution("surefoot")
     stem = f"surefoot-{installed.version}"
     files = {f"surefoot/{name}": content for name, content in files_under(PACKAGE).items()}

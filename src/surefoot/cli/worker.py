@@ -1,4 +1,4 @@
-"""`surefoot worker`: run operations apart from the web processes."""
+"""`surefoot worker`: run operations in a process that serves no requests."""
 
 import asyncio
 import logging
@@ -16,13 +16,13 @@ from surefoot.service import Service
 @click.command("worker", epilog="Example: surefoot worker main:app")
 @click.argument("target", metavar="MODULE:APP")
 def command(target: str) -> None:
-    """Run an app's operations until SIGTERM, which hands them back.
+    """Run an app's operations. On SIGTERM, unfinished ones are left for other workers.
 
-    The app's lifespan runs first. Name its Surefoot instead of the app to do without it.
+    The app's lifespan runs first. To skip it, name the app's Surefoot instead of the app.
     """
     service = load_service(target)
     app = None if isinstance(load(target), Surefoot) else load_installed(target).app
-    # It changes nothing where the app has set logging up itself.
+    # This has no effect if the app has configured logging itself.
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     asyncio.run(_work(service, app.router.lifespan_context(app) if app else nullcontext()))
 

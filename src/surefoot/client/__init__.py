@@ -1,4 +1,4 @@
-"""Calling a Surefoot service with httpx or httpx2. Nothing here imports the server's side."""
+"""Calling a Surefoot service with httpx or httpx2. This package imports no server code."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

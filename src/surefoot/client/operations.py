@@ -1,4 +1,4 @@
-"""Following a 202 to the result of its operation."""
+"""Polling an operation's status URL, from a 202 response until there is a result."""
 
 import time
 from collections.abc import Mapping
@@ -74,7 +74,7 @@ async def wait_for_result_async(
 
 
 class _Poll:
-    """The progress of one wait. `url` is None once there is a `result`."""
+    """The state of one wait, for the sync and the async loop. `url` is None once it is over."""
 
     def __init__(self, response: Any, deadline: float) -> None:
         self._ends_at = time.monotonic() + deadline
@@ -84,6 +84,7 @@ class _Poll:
         self.result = None if self.url else data_of(response)
 
     def pause(self) -> float:
+        """Return the seconds to wait before the next poll, or raise `GaveUp` at the deadline."""
         left = self._ends_at - time.monotonic()
         if left <= 0:
             message = f"The operation at {self.url} had not ended by the deadline."
@@ -104,8 +105,8 @@ def _status_url(response: "httpx.Response") -> str:
     if "Location" not in response.headers:
         raise ValueError("The 202 has no Location, so there is no operation to follow.")
     url = response.url.join(response.headers["Location"])
-    # A client sends its credentials to any URL that it is given. For that reason too, a poll
-    # follows no redirect.
+    # Refuse another origin, because a client sends its credentials to any URL that it is given. For
+    # the same reason, polls do not follow redirects.
     asked = [*response.history, response][0].url
     if (url.scheme, url.netloc) != (asked.scheme, asked.netloc):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Walking a collection by its cursor."""
+"""Iterating over a collection by following its cursors."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -59,18 +59,18 @@ async def iter_items_async(
 
 
 def query_of(client: Any, url: str, params: Mapping[str, Any] | None = None) -> Any:
-    """The URL's own query, merged with `params`.
+    """Return the URL's own query merged with `params`, to pass as a request's `params`.
 
-    httpx drops a URL's query when the call or the client has `params`, so pass this instead.
+    httpx would otherwise drop the URL's query whenever the call or the client has `params`.
     """
     url_class = type(client.base_url)
     return url_class(url).params.merge(params)
 
 
 def _read_page(response: Any) -> tuple[list[Any], Mapping[str, Any] | None]:
-    """The page's items, and the query for the next page if there is one."""
+    """Return the page's items, and the query for the next page if there is one."""
     match response.raise_for_status().json():
         case {"data": list(items), "meta": {"cursor": {"next": cursor}}}:
-            # A cursor holds only with the filters and the sort that it was made for.
+            # Keep the rest of the query: a cursor is valid only with the same filters and sort.
             return items, response.url.params.set("cursor", cursor) if cursor else None
     raise ValueError(f"{response.url.path} gave no meta.cursor. Use its :listByCursor endpoint.")

@@ -1,4 +1,4 @@
-"""Reading what a service, or a gateway in front of it, answers."""
+"""Reading the responses of a service, or of a gateway in front of it."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,14 +9,14 @@ if TYPE_CHECKING:
 
 
 class Error(NamedTuple):
-    """A failure in the service's own words."""
+    """The error that a Surefoot service has put in a response's body."""
 
     code: str
     retryable: bool
 
 
 def error_of(response: "Response") -> Error | None:
-    """The error in an envelope or an RFC 9457 problem. None for any other body."""
+    """Return the error in an envelope or an RFC 9457 problem, or None for any other body."""
     try:
         body = response.json()
     except ValueError:
@@ -30,7 +30,7 @@ def error_of(response: "Response") -> Error | None:
 
 
 def data_of(response: "Response") -> Any:
-    """A success's body, without the envelope if it has one."""
+    """Return the body of a successful response, without the envelope if it has one."""
     match body := response.json() if response.content else None:
         case {"success": True, "data": data, "meta": _}:
             return data
@@ -38,13 +38,13 @@ def data_of(response: "Response") -> Any:
 
 
 def retry_after(response: "Response") -> float:
-    """The seconds that `Retry-After` asks for, or 0 if it is absent or unreadable."""
+    """Return the seconds that `Retry-After` asks for, or 0 if it is absent or unreadable."""
     headers = response.headers
     return parse_retry_after(headers.get("Retry-After", ""), headers.get("Date", ""))
 
 
 def retry_hint(response: "Response") -> bool | None:
-    """Whether the service says to retry, in the header of Stripe or of OpenAI and Anthropic."""
+    """Read the should-retry header of Stripe, OpenAI or Anthropic. Return None without one."""
     headers = response.headers
     hint = headers.get("Stripe-Should-Retry", headers.get("X-Should-Retry", ""))
     return {"true": True, "false": False}.get(hint.lower())

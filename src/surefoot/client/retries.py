@@ -1,4 +1,4 @@
-"""The retry rule. It does no I/O, so the sync and the async transport share it."""
+"""Deciding whether and when to retry. There is no I/O here, so both transports share this code."""
 
 import random
 import ssl
@@ -16,15 +16,17 @@ if TYPE_CHECKING:
     from httpx import Request, Response
 
 KEY = "Idempotency-Key"
-# PUT and DELETE routes ignore a key, except those that need one to be repeated safely.
+# The methods that are given a key. Most PUT and DELETE routes ignore it, but some need one to be
+# safe to repeat.
 WRITES = ("POST", "PATCH", "PUT", "DELETE")
 FIRST_PAUSE = 0.2
 LONGEST_PAUSE = 5.0
-# A service does not replay a larger response either.
+# The largest body that is read before the response is returned. A service replays none larger.
 LARGEST_BUFFERED = 10 * 2**20
 
-# The request extension that tells our key from the caller's, also after a redirect.
-_OUR_KEY = "surefoot.key"
+# The request extension that marks a key as generated here, not given by the caller. It survives a
+# redirect.
+_GENERATED_KEY = "surefoot.key"
 _PHASES = ("pool", "connect", "write", "read")
 
 
@@ -67,14 +69,15 @@ class Call:
         self._tries = 0
         self._backoff = FIRST_PAUSE
         self._is_repeatable = request.extensions.get("idempotent", True)
+        # Whether any try so far may have reached the handler and taken effect.
         self._may_have_run = False
         if self._is_repeatable and request.method in WRITES and KEY not in request.headers:
-            # On the caller's own request, so that a redirect or an auth flow keeps it.
+            # Set the key on the original request, so that a redirect or an auth flow keeps it.
             request.headers[KEY] = key = str(uuid.uuid4())
-            request.extensions = {**request.extensions, _OUR_KEY: key}
+            request.extensions = {**request.extensions, _GENERATED_KEY: key}
 
     def next_try(self) -> "Request":
-        """A copy of the request, whose time-outs end by the deadline."""
+        """Return a copy of the request to send, with timeouts that end by the deadline."""
         self._tries += 1
         left = max(self._time_left(), 0.001)
         self._try_timeouts = {
@@ -93,7 +96,7 @@ class Call:
         return copy
 
     def should_buffer(self, response: "Response") -> bool:
-        """Whether to read the body now, while a break in it can still be retried."""
+        """Whether to read the body now, so that a connection lost part-way can still be retried."""
         if response.is_stream_consumed:
             return False
         if response.is_error:
@@ -103,28 +106,29 @@ class Call:
         media_type: str = response.headers.get("Content-Type", "").partition(";")[0]
         return media_type.strip().lower().endswith(("/json", "+json"))
 
-    def in_time(self, chunk: bytes) -> bytes:
-        """Check the deadline for each chunk, as a body that trickles in never times out."""
+    def check_deadline(self, chunk: bytes) -> bytes:
+        """Return a chunk unless the deadline has passed. A slow body may never hit a timeout."""
         if self._time_left() <= 0:
             raise self.httpx.ReadTimeout("The response was still arriving at the deadline.")
         return chunk
 
-    def retry_after_error(self, error: Exception) -> RetryEvent:
+    def plan_retry_of_error(self, error: Exception) -> RetryEvent:
         """Plan the retry of a try that got no whole response. Raises if there can be no retry."""
         httpx = self.httpx
-        is_lasting = _is_bad_certificate(error) or isinstance(
+        is_permanent = _is_bad_certificate(error) or isinstance(
             error, httpx.UnsupportedProtocol | httpx.LocalProtocolError
         )
-        if is_lasting and not self._may_have_run:
+        if is_permanent and not self._may_have_run:
             raise error
         unsent = httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout | httpx.ProxyError
         self._may_have_run |= not isinstance(error, unsent)
         return self._retry(type(error).__name__, error=error)
 
-    def retry_after_response(self, response: "Response") -> RetryEvent | None:
+    def plan_retry_of_response(self, response: "Response") -> RetryEvent | None:
         """Plan the retry that this response calls for. None means that the response is final."""
         if not response.is_error:
-            # The deadline is for getting an answer: a stream may go on for longer.
+            # Restore the caller's timeouts. The deadline limits the wait for a response, but a
+            # streamed body may take longer.
             self._try_timeouts.update({phase: self._timeouts.get(phase) for phase in _PHASES})
             return None
         response = self._decoded(response)
@@ -139,10 +143,13 @@ class Call:
         if is_replay:
             return None
         is_anonymous = error is not None and error.code == "IDEMPOTENCY_SCOPE_MISSING"
-        # These refusals come before the key is looked up, so they say nothing of an earlier try.
+        # The service sends these refusals before it looks up the key, so they do not show whether
+        # an earlier try took effect.
         if self._may_have_run and self._key and (is_anonymous or status in (401, 403, 429)):
             raise self._give_up(f"{outcome}, but an earlier try may have taken effect", response)
-        if is_anonymous and self._key and self._key == self._request.extensions.get(_OUR_KEY):
+        if is_anonymous and self._key and self._key == self._request.extensions.get(_GENERATED_KEY):
+            # The route is anonymous, and refuses the key that was added here. Send the request
+            # without a key, and from now on never repeat a try that may have taken effect.
             del self._request.headers[KEY]
             self._is_repeatable = False
             return RetryEvent(self._request, self._tries, outcome, 0, None, response)
@@ -159,20 +166,21 @@ class Call:
     def _retry(
         self, outcome: str, response: "Response | None" = None, error: Exception | None = None
     ) -> RetryEvent:
+        """Choose the pause before the next try, or raise `GaveUp` if there cannot be one."""
         if self._may_have_run and not self._is_repeatable:
             raise self._give_up(f"{outcome}, and it is not safe to send again", response)
         asked = retry_after(response) if response else 0
-        # The last try needs some time too.
+        # Leave some time before the deadline for the next try itself.
         spare = self._time_left() - asked - FIRST_PAUSE
         if spare <= 0:
-            raise self._give_up(f"{outcome}, and the deadline allows no other", response)
+            raise self._give_up(f"{outcome}, and the deadline leaves no time to retry", response)
         backoff = random.uniform(self._backoff / 2, self._backoff)
         self._backoff = min(self._backoff * 2, LONGEST_PAUSE)
         pause = asked + min(backoff, spare)
         return RetryEvent(self._request, self._tries, outcome, pause, self._key, response, error)
 
     def _give_up(self, reason: str, response: "Response | None") -> GaveUp:
-        # Without the query, which may hold a secret.
+        # Leave the URL's query out of the message, because it may hold a secret.
         message = (
             f"{self._request.method} {self._request.url.path}: try {self._tries} got {reason}."
         )
@@ -181,7 +189,7 @@ class Call:
         return GaveUp(message, key=self._key, response=response)
 
     def _decoded(self, response: "Response") -> "Response":
-        """Read a copy of a buffered response, as httpx expects a transport's to be unread."""
+        """Return a copy with its body read. httpx expects the original to be still unread."""
         copy = response
         if not response.is_stream_consumed:
             copy = self.httpx.Response(
@@ -209,6 +217,6 @@ def _is_bad_certificate(error: BaseException | None) -> bool:
 
 
 def _library_of(request: "Request") -> Any:
-    """httpx or httpx2. Their API is the same, but neither takes the other's objects."""
+    """Return httpx or httpx2, whichever made the request. Neither accepts the other's objects."""
     httpx2 = sys.modules.get("httpx2")
     return httpx2 if httpx2 and isinstance(request, httpx2.Request) else sys.modules["httpx"]

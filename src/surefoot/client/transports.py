@@ -1,4 +1,4 @@
-"""The httpx transports that carry out the retry rule."""
+"""The httpx transports that send a request and repeat it, as `retries.Call` decides."""
 
 import inspect
 import math
@@ -15,16 +15,17 @@ if TYPE_CHECKING:
     import httpx
     import httpx2
 
-    # Type checkers then accept a transport wherever either library wants its own base class.
+    # With `Any` as the base, type checkers accept these transports for both httpx and httpx2.
     _Base = Any
 else:
     _Base = object
 
-# Longer than a service's lease, so that a call outlasts the death of the process that took it.
+# The default is longer than a service's lease, so that if a worker dies during a call, the client
+# is still retrying when another worker can take the key over.
 DEADLINE = 60.0
 
 
-class _Wrapper(_Base):  # type: ignore[misc]
+class _WrappingTransport(_Base):  # type: ignore[misc]
     def __init__(self, transport: Any, deadline: float, on_retry: OnRetry | None) -> None:
         if not (isinstance(deadline, int | float) and 0 < deadline < math.inf):
             raise ValueError(f"deadline is {deadline!r}; it must be a number of seconds above 0.")
@@ -36,14 +37,14 @@ class _Wrapper(_Base):  # type: ignore[misc]
         self._lock = threading.Lock()
 
     def _wrapped(self, default: type) -> Any:
-        # Only a request shows which library's transport is needed.
+        # Make the default transport on first use, when the request shows if it is httpx or httpx2.
         with self._lock:
             if self._transport is None:
                 self._transport = default()
             return self._transport
 
 
-class RetryTransport(_Wrapper):
+class RetryTransport(_WrappingTransport):
     """The retries of `RetryClient` as a transport, for httpx2 or for an SDK's own httpx client.
 
     httpx does not apply a client's `verify`, `http2`, `limits` or proxies to a transport that it
@@ -72,7 +73,7 @@ class RetryTransport(_Wrapper):
         Args:
             request: The request to send.
         """
-        # A generator or a file can be read only once.
+        # Read the body into memory for the retries: a generator or a file can be read only once.
         request.read()
         call = Call(request, self._deadline)
         transport = self._wrapped(call.httpx.HTTPTransport)
@@ -81,12 +82,12 @@ class RetryTransport(_Wrapper):
                 response = transport.handle_request(call.next_try())
                 if call.should_buffer(response):
                     with closing(response.stream) as stream:
-                        chunks = [call.in_time(chunk) for chunk in stream]
+                        chunks = [call.check_deadline(chunk) for chunk in stream]
                     response.stream = call.httpx.ByteStream(b"".join(chunks))
             except call.httpx.TransportError as error:
-                retry = call.retry_after_error(error)
+                retry = call.plan_retry_of_error(error)
             else:
-                if (planned := call.retry_after_response(response)) is None:
+                if (planned := call.plan_retry_of_response(response)) is None:
                     return response
                 retry = planned
             self._on_retry(retry)
@@ -107,7 +108,7 @@ class RetryTransport(_Wrapper):
             self._transport.__exit__(*exc_info)
 
 
-class AsyncRetryTransport(_Wrapper):
+class AsyncRetryTransport(_WrappingTransport):
     """`RetryTransport` for an `httpx.AsyncClient`.
 
     Args:
@@ -139,12 +140,12 @@ class AsyncRetryTransport(_Wrapper):
                 response = await transport.handle_async_request(call.next_try())
                 if call.should_buffer(response):
                     async with aclosing(response.stream) as stream:
-                        chunks = [call.in_time(chunk) async for chunk in stream]
+                        chunks = [call.check_deadline(chunk) async for chunk in stream]
                     response.stream = call.httpx.ByteStream(b"".join(chunks))
             except call.httpx.TransportError as error:
-                retry = call.retry_after_error(error)
+                retry = call.plan_retry_of_error(error)
             else:
-                if (planned := call.retry_after_response(response)) is None:
+                if (planned := call.plan_retry_of_response(response)) is None:
                     return response
                 retry = planned
             if inspect.isawaitable(reported := self._on_retry(retry)):

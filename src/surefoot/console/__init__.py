@@ -1,1 +1,1 @@
-"""The pages for the person on call. They use only the public API of operations, keys and usage."""
+"""The web console for operators. It uses only the public API of operations, keys and usage."""

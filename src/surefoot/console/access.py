@@ -1,4 +1,4 @@
-"""Who may use the console: requests from its own pages, and holders of a printed token."""
+"""Access to the console: the check against cross-site requests, and the token guard."""
 
 from collections.abc import Callable
 from secrets import compare_digest
@@ -10,12 +10,12 @@ Guard = Callable[..., Any]
 
 
 async def refuse_other_sites(request: Request) -> None:
-    """Refuse a POST that another origin has made a browser send, with the operator's cookies."""
+    """Refuse a POST from another origin, to prevent cross-site request forgery."""
     if request.method != "POST":
         return
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
-    # Browsers send Sec-Fetch-Site only to HTTPS and to loopback, and Origin everywhere. The first
-    # is preferred, because a proxy may have changed the Host that an Origin is compared with.
+    # Browsers send Origin everywhere, but Sec-Fetch-Site only to HTTPS and to loopback. Prefer
+    # Sec-Fetch-Site, because Origin is compared with Host, which a proxy may have changed.
     if site is not None:
         is_own = site == "same-origin"
     else:
@@ -25,13 +25,14 @@ async def refuse_other_sites(request: Request) -> None:
 
 
 def token_guard(token: str) -> Guard:
-    """Make the guard of a console on loopback. The URL's `?token=` is traded for a cookie."""
+    """Make the guard for a console on loopback. It exchanges the URL's `?token=` for a cookie."""
 
     def is_right(given: str | None) -> bool:
         return compare_digest((given or "").encode(), token.encode())
 
     async def require_token(request: Request) -> None:
-        # A site can point its own name at 127.0.0.1, and would then count as the same origin.
+        # Check Host against DNS rebinding: a site that points its own name at 127.0.0.1 would count
+        # as the same origin.
         if request.headers.get("host", "").partition(":")[0] not in ("127.0.0.1", "localhost"):
             raise HTTPException(403, "This console answers only at 127.0.0.1 and localhost.")
         # Browsers share cookies among ports, so each console's cookie has a name of its own.

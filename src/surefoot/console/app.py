@@ -1,4 +1,4 @@
-"""The console as a FastAPI app: its routes, who may use them, and how a mistake is shown."""
+"""The console as a FastAPI app: its routes, its access checks and its error page."""
 
 from typing import Annotated, Any
 
@@ -19,7 +19,7 @@ _ROUTES: list[tuple[str, Any, list[str]]] = [
     ("/", overview.show, ["GET"]),
     ("/operations", operations.show_list, ["GET"]),
     ("/operations/{id}", operations.show, ["GET"]),
-    # For each action, a GET asks and a POST to the same URL acts.
+    # For each action, a GET shows a confirmation form, and a POST to the same URL performs it.
     ("/operations/{id}/{action}", operations.act, ["GET", "POST"]),
     ("/keys", keys.show, ["GET"]),
     ("/keys/{id}/release", keys.release, ["GET", "POST"]),
@@ -37,19 +37,20 @@ class _PolicyIfInstalled(PolicyMarker):
 
 def create_app(api: Api, guard: Guard) -> FastAPI:
     async def admit(request: Request, operator: Annotated[Any, Depends(guard)]) -> None:
-        # A guard that answers in place of raising would otherwise let everybody in.
+        # A guard should raise to refuse. Treat a returned refusal as one too, or that guard would
+        # let everybody in.
         if operator is False or isinstance(operator, Response | BaseException):
             raise HTTPException(403, "You may not use the console.")
         request.state.console_operator = operator
 
-    # A browser sends no idempotency key, and `surefoot check` wants a POST to say so.
+    # Browsers send no idempotency key. Declare that, or `surefoot check` reports each POST.
     gates: list[Guard] = [_PolicyIfInstalled(Policy(key="ignored")), refuse_other_sites, admit]
     app = FastAPI(openapi_url=None, dependencies=[Depends(gate) for gate in gates])
     app.state.api = api
     for path, endpoint, methods in [*_ROUTES, ("/{path:path}", _no_such_page, ["GET", "POST"])]:
         app.add_api_route(path, endpoint, methods=methods, include_in_schema=False)
     for kind in (ApiError, HTTPException, RequestValidationError, Exception):
-        app.add_exception_handler(kind, _show_mistake)
+        app.add_exception_handler(kind, _show_error)
     return app
 
 
@@ -57,7 +58,7 @@ async def _no_such_page() -> Response:
     raise HTTPException(404, "The console has no such page.")
 
 
-async def _show_mistake(request: Request, error: Exception) -> Response:
+async def _show_error(request: Request, error: Exception) -> Response:
     error = explain(error) or error
     headers = getattr(error, "headers", None)
     if isinstance(error, ApiError):
@@ -65,8 +66,8 @@ async def _show_mistake(request: Request, error: Exception) -> Response:
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     elif isinstance(error, RequestValidationError):
-        # The console reads its own parameters itself, so the guard's are missing or wrong.
+        # The pages validate their own parameters, so this error is about the guard's.
         status, message = 403, "The request lacks what the console's guard asks for."
     else:
         status, message = 500, "Something went wrong. The log has the details."
-    return page(request, "mistake", status, headers, message=message)
+    return page(request, "error", status, headers, message=message)

@@ -10,6 +10,7 @@ from surefoot.console.pages import CALLER_FIELDS, PAGE_SIZE, api_of, page
 from surefoot.core.errors import ApiError
 from surefoot.idempotency.api import Key
 
+# For each value of `?state=`, the `unknown` argument of `Keys.list`.
 _SELECTIONS = {"": None, "unknown": True, "failed": False}
 
 
@@ -40,7 +41,8 @@ async def release(request: Request, id: str) -> Response:
         raise HTTPException(404, "There is no such key. It has been released, or it has expired.")
     if not key.is_releasable:
         raise HTTPException(409, f"The key is {key.state} now, so there is nothing to release.")
-    # The form carries what the operator saw, so that a later attempt is not released unseen.
+    # The form records the attempt and state that the operator saw. If the key has changed since,
+    # the release is refused.
     form, seen = await pages.form_of(request), f"{key.attempt} {key.state}"
     if request.method != "POST":
         return page(request, "release", key=key, search=search, seen=seen)

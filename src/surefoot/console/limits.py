@@ -1,4 +1,4 @@
-"""The page of what a caller or an address has used of each limit, and resetting those counts."""
+"""The page that shows a caller's or an address's rate-limit counts, and resetting them."""
 
 from fastapi import HTTPException, Request
 from starlette.responses import Response

@@ -16,7 +16,7 @@ from surefoot.operations.api import Operations
 from surefoot.operations.states import OperationStatus
 from surefoot.operations.views import Operation, OperationStep
 
-# Each action, and what the log says of it.
+# Each action, and the verb with which it is logged.
 _ACTIONS = {
     "resume": "resumed",
     "accept": "gave a step's result to",
@@ -30,7 +30,7 @@ _ID = re.compile(r"[0-9A-Z]{26}")
 
 async def show_list(request: Request) -> Response:
     query = pages.query_of(request, "name", "status", "parent", "before", *CALLER_FIELDS)
-    # Somebody who was sent an id, or a status URL, pastes it into the first field.
+    # If an operation's id or status URL was pasted into the name field, go to that operation.
     if _ID.fullmatch(id := query.get("name", "").rpartition("/")[2]):
         return pages.redirect(request, f"/operations/{id}")
     status = query.get("status", "").lower() or None
@@ -59,31 +59,33 @@ async def show(request: Request, id: str) -> Response:
     operation = await _require(api_of(request).operations, id)
     timeline = [(step.began_at, "step", step) for step in operation.steps]
     events = [(event.sent_at, "event", event) for event in operation.events]
-    # After an action, the page follows the operation until it ends or pauses.
-    is_moving = not operation.status.is_final and not operation.wakes_at
+    # After an action, the page reloads itself until the operation ends or pauses.
+    is_active = not operation.status.is_final and not operation.wakes_at
     return page(
         request,
         "operation",
         200,
-        {"Refresh": "2"} if is_moving and "done" in request.query_params else None,
+        {"Refresh": "2"} if is_active and "done" in request.query_params else None,
         operation=operation,
         step=_unknown_step(operation),
-        actions=_offered(operation),
+        actions=_available_actions(operation),
         timeline=sorted([*timeline, *events], key=lambda entry: entry[0]),
     )
 
 
 async def act(request: Request, id: str, action: str) -> Response:
+    """Show the form that confirms an action, or on a POST, perform the action."""
     if action not in _ACTIONS:
         raise HTTPException(404, "The console has no such action.")
     operations = api_of(request).operations
     operation = await _require(operations, id)
     step, form = _unknown_step(operation), await pages.form_of(request)
-    # The form carries what the operator saw, so that nobody acts on a state that has passed.
+    # The form records the state that the operator saw. If the operation has changed since, the
+    # action is refused.
     seen = f"{operation.unknown_reason} {step and step.updated_at}"
     values = {"operation": operation, "step": step, "action": action, "seen": seen}
     is_post = request.method == "POST"
-    if action not in _offered(operation) or (is_post and form.get("seen") != seen):
+    if action not in _available_actions(operation) or (is_post and form.get("seen") != seen):
         return page(request, "changed", 409, **values)
     if not is_post:
         return page(request, "act", **values, result=None)
@@ -114,7 +116,7 @@ def _unknown_step(operation: Operation) -> OperationStep | None:
     return next((step for step in steps if step.id == operation.unknown_step), None)
 
 
-def _offered(operation: Operation) -> list[str]:
+def _available_actions(operation: Operation) -> list[str]:
     if operation.is_unknown:
         return ["accept", "resume", "close"] if _unknown_step(operation) else ["resume", "close"]
     if operation.status.is_final:
@@ -124,6 +126,7 @@ def _offered(operation: Operation) -> list[str]:
 
 
 def _parse_result(text: str, schema: dict[str, Any] | None) -> Any:
+    """Parse the step result that an operator has typed, and check it against the step's schema."""
     try:
         result = from_json(text, allow_inf_nan=False)
     except ValueError as error:

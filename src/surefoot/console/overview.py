@@ -1,4 +1,4 @@
-"""The first page, which says whether anything needs a person."""
+"""The console's home page, which shows whether anything needs an operator."""
 
 from datetime import UTC, datetime
 
@@ -9,7 +9,7 @@ from surefoot.console.pages import api_of, page
 
 _MOST_SHOWN = 5
 _MOST_KEYS_COUNTED = 10_000
-# Work that has been due for this many seconds suggests that no worker takes it.
+# Work that has been due for this many seconds is shown as late: perhaps no worker is running.
 _LATE = 300
 
 

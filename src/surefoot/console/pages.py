@@ -22,7 +22,8 @@ from surefoot.ratelimit.usage import Usage
 PAGE_SIZE = 25
 CALLER_FIELDS = ("caller", "tenant", "kind", "realm")
 
-# The stylesheet is inside each page, so that a request which the guard refuses gets it too.
+# The stylesheet is inlined, because the guard would refuse a separate request for it from the page
+# that says "access denied".
 _STYLE = files("surefoot.console").joinpath("templates/style.css").read_text("utf-8")
 _STYLE_HASH = b64encode(sha256(_STYLE.encode()).digest()).decode()
 _HEADERS = {
@@ -61,6 +62,7 @@ async def form_of(request: Request) -> dict[str, str]:
 
 
 def caller_in(query: Mapping[str, str]) -> Caller | None:
+    """Return the caller that a search form names, or None if it names none."""
     if "caller" in query:
         kind = query.get("kind", "user")
         return Caller(query["caller"], query.get("tenant"), kind, query.get("org"))
@@ -77,6 +79,7 @@ def page(
     /,
     **values: Any,
 ) -> Response:
+    """Render a template as a response, with the console's security headers."""
     shared = {
         "link": lambda path, **query: _link(request, path, query),
         "is_post": request.method == "POST",
@@ -90,7 +93,10 @@ def page(
 
 
 def log_action(request: Request, action: str) -> None:
-    """Of what a guard returns, only a `Caller` is logged, as anything else may hold a secret."""
+    """Log who has done what in the console.
+
+    The operator is named only if the guard returned a `Caller`. Any other value may hold a secret.
+    """
     operator = request.state.console_operator
     who = repr(operator.id) if isinstance(operator, Caller) else "An operator"
     address = request.client.host if request.client else "an unknown address"
@@ -98,7 +104,7 @@ def log_action(request: Request, action: str) -> None:
 
 
 def redirect(request: Request, path: str, **query: str) -> Response:
-    """Answer a POST with a page to get, so that reloading it repeats nothing."""
+    """Redirect with a 303, so that reloading the page after a POST does not repeat the action."""
     return RedirectResponse(_link(request, path, query), 303)
 
 

@@ -1,4 +1,8 @@
-"""The OpenAPI document: FastAPI's own, amended to say what each route really does."""
+"""The OpenAPI document: FastAPI's own, amended with what Surefoot adds to each route.
+
+In this package and in `check`, an `operation` is OpenAPI's word for one method of one path. It is
+not one of Surefoot's long-running operations.
+"""
 
 from collections.abc import Callable
 
@@ -8,8 +12,11 @@ from surefoot.web.installed_app import InstalledApp
 
 
 def amending(installed: InstalledApp, generate: Callable[[], Json]) -> Callable[[], Json]:
+    """Wrap an app's `openapi` method, `generate`, so that it returns the amended document."""
+
     def openapi() -> Json:
-        # The gates reorder dependencies, and the document must not depend on when it is read.
+        # Add Surefoot's checks to any new routes first. That reorders their dependencies, and the
+        # document must be the same before and after the first request.
         installed.refresh()
         return amend(generate(), installed)
 

@@ -1,9 +1,9 @@
-"""What the document says of a route that is going away."""
+"""Describing a deprecated route in the OpenAPI document."""
 
 from copy import deepcopy
 from datetime import datetime
 
-from surefoot.openapi.references import Json, add_paragraph, resolve, share
+from surefoot.openapi.references import Json, add_component, add_paragraph, resolve
 from surefoot.rest.deprecation import SINCE_ALWAYS, Deprecation
 
 SUNSET = "x-sunset"
@@ -16,6 +16,7 @@ _HEADERS = {
 
 
 def add_deprecation(document: Json, operation: Json, deprecation: Deprecation) -> None:
+    """Mark an operation as deprecated, and add the deprecation headers to all its responses."""
     operation["deprecated"] = True
     names, note = ["Deprecation"], []
     if deprecation is not SINCE_ALWAYS:
@@ -30,14 +31,15 @@ def add_deprecation(document: Json, operation: Json, deprecation: Deprecation) -
     add_paragraph(operation, " ".join(note))
 
     for status, response in operation["responses"].items():
-        # A copy, as other routes share the responses of errors.
+        # Change a copy, because an error response is a component that other routes use too.
         operation["responses"][status] = response = deepcopy(resolve(document, response))
         for name in names:
             header = {"description": _HEADERS[name], "schema": {"type": "string"}}
-            response.setdefault("headers", {})[name] = share(
+            response.setdefault("headers", {})[name] = add_component(
                 document, "headers", f"Route{name}", header
             )
 
 
 def sunset_of(operation: Json) -> datetime | None:
+    """Return the sunset date that `add_deprecation` has written into an operation, if any."""
     return Deprecation(operation[SUNSET]).since if SUNSET in operation else None

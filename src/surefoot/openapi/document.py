@@ -11,11 +11,11 @@ from surefoot.openapi.headers import find_header, header_parameter
 from surefoot.openapi.references import (
     METHODS,
     Json,
+    add_component,
     add_paragraph,
     operations,
     resolve,
     schemas_in_use,
-    share,
 )
 from surefoot.openapi.schemas import rename_generics
 from surefoot.openapi.successes import amend_successes
@@ -34,7 +34,11 @@ _FIELDS_NOTE = "An absent field is left alone, `null` clears it, and a value rep
 
 
 def amend(document: Json, installed: InstalledApp) -> Json:
-    """In place and at most once, as apps keep the document, change it and hand it back."""
+    """Amend FastAPI's document in place, and return it.
+
+    Apps cache the document and edit it, so the same one may come here again. An operation that
+    already has `x-error-codes` has been amended, and is skipped.
+    """
     routes, envelope = _documented_routes(installed), installed.options.envelope
     pending = [
         (operation, routes[method, path], method)
@@ -60,22 +64,24 @@ def amend(document: Json, installed: InstalledApp) -> Json:
             _add_conventions(document, operation, info, method)
         if info.deprecation and (envelope or info.policy.deprecated):
             add_deprecation(document, operation, info.deprecation)
-        _add_other_ways_in(document, operation, info)
+        _add_other_security_schemes(document, operation, info)
         if len(info.methods) > 1:
-            _give_own_id(operation, info, method)
+            _make_id_unique(operation, info, method)
 
     _tidy(document, orphans=used_before - schemas_in_use(document))
     return document
 
 
 def _documented_routes(installed: InstalledApp) -> dict[tuple[str, str], RouteInfo]:
-    """By method and path, as in the app's own document."""
+    """Return the app's FastAPI routes by their method and their path in the document."""
     routes = [info for info in installed.table.routes if info.has_gates]
+    # Put hidden routes first, so that a visible route with the same method and path wins.
     routes.sort(key=lambda info: info.source.include_in_schema)
     return {(method, info.source.path_format): info for info in routes for method in info.methods}
 
 
 def _add_key(document: Json, operation: Json, info: RouteInfo, ttl: float) -> None:
+    """Add the `Idempotency-Key` parameter, in place of any that the handler declares itself."""
     key = header_parameter("Idempotency-Key", required=info.policy.key == "required")
     key["description"] += f" A key expires after {format_duration(ttl)}."
     key[KEY_TTL] = int(ttl) if ttl == int(ttl) else ttl
@@ -92,6 +98,7 @@ def _add_key(document: Json, operation: Json, info: RouteInfo, ttl: float) -> No
 
 
 def _add_conventions(document: Json, operation: Json, info: RouteInfo, method: str) -> None:
+    """Add the other request headers that the route reads, and a note on how PATCH works."""
     read = {
         "If-Match": info.evaluates_if_match,
         "If-None-Match": "304" in operation["responses"],
@@ -101,7 +108,9 @@ def _add_conventions(document: Json, operation: Json, info: RouteInfo, method: s
         if is_read and find_header(document, operation, name) is None:
             required = name == "If-Match" and info.requires_if_match_on(frozenset([method]))
             label = f"{name}-Required" if required else name
-            parameter = share(document, "parameters", label, header_parameter(name, required))
+            parameter = add_component(
+                document, "parameters", label, header_parameter(name, required)
+            )
             operation.setdefault("parameters", []).append(parameter)
 
     if method == "PATCH" and set(info.takes) == {media.JSON}:
@@ -110,10 +119,13 @@ def _add_conventions(document: Json, operation: Json, info: RouteInfo, method: s
             add_paragraph(operation, _FIELDS_NOTE)
 
 
-def _add_other_ways_in(document: Json, operation: Json, info: RouteInfo) -> None:
-    """The routes of operations have a hidden twin for each further way to authenticate."""
-    for twin in getattr(info.source, "others", ()):
-        for scheme in compat.security_schemes(compat.walk([twin.dependant])):
+def _add_other_security_schemes(document: Json, operation: Json, info: RouteInfo) -> None:
+    """Add the security schemes of an `AnyAuthenticatorRoute`'s further authenticators.
+
+    Such a route keeps a hidden copy of itself for each of them, which FastAPI does not describe.
+    """
+    for copy in getattr(info.source, "others", ()):
+        for scheme in compat.security_schemes(compat.walk([copy.dependant])):
             definition = scheme.model.model_dump(mode="json", by_alias=True, exclude_none=True)
             name = scheme.scheme_name
             document["components"].setdefault("securitySchemes", {})[name] = definition
@@ -121,15 +133,18 @@ def _add_other_ways_in(document: Json, operation: Json, info: RouteInfo) -> None
                 operation["security"].append({name: []})
 
 
-def _give_own_id(operation: Json, info: RouteInfo, method: str) -> None:
-    """FastAPI gives all the methods of a route one id, ending in whichever a set yields first."""
+def _make_id_unique(operation: Json, info: RouteInfo, method: str) -> None:
+    """Give one method of a route with several methods its own `operationId`.
+
+    FastAPI gives them all the same id, and ends it with whichever method a set yields first.
+    """
     if "operationId" in operation:
         stem = re.sub(f"_({'|'.join(info.methods).lower()})$", "", operation["operationId"])
         operation["operationId"] = f"{stem}_{method.lower()}"
 
 
 def _tidy(document: Json, orphans: set[str]) -> None:
-    """Drop the schemas that were replaced, and leave no order to chance."""
+    """Drop the schemas that are no longer used, and sort the rest so that snapshots are stable."""
     components = document["components"]
     for name in orphans:
         components["schemas"].pop(name, None)

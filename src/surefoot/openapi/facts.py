@@ -1,4 +1,7 @@
-"""What a route declares. A test's `dependency_overrides` change none of it."""
+"""Facts about a route that the OpenAPI document and `surefoot check` both need.
+
+They come from the route's declaration, so a test's `dependency_overrides` do not change them.
+"""
 
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
@@ -14,15 +17,15 @@ def reads_api_version(info: RouteInfo) -> bool:
 
 
 def may_be_anonymous(info: RouteInfo) -> bool:
-    """Whether each of the route's ways to authenticate declares that it may return None."""
+    """Whether all of the route's authenticators are annotated as possibly returning None."""
     return all(
-        NoneType in _members(compat.yielded_type(node.call))
+        NoneType in _union_members(compat.yielded_type(node.call))
         for node in info.source.surefoot.declared_wiring.authenticators
     )
 
 
 def paging_parameters(info: RouteInfo) -> set[str]:
-    """What the route reads through a `Collection`, such as `page` or `cursor`."""
+    """Return the query parameters that the route reads through a `Collection`, such as `page`."""
     return {
         parameter.name
         for node in info.source.surefoot.declared_wiring.outside_authentication
@@ -31,22 +34,22 @@ def paging_parameters(info: RouteInfo) -> set[str]:
     }
 
 
-def models(info: RouteInfo) -> tuple[Any, ...]:
-    """The response model, or the members of that union."""
-    return _members(info.source.response_model)
+def response_models(info: RouteInfo) -> tuple[Any, ...]:
+    """Return the route's response model, or each of its members if it is a union."""
+    return _union_members(info.source.response_model)
 
 
 def takes_patch_model(info: RouteInfo) -> bool:
     body = info.source.body_field
     return body is not None and all(
-        member is NoneType or is_kind(member, Patch)
-        for member in _members(body.field_info.annotation)
+        member is NoneType or is_subclass(member, Patch)
+        for member in _union_members(body.field_info.annotation)
     )
 
 
-def is_kind(candidate: Any, kind: type) -> bool:
+def is_subclass(candidate: Any, kind: type) -> bool:
     return isinstance(candidate, type) and issubclass(candidate, kind)
 
 
-def _members(model: Any) -> tuple[Any, ...]:
+def _union_members(model: Any) -> tuple[Any, ...]:
     return get_args(model) if get_origin(model) in (Union, UnionType) else (model,)

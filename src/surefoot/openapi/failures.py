@@ -1,4 +1,4 @@
-"""Which errors a route can answer with, and the responses that say so."""
+"""Describing a route's error responses in the OpenAPI document."""
 
 from collections.abc import Iterator
 
@@ -6,12 +6,13 @@ from surefoot.core.errors import ApiError, ErrorCode, Registry, general_code, st
 from surefoot.core.limits import Limits
 from surefoot.openapi import facts, schemas
 from surefoot.openapi.headers import RATE_LIMIT_HEADERS, add_headers
-from surefoot.openapi.references import Json, add_paragraph, resolve, share
+from surefoot.openapi.references import Json, add_component, add_paragraph, resolve
 from surefoot.rest import media
 from surefoot.web.routes import SAFE_METHODS, RouteInfo
 
 ERROR_CODES = "x-error-codes"
 
+# The headers that only one status has.
 _HEADERS = {"401": ["WWW-Authenticate"], "415": ["Accept-Patch"]}
 
 
@@ -24,13 +25,15 @@ def add_failures(
     envelope: bool,
     limits: Limits,
 ) -> None:
+    """Add a response for each error status that the route can return, and list its error codes."""
     responses = operation["responses"]
-    raised = [*_of_protection(info, method, limits), *info.policy.errors]
+    raised = [*_protection_errors(info, method, limits), *info.policy.errors]
     if envelope:
+        # With the envelope, invalid input gets a 400, so FastAPI's 422 never happens.
         if "HTTPValidationError" in str(responses.get("422")):
             del responses["422"]
         own = [int(status) for status in responses if status.isdigit() and int(status) >= 400]
-        raised = [*map(general_code, own), *_of_http(operation, info, method), *raised]
+        raised = [*map(general_code, own), *_http_errors(operation, info, method), *raised]
 
     by_status: dict[str, dict[str, ErrorCode]] = {}
     for code in raised:
@@ -38,27 +41,31 @@ def add_failures(
             by_status.setdefault(str(entry.status or 500), {})[entry.code] = entry
     operation[ERROR_CODES] = {status: sorted(by_status[status]) for status in sorted(by_status)}
     if envelope:
-        # A handler may raise what it never declared.
+        # Add a catch-all response, because a handler may raise an error that it never declared.
         for status in ["default", *(status for status in responses if status in ("4XX", "5XX"))]:
             by_status[status] = {}
 
     for status, entries in by_status.items():
         codes = ", ".join(f"`{code}`" for code in sorted(entries))
-        general = _response(document, status, envelope)
+        general = _error_response(document, status, envelope)
         if status in responses:
             responses[status] = _merged(resolve(document, responses[status]), general)
             add_paragraph(responses[status], codes)
         else:
             if not envelope:
-                # The app may answer with this status too, in a body that it never described.
+                # The app may also return this status itself, with a body of any type.
                 general["content"]["*/*"] = {}
             name = schemas.pascal_case(general["description"])
-            reference = share(document, "responses", name, general)
+            reference = add_component(document, "responses", name, general)
             responses[status] = reference | ({"description": codes} if codes else {})
 
 
-def _of_protection(info: RouteInfo, method: str, limits: Limits) -> Iterator[str]:
-    """Refusals with or without the envelope. Limits count as on, whatever the settings say."""
+def _protection_errors(info: RouteInfo, method: str, limits: Limits) -> Iterator[str]:
+    """Yield the error codes that Surefoot can return with or without the envelope.
+
+    Rate limits are listed even if a setting has switched them off, so that this setting does not
+    change the document.
+    """
     if info.policy.rate_limited is not False:
         yield "RATE_LIMIT_EXCEEDED"
         own = [rule.limits for rule in info.policy.limits if not rule.observes]
@@ -80,12 +87,13 @@ def _of_protection(info: RouteInfo, method: str, limits: Limits) -> Iterator[str
         yield from ("IDEMPOTENT_IN_FLIGHT", "IDEMPOTENT_RESULT_UNAVAILABLE")
         yield from ("IDEMPOTENT_REQUEST_MISMATCH", "PAYLOAD_TOO_LARGE", "INTERNAL_ERROR")
         if info.commits_on_success:
-            # The COMMIT is the library's, and a deferred constraint may refuse it.
+            # Surefoot commits the session, and a deferred constraint may make that commit fail.
             yield "CONFLICT"
         yield "IDEMPOTENT_OUTCOME_UNKNOWN"
 
 
-def _of_http(operation: Json, info: RouteInfo, method: str) -> Iterator[str]:
+def _http_errors(operation: Json, info: RouteInfo, method: str) -> Iterator[str]:
+    """Return the general error codes that a route can return when the envelope is on."""
     writes, has_body = method not in SAFE_METHODS, "requestBody" in operation
     is_guarded = bool(info.is_authenticated or operation.get("security"))
     possible = {
@@ -96,7 +104,7 @@ def _of_http(operation: Json, info: RouteInfo, method: str) -> Iterator[str]:
         "RESOURCE_NOT_FOUND": "{" in info.template,
         "NOT_ACCEPTABLE": info.gives or not writes,
         "CONFLICT": writes,
-        # A write that cannot evaluate If-Match refuses it.
+        # Any write can get a 412: one that cannot check `If-Match` refuses the header.
         "PRECONDITION_FAILED": writes or "304" in operation["responses"],
         "PAYLOAD_TOO_LARGE": writes or has_body,
         "URI_TOO_LONG": True,
@@ -107,7 +115,7 @@ def _of_http(operation: Json, info: RouteInfo, method: str) -> Iterator[str]:
     return (code for code, is_possible in possible.items() if is_possible)
 
 
-def _response(document: Json, status: str, envelope: bool) -> Json:
+def _error_response(document: Json, status: str, envelope: bool) -> Json:
     content = {media.PROBLEM: {"schema": schemas.problem(document)}}
     if envelope:
         content = {media.JSON: {"schema": schemas.error_envelope(document)}, **content}
@@ -115,7 +123,8 @@ def _response(document: Json, status: str, envelope: bool) -> Json:
         "description": status_phrase(int(status)) if status.isdigit() else "Any other error",
         "content": content,
     }
-    # A stored failure is replayed, and an app may register a retryable code with any status.
+    # Any error may be a replay, and may have `Retry-After`, because an app can register a retryable
+    # code with any status.
     names = ["X-Request-Id", *RATE_LIMIT_HEADERS, "Retry-After", "Idempotent-Replayed"]
     if envelope:
         names += ["Cache-Control", *_HEADERS.get(status, ())]
@@ -124,7 +133,11 @@ def _response(document: Json, status: str, envelope: bool) -> Json:
 
 
 def _merged(own: Json, general: Json) -> Json:
-    """The app's words stay. Its JSON error bodies do not, where they are enveloped."""
+    """Combine an error response that the app has declared with Surefoot's general one.
+
+    The app's description and headers win. Surefoot's body schemas win, because Surefoot renders
+    those bodies.
+    """
     return own | {
         "headers": general["headers"] | own.get("headers", {}),
         "content": own.get("content", {}) | general["content"],

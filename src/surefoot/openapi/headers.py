@@ -1,8 +1,11 @@
-"""Every header that the library reads or writes. The manual's tables are made from these."""
+"""The description of every header that Surefoot reads or writes.
+
+The OpenAPI document and the manual's header tables are both generated from these.
+"""
 
 from collections.abc import Iterable
 
-from surefoot.openapi.references import Json, resolve, share
+from surefoot.openapi.references import Json, add_component, resolve
 
 REQUEST_HEADERS = {
     "Idempotency-Key": "Makes a retry safe: the same request with the same key gets the first "
@@ -50,7 +53,7 @@ _SCHEMAS: dict[str, Json] = {
     "X-RateLimit-Remaining": {"type": "integer", "minimum": 0},
     "X-RateLimit-Reset": {"type": "string", "format": "date-time"},
     "Retry-After": {"type": "integer", "minimum": 1},
-    # Bare, or quoted as a Structured Field string, which may have parameters.
+    # A key is either bare text, or a quoted RFC 8941 string that may have parameters.
     "Idempotency-Key": {
         "type": "string",
         "minLength": 1,
@@ -65,7 +68,7 @@ def header_parameter(name: str, required: bool = False) -> Json:
 
 
 def find_header(document: Json, operation: Json, name: str) -> Json | None:
-    """The operation's own parameter for this header."""
+    """Return the operation's parameter for a request header, if it already has one."""
     parameters: list[Json] = operation.get("parameters", [])
     for parameter in parameters:
         found = resolve(document, parameter)
@@ -75,13 +78,13 @@ def find_header(document: Json, operation: Json, name: str) -> Json | None:
 
 
 def add_headers(document: Json, response: Json, names: Iterable[str]) -> None:
-    """What the app says of a header stays."""
+    """Add headers to a response's description, except those that the app has described itself."""
     headers = response.setdefault("headers", {})
     own = {name.lower() for name in headers}
     for name in names:
         if name.lower() not in own:
             header = _header(name, RESPONSE_HEADERS) | {"required": name == "X-Request-Id"}
-            headers[name] = share(document, "headers", name, header)
+            headers[name] = add_component(document, "headers", name, header)
 
 
 def _header(name: str, registry: dict[str, str]) -> Json:

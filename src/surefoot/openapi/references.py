@@ -1,4 +1,4 @@
-"""Finding one's way around an OpenAPI document."""
+"""Helpers that read and edit an OpenAPI document, mostly its components and `$ref`s."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ SCHEMAS = "#/components/schemas/"
 
 
 def operations(document: Json) -> Iterator[tuple[str, str, Json]]:
-    """Each operation, with its method in upper case and its path."""
+    """Yield the upper-case method, the path and the content of each operation."""
     for path, item in document.get("paths", {}).items():
         for method in METHODS:
             if method in item:
@@ -18,7 +18,7 @@ def operations(document: Json) -> Iterator[tuple[str, str, Json]]:
 
 
 def resolve(document: Json, node: Json) -> Json:
-    """What a local `$ref` points at, under the keywords that stand beside it."""
+    """Follow a local `$ref`. Keywords next to the `$ref` override those of its target."""
     if not str(node.get("$ref")).startswith("#/"):
         return node
     target = document
@@ -28,7 +28,7 @@ def resolve(document: Json, node: Json) -> Json:
 
 
 def alternatives(document: Json, schema: Json) -> list[Json]:
-    """The members of a union, resolved; any other schema is its own only member."""
+    """Return the resolved members of a union. Any other schema counts as a union of one."""
     schema = resolve(document, schema)
     members = schema.get("anyOf") or schema.get("oneOf")
     if not members:
@@ -37,43 +37,49 @@ def alternatives(document: Json, schema: Json) -> list[Json]:
     return [shared | each for member in members for each in alternatives(document, member)]
 
 
-def share(document: Json, section: str, name: str, component: Json) -> Json:
-    """Put a component in the document and refer to it. An app's own of that name stays."""
-    shelf = document.setdefault("components", {}).setdefault(section, {})
+def add_component(document: Json, section: str, name: str, component: Json) -> Json:
+    """Add a component to the document, and return a `$ref` to it.
+
+    If a different component already has the name, the new one's name gets a number.
+    """
+    existing = document.setdefault("components", {}).setdefault(section, {})
     unique, number = name, 1
-    while shelf.setdefault(unique, component) != component:
+    while existing.setdefault(unique, component) != component:
         number += 1
         unique = f"{name}{number}"
     return {"$ref": f"#/components/{section}/{unique}"}
 
 
 def add_paragraph(described: Json, text: str) -> None:
+    """Append a paragraph to the `description` of an operation or a response."""
     if text:
         earlier = described.get("description")
         described["description"] = f"{earlier}\n\n{text}" if earlier else text
 
 
-def redirect(node: Any, targets: Mapping[str, str]) -> None:
-    for holder, key in _pointers(node):
+def rewrite_references(node: Any, targets: Mapping[str, str]) -> None:
+    """Change each reference inside `node` that is a key of `targets` to that key's value."""
+    for holder, key in _references(node):
         holder[key] = targets.get(holder[key], holder[key])
 
 
 def schemas_in_use(document: Json) -> set[str]:
+    """Return the names of the components that the document refers to, directly or indirectly."""
     components = document.get("components", {})
     used: set[str] = set()
     pending = [{**document, "components": {**components, "schemas": {}}}]
     while pending:
-        names = {holder[key].removeprefix(SCHEMAS) for holder, key in _pointers(pending.pop())}
+        names = {holder[key].removeprefix(SCHEMAS) for holder, key in _references(pending.pop())}
         pending += [components.get("schemas", {}).get(name, {}) for name in names - used]
         used |= names
     return used
 
 
-def _pointers(node: Any) -> Iterator[tuple[Any, Any]]:
-    """Where components are named: in a `$ref`, or in the mapping of a discriminator."""
+def _references(node: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield the container and the key of each `$ref` and each discriminator mapping's entry."""
     if isinstance(node, dict | list):
         for key, value in node.items() if isinstance(node, dict) else enumerate(node):
             if isinstance(value, str) and value.startswith("#/components/"):
                 yield node, key
             else:
-                yield from _pointers(value)
+                yield from _references(value)

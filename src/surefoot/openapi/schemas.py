@@ -1,4 +1,4 @@
-"""The schemas of the envelope and of RFC 9457 problems, and the names of schemas."""
+"""The JSON Schemas of the envelope and of RFC 9457 problems, and readable names for schemas."""
 
 import re
 
@@ -6,32 +6,36 @@ from surefoot.core.errors import MAX_VIOLATIONS
 from surefoot.openapi.references import (
     SCHEMAS,
     Json,
+    add_component,
     alternatives,
-    redirect,
     resolve,
-    share,
+    rewrite_references,
 )
 
 
 def envelope(document: Json, data: Json, has_meta: bool, fallback_name: str) -> Json:
-    """With `has_meta`, the model's own `data` and `meta` are the envelope's."""
+    """Add the schema of a success envelope around the schema `data`, and return a `$ref` to it.
+
+    With `has_meta`, the model is one such as `Page`, which already has `data` and `meta` fields.
+    `fallback_name` is used if no name can be made from the model's.
+    """
     members = {"data": data, "meta": {"type": "object"}}
     if has_meta and "anyOf" in data:
         return {"anyOf": [envelope(document, m, True, fallback_name) for m in data["anyOf"]]}
     if has_meta and (own := resolve(document, data).get("properties", {})).keys() >= members.keys():
         members = own
     schema = _object({"success": {"type": "boolean", "const": True}, **members})
-    return share(document, "schemas", f"{_name(data) or fallback_name}Envelope", schema)
+    return add_component(document, "schemas", f"{_name(data) or fallback_name}Envelope", schema)
 
 
 def error_envelope(document: Json) -> Json:
     error = _object({**_error_members(document), "message": _text("What went wrong, for people.")})
     members = {
         "success": {"type": "boolean", "const": False},
-        "error": share(document, "schemas", "ApiError", error),
+        "error": add_component(document, "schemas", "ApiError", error),
         "meta": _object({"requestId": _text("The value of `X-Request-Id`.")}),
     }
-    return share(document, "schemas", "ErrorEnvelope", _object(members))
+    return add_component(document, "schemas", "ErrorEnvelope", _object(members))
 
 
 def problem(document: Json) -> Json:
@@ -43,7 +47,7 @@ def problem(document: Json) -> Json:
         **_error_members(document),
         "requestId": _text("The value of `X-Request-Id`."),
     }
-    return share(document, "schemas", "Problem", _object(members))
+    return add_component(document, "schemas", "Problem", _object(members))
 
 
 def is_array(document: Json, schema: Json) -> bool:
@@ -51,7 +55,7 @@ def is_array(document: Json, schema: Json) -> bool:
 
 
 def rename_generics(document: Json) -> None:
-    """pydantic calls `Page[Order]` `Page_Order_`; a client's author would call it `OrderPage`."""
+    """Rename generic models for generated clients, as from `Page_Order_` to `OrderPage`."""
     schemas, targets = document.get("components", {}).get("schemas", {}), {}
     for name, schema in list(schemas.items()):
         if not re.fullmatch(r"\w+\[.+\]", title := schema.get("title", "")):
@@ -61,7 +65,7 @@ def rename_generics(document: Json) -> None:
         if new_name not in schemas:
             schemas[new_name] = schemas.pop(name) | {"title": readable}
             targets[SCHEMAS + name] = SCHEMAS + new_name
-    redirect(document, targets)
+    rewrite_references(document, targets)
 
 
 def pascal_case(text: str) -> str:
@@ -69,6 +73,7 @@ def pascal_case(text: str) -> str:
 
 
 def _name(schema: Json) -> str | None:
+    """Make a name for a schema, such as `OrderList`. Return None if it has no obvious name."""
     if "$ref" in schema:
         return pascal_case(schema["$ref"].rpartition("/")[2].removesuffix("-Output"))
     if schema.get("type") == "array" and (item := _name(schema.get("items", {}))):
@@ -82,6 +87,7 @@ def _name(schema: Json) -> str | None:
 
 
 def _error_members(document: Json) -> Json:
+    """Return the properties that the error envelope and an RFC 9457 problem have in common."""
     violation = {
         "in": _text("Which part of the request, such as `body` or `query`."),
         "field": _text("Such as `requests[3].title`."),
@@ -96,17 +102,17 @@ def _error_members(document: Json) -> Json:
             "violations": {
                 "type": "array",
                 "maxItems": MAX_VIOLATIONS,
-                "items": share(document, "schemas", "Violation", _object(violation)),
+                "items": add_component(document, "schemas", "Violation", _object(violation)),
             }
         },
         "additionalProperties": True,
     }
     return {
-        # Not an enum, or a generated client would fail on a code that is newer than it.
+        # `code` is not an enum, because a generated client would fail on a code added later.
         "code": _text("What went wrong, for programs. Each response lists its codes."),
         "category": {"type": "string"},
         "retryable": {"type": "boolean", "description": "Whether to retry, after `Retry-After`."},
-        "details": share(document, "schemas", "ErrorDetails", details),
+        "details": add_component(document, "schemas", "ErrorDetails", details),
     }
 
 

@@ -1,20 +1,23 @@
-"""The document as a file to commit."""
+"""The snapshot: the OpenAPI document as a file that a project commits and compares with."""
 
 import json
 from pathlib import Path
 
 from surefoot.core.errors import ConfigurationError
-from surefoot.openapi.references import Json, redirect
+from surefoot.openapi.references import Json, rewrite_references
 from surefoot.openapi.schemas import pascal_case
 from surefoot.web.installed_app import InstalledApp
 
 
 def take_snapshot(installed: InstalledApp) -> Json:
-    """A mounted app serves a document of its own, but its routes can break clients just as well."""
+    """Return a copy of the app's document, with the routes of its mounted apps added.
+
+    A mounted app serves its own document, but a change to its routes breaks clients just the same.
+    """
     document: Json = json.loads(json.dumps(installed.app.openapi()))
     for mounted in installed.mounted:
         prefix = mounted.table.prefix.removeprefix(installed.table.prefix)
-        _absorb(document, take_snapshot(mounted), prefix)
+        _merge_mounted(document, take_snapshot(mounted), prefix)
     return document
 
 
@@ -24,7 +27,7 @@ def render_snapshot(installed: InstalledApp) -> str:
 
 def read_snapshot(path: Path) -> Json:
     try:
-        # As bytes, so that a byte order mark or a shell's UTF-16 is understood.
+        # Parse bytes, so that a file with a byte order mark, or in UTF-16, can be read too.
         document = json.loads(path.read_bytes())
     except ValueError:
         document = None
@@ -33,15 +36,16 @@ def read_snapshot(path: Path) -> Json:
     return document
 
 
-def _absorb(document: Json, other: Json, prefix: str) -> None:
+def _merge_mounted(document: Json, other: Json, prefix: str) -> None:
+    """Add a mounted app's document, `other`, with `prefix` before its paths and component names."""
     targets = {}
     for section, components in other.get("components", {}).items():
-        shelf = document.setdefault("components", {}).setdefault(section, {})
+        existing = document.setdefault("components", {}).setdefault(section, {})
         for name, component in components.items():
-            # Requirements name a security scheme without a reference, so it keeps its name.
+            # A security scheme keeps its name, because operations name it without using a `$ref`.
             unique = name if section == "securitySchemes" else f"{pascal_case(prefix)}.{name}"
-            shelf.setdefault(unique, component)
+            existing.setdefault(unique, component)
             targets[f"#/components/{section}/{name}"] = f"#/components/{section}/{unique}"
-    redirect(other, targets)
+    rewrite_references(other, targets)
     for path, item in other.get("paths", {}).items():
         document.setdefault("paths", {}).setdefault(prefix + path, item)

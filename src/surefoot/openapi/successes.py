@@ -1,4 +1,4 @@
-"""What a route answers when all goes well."""
+"""Describing a route's successful responses in the OpenAPI document."""
 
 from copy import deepcopy
 
@@ -25,10 +25,13 @@ _HEADERS = {"201": ["Location"], "202": ["Location", "Retry-After"]}
 def amend_successes(
     document: Json, operation: Json, info: RouteInfo, method: str, envelope: bool
 ) -> None:
+    """Add the envelope and Surefoot's headers to the 2xx and 3xx responses, and add a 304."""
     responses = operation["responses"]
-    if Accepted in facts.models(info):
+    if Accepted in facts.response_models(info):
         _move_accepted(document, responses, str(info.source.status_code or 200))
-        _describe_prefer(document, operation, has_other_answer=len(facts.models(info)) > 1)
+        _describe_prefer(
+            document, operation, can_return_result=len(facts.response_models(info)) > 1
+        )
     names = ["X-Request-Id", *(RATE_LIMIT_HEADERS if info.policy.rate_limited is not False else ())]
     if info.is_keyed(method) and info.can_scope_keys:
         names.append("Idempotent-Replayed")
@@ -38,32 +41,32 @@ def amend_successes(
         responses[status] = response = deepcopy(resolve(document, responses[status]))
         if not envelope:
             if info.source.endpoint is download_operation_file:
-                _name_download(response)
+                _list_as_binary(response)
             add_headers(document, response, [*names, *(_HEADERS["202"] if status == "202" else ())])
             continue
-        is_tagged = (
+        has_etag = (
             status[0] == "2"
             and info.has_envelope
             and _envelop(document, response, info)
             and status != "202"
         )
-        _name_download(response)
-        caching = ["Cache-Control", *(["ETag"] if is_tagged else [])]
+        _list_as_binary(response)
+        caching = ["Cache-Control", *(["ETag"] if has_etag else [])]
         add_headers(document, response, [*names, *caching, *_HEADERS.get(status, ())])
-        if is_tagged and status == "200" and method in ("GET", "HEAD"):
+        if has_etag and status == "200" and method in ("GET", "HEAD"):
             unchanged = responses.setdefault("304", {"description": "Not Modified"})
             add_headers(document, unchanged, [*names, *caching])
 
 
-def _name_download(response: Json) -> None:
-    """A body of any type is also listed as bytes, or a generated client would drop it."""
+def _list_as_binary(response: Json) -> None:
+    """List a `*/*` body as binary too, because a generated client would otherwise discard it."""
     if list(response.get("content", ())) == ["*/*"]:
         binary = {"schema": {"type": "string", "format": "binary"}}
         response["content"] = {"application/octet-stream": binary, **response["content"]}
 
 
 def _move_accepted(document: Json, responses: Json, declared: str) -> None:
-    """Starting an operation is 202, whichever status the route declares for its other answers."""
+    """Move `Accepted` from the route's `declared` status to 202, with which it is really sent."""
     body = responses.get(declared, {}).get("content", {}).get(media.JSON, {})
     schema = body.get("schema", {})
     for member in schema.get("anyOf", [schema]) if declared != "202" else ():
@@ -78,31 +81,34 @@ def _move_accepted(document: Json, responses: Json, declared: str) -> None:
                 del responses[declared]
 
 
-def _describe_prefer(document: Json, operation: Json, has_other_answer: bool) -> None:
+def _describe_prefer(document: Json, operation: Json, can_return_result: bool) -> None:
     if "202" in operation["responses"]:
         add_headers(document, operation["responses"]["202"], ["Preference-Applied"])
-    if has_other_answer and find_header(document, operation, "Prefer") is None:
+    if can_return_result and find_header(document, operation, "Prefer") is None:
         operation.setdefault("parameters", []).append(header_parameter("Prefer"))
 
 
 def _envelop(document: Json, response: Json, info: RouteInfo) -> bool:
-    """Whether it has a JSON body, which is then put in the envelope."""
+    """Put the envelope around a response's JSON schema, and adjust its examples and links.
+
+    Return False if the response has no JSON body that would get an envelope.
+    """
     content, route = response.get("content", {}), info.source
     if (body := content.get(media.JSON)) is None:
         return False
-    built = compat.get_typed_return_annotation(route.endpoint)
-    if not facts.is_kind(built, Response):
-        built = compat.option(route, "response_class")
-    if built.media_type != media.JSON and not any(body.values()):
-        # FastAPI assumes JSON even where the handler says that it builds another response.
+    response_class = compat.get_typed_return_annotation(route.endpoint)
+    if not facts.is_subclass(response_class, Response):
+        response_class = compat.option(route, "response_class")
+    if response_class.media_type != media.JSON and not any(body.values()):
+        # FastAPI lists a JSON body even if the handler is annotated with another response class.
         del content[media.JSON]
-        content.update({} if content else {built.media_type or "*/*": {}})
+        content.update({} if content else {response_class.media_type or "*/*": {}})
         return False
-    if issubclass(built, StreamingResponse | FileResponse):
+    if issubclass(response_class, StreamingResponse | FileResponse):
         return False
 
     data = {key: value for key, value in body.get("schema", {}).items() if key != "title"}
-    has_meta = any(facts.is_kind(model, WithMeta) for model in facts.models(info))
+    has_meta = any(facts.is_subclass(model, WithMeta) for model in facts.response_models(info))
     body["schema"] = schemas.envelope(document, data, has_meta, schemas.pascal_case(route.name))
     examples = [(body, "example"), *((each, "value") for each in body.get("examples", {}).values())]
     for holder, key in examples:

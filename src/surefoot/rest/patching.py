@@ -120,10 +120,8 @@ def patch_model(model: type[BaseModel], *, exclude: Iterable[str] = ()) -> type[
         or found.root_validators
         or model.__pydantic_post_init__
     ):
-        patch.__whole_model__, patch.__cross_fields__ = (
-            _make_whole_model(model),
-            frozenset(cross_fields),
-        )
+        patch.__whole_model__ = _make_whole_model(model)
+        patch.__cross_fields__ = frozenset(cross_fields)
     return patch
 
 

@@ -1,1 +1,1 @@
-"""Worklogs: a small service built on Surefoot's public API alone."""
+"""Worklogs: a small sample service that uses only Surefoot's public API."""

@@ -14,8 +14,10 @@ from .service import surefoot
 
 @asynccontextmanager
 async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-    # Requests that wait hold many young objects, which would bring on needless collections.
+    # Collect garbage less often. Concurrent requests keep many new objects alive, which at the
+    # default threshold triggers collections that free little.
     gc.set_threshold(20_000)
+    # Fail at start-up if the secret is not set.
     jwt_secret()
     await run_in_threadpool(migrations.upgrade)
     yield

@@ -15,7 +15,10 @@ bearer = HTTPBearer(bearerFormat="JWT")
 
 
 class Claims(BaseModel):
-    """A claim of another type is refused, as a guess could put two callers in one scope."""
+    """The claims that identify a caller.
+
+    A claim of the wrong type is refused, because converting it could give two callers one identity.
+    """
 
     sub: str
     tenant: str | None = None

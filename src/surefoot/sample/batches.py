@@ -1,4 +1,4 @@
-"""Many worklogs in one request."""
+"""Creating many worklogs in one request."""
 
 from fastapi import APIRouter
 from sqlalchemy.ext.asyncio import AsyncSession
@@ -26,7 +26,7 @@ async def create_each(
 async def batch_create_worklogs(
     batch: Batch[NewWorklog], caller: CurrentCaller, session: Session
 ) -> list[WorklogOut] | Accepted:
-    """All or nothing. With `Prefer: respond-async`, each item stands alone."""
+    """Create all the worklogs or none. With `Prefer: respond-async`, each may fail separately."""
     if batch.is_async:
         return await create_each.start(session, batch.requests)
     owner = owner_of(caller)

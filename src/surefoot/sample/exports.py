@@ -35,7 +35,7 @@ class Export(BaseModel):
 
 
 def as_cell(value: object) -> object:
-    """A spreadsheet runs what looks like a formula, unless an apostrophe comes first."""
+    """Format a value for CSV. An apostrophe keeps a spreadsheet from running text as a formula."""
     if not isinstance(value, str):
         return value.isoformat() if isinstance(value, datetime) else value
     first = unicodedata.normalize("NFKC", value.lstrip()[:1])

@@ -1,4 +1,4 @@
-"""Whether this worker is up, and should be sent requests."""
+"""The liveness and readiness endpoints."""
 
 from typing import Literal
 
@@ -20,10 +20,10 @@ class Readiness(BaseModel):
     status: Literal["READY"]
 
 
-# A load balancer would take a 429 for an outage.
+# This route has no rate limit, because a load balancer would mistake a 429 for an outage.
 @router.get("/v1/ready", dependencies=[policy(rate_limited=False)])
 async def get_readiness() -> Readiness:
-    """For a load balancer: 503 while the database is away or read-only."""
+    """For a load balancer: 503 while the database is unreachable or read-only."""
     await surefoot.check_ready()
     return Readiness(status="READY")
 

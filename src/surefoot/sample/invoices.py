@@ -1,4 +1,4 @@
-"""Paying an invoice, in steps: it finishes by itself after a crash, and charges once."""
+"""Paying an invoice in steps. A payment finishes by itself after a crash, and charges once."""
 
 from typing import Annotated
 
@@ -65,7 +65,8 @@ async def refund(charge: str, derived_key: str) -> None:
 @surefoot.operation("invoices.pay")
 async def pay(new: NewInvoice, context: OperationContext) -> InvoiceOut:
     id = await context.step(open_invoice, owner_of(context.caller), new.cents, undo=void_invoice)
-    # A second try would settle the `lost` card, which is there to give the console work.
+    # The `lost` card gets one try, so that the console has an unknown outcome to show. A second try
+    # would find the charge and succeed.
     retry = Retry(attempts=1 if new.card == "lost" else None)
     charge = await context.step(charge_card, new, undo=refund, timeout="30s", retry=retry)
     return await context.step(mark_paid, id, charge)

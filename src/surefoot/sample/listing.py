@@ -1,4 +1,4 @@
-"""The caller's worklogs, a page at a time."""
+"""Listing the caller's worklogs, by page number or by cursor."""
 
 from typing import Annotated
 

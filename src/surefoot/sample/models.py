@@ -18,7 +18,7 @@ class Status(StrEnum):
 
 
 class UtcDateTime(TypeDecorator[datetime]):
-    """SQLite stores no time zone, so it is put back on the way out."""
+    """A timestamp that is always read as UTC, even from SQLite, which stores no time zone."""
 
     impl = DateTime(timezone=True)
     cache_ok = True
@@ -32,7 +32,7 @@ def _now() -> datetime:
 
 
 def owner_of(caller: Caller) -> str:
-    """One short column for the three facts that tell callers apart."""
+    """Return the value of the `owner` column: a hash of the caller's tenant, kind and id."""
     identity = json.dumps([caller.tenant or "", caller.kind, caller.id])
     return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
@@ -57,7 +57,8 @@ class Worklog(Base):
 
     __table_args__ = (
         UniqueConstraint("owner", "reference", name="worklogs_reference"),
-        # One index for each sort. It ends in the id, which breaks ties, and serves both directions.
+        # Each sort has an index, which serves both directions. Its last column, the id, breaks
+        # ties.
         Index("worklogs_by_created_at", "owner", "created_at", "id"),
         Index("worklogs_by_title", "owner", "title", "id"),
         Index("worklogs_by_minutes", "owner", "minutes", "id"),
@@ -83,7 +84,7 @@ class Invoice(Base):
 
 
 class Charge(Base):
-    """The stand-in provider's books."""
+    """A charge that the stand-in payment provider has recorded."""
 
     __tablename__ = "provider_charges"
 

@@ -10,22 +10,25 @@ from surefoot import ApiError
 from .models import Charge
 from .service import CARD_DECLINED, surefoot
 
-# Long enough to kill the server between the charge and its answer.
+# The seconds that the `slow` card takes: long enough to kill the server after the charge.
 SLOW_ANSWER = 5
 
 logger = logging.getLogger(__name__)
 
 
 async def charge(cents: int, card: str, idempotency_key: str) -> str:
-    """Give the charge's id. Its books commit apart from the caller's work, as another's would."""
+    """Charge a card, and return the charge's id.
+
+    The charge commits in its own session, so that it survives a crash as a real provider's would.
+    """
     if card == "declined":
         raise ApiError(CARD_DECLINED)
-    async with surefoot.open_session() as books:
-        if (known := await books.get(Charge, idempotency_key)) is not None:
+    async with surefoot.open_session() as session:
+        if (known := await session.get(Charge, idempotency_key)) is not None:
             logger.warning("Provider: %s was charged before, so it is not charged again.", known.id)
             return known.id
-        books.add(made := Charge(key=idempotency_key, cents=cents))
-        await books.commit()
+        session.add(made := Charge(key=idempotency_key, cents=cents))
+        await session.commit()
     logger.warning("Provider: charged %d cents as %s.", cents, made.id)
     if card == "lost":
         raise TimeoutError("The provider did not answer.")
@@ -40,9 +43,9 @@ async def ask_for_payment(cents: int, reference: str, idempotency_key: str) -> N
 
 
 async def refund(charge: str, idempotency_key: str) -> None:
-    async with surefoot.open_session() as books:
-        await books.execute(
+    async with surefoot.open_session() as session:
+        await session.execute(
             update(Charge).where(Charge.id == charge).values(refund=idempotency_key)
         )
-        await books.commit()
+        await session.commit()
     logger.warning("Provider: refunded %s.", charge)

@@ -1,4 +1,4 @@
-"""What clients send and get."""
+"""The request and response models of worklogs."""
 
 from datetime import datetime
 from typing import Annotated
@@ -15,7 +15,7 @@ Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 
 
 def only_a_number(value: object) -> object:
-    """pydantic would read `true` as 1."""
+    """Refuse booleans and strings, which pydantic would convert: it reads `true` as 1."""
     if isinstance(value, bool | str):
         raise ValueError("Input should be a number")
     return value

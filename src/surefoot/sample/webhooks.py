@@ -1,4 +1,4 @@
-"""The provider's webhook, which says that an invoice has been paid later."""
+"""The webhook that the payment provider calls when an invoice has been paid."""
 
 import hashlib
 import hmac
@@ -36,7 +36,7 @@ async def check_signature(
     webhook_timestamp: Annotated[str, Header(pattern=r"^[0-9]{1,12}$")] = "0",
     webhook_signature: Annotated[str, Header()] = "",
 ) -> None:
-    """Every delivery is refused until the provider's secret is set."""
+    """Refuse a delivery that the provider has not signed, and all until the secret is set."""
     secret = os.environ.get("PROVIDER_WEBHOOK_SECRET", "")
     expected = sign(secret, webhook_timestamp, await request.body())
     is_signed = hmac.compare_digest(expected.encode(), webhook_signature.encode())
@@ -50,6 +50,7 @@ async def refund_late_payment(charge: str, context: OperationContext) -> None:
 
 
 async def take_payment(payment: Payment, session: AsyncSession) -> None:
+    """Pass a payment to the operation that waits for it. If that has ended, refund the payment."""
     if not await surefoot.operations.send(session, payment.reference, "paid", payment.charge):
         await refund_late_payment.start(session, payment.charge)
 
@@ -60,7 +61,7 @@ async def take_payment(payment: Payment, session: AsyncSession) -> None:
     dependencies=[Depends(check_signature), policy(key="ignored", errors=["FORBIDDEN"])],
 )
 async def receive_payment(payment: Payment) -> None:
-    """The provider may deliver a payment many times. One for a voided invoice is refunded."""
+    """Record a payment once, however often it is delivered. Refund it if the invoice is void."""
     await surefoot.run_once(
         take_payment, principal="provider", use_case="payment", key=payment.charge, payload=payment
     )

@@ -1,4 +1,4 @@
-"""One worklog at a time."""
+"""Creating, reading, updating and deleting one worklog."""
 
 from fastapi import APIRouter, Request, Response
 from sqlalchemy.ext.asyncio import AsyncSession

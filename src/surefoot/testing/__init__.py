@@ -1,4 +1,4 @@
-"""For an app's own tests: prove that a route keeps its promises, and move the clock."""
+"""Helpers for an app's own tests: check retries, races and crashes, and move the clock."""
 
 from surefoot.testing.clock import move_clock, run_until_idle
 from surefoot.testing.conformance import assert_responses_documented

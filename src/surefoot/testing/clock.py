@@ -8,7 +8,7 @@ from surefoot.app import Surefoot
 from surefoot.core.quantities import Duration, parse_duration
 from surefoot.operations.runner import Runner
 
-# How long work may go on without any operation beginning or ending.
+# The seconds after which `run_until_idle` fails, if no operation has begun or ended.
 _TIMEOUT = 60.0
 
 
@@ -59,6 +59,7 @@ def run_until_idle(surefoot: Surefoot, advance: Duration = "0s") -> None:
 
 
 async def _run(runner: Runner, last_skew_ms: int) -> None:
+    """Run all due work and jump to the next wake-up, until the clock's skew is `last_skew_ms`."""
     clock = runner.store.clock
     while True:
         idle_seconds = await _wait_until_idle(runner)
@@ -68,10 +69,10 @@ async def _run(runner: Runner, last_skew_ms: int) -> None:
 
 
 async def _wait_until_idle(runner: Runner) -> float:
-    """Return the seconds until the next pause ends or schedule fires."""
+    """Wait until no operation is due or running, and return the seconds until the next is due."""
     deadline, running = time.monotonic() + _TIMEOUT, set(runner.running)
     while True:
-        # One statement sees each operation in one state, so none can slip between two looks.
+        # The poll is a single statement, so it cannot miss an operation that is changing state.
         found = await runner.poll()
         if found.has_running:
             await runner.rescuer.rescue()

@@ -1,4 +1,4 @@
-"""Holding an app's responses against its OpenAPI document."""
+"""`assert_responses_documented`, which checks responses against the OpenAPI document."""
 
 import gzip
 import json
@@ -38,7 +38,7 @@ def assert_responses_documented(app: "FastAPI") -> Iterator[None]:
     import_extra("jsonschema", "testing")
     if (installed := installed_on(app)) is None:
         raise ConfigurationError("Surefoot is not installed on this app; call install(app) first.")
-    kind = type(app)
+    app_class = type(app)
     faults: list[str] = []
     routes: dict[tuple[object, str], Route | None] = {}
 
@@ -52,34 +52,40 @@ def assert_responses_documented(app: "FastAPI") -> Iterator[None]:
     async def call(_app: "FastAPI", scope: Scope, receive: Receive, send: Send) -> None:
         response = _Response()
 
-        async def send_and_judge(message: Message) -> None:
+        async def check_and_send(message: Message) -> None:
             if response.add(message) and (route := route_of(scope)) and route.operation:
                 faults.extend(
                     f"{route} {response.status}: {each}" for each in response.faults(route)
                 )
             await send(message)
 
-        await kind.__call__(app, scope, receive, send_and_judge)
+        await app_class.__call__(app, scope, receive, check_and_send)
 
-    # Python looks `__call__` up on the class. Clients that exist already are covered too.
-    app.__class__ = type(kind.__name__, (kind,), {"__call__": call})
+    # Swap the app's class, because Python looks `__call__` up on the class. Unlike wrapping the
+    # app, this also covers clients that already exist.
+    app.__class__ = type(app_class.__name__, (app_class,), {"__call__": call})
     try:
         yield
     finally:
-        app.__class__ = kind
+        app.__class__ = app_class
     if faults:
         heading = "Responses differ from the OpenAPI document:"
         raise AssertionError("\n  ".join([heading, *dict.fromkeys(faults)]))
 
 
 class _Response:
+    """A response, collected from its ASGI messages."""
+
     def __init__(self) -> None:
         self.status = 0
         self._media_type = self._encoding = ""
         self._body = bytearray()
 
     def add(self, message: Message) -> bool:
-        """Whether this message makes it ready to judge. Only a JSON body is waited for."""
+        """Take in a message, and return whether the response has just become ready to check.
+
+        A JSON response is ready when its body is complete, and any other when its headers arrive.
+        """
         if message["type"] == "http.response.start":
             headers = {name.lower(): value.decode("latin-1") for name, value in message["headers"]}
             self.status = message["status"]
@@ -122,7 +128,7 @@ class _Response:
         except ValueError:
             yield "the body is not JSON"
             return
-        # JSON Schema lets any further field pass, but a field that nobody declared may be a leak.
+        # JSON Schema allows extra fields. Forbid them, because an undeclared field may be a leak.
         models = {
             name: {"additionalProperties": False} | model if "properties" in model else model
             for name, model in document.get("components", {}).get("schemas", {}).items()

@@ -1,4 +1,4 @@
-"""Proof that a route or an operation survives a crash at any commit or step."""
+"""`assert_survives_crash`, which simulates a crash at each commit of a route or an operation."""
 
 import asyncio
 import time
@@ -19,8 +19,8 @@ from surefoot.operations.views import Operation
 from surefoot.runtime import Runtime
 from surefoot.service import Service
 from surefoot.testing.clock import move_clock
-from surefoot.testing.cutting import Cutter
-from surefoot.testing.retries import answered, check
+from surefoot.testing.retries import check, require_blocking
+from surefoot.testing.simulated_crash import SimulatedCrash
 
 Response = TypeVar("Response")
 Count = Callable[[], int | Mapping[str, int]]
@@ -62,20 +62,23 @@ def assert_survives_crash(
         AssertionError: If a crash changes a count or the response's status.
     """
     with move_clock(surefoot, "0s"):
-        calm = _Trial(surefoot, send, count, deliver)
-        calm.run()
-        check(any(calm.effects.values()), "Without a crash, count() saw no work at all.")
-        check(calm.ending < 500, f"Without a crash, the request got {calm.ending}.")
-        for moment in numbers():
+        baseline = _Trial(surefoot, send, count, deliver)
+        baseline.run()
+        check(any(baseline.effects.values()), "Without a crash, count() saw no work at all.")
+        check(baseline.status < 500, f"Without a crash, the request got {baseline.status}.")
+        for crash_point in numbers():
             trial = _Trial(surefoot, send, count, deliver)
-            if (cut := trial.run_and_cut(moment, calm)) is None:
+            if (where := trial.run_with_crash(crash_point, baseline)) is None:
                 break
-            _compare(trial, calm, f"After a crash {cut} (cut {moment + 1})")
-    return calm.response  # type: ignore[no-any-return]
+            _compare(trial, baseline, f"After a crash {where} (crash point {crash_point + 1})")
+    return baseline.response  # type: ignore[no-any-return]
 
 
 class _Trial:
-    """One request under a key of its own, and all that follows from it."""
+    """One request with a new key, together with its retry and the operations that it starts.
+
+    Afterwards, `effects` says how much each of the test's counts has changed.
+    """
 
     def __init__(
         self, surefoot: Surefoot, send: Callable[[str], Any], count: Count, deliver: Deliver | None
@@ -88,15 +91,16 @@ class _Trial:
         self._api = surefoot.operations
         self._deliver = deliver
         key = str(uuid.uuid4())
-        self._send: Callable[[], Any] = lambda: answered(send(key))
+        self._send: Callable[[], Any] = lambda: require_blocking(send(key))
         self._count = count
         self._before = self._counts()
-        # Ids sort by the millisecond in which they were made.
+        # Ids sort by the millisecond in which they were made, so this trial's operations are those
+        # from `_first_id` on. The sleep puts earlier operations in an earlier millisecond.
         time.sleep(0.002)
         self._first_id = str(ULID.from_bytes((time.time_ns() // 1_000_000).to_bytes(6) + bytes(10)))
 
     @property
-    def ending(self) -> int:
+    def status(self) -> int:
         return int(getattr(self.response, "status_code", 202))
 
     @property
@@ -108,52 +112,60 @@ class _Trial:
         self.response = self._send()
         self._finish()
 
-    def run_and_cut(self, moment: int, calm: "_Trial") -> str | None:
-        """Say where it was cut off. None means that it has no such moment."""
-        cutter, pools = Cutter(moment), [runtime.pools for runtime in self._service.runtimes()]
+    def run_with_crash(self, crash_point: int, baseline: "_Trial") -> str | None:
+        """Send the request, crash at a point, then retry the request and let its work finish.
+
+        Return a description of the point, or None if the work ended before it got that far.
+        """
+        crash = SimulatedCrash(crash_point)
+        pools = [runtime.pools for runtime in self._service.runtimes()]
         runners = {runner for each in pools for runner in each.runners()}
         own = [r for each in pools for r in (each.own, each.side, each.claims)]
-        with cutter.watching(runners, own), _ending_runs_at_crash(self._service, cutter):
+        with crash.watching(runners, own), _stopping_operations_at_crash(self._service, crash):
             with suppress(Exception):
                 self._send()
-            self._wait(lambda: cutter.has_crashed or self._hurry_until(cutter))
-            for runtime in self._service.runtimes() if cutter.has_crashed else ():
-                # A process that has crashed does not go on trying to store its answers.
+            self._wait(lambda: crash.has_happened or self._skip_waits_unless_crashed(crash))
+            for runtime in self._service.runtimes() if crash.has_happened else ():
+                # A crashed process would not keep trying to store its responses.
                 _run_on(runtime, runtime.keys.stop_saving())
             self._wait(lambda: not any(each.worker.live for each in self._service.runtimes()))
-        if not cutter.has_crashed:
-            self._cancel_repeats()
+        if not crash.has_happened:
+            self._cancel_self_restarts()
             return None
-        self._let_leases_lapse()
-        # Outside a request there is no key, so a start that has committed is not repeated.
-        if not (isinstance(calm.response, Accepted) and self._operations()):
+        self._expire_leases()
+        # If `send` starts an operation directly, it has no key to protect it. Then call it again
+        # only if the first start did not commit.
+        if not (isinstance(baseline.response, Accepted) and self._operations()):
             self.response = self._send()
         self._finish()
-        return cutter.moments[-1]
+        return crash.points[-1]
 
     def _finish(self) -> None:
-        self._wait(self._hurry)
-        self._cancel_repeats()
+        self._wait(self._skip_waits)
+        self._cancel_self_restarts()
         self.effects = {
             name: now - self._before.get(name, 0) for name, now in self._counts().items()
         }
 
-    def _hurry(self) -> bool:
-        """Send an event or move the clock, if all wait for that. Return whether all have ended."""
+    def _skip_waits(self) -> bool:
+        """Return whether the operations are done. If all are paused, end the first pause.
+
+        A pause is ended by delivering the event that it waits for, or else by moving the clock.
+        """
         operations = self._operations()
-        repeats = self._repeats(operations)
-        unfinished = [e for e in operations if not e.status.is_final and e.id not in repeats]
+        restarts = self._self_restarts(operations)
+        unfinished = [e for e in operations if not e.status.is_final and e.id not in restarts]
         parents = {each.parent for each in unfinished}
         waiting = [each for each in unfinished if each.id not in parents]
         if not (waiting and all(each.wakes_at for each in waiting)):
-            # A parent that waits for an operator's child waits with it.
+            # A parent whose child needs an operator can get no further, so it counts as done.
             held = {each.parent for each in operations if each.is_unknown}
             return all(each.id in held for each in waiting)
         if self._deliver is not None:
             for operation in filter(None, map(self._api.get_sync, (each.id for each in waiting))):
                 if any(s.kind == "event" and s.state == "waiting" for s in operation.steps):
                     self._deliver(operation)
-        # An event may have woken one by now.
+        # Read the operations again, because a delivered event may have woken one.
         ids = {each.id for each in waiting}
         times = [each.wakes_at for each in self._operations() if each.id in ids]
         if all(times):
@@ -163,30 +175,34 @@ class _Trial:
             self._service.operations.hooks.nudge_runners()
         return False
 
-    def _hurry_until(self, cutter: Cutter) -> bool:
+    def _skip_waits_unless_crashed(self, crash: SimulatedCrash) -> bool:
         try:
-            return self._hurry()
+            return self._skip_waits()
         except Exception:
-            # The crash may have cut off `deliver`.
-            if not cutter.has_crashed:
+            # The simulated crash may have made `deliver` fail.
+            if not crash.has_happened:
                 raise
             return True
 
-    def _repeats(self, operations: list[Operation]) -> set[str]:
-        """Return the delayed starts by which an operation repeats itself, which would never end."""
+    def _self_restarts(self, operations: list[Operation]) -> set[str]:
+        """Return the ids of delayed operations that an operation of the same name has started.
+
+        An operation that schedules its own next run would keep the trial from ever ending.
+        """
         ended = {each.name for each in operations if each.status.is_final}
         delayed = (e for e in operations if e.wakes_at and e.name in ended and not e.parent)
         first = min((each.id for each in operations), default="")
         details = (self._api.get_sync(each.id) for each in delayed if each.id != first)
         return {each.id for each in details if each and not each.steps}
 
-    def _cancel_repeats(self) -> None:
-        """They would fall due in a later trial, and add to its count."""
-        for id in self._repeats(self._operations()):
+    def _cancel_self_restarts(self) -> None:
+        """Cancel the delayed runs, which would otherwise add to a later trial's counts."""
+        for id in self._self_restarts(self._operations()):
             with suppress(ApiError):
                 self._api.cancel_sync(id)
 
-    def _let_leases_lapse(self) -> None:
+    def _expire_leases(self) -> None:
+        """Move the clock past the lease, so that the crashed work can be taken over."""
         service = self._service
         service.clock.skew_ms += round(service.settings.idempotency_lease * 1000) + 1000
         runtime = service.runtimes()[0]
@@ -196,11 +212,14 @@ class _Trial:
     def _wait(self, is_over: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _TIMEOUT
         while not is_over():
-            check(time.monotonic() < deadline, "The work has not ended. Is a runner on here?")
+            check(
+                time.monotonic() < deadline,
+                "The work has not ended. Does this process run operations?",
+            )
             time.sleep(0.01)
 
     def _operations(self) -> list[Operation]:
-        """Return those that have been started in this trial, other than by a schedule."""
+        """Return the operations that were started during this trial, except by a schedule."""
         found: list[Operation] = []
         while not found or found[-1].id >= self._first_id:
             before = found[-1].id if found else None
@@ -225,20 +244,22 @@ def _run_on(runtime: Runtime, work: Coroutine[Any, Any, None]) -> None:
 
 
 @contextmanager
-def _ending_runs_at_crash(service: Service, cutter: Cutter) -> Iterator[None]:
-    """A process that has crashed runs no operation, and no request of it goes on waiting."""
+def _stopping_operations_at_crash(service: Service, crash: SimulatedCrash) -> Iterator[None]:
+    """Once the crash happens, stop the running operations and the requests that wait for them."""
 
-    async def end_runs(runner: Runner) -> None:
+    async def stop_operations(runner: Runner) -> None:
         while True:
             await asyncio.sleep(0.005)
-            if cutter.has_crashed:
+            if crash.has_happened:
                 runner.waiters.give_up()
                 runner.drop_unused_tokens()
                 for running in runner.running.values():
                     running.abandon(TakenOver())
 
     runners = [runtime.operations for runtime in service.runtimes()]
-    watches = [asyncio.run_coroutine_threadsafe(end_runs(each), each.loop) for each in runners]
+    watches = [
+        asyncio.run_coroutine_threadsafe(stop_operations(each), each.loop) for each in runners
+    ]
     try:
         yield
     finally:
@@ -246,9 +267,10 @@ def _ending_runs_at_crash(service: Service, cutter: Cutter) -> Iterator[None]:
             watch.cancel()
 
 
-def _compare(trial: _Trial, calm: _Trial, when: str) -> None:
+def _compare(trial: _Trial, baseline: _Trial, when: str) -> None:
+    """Check that a trial with a crash had the same effects and status as the one without."""
     is_unknown = trial.is_unknown
-    for name, expected in calm.effects.items():
+    for name, expected in baseline.effects.items():
         got = trial.effects.get(name, 0)
         check(
             got == expected or (is_unknown and abs(got) < abs(expected)),
@@ -256,6 +278,6 @@ def _compare(trial: _Trial, calm: _Trial, when: str) -> None:
             "outside the session must be declared: make it a step, or use outside_effects=True.",
         )
     check(
-        is_unknown or trial.ending == calm.ending or 202 in (trial.ending, calm.ending),
-        f"{when}, the retry got {trial.ending}; without a crash the answer is {calm.ending}.",
+        is_unknown or trial.status == baseline.status or 202 in (trial.status, baseline.status),
+        f"{when}, the retry got {trial.status}; without a crash the answer is {baseline.status}.",
     )

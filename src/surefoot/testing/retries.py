@@ -1,8 +1,4 @@
-"""Proof that a route survives a retry and a race.
-
-`send(key)` makes the request with that `Idempotency-Key`, through any blocking HTTP client, and
-returns the response. `count()` says how many times the work has been done: rows, charges, mails.
-"""
+"""`assert_survives_retry` and `assert_survives_race`, which send one request several times."""
 
 import inspect
 import uuid
@@ -30,7 +26,7 @@ def assert_survives_retry(send: Callable[[str], Response], count: Callable[[], i
             response is not a replay of the first.
     """
     key, before = str(uuid.uuid4()), count()
-    first = _succeeded(answered(send(key)), "The first request")
+    first = _succeeded(require_blocking(send(key)), "The first request")
     _check_done_once(count() - before, "One request")
     retry = send(key)
     _check_done_once(count() - before, "A request and its retry")
@@ -64,7 +60,7 @@ def assert_survives_race(
 
     def race(_: int) -> Response:
         start.wait()
-        return answered(send(key))
+        return require_blocking(send(key))
 
     with ThreadPoolExecutor(racers) as threads:
         responses = list(threads.map(race, range(racers)))
@@ -78,7 +74,7 @@ def assert_survives_race(
 
 
 def check(holds: bool, complaint: str) -> None:
-    # Not an `assert`, which `python -O` would remove.
+    # This is not an `assert` statement, because `python -O` would remove that.
     if not holds:
         raise AssertionError(complaint)
 
@@ -87,7 +83,8 @@ def _check_done_once(times: int, what: str) -> None:
     check(times == 1, f"{what} did the work {times} times, going by count(); it must be once.")
 
 
-def answered(response: Response) -> Response:
+def require_blocking(response: Response) -> Response:
+    """Return what `send` has returned, unless that shows `send` to be an async function."""
     if inspect.iscoroutine(response):
         response.close()
         raise TypeError("send() must block until it has the response; use TestClient.")

@@ -13,5 +13,5 @@ def alembic_config() -> Config:
 
 
 def upgrade() -> None:
-    """Safe where several workers start at once: one migrates, and the others find it done."""
+    """Apply the migrations. If several workers start at once, one migrates and the others wait."""
     command.upgrade(alembic_config(), "head")

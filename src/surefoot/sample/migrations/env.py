@@ -30,9 +30,11 @@ def migrate(**where: Any) -> None:
         context.run_migrations()
 
 
-def wait_for_turn(connection: Connection) -> None:
+def lock_for_migration(connection: Connection) -> None:
+    """Take a lock until the transaction ends, so that only one worker migrates at a time."""
     if connection.dialect.name == "sqlite":
-        # SQLite alters a table by dropping and copying it, which must not cascade to its children.
+        # On SQLite, Alembic alters a table by copying it and dropping the original. That drop must
+        # not cascade to the rows that refer to it.
         connection.exec_driver_sql("PRAGMA foreign_keys = OFF")
         connection.exec_driver_sql("PRAGMA busy_timeout = 600000")
         connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -46,7 +48,7 @@ if context.is_offline_mode():
     migrate(dialect_name=surefoot.engine.name, literal_binds=True)
 else:
     with surefoot.engine.begin() as connection:
-        # Its settings are about to change, so it must not go back to the pool.
+        # The migration changes this connection's settings, so it must not go back to the pool.
         connection.detach()
-        wait_for_turn(connection)
+        lock_for_migration(connection)
         migrate(connection=connection)

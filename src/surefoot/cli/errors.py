@@ -1,4 +1,4 @@
-"""What a user can put right is told in one line. A fault in a program keeps its traceback."""
+"""Printing an error that the user can fix as one line. A bug keeps its traceback."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,26 +12,27 @@ _SHOWS_HELP = getattr(click.exceptions, "NoArgsIsHelpError", ())
 
 
 @contextmanager
-def in_one_line() -> Iterator[None]:
+def one_line_errors() -> Iterator[None]:
     try:
         yield
     except _SHOWS_HELP:
         raise
     except click.UsageError as error:
         hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
-        raise click.UsageError(_flat(error.format_message()) + hint) from None
+        raise click.UsageError(_one_line(error.format_message()) + hint) from None
     except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
         raise
     except Exception as error:
         if (line := _describe(error)) is None:
             raise
-        raise click.ClickException(_flat(line)) from None
+        raise click.ClickException(_one_line(line)) from None
 
 
 def _describe(error: Exception) -> str | None:
+    """Return the message for an error that the user can fix, or None for any other."""
     if isinstance(error, ConfigurationError | ApiError):
         return str(error)
-    # Imported late, as `--help` needs no SQLAlchemy.
+    # Import this late, so that `--help` does not load SQLAlchemy.
     from surefoot.db.faults import error_state, explain
 
     if error_state(error) or explain(error):
@@ -41,5 +42,5 @@ def _describe(error: Exception) -> str | None:
     return None
 
 
-def _flat(text: str) -> str:
+def _one_line(text: str) -> str:
     return " ".join(text.split())

@@ -1,4 +1,4 @@
-"""A crash within the test's own process: from one moment on, the service can store nothing."""
+"""Simulating a crash inside the test's own process, by making every later commit fail."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,47 +15,55 @@ from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Sql
 from surefoot.db.tracking import last_transaction
 
-# The tables whose rows say what has been done. Counters and signs of life are left alone.
+# The tables that record what has been done. Rate-limit counters and heartbeats are not affected.
 _TABLES = frozenset({"claims", "idempotency_keys", "operations", "operation_steps"})
 
 
-class Cutter:
-    """Counts the moments just before and just after each commit, and crashes at one of them."""
+class SimulatedCrash:
+    """Counts the points just before and just after each commit, and crashes at one of them.
 
-    def __init__(self, moment: int) -> None:
-        self.moments: list[str] = []
-        self.has_crashed = False
-        self._moment = moment
+    `crash_point` is the index of that point. `points` describes each point reached so far.
+    """
+
+    def __init__(self, crash_point: int) -> None:
+        self.points: list[str] = []
+        self.has_happened = False
+        self._crash_point = crash_point
 
     @contextmanager
     def watching(self, runners: Iterable[EngineRunner], own: list[EngineRunner]) -> Iterator[None]:
-        """`own` are the runners of the library's single statements; the rest serve sessions."""
-        # A copy of an engine shares its listeners.
-        heard: list[object] = []
+        """Intercept the commits of these runners until the block ends.
+
+        The runners in `own` run Surefoot's own statements. The others serve sessions.
+        """
+        # Copies of an engine share their listeners, so listen to only one of them.
+        listened_to: list[object] = []
         with ExitStack() as undo:
             for runner in runners:
                 if runner in own:
-                    tapped = partial(self._transact, runner.transact_on)
-                    undo.enter_context(patch.object(runner, "transact_on", tapped))
-                elif runner.engine.dispatch not in heard:
-                    heard.append(runner.engine.dispatch)
+                    watched = partial(self._transact, runner.transact_on)
+                    undo.enter_context(patch.object(runner, "transact_on", watched))
+                elif runner.engine.dispatch not in listened_to:
+                    listened_to.append(runner.engine.dispatch)
                     event.listen(runner.engine, "commit", self._before_commit)
                     undo.callback(event.remove, runner.engine, "commit", self._before_commit)
             yield
 
-    def _pass(self, moment: str) -> None:
-        if not self.has_crashed:
-            self.has_crashed = len(self.moments) == self._moment
-            self.moments.append(moment)
+    def _reach(self, point: str) -> None:
+        """Count a point, and raise if the crash happens here or has already happened."""
+        if not self.has_happened:
+            self.has_happened = len(self.points) == self._crash_point
+            self.points.append(point)
         self._refuse_if_crashed()
 
     def _refuse_if_crashed(self) -> None:
-        if self.has_crashed:
-            raise Outage("the test has cut it off")
+        if self.has_happened:
+            raise Outage("the test is simulating a crash")
 
     def _transact(
         self, transact: Any, connection: Any, function: Callable[..., Any], *args: Any, **more: Any
     ) -> Any:
+        """Replace `transact_on`, adding a point before and after a write to any of `_TABLES`."""
         has_written = False
 
         def run(run_with: Any, sql: Sql, parameters: dict[str, Any]) -> Any:
@@ -63,19 +71,20 @@ class Cutter:
             if not sql.tables.isdisjoint(_TABLES):
                 if sql.writes and not has_written:
                     has_written = True
-                    self._pass("before Surefoot's record of a key or a step")
+                    self._reach("before Surefoot's record of a key or a step")
                 elif request_id.get() != "-":
-                    # The runner's own polling goes on, as another process's would.
+                    # After the crash, a request cannot even read. Background polling has no request
+                    # id and carries on, as it would in another process.
                     self._refuse_if_crashed()
             return run_with(sql, parameters)
 
-        def tapped(driver: DriverConnection, *args: Any) -> Any:
+        def watched(driver: DriverConnection, *args: Any) -> Any:
             vars(driver)["run_with"] = partial(run, driver.run_with)
             return function(driver, *args)
 
-        result = transact(connection, tapped, *args, **more)
+        result = transact(connection, watched, *args, **more)
         if has_written:
-            self._pass("after Surefoot's record of a key or a step")
+            self._reach("after Surefoot's record of a key or a step")
         return result
 
     def _before_commit(self, connection: Connection) -> None:
@@ -83,14 +92,14 @@ class Cutter:
         if transaction is None:
             return
         try:
-            self._pass("before a session's commit")
+            self._reach("before a session's commit")
         except Outage:
             transaction.is_committing = False
             transaction.connection.roll_back()
             raise
-        # The session does not hear of this crash, but whatever it does next can store nothing.
+        # A crash just after the commit raises nothing, but every later commit fails.
         transaction.on_commit = (self._note_commit, *transaction.on_commit)
 
     def _note_commit(self) -> None:
         with suppress(Outage):
-            self._pass("after a session's commit")
+            self._reach("after a session's commit")

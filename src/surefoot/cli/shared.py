@@ -1,6 +1,7 @@
-"""The options that the operator's commands share: which database, and which caller."""
+"""What the commands that use a service's database share: their options, and opening it."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import reduce, wraps
 from typing import Any
 
@@ -8,16 +9,19 @@ import click
 
 from surefoot.app import Surefoot
 from surefoot.cli.loading import load_service
+from surefoot.db import migrations
+from surefoot.runtime import Runtime
+from surefoot.service import Service
 
 Command = Callable[..., None]
 
 
 def combined(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    """Several options as one decorator."""
+    """Combine several click options into one decorator."""
     return lambda command: reduce(lambda done, add: add(done), reversed(decorators), command)
 
 
-names_a_caller = combined(
+caller_options = combined(
     click.option("--caller", metavar="ID", help="The Caller's id."),
     click.option("--tenant", help="The Caller's tenant, if it has one."),
     click.option("--kind", default="user", show_default=True, help="The Caller's kind."),
@@ -25,7 +29,8 @@ names_a_caller = combined(
         "--realm",
         default="",
         metavar="NAME",
-        help="The entry of `authenticate` that was used, unless it has always been the first.",
+        help="The `authenticate` entry that the caller uses. "
+        "Omit it if that entry has always been the first.",
     ),
 )
 
@@ -46,3 +51,23 @@ def pass_service(command: Command) -> Command:
             service.close()
 
     return with_service
+
+
+def open_runtime(service: Service) -> Runtime:
+    """Start the service's runtime, after checking that its database and tables exist.
+
+    Unlike a server, a command creates neither: a mistyped URL must not look like an empty service.
+    """
+    database = service.database
+    if not database.backend.exists():
+        raise click.ClickException(f"There is no database at {database.backend.url.database}.")
+    if database.sync_runner.transact_here(migrations.stored_version) != migrations.LATEST:
+        raise click.ClickException(
+            "Surefoot's tables are missing or out of date; check the URL, or run "
+            "`surefoot migrate`."
+        )
+    return service.portal.call(service.runtime())
+
+
+def format_time(moment: datetime | None) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if moment else "-"

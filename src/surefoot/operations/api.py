@@ -34,7 +34,7 @@ _MOST_DUE_COUNTED = 2000
 def _blocking(
     method: Callable[Concatenate["Operations", P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["Operations", P], T]:
-    """Make the twin of a method for code that has no event loop."""
+    """Make the `_sync` form of an async method, for code that has no event loop."""
 
     def call(self: "Operations", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._catalog.portal.call(method(self, *args, **kwargs))
@@ -99,8 +99,8 @@ class Operations:
         filters = {
             "name": name,
             "status": None if status is None else OperationStatus(status.upper()).value,
-            "parent": parent and _normal(parent),
-            "before": before and _normal(before),
+            "parent": parent and _normalize_id(parent),
+            "before": before and _normalize_id(before),
         }
         if unknown is not None:
             filters["unknown" if unknown else "known"] = ""
@@ -142,7 +142,7 @@ class Operations:
             seconds = parse_delay(timeout)
         store, row = runner.store, await _require(runner.store, id)
         if row.outcome is not None:
-            outcome = store.seal(row.id).open_json("outcome", row.outcome)
+            outcome = store.seal(row.id).decrypt_json("outcome", row.outcome)
         elif (outcome := await runner.waiters.wait(row.id, seconds)) is None:
             raise TimeoutError(f"The operation {row.id} has not ended yet.")
         if "error" in outcome:
@@ -243,7 +243,7 @@ class Operations:
 
 
 def _send(id: str, name: str, event: bytes, writer: Writer) -> bool:
-    if not (id := _normal(id)):
+    if not (id := _normalize_id(id)):
         return False
     is_sent = events.add(writer.begin().connection, writer.store.keyring, id, name, event)
     if is_sent:
@@ -251,13 +251,13 @@ def _send(id: str, name: str, event: bytes, writer: Writer) -> bool:
     return is_sent
 
 
-def _normal(id: str) -> str:
-    """Return the id as it is stored, or an empty string, which no operation has, if it is none."""
+def _normalize_id(id: str) -> str:
+    """Return the id in upper case. For a malformed id, return "", which matches no operation."""
     return id if _ULID.fullmatch(id := str(id).upper()) else ""
 
 
 async def _find(store: OperationStore, id: str) -> Row | None:
-    rows = await store.run(views.select, {"id": _normal(id)}, 1)
+    rows = await store.run(views.select, {"id": _normalize_id(id)}, 1)
     return rows[0] if rows else None
 
 

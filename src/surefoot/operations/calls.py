@@ -1,4 +1,4 @@
-"""One call of an operation's function or of a step, in a task or a thread of its own."""
+"""Calling the app's code: an async function in a task of its own, and a `def` one in a thread."""
 
 import asyncio
 import contextvars
@@ -7,18 +7,26 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from surefoot.db.joined import JoinedScope
 from surefoot.operations.stops import Control, Paused, Stopped
-from surefoot.operations.threads import Submit
 
-# How long a function that is interrupted has to clean up before it is left behind.
+T = TypeVar("T")
+# Runs a blocking function in some thread: `in_thread`, or `WaitingThread.submit`.
+Submit = Callable[[Callable[[], Any]], Future[Any]]
+
+# The seconds that an interrupted function gets to clean up, before the run goes on without it.
 CLEAN_UP_TIME = 1.0
 
 
 class Call:
-    """A call that can be stopped or left behind. It closes `scope`, which holds its session."""
+    """One call of an operation's function or of a step. `scope` holds its session, if it has one.
+
+    A call that times out or is interrupted is asked to stop. If it does not, it is left behind:
+    nobody waits for it, and its session can commit nothing.
+    """
 
     def __init__(self, scope: JoinedScope | None, control: Control, submit: Submit) -> None:
         self.scope = scope
@@ -49,9 +57,9 @@ class Call:
             await self._leave(running, CLEAN_UP_TIME if self._task else 0)
             raise TimeoutError(f"It took longer than {timeout:g}s.")
         if running.cancelled():
-            raise RuntimeError("The function was cancelled from within.")
+            raise RuntimeError("The function raised CancelledError, or its task was cancelled.")
         if inspect.iscoroutine(result := running.result()):
-            # The function was a plain decorator, or an object, around an async one.
+            # The function was a `def` wrapper around an async one, whose coroutine is yet to run.
             return await self.run(partial(_without_exit, lambda: result), timeout)
         return result
 
@@ -88,6 +96,44 @@ class Call:
         await asyncio.wait([running], timeout=patience)
 
 
+def in_thread(function: Callable[[], Any]) -> Future[Any]:
+    """Run a function in a new daemon thread. An executor's thread would delay the exit."""
+    future, run = _prepare(function)
+    threading.Thread(target=run, name="surefoot-operation", daemon=True).start()
+    return future
+
+
+class WaitingThread:
+    """A thread that waits for the event loop, and meanwhile runs blocking functions for it.
+
+    Those functions then see this thread's thread-locals, and a signal such as Celery's time limit
+    reaches them.
+    """
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    def submit(self, function: Callable[[], Any]) -> Future[Any]:
+        future, run = _prepare(function)
+        self._calls.put(run)
+        return future
+
+    def wait(self, work: Future[T], on_signal: Callable[[], object] = lambda: None) -> T:
+        """Run the submitted functions until `work` is done, and return its result."""
+        work.add_done_callback(lambda _: self._calls.put(None))
+        try:
+            self._serve(work)
+        except BaseException:
+            on_signal()
+            self._serve(work)
+            raise
+        return work.result()
+
+    def _serve(self, work: Future[Any]) -> None:
+        while not work.done() and (run := self._calls.get()):
+            run()
+
+
 def raise_if_cancelling() -> None:
     """Raise this task's cancellation, which a driver may have replaced with its own error."""
     if (task := asyncio.current_task()) is not None and task.cancelling():
@@ -95,7 +141,25 @@ def raise_if_cancelling() -> None:
 
 
 async def _without_exit(function: Callable[[], Awaitable[Any]]) -> Any:
+    """Turn `sys.exit()` into an error, because in a task it would stop the event loop."""
     try:
         return await function()
     except SystemExit as error:
         raise RuntimeError("The function tried to exit.") from error
+
+
+def _prepare(function: Callable[[], Any]) -> tuple[Future[Any], Callable[[], None]]:
+    """Return a future, and a callable that runs the function and puts its outcome there."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            if not isinstance(error, Exception | Stopped) or isinstance(error, StopIteration):
+                cause, error = error, RuntimeError(f"The function raised {type(error).__name__}.")
+                error.__cause__ = cause
+            future.set_exception(error)
+
+    return future, partial(contextvars.copy_context().run, run)

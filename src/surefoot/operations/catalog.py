@@ -1,4 +1,4 @@
-"""A service's operations: which there are, and who runs them."""
+"""The operations that a service has registered, and the Celery task that can run them."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,17 +6,19 @@ from typing import Any
 
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.portal import Portal
+from surefoot.operations.calls import WaitingThread
 from surefoot.operations.definitions import Definition, OperationOptions
 from surefoot.operations.runner import Runner, Send
 from surefoot.operations.starting import RegisteredOperation, Runners
 from surefoot.operations.stops import OutOfTime
 from surefoot.operations.store import Hooks
-from surefoot.operations.threads import WaitingThread
 
 CELERY_TASK = "surefoot.run_operation"
 
 
 class Catalog:
+    """The registered operations, which all of a service's event loops share."""
+
     def __init__(self, portal: Portal, runners: Runners) -> None:
         self.known: dict[str, Definition] = {}
         # Called when the first operation is registered. An app with none has no routes for them.
@@ -50,7 +52,10 @@ class Catalog:
         self._send = lambda id: run_operation.apply_async([id], retry=False)
 
     def _run_here(self, id: str) -> None:
-        """Celery's time limit raises in this thread: in a `def` function, or in the wait."""
+        """Run an operation for a Celery task, and wait until the run is over.
+
+        A `def` function runs in this thread, because that is where Celery's time limit raises.
+        """
         runner, thread = self.runners.blocking(), WaitingThread()
         if (running := self.portal.call(runner.begin_for_broker(id, thread.submit))) is not None:
             work = asyncio.run_coroutine_threadsafe(asyncio.wait([running.task]), runner.loop)

@@ -21,6 +21,7 @@ from surefoot.operations.table import (
     with_ids,
 )
 
+# A child that has ended, and that `wake_parents` has not dealt with yet.
 UNREPORTED = "is_reported = 0 AND input IS NULL"
 
 
@@ -33,7 +34,8 @@ class Family(NamedTuple):
 
 class Child(NamedTuple):
     id: str
-    place: int
+    # The index of its input in the `map`.
+    position: int
     input: bytes
 
 

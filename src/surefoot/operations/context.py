@@ -1,4 +1,4 @@
-"""What an operation's function can ask for and tell."""
+"""`OperationContext`: what an operation's function calls to take steps, pause and report."""
 
 import re
 import threading
@@ -13,14 +13,14 @@ from surefoot.core.caller import Caller
 from surefoot.core.quantities import Duration, parse_delay
 from surefoot.core.signatures import adapter_for
 from surefoot.operations import events, pauses
+from surefoot.operations.calls import Submit, WaitingThread, in_thread
 from surefoot.operations.definitions import Definition
 from surefoot.operations.files import OperationFile, Spool, refuse_in_step
 from surefoot.operations.journal import Journal
 from surefoot.operations.sealing import Starter
+from surefoot.operations.step_calls import Step, StepOptions
 from surefoot.operations.steps import Steps, Work
 from surefoot.operations.stops import NeedsOperator
-from surefoot.operations.threads import Submit, WaitingThread, in_thread
-from surefoot.operations.tries import Step, StepOptions
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ _MEDIA_TYPE = re.compile(r"[\w.+-]+/[ -~]+", re.ASCII)
 
 @dataclass
 class Output:
-    """What the function gives besides its result. A batch has no spool."""
+    """What the function produces besides its result. A batch makes no files, so it has no spool."""
 
     spool: Spool | None
     files: dict[str, OperationFile] = field(default_factory=dict)
@@ -43,7 +43,9 @@ class Registered(Protocol):
     definition: Definition
 
 
-class _Call(NamedTuple):
+class _PreparedCall(NamedTuple):
+    """The arguments of `Steps.wait` and `Steps.start`."""
+
     id: str
     work: Work
     is_pause: bool = True
@@ -90,7 +92,7 @@ class OperationContext:
         Once the function has read the key, a cancellation no longer interrupts the function.
         """
         journal, control = self._journal, self._control
-        # Each step has a key and a time limit of its own, so this is for a plain operation.
+        # Only an operation without steps needs this check. A step's key has its own time limit.
         if control.has_stale_key and not journal.records:
             reason = "may have used its derived key so long ago that the provider has forgotten it"
             raise control.stop(NeedsOperator(None, reason))
@@ -137,14 +139,16 @@ class OperationContext:
         Raises:
             ApiError: The step has failed. The operation may catch this and go on.
         """
-        return await self._wait(self._step, in_thread, function, args, options)
+        return await self._wait(self._prepare_step, in_thread, function, args, options)
 
     def step_sync(
         self, function: Callable[..., T], /, *args: Any, **options: Unpack[StepOptions]
     ) -> T:
         """`step` for a `def` operation. A `def` step without a `timeout` runs in this thread."""
         thread = WaitingThread()
-        result: T = self._block(self._step, thread.submit, function, args, options, thread=thread)
+        result: T = self._block(
+            self._prepare_step, thread.submit, function, args, options, thread=thread
+        )
         return result
 
     async def sleep(self, duration: Duration, *, name: str = "sleep") -> None:
@@ -154,11 +158,11 @@ class OperationContext:
             duration: The least time to pause for, such as `"1h"`.
             name: The name under which the pause is stored.
         """
-        await self._wait(self._sleep, duration, name)
+        await self._wait(self._prepare_sleep, duration, name)
 
     def sleep_sync(self, duration: Duration, *, name: str = "sleep") -> None:
         """`sleep` for a `def` operation."""
-        self._block(self._sleep, duration, name)
+        self._block(self._prepare_sleep, duration, name)
 
     @overload
     async def wait_for(self, name: str, type: type[T], *, timeout: Duration) -> T: ...
@@ -181,7 +185,7 @@ class OperationContext:
             TimeoutError: No event came in time.
             pydantic.ValidationError: The payload does not fit `type`.
         """
-        return await self._wait(self._event, name, type, timeout)
+        return await self._wait(self._prepare_event, name, type, timeout)
 
     @overload
     def wait_for_sync(self, name: str, type: type[T], *, timeout: Duration) -> T: ...
@@ -189,7 +193,7 @@ class OperationContext:
     def wait_for_sync(self, name: str, type: Any = Any, *, timeout: Duration) -> Any: ...
     def wait_for_sync(self, name: str, type: Any = Any, *, timeout: Duration) -> Any:
         """`wait_for` for a `def` operation."""
-        return self._block(self._event, name, type, timeout)
+        return self._block(self._prepare_event, name, type, timeout)
 
     async def call(self, operation: Registered, input: Any = None) -> Any:
         """Start another operation as a child of this one, and pause until the child ends.
@@ -206,11 +210,11 @@ class OperationContext:
         Raises:
             ApiError: The child has failed.
         """
-        return (await self._wait(self._children, "call", operation, [input], False))[0]
+        return (await self._wait(self._prepare_children, "call", operation, [input], False))[0]
 
     def call_sync(self, operation: Registered, input: Any = None) -> Any:
         """`call` for a `def` operation."""
-        return self._block(self._children, "call", operation, [input], False)[0]
+        return self._block(self._prepare_children, "call", operation, [input], False)[0]
 
     async def map(
         self, operation: Registered, inputs: Iterable[Any], *, return_exceptions: bool = False
@@ -228,13 +232,17 @@ class OperationContext:
         Raises:
             ApiError: The error of the first child that failed, unless `return_exceptions` is true.
         """
-        return list(await self._wait(self._children, "map", operation, inputs, return_exceptions))
+        return list(
+            await self._wait(self._prepare_children, "map", operation, inputs, return_exceptions)
+        )
 
     def map_sync(
         self, operation: Registered, inputs: Iterable[Any], *, return_exceptions: bool = False
     ) -> list[Any]:
         """`map` for a `def` operation."""
-        return list(self._block(self._children, "map", operation, inputs, return_exceptions))
+        return list(
+            self._block(self._prepare_children, "map", operation, inputs, return_exceptions)
+        )
 
     def progress(self, done: int, total: int | None = None) -> None:
         """Tell polling clients how far the operation is. It is cheap enough to call for every row.
@@ -282,39 +290,44 @@ class OperationContext:
         files[name] = OperationFile(spool, url, media_type)
         return files[name]
 
-    # Each kind of call checks its arguments, and only then takes its id.
+    # Each kind of call checks its arguments before it takes an id, so a refused call uses up none.
 
-    def _step(self, steps: Steps, submit: Submit, *given: Any) -> _Call:
+    def _prepare_step(self, steps: Steps, submit: Submit, *given: Any) -> _PreparedCall:
         step = Step(*given)
-        id = steps.replay.identify(step.name, step)
-        return _Call(id, partial(steps.take, id, step, submit), is_pause=False)
+        id = steps.replay.next_id(step.name, step)
+        return _PreparedCall(id, partial(steps.run_step, id, step, submit), is_pause=False)
 
-    def _sleep(self, steps: Steps, duration: Duration, name: str) -> _Call:
-        seconds, id = parse_delay(duration), steps.replay.identify(name)
-        return _Call(id, partial(pauses.sleep, steps.replay, id, seconds))
+    def _prepare_sleep(self, steps: Steps, duration: Duration, name: str) -> _PreparedCall:
+        seconds, id = parse_delay(duration), steps.replay.next_id(name)
+        return _PreparedCall(id, partial(pauses.sleep, steps.replay, id, seconds))
 
-    def _event(self, steps: Steps, name: str, type: Any, timeout: Duration) -> _Call:
+    def _prepare_event(
+        self, steps: Steps, name: str, type: Any, timeout: Duration
+    ) -> _PreparedCall:
         adapter, seconds = adapter_for(type), parse_delay(timeout)
-        id = steps.replay.identify(f"event:{events.check_name(name)}")
-        return _Call(id, partial(pauses.wait_for_event, steps.replay, id, name, adapter, seconds))
+        id = steps.replay.next_id(f"event:{events.check_name(name)}")
+        return _PreparedCall(
+            id, partial(pauses.wait_for_event, steps.replay, id, name, adapter, seconds)
+        )
 
-    def _children(
+    def _prepare_children(
         self, steps: Steps, verb: str, operation: Registered, inputs: Any, return_exceptions: bool
-    ) -> _Call:
+    ) -> _PreparedCall:
         if not isinstance(definition := getattr(operation, "definition", None), Definition):
             raise TypeError(f"context.{verb} takes an operation; for a function, use context.step.")
         inputs = list(islice(inputs, pauses.MOST_CHILDREN + 1))
         children = pauses.Children(steps.replay, definition, inputs, self._starter)
-        id = steps.replay.identify(f"{verb}:{definition.name}")
-        return _Call(id, partial(children.results, id, return_exceptions))
+        id = steps.replay.next_id(f"{verb}:{definition.name}")
+        return _PreparedCall(id, partial(children.results, id, return_exceptions))
 
-    async def _wait(self, prepare: Callable[..., _Call], *args: Any) -> Any:
+    async def _wait(self, prepare: Callable[..., _PreparedCall], *args: Any) -> Any:
         steps = self._require_steps()
         return await steps.wait(*prepare(steps, *args))
 
     def _block(
-        self, prepare: Callable[..., _Call], *args: Any, thread: WaitingThread | None = None
+        self, prepare: Callable[..., _PreparedCall], *args: Any, thread: WaitingThread | None = None
     ) -> Any:
+        """Hand a call from a `def` operation's thread to the event loop, and wait for it."""
         steps = self._require_steps()
         if threading.get_ident() == steps.loop_thread:
             raise TypeError("This operation is async; await the method without `_sync`.")
@@ -325,7 +338,7 @@ class OperationContext:
     def _require_steps(self) -> Steps:
         if self._steps is None:
             raise TypeError(
-                "An operation in steps takes no `session` of its own and is no batch. Give the "
-                "session to the steps that write."
+                "An operation that takes `session`, or is a batch, cannot take steps or pause. "
+                "Give the session to the steps that write."
             )
         return self._steps

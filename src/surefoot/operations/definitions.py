@@ -1,4 +1,4 @@
-"""A registered function: what it takes and gives, and how its input is stored."""
+"""A registered operation: its options, its function's signature, and how its input is stored."""
 
 import inspect
 import re
@@ -18,11 +18,10 @@ from surefoot.core.signatures import is_async
 from surefoot.operations import defaults, values
 from surefoot.operations.cron import Cron
 
+# The parameters of an operation that the library fills in.
 _SUPPLIED = ("session", "context")
 # In a batch's stored input, this member of an item holds the error that it was refused with.
 _REFUSED = "surefoot:refused"
-# An input with drawn defaults is stored as `{"surefoot:drawn":[places],"input":...}`.
-_DRAWN, _THEN_INPUT = b'{"surefoot:drawn":', b',"input":'
 
 
 class OperationOptions(TypedDict, total=False):
@@ -38,6 +37,8 @@ class UnreadableInput(Exception):
 
 
 class Definition:
+    """An operation's function and options. A mistake in either raises here, at registration."""
+
     def __init__(self, name: str, function: Callable[..., Any], options: OperationOptions) -> None:
         for unknown in options.keys() - OperationOptions.__annotations__.keys():
             raise TypeError(f"operation() has no argument named {unknown}.")
@@ -88,21 +89,21 @@ class Definition:
         return b"[%b]" % b",".join(items), len(items)
 
     def decode_input(self, encoded: bytes) -> Any:
-        """A batch gives a list, with a `Failure` for each item that was not valid."""
+        """Return the stored input. A batch has a list, with a `Failure` for each invalid item."""
         if not self.is_batch:
-            input = self._decode_whole(encoded)
+            input = self._decode_input(encoded)
             if self.cron and isinstance(input, datetime) and input.tzinfo:
                 return input.astimezone(self.cron.zone)
             return input
         return [
             Failure(**item[_REFUSED])
             if isinstance(item, dict) and _REFUSED in item
-            else self._decode_whole(to_json(item))
+            else self._decode_input(to_json(item))
             for item in from_json(encoded)
         ]
 
     def encode_result(self, value: Any) -> Any:
-        """Filtered through the declared type, as a response is."""
+        """Return the result as JSON values, filtered through its declared type as a response is."""
         result = self._result.validator.validate_python(value, from_attributes=True)
         return self._result.serializer.to_python(result, mode="json", by_alias=True)
 
@@ -124,47 +125,48 @@ class Definition:
                 self.encode_input(datetime.now(UTC) if self.takes_input else None, Registry())
         except (TypeError, ValueError):
             raise ConfigurationError(
-                f"The operation {self.name} has a schedule, so it is no batch, and its input, if "
-                "it takes one, is the time that is due. Annotate that parameter `datetime`."
+                f"The operation {self.name} has a schedule, so it cannot be a batch. Its input, "
+                "if it takes one, is the time that is due. Annotate that parameter `datetime`."
             ) from None
         return cron
 
     def _encode(self, input: Any) -> bytes:
         input = self._input.validator.validate_python(input)
-        if self._has_factories and defaults.has_drawn(input):
-            places = defaults.mark_as_set(marked := deepcopy(input))
+        if self._has_factories and defaults.has_generated(input):
+            generated = defaults.mark_as_set(marked := deepcopy(input))
             encoded = self._dump(marked, exclude_unset=True)
             with suppress(ValidationError):
-                if self._comes_back(input, encoded):
-                    return _with_places(encoded, places)
+                if self._survives_json(input, encoded):
+                    return defaults.wrap(encoded, generated)
         # Unset fields stay unset, unless that would give them another value.
         for exclude_unset in (True, False):
             encoded = self._dump(input, exclude_unset=exclude_unset)
-            if self._comes_back(input, encoded):
-                return _with_places(encoded, [])
+            if self._survives_json(input, encoded):
+                return defaults.wrap(encoded, [])
         raise TypeError(
             f"The input of {self.name} changes on its way through JSON. Declare its type, and "
             "use no SecretStr, excluded field or validator that alters a value twice."
         )
 
-    def _comes_back(self, input: Any, encoded: bytes) -> bool:
+    def _survives_json(self, input: Any, encoded: bytes) -> bool:
         decoded = self._decode(encoded)
         values.refuse_lost_zones(input, encoded, decoded, f"The input of {self.name}")
         return bool(decoded == input)
 
-    def _decode_whole(self, encoded: bytes) -> Any:
-        encoded, places = _without_places(encoded)
+    def _decode_input(self, encoded: bytes) -> Any:
+        encoded, generated = defaults.unwrap(encoded)
         input = self._decode_checked(encoded)
-        if places:
-            defaults.mark_as_unset(input, places)
+        if generated:
+            defaults.mark_as_unset(input, generated)
         return input
 
     def _decode_checked(self, encoded: bytes) -> Any:
+        """Decode an input, or raise if this code would refuse it or drop one of its fields."""
         try:
             input = self._decode(encoded)
         except ValidationError as error:
-            place = ".".join(map(str, error.errors()[0]["loc"])) or "its input"
-            raise UnreadableInput(f"{place} is not valid") from None
+            path = ".".join(map(str, error.errors()[0]["loc"])) or "its input"
+            raise UnreadableInput(f"{path} is not valid") from None
         again = self._dump(input, exclude_unset=True)
         if again != encoded and not _is_within(from_json(encoded), from_json(self._dump(input))):
             raise UnreadableInput("its input has a field that is not known")
@@ -199,22 +201,8 @@ _items = TypeAdapter(list[Any])
 def input_as_json(encoded: bytes, *, is_batch: bool) -> Any:
     """Return a stored input as JSON values, for a reader who lacks its type."""
     parts = map(to_json, from_json(encoded)) if is_batch else [encoded]
-    inputs = [from_json(_without_places(part)[0]) for part in parts]
+    inputs = [from_json(defaults.unwrap(part)[0]) for part in parts]
     return inputs if is_batch else inputs[0]
-
-
-def _without_places(encoded: bytes) -> tuple[bytes, list[defaults.Place]]:
-    if not encoded.startswith(_DRAWN):
-        return encoded, []
-    places, _, encoded = encoded[len(_DRAWN) : -1].partition(_THEN_INPUT)
-    return encoded, from_json(places)
-
-
-def _with_places(encoded: bytes, places: list[defaults.Place]) -> bytes:
-    """An input that only looks wrapped is wrapped too, because it may be a client's own JSON."""
-    if not (places or encoded.startswith(_DRAWN)):
-        return encoded
-    return _DRAWN + to_json(places) + _THEN_INPUT + encoded + b"}"
 
 
 def _is_within(stored: Any, read: Any) -> bool:

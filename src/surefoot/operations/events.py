@@ -72,15 +72,15 @@ def add(connection: DriverConnection, keyring: Keyring, id: str, name: str, even
     if not (woken := connection.run(_WAKE, id=id)):
         return False
     number = woken[0][0]
-    content = Seal(keyring, id).close(f"event {number}", event)
-    connection.run(_ADD, id=id, number=number, name=_hide(keyring, name), content=content)
+    content = Seal(keyring, id).encrypt(f"event {number}", event)
+    connection.run(_ADD, id=id, number=number, name=_stored_name(keyring, name), content=content)
     return True
 
 
 def next_after(
     connection: DriverConnection, keyring: Keyring, id: str, name: str, after: int
 ) -> Event | None:
-    rows = connection.run(_NEXT, id=id, name=_hide(keyring, name), after=after)
+    rows = connection.run(_NEXT, id=id, name=_stored_name(keyring, name), after=after)
     return _open(Seal(keyring, id), *rows[0]) if rows else None
 
 
@@ -90,7 +90,7 @@ def newest(connection: DriverConnection, keyring: Keyring, id: str) -> list[Even
 
 
 async def warn_of_untaken(store: OperationStore, id: str, name: str) -> None:
-    """Say so if an operation has ended with events that it never took, such as a late payment."""
+    """Log an error if an operation has ended without taking an event, such as a late payment."""
     if sent := await store.run(lambda connection: connection.run(_COUNT, id=id)[0][0]):
         records = read_records(store.run, store.keyring, id)
         if left := sent - len({record.event async for _, record in records if record.event}):
@@ -98,10 +98,10 @@ async def warn_of_untaken(store: OperationStore, id: str, name: str) -> None:
             store.telemetry.count("operations.untaken_events", operation=name)
 
 
-def _hide(keyring: Keyring, name: str) -> str:
+def _stored_name(keyring: Keyring, name: str) -> str:
     return keyring.pseudonym("event", name)
 
 
 def _open(seal: Seal, number: int, sent_ms: int, content: bytes) -> Event:
-    name, _, payload = seal.open(f"event {number}", content).partition(b"\n")
+    name, _, payload = seal.decrypt(f"event {number}", content).partition(b"\n")
     return Event(number, sent_ms, values.decode(adapter_for(str), name), payload.decode())

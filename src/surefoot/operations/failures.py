@@ -32,17 +32,17 @@ class Explained(NamedTuple):
 
 
 async def report(
-    error: BaseException, errors: Registry, handlers: Iterable[AskHandlers], doing: str
+    error: BaseException, errors: Registry, handlers: Iterable[AskHandlers], subject: str
 ) -> Explained:
     """Log an exception of the app's code, and say what it means."""
     error = unwrap(error)
     on_purpose = await _as_api_error(error, handlers)
     known = on_purpose or explain(error)
-    # Only a batch's own ending has this code. From a function, it is a fault.
+    # Only the library may end a batch with this code. A function that raises it has a bug.
     if known is None or known.code == "BATCH_PARTIAL_FAILURE":
-        log_unhandled(error, doing)
+        log_unhandled(error, subject)
         return Explained(errors.resolve(ApiError("INTERNAL_ERROR")), None, None)
-    log_refusal(known, errors.entry(known), doing)
+    log_refusal(known, errors.entry(known), subject)
     return Explained(errors.resolve(known), on_purpose, _describe(error) if on_purpose else None)
 
 
@@ -54,7 +54,11 @@ def unwrap(error: BaseException) -> BaseException:
 
 
 def rebuild(failure: Failure, raised: Mapping[str, Any] | None) -> ApiError:
-    """Make the exception for a stored failure: an `ApiError`, and of the class that was raised."""
+    """Make the exception for a stored failure.
+
+    It is an instance both of `ApiError` and of the class that was first raised, so that the
+    function can catch it as either.
+    """
     error = failure.as_error()
     if raised is None or (original := _find_class(raised["class"])) is None:
         return error
@@ -78,7 +82,7 @@ def is_overload(error: BaseException) -> bool:
 
 
 def is_outage(error: BaseException) -> bool:
-    """Whether the database failed in a way that passes."""
+    """Whether the database failed in a way that is temporary."""
     return isinstance(explain(error), Outage)
 
 
@@ -97,6 +101,7 @@ def least_pause(*errors: BaseException | None) -> float:
 
 
 async def _as_api_error(error: Any, handlers: Iterable[AskHandlers]) -> ApiError | None:
+    """Return the `ApiError` that an exception stands for, or None if the app did not intend it."""
     if stored := vars(error).get(_STORED_FAILURE):
         return Failure.as_error(stored)
     if isinstance(error, ApiError):
@@ -106,7 +111,8 @@ async def _as_api_error(error: Any, handlers: Iterable[AskHandlers]) -> ApiError
         getattr(error, "status_code", 0) >= 400
     ):
         return from_status(error.status_code, error.detail, error.headers)
-    # No handler may turn these into a refusal, which would say that nothing has happened.
+    # Keep these errors from the app's handlers. A handler could turn one into a 4xx, which would
+    # wrongly say that the step has done nothing.
     is_ours = isinstance(error, UnstorableValue | TimeoutError) or explain(error)
     for ask in handlers if isinstance(error, Exception) and not is_ours else ():
         if (answered := await ask(error)) is not None:
@@ -115,6 +121,7 @@ async def _as_api_error(error: Any, handlers: Iterable[AskHandlers]) -> ApiError
 
 
 def _describe(error: BaseException) -> dict[str, Any] | None:
+    """Return the exception's class, and those of its arguments and attributes that are JSON."""
     kind = type(error)
     if _STORED_FAILURE in vars(error):
         kind = kind.__bases__[0]

@@ -1,6 +1,7 @@
 """Files that an operation makes. They wait in a temporary file, and commit with its result.
 
-So making one takes no lock, a failed attempt leaves nothing behind, and any worker can serve it.
+Writing a file therefore takes no lock, a failed run leaves nothing behind, and any worker can serve
+the download.
 """
 
 import tempfile
@@ -15,7 +16,7 @@ _CHUNK_SIZE = 256 * 1024
 
 
 class Spool:
-    """The sealed chunks of all of one operation's files, numbered as they come."""
+    """A temporary file with the encrypted chunks of all of one run's files, numbered in order."""
 
     def __init__(self, seal: Seal) -> None:
         self._seal = seal
@@ -25,7 +26,7 @@ class Spool:
     def add(self, chunk: bytes) -> int:
         number = len(self._sizes)
         self._disk = self._disk or tempfile.TemporaryFile()  # noqa: SIM115 - see close()
-        self._sizes.append(self._disk.write(self._seal.close(number, zlib.compress(chunk, 1))))
+        self._sizes.append(self._disk.write(self._seal.encrypt(number, zlib.compress(chunk, 1))))
         return number
 
     def __iter__(self) -> Iterator[bytes]:
@@ -39,7 +40,7 @@ class Spool:
 
 
 def open_chunk(seal: Seal, number: int, sealed: bytes) -> bytes:
-    return zlib.decompress(seal.open(number, sealed))
+    return zlib.decompress(seal.decrypt(number, sealed))
 
 
 def refuse_in_step() -> None:
@@ -77,7 +78,7 @@ class OperationFile:
         return len(content)
 
     def finish(self) -> dict[str, Any]:
-        """Give what a download needs to know."""
+        """Write out the last chunk, and return what a download needs to know of the file."""
         if self._buffer:
             self._spill()
         return {"media_type": self._media_type, "size": self._size, "chunks": self._chunks}

@@ -31,10 +31,10 @@ class Hour(NamedTuple):
 
 
 class HourlyCounts:
-    """Counts that are kept, so that each reading counts only what has ended since the last."""
+    """A cache of the hourly counts, so that each read counts only what has ended since the last."""
 
     def __init__(self) -> None:
-        # By each hour's start: up to when it has been counted for good, and those counts.
+        # By each hour's start: the time up to which its counts are final, and those counts.
         self._settled: dict[int, tuple[int, Counter[str]]] = {}
 
     def read(self, connection: DriverConnection) -> list[Hour]:

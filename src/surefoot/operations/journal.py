@@ -1,4 +1,8 @@
-"""An operation's journal: the stored record of what each of its steps and pauses has done."""
+"""An operation's journal: the stored record of what each of its steps and pauses has done.
+
+The journal is a list of numbered entries, each an encrypted row that is never changed. An entry
+holds one or more records, and a call's latest record replaces its earlier ones.
+"""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from enum import StrEnum
@@ -24,7 +28,7 @@ LARGE_RESULT = 4096
 class StepState(StrEnum):
     # A try is under way, or was cut off.
     BEGUN = "begun"
-    # It waits for its next try, for a time, for an event or for children.
+    # The call waits for its next try, for a time, for an event or for children.
     WAITING = "waiting"
     DONE = "done"
     FAILED = "failed"
@@ -48,7 +52,7 @@ class StepRecord(NamedTuple):
     # Whether a try may have acted outside, with no clear answer since.
     is_unclear: bool = False
     has_undo: bool = False
-    # JSON text.
+    # The result as JSON text.
     result: str | None = None
     # The fields of the last try's `Failure`.
     failure: dict[str, Any] | None = None
@@ -82,6 +86,7 @@ class StepRecord(NamedTuple):
         return self.is_unsettled or (self.has_undo and self.state == StepState.DONE)
 
     def tried(self, state: StepState, **changes: Any) -> "StepRecord":
+        """Return a copy that counts one more try."""
         return self._replace(state=state, tries=self.tries + 1, **changes)
 
     def as_failure(self) -> Failure:
@@ -93,11 +98,11 @@ def derived_key(keyring: Keyring, operation: str, step: str) -> str:
 
 
 def seal_entry(seal: Seal, number: int, records: Iterable[StepRecord]) -> bytes:
-    return seal.close_json(f"steps {number}", list(records))
+    return seal.encrypt_json(f"steps {number}", list(records))
 
 
 def open_entry(seal: Seal, number: int, content: bytes) -> list[StepRecord]:
-    stored = seal.open_json(f"steps {number}", content)
+    stored = seal.decrypt_json(f"steps {number}", content)
     return [StepRecord(*fields[: len(StepRecord._fields)]) for fields in stored]
 
 
@@ -117,8 +122,9 @@ async def read_records(
 class Journal:
     """The journal of the operation that one run holds.
 
-    An entry's number is used again until its commit is known to have succeeded. So after a commit
-    that only seemed to fail, the next write fails too, and cannot contradict the first.
+    The next entry's number goes up only once a commit is known to have succeeded. If a commit
+    went through although it raised, the next write therefore hits the same number and is refused,
+    so it cannot contradict the stored entry.
     """
 
     def __init__(
@@ -126,7 +132,7 @@ class Journal:
     ) -> None:
         # Each call's latest record, in the order in which the calls began.
         self.records: dict[str, StepRecord] = {}
-        # How many runs in a row have finished no step, this one included.
+        # The crash count: how many runs in a row have finished no step, this one included.
         self.runs = claimed.runs
         self.claimed = claimed
         self.store = store
@@ -139,20 +145,21 @@ class Journal:
 
     async def load(self) -> None:
         async for number, record in read_records(
-            self.store.insist, self.store.keyring, self.claimed.id
+            self.store.run_with_retries, self.store.keyring, self.claimed.id
         ):
-            self._keep(number, record)
+            self._remember(number, record)
             self._length = number + 1
 
     async def result_of(self, id: str) -> str:
+        """Return a call's result as JSON text."""
         if (number := self._large.get(id)) is None:
             return self.records[id].result or "null"
-        content = await self.store.insist(table.entry, self.claimed.id, number)
+        content = await self.store.run_with_retries(table.entry, self.claimed.id, number)
         records = open_entry(self._seal, number, content)
         return next(record.result or "null" for record in records if record.id == id)
 
     def save_later(self, record: StepRecord) -> None:
-        """Add a record that commits with the next ones, and so before any further effect."""
+        """Add a record to the next `save`, which comes before the operation has another effect."""
         self.records[record.id] = record._replace(saved_at=self.store.clock.now())
         self._unsaved.append(record)
 
@@ -167,32 +174,33 @@ class Journal:
         records = tuple(each._replace(saved_at=now) for each in (*self._unsaved, *records))
         entry = table.Entry(id, worker, self._length, seal_entry(self._seal, self._length, records))
         # A finished step resets the operation's crash count.
-        advances = self.runs > 1 and any(record.state == StepState.DONE for record in records)
+        resets_crashes = self.runs > 1 and any(record.state == StepState.DONE for record in records)
 
         def write(connection: DriverConnection) -> None:
-            self._check_answer(*table.add_entries(connection, [entry]))
-            if advances:
-                table.advance(connection, id, worker)
+            self._check_entry(*table.add_entries(connection, [entry]))
+            if resets_crashes:
+                table.reset_crash_count(connection, id, worker)
 
         if scope is not None:
             await scope.commit_with(write)
-        elif advances or (answer := await store.share(store.entries, entry)) is None:
-            await store.insist(write)
+        elif resets_crashes or (answer := await store.try_batched(store.entries, entry)) is None:
+            await store.run_with_retries(write)
         else:
-            self._check_answer(answer)
+            self._check_entry(answer)
         for record in records:
-            self._keep(self._length, record)
+            self._remember(self._length, record)
         self._length += 1
         self._unsaved = []
-        self.runs = 1 if advances else self.runs
+        self.runs = 1 if resets_crashes else self.runs
 
-    def _keep(self, number: int, record: StepRecord) -> None:
+    def _remember(self, number: int, record: StepRecord) -> None:
         self._large.pop(record.id, None)
         if len(record.result or "") > LARGE_RESULT:
             self._large[record.id], record = number, record._replace(result=None)
         self.records[record.id] = record
 
-    def _check_answer(self, is_asked_to_cancel: bool | None) -> None:
+    def _check_entry(self, is_asked_to_cancel: bool | None) -> None:
+        """Act on what `table.add_entries` has returned for this run's entry."""
         if is_asked_to_cancel is None:
             raise TakenOver
         if is_asked_to_cancel:

@@ -11,7 +11,7 @@ from surefoot.operations.store import WRITER_TIMEOUT, OperationStore
 from surefoot.operations.table import ENDED, IS_UNFINISHED, IS_UNKNOWN
 from surefoot.operations.views import Row
 
-# The outcome tells this wait for an operator from a later one.
+# Compare the outcome too, because the operation may have been resumed and got stuck again since.
 _UNCHANGED = f"id = :id AND {IS_UNKNOWN} AND outcome = :outcome RETURNING 1"
 _RESUME = Sql(f"""
     UPDATE {{own}}operations SET status = 'PENDING', outcome = NULL, runs = 0, due_at = {{now}},
@@ -31,17 +31,17 @@ _RETRIED_AS = Sql("SELECT retried_as FROM {own}operations WHERE id = :id")
 
 
 async def resume(store: OperationStore, row: Row, result: str | None) -> None:
-    """With a `result`, the unknown step counts as done. Without one, it has its tries again."""
+    """Queue the operation again. Its unknown step is done if there is a `result`, or else rerun."""
     if not (row.is_unknown and row.outcome):
         raise _conflict(f"It is {row.status}, and waits for no operator.")
     seal, length, record = store.seal(row.id), 0, None
-    step = seal.open_json("outcome", row.outcome)["need"][0]
+    step = seal.decrypt_json("outcome", row.outcome)["need"][0]
     async for number, each in read_records(store.run, store.keyring, row.id):
         length, record = number + 1, each if each.id == step else record
     if record is not None and record.kind != "children":
         record = _resumed(record, result, store.clock.now())
     elif result is not None:
-        raise _conflict("No step is unknown, so a result has nothing to stand for.")
+        raise _conflict("No step is unknown, so there is no step to give a result to.")
     elif record is not None:
         # The failure of a child that was closed may now be raised in the function.
         record = record._replace(is_accepted=record.state == StepState.DONE)
@@ -63,11 +63,11 @@ async def close(store: OperationStore, row: Row) -> None:
         if not await store.run(lambda c: c.run(_CLOSE_UNKNOWN, id=row.id, outcome=row.outcome)):
             raise _changed()
     elif row.status == OperationStatus.RUNNING and row.worker:
-        # The signal comes first, because on SQLite the step may hold the one writer. Its worker
-        # then leaves the step behind, and may be the first to record the end.
-        await store.run_aside(signals.send, row.id, signals.Signal.CLOSE)
-        await store.run(table.evict, row.worker)
-        sealed = store.seal(row.id).close_json("outcome", closed_outcome(store.errors, row.id))
+        # Send the signal first, because on SQLite the step may hold the write lock. Its worker
+        # then abandons the step, and may record the operation's end before this function does.
+        await store.run_on_signals(signals.send, row.id, signals.Signal.CLOSE)
+        await store.run(table.end_transaction, row.worker)
+        sealed = store.seal(row.id).encrypt_json("outcome", closed_outcome(store.errors, row.id))
         transact = store.pools.own.transact
         if not await transact(_close_running, row.id, sealed, patience=WRITER_TIMEOUT):
             return
@@ -89,10 +89,10 @@ async def retry(store: OperationStore, row: Row) -> Accepted:
         raise _conflict("It has children that succeeded, and would run again. Retry the others.")
     if row.input is None:
         raise _conflict("It ended under an earlier release, which did not keep its input.")
-    starter, input = store.seal(row.id).open_input(row.input)
+    starter, input = store.seal(row.id).decrypt_input(row.input)
     id, same = new_id(), ("name", "tenant", "principal", "cancellable", "unique_key")
     values = {name: getattr(row, name) for name in same}
-    values |= {"id": id, "input": store.seal(id).close_input(starter, input)}
+    values |= {"id": id, "input": store.seal(id).encrypt_input(starter, input)}
 
     def write(connection: DriverConnection) -> None:
         if not connection.run(_MARK_RETRIED, id=row.id, retry=id):
@@ -111,7 +111,7 @@ async def retry(store: OperationStore, row: Row) -> Accepted:
 def _resumed(record: StepRecord, result: str | None, now: float) -> StepRecord:
     record = record._replace(since=now, until=0, failure=None, raised=None, saved_at=now)
     if result is not None:
-        # The operator answers for the call, whatever its arguments now are.
+        # Drop the digest, so that the operator's result counts whatever the arguments now are.
         record = record._replace(result=result, is_accepted=True, digest=None)
         return record._replace(state=StepState.DONE, is_unclear=False)
     if record.state == StepState.DONE:

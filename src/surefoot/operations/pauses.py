@@ -1,7 +1,7 @@
 """The calls that pause an operation: for a time, for an event, or for child operations.
 
-Each works alike. It records that it waits, and stops the run. When the operation is woken, the
-next run comes back to the call, which either finds what it waits for or pauses again.
+All three work alike. The call records that it waits, and ends the run. When the operation is woken,
+the next run comes back to the call, which either finds what it waits for or pauses again.
 """
 
 import math
@@ -13,14 +13,14 @@ from pydantic_core import from_json, to_json
 
 from surefoot.core.errors import ApiError, Failure
 from surefoot.core.signatures import shape_of
-from surefoot.operations import children, events, signals, values
+from surefoot.operations import children, defaults, events, signals, values
 from surefoot.operations.children import Child, Family
 from surefoot.operations.definitions import Definition
 from surefoot.operations.failures import rebuild
 from surefoot.operations.journal import StepRecord, StepState
 from surefoot.operations.replay import Replay
-from surefoot.operations.sealing import Seal, Starter, failure_in, new_id, outcome_of
-from surefoot.operations.steps import ForFunction
+from surefoot.operations.sealing import Starter, failure_in, new_id, outcome_of
+from surefoot.operations.steps import CallFailed
 from surefoot.operations.stops import NeedsOperator, Paused
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ _ROWS_IN_STATEMENT = 100
 
 
 async def sleep(replay: Replay, id: str, seconds: float) -> None:
-    record = await _begin(replay, id, "sleep", seconds)
+    record = await _record_of(replay, id, "sleep", seconds)
     if not record.is_final:
         await _pause_until_due(replay, record)
         replay.journal.save_later(record._replace(state=StepState.DONE))
@@ -39,13 +39,13 @@ async def sleep(replay: Replay, id: str, seconds: float) -> None:
 async def wait_for_event(
     replay: Replay, id: str, name: str, adapter: TypeAdapter[Any], seconds: float
 ) -> Any:
-    """An event that is there when a worker looks wins, even if the time-out has just passed."""
+    """Return the next event's payload. A stored event is taken even if the timeout has passed."""
     journal, store = replay.journal, replay.journal.store
-    record = await _begin(replay, id, "event", seconds)
+    record = await _record_of(replay, id, "event", seconds)
     if not record.is_final:
         waits = (each for each in journal.records.values() if _name(each.id) == _name(id))
         taken = max((each.event or 0 for each in waits), default=0)
-        event = await store.insist(
+        event = await store.run_with_retries(
             events.next_after, store.keyring, journal.claimed.id, name, taken
         )
         if event is None:
@@ -54,23 +54,24 @@ async def wait_for_event(
             await journal.save(record)
         else:
             record = record._replace(state=StepState.DONE, result=event.payload, event=event.number)
-            if isinstance(_read_event(adapter, event.payload), _Misfit):
+            if isinstance(_read_event(adapter, event.payload), _InvalidEvent):
                 record = record._replace(last_error="The event does not fit its type.")
             # This needs no commit of its own, as a run after a crash would take the same event.
             journal.save_later(record)
     if record.state == StepState.FAILED:
-        raise ForFunction(TimeoutError(f"No event named {name} came in time."))
+        raise CallFailed(TimeoutError(f"No event named {name} came in time."))
     value = _read_event(adapter, await journal.result_of(id))
-    # The wait must end as it did when the event was taken, also if a deploy has changed its type.
-    if isinstance(value, _Misfit) != bool(record.last_error):
-        replay.wait_for_other_code()
+    # A deploy may have changed the event's type. The wait must still return or raise as it did
+    # when it took the event, or the function would take another branch than before.
+    if isinstance(value, _InvalidEvent) != bool(record.last_error):
+        replay.pause_if_deploying()
         raise NeedsOperator(id, "took an event that this code reads differently")
-    if isinstance(value, _Misfit):
-        raise ForFunction(value.error)
+    if isinstance(value, _InvalidEvent):
+        raise CallFailed(value.error)
     return value
 
 
-class _Misfit(NamedTuple):
+class _InvalidEvent(NamedTuple):
     error: ValidationError
 
 
@@ -78,7 +79,7 @@ def _read_event(adapter: TypeAdapter[Any], payload: str) -> Any:
     try:
         return adapter.validator.validate_json(payload, by_alias=True, by_name=True)
     except ValidationError as error:
-        return _Misfit(error)
+        return _InvalidEvent(error)
 
 
 class Children:
@@ -101,7 +102,7 @@ class Children:
         self._inputs = [definition.encode_input(each, store.errors)[0] for each in inputs]
         self._digest, objects = values.digest_arguments([definition.name, *inputs])
         for each in inputs:
-            values.refuse_drawn_defaults(each, f"An input of {definition.name}")
+            defaults.refuse_generated(each, f"An input of {definition.name}")
         if objects:
             kind = type(objects[min(objects)]).__name__
             raise TypeError(
@@ -120,22 +121,23 @@ class Children:
             await journal.save(record)
         if not record.is_final:
             await self._wait(record)
-        ends = from_json(await journal.result_of(id))
-        codes = {end["failure"]["code"] for end in ends if "failure" in end}
+        outcomes = from_json(await journal.result_of(id))
+        codes = {outcome["failure"]["code"] for outcome in outcomes if "failure" in outcome}
         if "IDEMPOTENT_OUTCOME_UNKNOWN" in codes and not (return_exceptions or record.is_accepted):
             # That child may have acted, so only a person can say that the parent should undo.
             raise NeedsOperator(id, "has a child that was closed with its outcome unknown")
-        results = [self._read(id, end) for end in ends]
+        results = [self._read(id, outcome) for outcome in outcomes]
         for failed, error in results:
             if failed and not return_exceptions:
-                raise ForFunction(error)
+                raise CallFailed(error)
         return [result for _, result in results]
 
     async def _wait(self, record: StepRecord) -> None:
+        """Start or cancel the children, and pause. Once all have ended, record their outcomes."""
         replay, store = self._replay, self._store
         family = Family(replay.journal.claimed.id, record.id)
-        started, unfinished = await store.insist(children.count, family)
-        is_cancelled = replay.is_ending and not replay.missed()
+        started, unfinished = await store.run_with_retries(children.count, family)
+        is_cancelled = replay.must_stop and not replay.unreached_steps()
         if is_cancelled and unfinished and self._definition.is_cancellable:
             await self._cancel(family)
         elif not is_cancelled and started < len(self._inputs):
@@ -145,55 +147,61 @@ class Children:
             raise Paused(math.inf)
         if is_cancelled:
             await replay.stop_if_cancelled(record)
-        ends: list[dict[str, Any]] = []
-        while len(ends) < started:
-            for child, sealed in await store.insist(children.outcomes, family, len(ends)):
-                outcome = Seal(store.keyring, child).open_json("outcome", sealed)
+        outcomes: list[dict[str, Any]] = []
+        while len(outcomes) < started:
+            for child, sealed in await store.run_with_retries(
+                children.outcomes, family, len(outcomes)
+            ):
+                outcome = store.seal(child).decrypt_json("outcome", sealed)
                 if "error" in outcome:
-                    ends.append({"failure": failure_in(outcome), "raised": outcome.get("raised")})
+                    outcomes.append(
+                        {"failure": failure_in(outcome), "raised": outcome.get("raised")}
+                    )
                 else:
-                    ends.append({"value": outcome["value"]})
-        done = record._replace(state=StepState.DONE, result=to_json(ends).decode())
+                    outcomes.append({"value": outcome["value"]})
+        done = record._replace(state=StepState.DONE, result=to_json(outcomes).decode())
         await replay.journal.save(done)
 
     async def _start(self, family: Family, first: int) -> None:
         store, definition = self._store, self._definition
-        # A request that waits for the parent waits for its one child too.
+        # If a request waits for the parent, an only child skips the queue just as the parent does.
         options = definition.name, definition.is_cancellable, len(self._inputs) == 1
-        for places in _in_parts(range(first, len(self._inputs))):
+        for positions in _in_chunks(range(first, len(self._inputs))):
             rows = []
-            for place in places:
-                seal = Seal(store.keyring, id := new_id())
-                rows.append(Child(id, place, seal.close_input(self._starter, self._inputs[place])))
-            await store.insist(children.start, family, rows, *options)
+            for position in positions:
+                seal = store.seal(id := new_id())
+                rows.append(
+                    Child(id, position, seal.encrypt_input(self._starter, self._inputs[position]))
+                )
+            await store.run_with_retries(children.start, family, rows, *options)
             store.hooks.nudge_runners()
 
     async def _cancel(self, family: Family) -> None:
         store = self._store
         outcome = outcome_of(store.errors.resolve(ApiError("OPERATION_CANCELLED")))
-        for ids in _in_parts(await store.insist(children.not_asked_to_cancel, family)):
-            sealed = [(id, Seal(store.keyring, id).close_json("outcome", outcome)) for id in ids]
-            begun = await store.insist(children.cancel, sealed)
+        for ids in _in_chunks(await store.run_with_retries(children.not_asked_to_cancel, family)):
+            sealed = [(id, store.seal(id).encrypt_json("outcome", outcome)) for id in ids]
+            begun = await store.run_with_retries(children.cancel, sealed)
             for _ in range(len(ids) - len(begun)):
                 labels = {"operation": self._definition.name, "status": "CANCELLED"}
                 store.telemetry.count("operations.finished", **labels)
             for id in begun:
-                await store.run_aside(signals.send, id, signals.Signal.CANCEL)
-            await store.insist(children.ask_to_cancel, begun)
+                await store.run_on_signals(signals.send, id, signals.Signal.CANCEL)
+            await store.run_with_retries(children.ask_to_cancel, begun)
         store.hooks.nudge_runners()
 
-    def _read(self, id: str, end: dict[str, Any]) -> tuple[bool, Any]:
+    def _read(self, id: str, outcome: dict[str, Any]) -> tuple[bool, Any]:
         """Return whether a child has failed, and its error or its result."""
-        if "failure" in end:
-            return True, rebuild(Failure(**end["failure"]), end["raised"])
+        if "failure" in outcome:
+            return True, rebuild(Failure(**outcome["failure"]), outcome["raised"])
         try:
-            return False, values.decode(self._returns, end["value"])
+            return False, values.decode(self._returns, outcome["value"])
         except ValidationError:
-            self._replay.wait_for_other_code()
+            self._replay.pause_if_deploying()
             raise NeedsOperator(id, "has a stored result that is not of its type") from None
 
 
-async def _begin(replay: Replay, id: str, kind: str, seconds: float) -> StepRecord:
+async def _record_of(replay: Replay, id: str, kind: str, seconds: float) -> StepRecord:
     """Return the pause's record, which is not saved yet if it is new."""
     now = replay.journal.store.clock.now()
     record = replay.reach(id) or StepRecord(id, StepState.WAITING, now, now + seconds, kind=kind)
@@ -204,8 +212,9 @@ async def _begin(replay: Replay, id: str, kind: str, seconds: float) -> StepReco
 
 async def _pause_until_due(replay: Replay, record: StepRecord) -> None:
     journal = replay.journal
-    # An operation that is ending skips a pause which a deploy has put before steps to undo.
-    if record.until > journal.store.clock.now() and not replay.is_ending:
+    # If the operation must stop and yet gets here, a deploy has put this pause before steps that
+    # need undoing. Skip the pause, so that the function reaches those steps.
+    if record.until > journal.store.clock.now() and not replay.must_stop:
         if record.id not in journal.records:
             await journal.save(record)
         raise Paused(max(record.until - journal.store.clock.now(), 0))
@@ -215,6 +224,6 @@ def _name(id: str) -> str:
     return id.rpartition("#")[0]
 
 
-def _in_parts(items: Sequence[T]) -> Iterator[Sequence[T]]:
+def _in_chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
     for first in range(0, len(items), _ROWS_IN_STATEMENT):
         yield items[first : first + _ROWS_IN_STATEMENT]

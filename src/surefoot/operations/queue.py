@@ -1,4 +1,8 @@
-"""The statements that search the operations table for work. None walks a backlog or a sleeper."""
+"""The statements that search the operations table for work.
+
+A poll stays cheap however many operations are queued or asleep, because each part of it reads
+only a few rows from an index.
+"""
 
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -11,6 +15,8 @@ from surefoot.operations.table import DUE_TIME, IS_UNKNOWN, NAME, NEVER
 
 
 class Due(NamedTuple):
+    """An operation that is ready to run. `runs` is its crash count."""
+
     id: str
     name: str
     caller: str
@@ -19,10 +25,10 @@ class Due(NamedTuple):
 
 
 class Found(NamedTuple):
-    """What one look at the table has found."""
+    """What one poll has found."""
 
     due: list[Due]
-    # The seconds until the next pause ends. It is 0 if this look has queued some that were over.
+    # The seconds until the next pause ends. It is 0 if this poll has just ended some pauses.
     next_wake: float
     has_ended_children: bool
     has_running: bool
@@ -40,7 +46,8 @@ class Backlog(NamedTuple):
 # As a subquery the clock is read once, so PostgreSQL can use it to search an index.
 _NOW = "(SELECT {now})"
 _CALLER = "(tenant || principal)"
-_FACTS = f"id || ' ' || {NAME} || ' ' || {_CALLER} || ' ' || runs"
+# The fields of a `Due` as one text, because a subquery can return only one column.
+_DUE_FIELDS = f"id || ' ' || {NAME} || ' ' || {_CALLER} || ' ' || runs"
 _IS_DUE = f"status = 'PENDING' AND {DUE_TIME} <= {_NOW}"
 _IS_NEXT = f"{_IS_DUE} AND wake_at IS NULL AND runs <= :most_runs"
 
@@ -51,7 +58,7 @@ _WAKE = Sql(f"""
     ) RETURNING 1
 """)
 _OF_CALLER = Sql(f"""
-    SELECT {_FACTS} FROM {{own}}operations
+    SELECT {_DUE_FIELDS} FROM {{own}}operations
     WHERE {NAME} = :name AND {_CALLER} = :caller AND {_IS_NEXT} ORDER BY due_at LIMIT :most
 """)
 # The wait doubles with each offer, so that a slow broker is not flooded with repeats.
@@ -82,7 +89,7 @@ _BACKLOG = Sql(f"""
 """)
 
 
-def look(connection: DriverConnection, turns: Mapping[str, str], most_runs: int) -> Found:
+def poll(connection: DriverConnection, turns: Mapping[str, str], most_runs: int) -> Found:
     """Find the operations that a request waits for, and one more of each name.
 
     `turns` has the caller who was served last for each name. The next caller's oldest operation
@@ -95,27 +102,29 @@ def look(connection: DriverConnection, turns: Mapping[str, str], most_runs: int)
     }
     due: dict[str, Due] = {}
     facts: dict[str, str] = {}
-    for part, text in connection.run(_looking(len(turns)), **values):
+    for part, text in connection.run(_poll_statement(len(turns)), **values):
         if text and part in ("turn", "awaited"):
-            found = _read(text, part == "awaited")
+            found = _parse_due(text, part == "awaited")
             due[found.id] = found if found.is_awaited else due.get(found.id, found)
         elif text:
             facts[part] = text
     next_wake = int(facts.get("wake", NEVER)) / 1000
     if next_wake <= 0:
-        # A row that another transaction has locked is left for a later look.
+        # A row that another transaction has locked is left for a later poll.
         next_wake = 0 if connection.run(_WAKE) else 0.05
     return Found(list(due.values()), next_wake, "ended" in facts, "running" in facts)
 
 
-def more_like(connection: DriverConnection, due: Due, most: int, most_runs: int) -> list[Due]:
+def due_of_same_caller(
+    connection: DriverConnection, due: Due, most: int, most_runs: int
+) -> list[Due]:
     """Return the oldest due operations of the same name and caller."""
     values = {"name": due.name, "caller": due.caller, "most": most, "most_runs": most_runs}
-    return [_read(row[0]) for row in connection.run_with(_OF_CALLER, values)]
+    return [_parse_due(row[0]) for row in connection.run_with(_OF_CALLER, values)]
 
 
 def offer(connection: DriverConnection, id: str, wait_ms: int) -> bool:
-    """Take an operation for a broker. It falls due again unless a worker claims it."""
+    """Note that an operation is sent to a broker. It falls due again unless a worker claims it."""
     return bool(connection.run(_OFFER, id=id, wait=wait_ms))
 
 
@@ -143,24 +152,29 @@ def backlog(
     return found
 
 
-def _read(facts: str, is_awaited: bool = False) -> Due:
-    id, name, caller, runs = facts.split(" ")
+def _parse_due(text: str, is_awaited: bool = False) -> Due:
+    id, name, caller, runs = text.split(" ")
     return Due(id, name, caller, int(runs), is_awaited)
 
 
 @cache
-def _looking(count: int) -> Sql:
-    """Each part has one index that can serve it, and no join for a planner to get wrong."""
+def _poll_statement(count: int) -> Sql:
+    """Make the poll's statement for `count` names. Each row is a part's name and a text.
+
+    Each part has one index that can serve it, and no join for a planner to get wrong.
+    """
     turns = ", ".join(f"(:name{n} || '', :caller{n} || '')" for n in range(count))
     names = ", ".join(f":name{n}" for n in range(count))
-    of_name = f"SELECT {_FACTS} FROM {{own}}operations WHERE {NAME} = turns.column1 AND {_IS_NEXT}"
+    of_name = (
+        f"SELECT {_DUE_FIELDS} FROM {{own}}operations WHERE {NAME} = turns.column1 AND {_IS_NEXT}"
+    )
     first = f"ORDER BY {_CALLER}, due_at LIMIT 1"
     return Sql(f"""
         SELECT 'turn', coalesce(
             ({of_name} AND {_CALLER} > turns.column2 {first}), ({of_name} {first})
         ) FROM (VALUES {turns}) AS turns
         UNION ALL SELECT 'awaited', facts FROM (
-            SELECT {_FACTS} AS facts FROM {{own}}operations
+            SELECT {_DUE_FIELDS} AS facts FROM {{own}}operations
             WHERE awaited_until > {_NOW} AND {_IS_DUE} AND {NAME} IN ({names})
             ORDER BY awaited_until LIMIT 32
         ) AS awaited

@@ -21,28 +21,30 @@ class Download(NamedTuple):
 class OperationReader:
     """One operation, for the caller of a request. To anyone but its owner it does not exist."""
 
-    def __init__(self, store: OperationStore, asker: Starter, id: str) -> None:
+    def __init__(self, store: OperationStore, requester: Starter, id: str) -> None:
         self._store = store
         self._id = id
-        self._owner = asker.owner(store.keyring)
-        self._url = asker.status_url(id)
+        self._owner = requester.owner(store.keyring)
+        self._url = requester.status_url(id)
         self._seal = store.seal(id)
 
     async def report(self) -> OperationReport:
         store, stored = self._store, await self._find()
         status = OperationStatus(stored.status)
-        facts = self._outcome(stored)
+        fields = self._outcome(stored)
         if status is OperationStatus.RUNNING:
-            progress = await store.run_aside(signals.progress, self._id)
-            facts = {"progress": progress} if progress else {}
+            progress = await store.run_on_signals(signals.progress, self._id)
+            fields = {"progress": progress} if progress else {}
         elif status.is_final and stored.items is not None:
-            facts |= await batch_outcome(store, self._id, status, stored.items, facts.get("error"))
-        facts |= {"operation_id": self._id, "status_url": self._url, "status": status}
-        return OperationReport.model_validate(facts)
+            fields |= await batch_outcome(
+                store, self._id, status, stored.items, fields.get("error")
+            )
+        fields |= {"operation_id": self._id, "status_url": self._url, "status": status}
+        return OperationReport.model_validate(fields)
 
     async def cancel(self) -> None:
         stored = await self._find()
-        # A child's caller cancels it by cancelling its parent.
+        # A caller cannot cancel a child by itself, but only by cancelling its parent.
         is_cancellable = bool(stored.cancellable) and stored.parent is None
         await cancel(self._store, self._id, stored.status, is_cancellable=is_cancellable)
 
@@ -59,7 +61,7 @@ class OperationReader:
         return Download(file["media_type"], file["size"], content())
 
     def _outcome(self, stored: table.Stored) -> dict[str, Any]:
-        return self._seal.open_json("outcome", stored.outcome) if stored.outcome else {}
+        return self._seal.decrypt_json("outcome", stored.outcome) if stored.outcome else {}
 
     async def _find(self) -> table.Stored:
         stored = await self._store.run(table.find, self._id)
@@ -74,10 +76,10 @@ async def cancel(store: OperationStore, id: str, status: str, *, is_cancellable:
         return
     if not is_cancellable:
         raise ApiError("CONFLICT", "This operation cannot be cancelled.")
-    # The signal comes first, because on SQLite the operation itself may be holding the writer.
-    await store.run_aside(signals.send, id, signals.Signal.CANCEL)
+    # Send the signal first, because on SQLite the operation itself may hold the write lock.
+    await store.run_on_signals(signals.send, id, signals.Signal.CANCEL)
     cancelled = store.errors.resolve(ApiError("OPERATION_CANCELLED"))
-    outcome = store.seal(id).close_json("outcome", outcome_of(cancelled))
+    outcome = store.seal(id).encrypt_json("outcome", outcome_of(cancelled))
     try:
         name = await store.pools.own.transact(table.cancel, id, outcome, patience=1)
     except Exception as error:
@@ -97,14 +99,14 @@ async def batch_outcome(
 ) -> dict[str, Any]:
     """Return a batch's result and error. Items that were never reached get the batch's error."""
     seal, stored = store.seal(id), await store.run(table.parts, id, 0, items)
-    results = [seal.open_json(*part) for part in enumerate(stored)]
+    results = [seal.decrypt_json(*part) for part in enumerate(stored)]
     results += [
         {"index": index, "success": False, "error": error} for index in range(len(stored), items)
     ]
-    facts: dict[str, Any] = {"result": {"results": results}}
+    fields: dict[str, Any] = {"result": {"results": results}}
     failed = sum(not result["success"] for result in results)
     if failed and status is OperationStatus.FAILED:
         details = {"succeeded": items - failed, "failed": failed}
         partial = ApiError("BATCH_PARTIAL_FAILURE", details=details)
-        facts["error"] = store.errors.resolve(partial).members()
-    return facts
+        fields["error"] = store.errors.resolve(partial).members()
+    return fields

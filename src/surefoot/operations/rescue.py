@@ -28,13 +28,13 @@ _RUNNING = Sql(f"""
 """)
 _HAS_HEARTBEAT = Sql("SELECT 1 FROM {own}heartbeats WHERE owner = :owner AND alive_until > {now}")
 
-_CANNOT_EVICT = (
+_FORBIDDEN = (
     "Operation %s [%s] is held by a frozen worker whose connection this role may not end. Run "
     "`GRANT pg_signal_backend` to this role, or connect all workers as one that is no superuser."
 )
 
 
-class _Held(NamedTuple):
+class _Run(NamedTuple):
     id: str
     name: str
     token: str
@@ -48,49 +48,49 @@ class Rescuer:
         self._store = store
         # When each token first seemed dead, in an unbroken series of looks.
         self._suspects: dict[str, float] = {}
-        self._unevictable: set[str] = set()
-        self._looking = asyncio.Lock()
+        self._logged_as_forbidden: set[str] = set()
+        self._checking = asyncio.Lock()
 
     async def rescue(self) -> None:
         """Queue again each operation whose worker is dead."""
         # Each look continues the series of the look before it, so two looks must not overlap.
-        async with self._looking:
-            await self._look()
+        async with self._checking:
+            await self._check()
 
-    async def _look(self) -> None:
+    async def _check(self) -> None:
         store, worker = self._store, self._store.worker
         # If a statement fails, the database may be restarting, and the series begins anew.
         earlier, self._suspects = self._suspects, {}
         rows = await store.run(lambda connection: connection.run(_RUNNING))
-        held = [run for row in rows if (run := _Held(*row)).token not in worker.live]
+        held = [run for row in rows if (run := _Run(*row)).token not in worker.live]
         standings = await worker.look_up((run.token, run.age_ms) for run in held)
         suspects, now = {}, time.monotonic()
         for run, standing in zip(held, standings, strict=True):
             if standing.silence_ms is None:
                 # The worker itself has said that it no longer runs the operation.
-                await self._take(run)
+                await self._take_over(run)
             elif await self._seems_dead(run, standing):
                 since = suspects[run.token] = earlier.get(run.token, now)
                 if now - since >= _TIME_TO_ANSWER:
-                    await self._take(run)
+                    await self._take_over(run)
         self._suspects = suspects
 
-    async def _seems_dead(self, run: _Held, standing: Standing) -> bool:
+    async def _seems_dead(self, run: _Run, standing: Standing) -> bool:
         if run.has_lapsed_lease:
-            return not await self._store.run_aside(_has_heartbeat, run.token)
+            return not await self._store.run_on_signals(_has_heartbeat, run.token)
         return standing.has_lost_lock or (standing.silence_ms or 0) >= self._store.worker.lease_ms
 
-    async def _take(self, run: _Held) -> None:
+    async def _take_over(self, run: _Run) -> None:
         store = self._store
         try:
             # End its transaction first, because a frozen worker may hold the operation's own row.
-            await store.run(table.evict, run.token)
+            await store.run(table.end_transaction, run.token)
         except DBAPIError as error:
             if not is_forbidden(error):
                 raise
-            if run.token not in self._unevictable:
-                self._unevictable.add(run.token)
-                logger.error(_CANNOT_EVICT, run.name, run.id)
+            if run.token not in self._logged_as_forbidden:
+                self._logged_as_forbidden.add(run.token)
+                logger.error(_FORBIDDEN, run.name, run.id)
             return
         if await store.run(table.release, run.id, run.token):
             logger.warning(

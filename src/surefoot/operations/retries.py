@@ -1,4 +1,4 @@
-"""The rules for trying a step again. Nothing here waits or writes."""
+"""The rules for current_try a step again. Nothing here waits or writes."""
 
 import random
 from enum import Enum, auto
@@ -11,7 +11,8 @@ from surefoot.operations.journal import StepRecord, StepState
 
 # Some providers forget an idempotency key after 6 hours.
 KEY_LIFETIME = 5 * 3600.0
-# A provider answers these before it looks at the key, so they say nothing of an earlier try.
+# A provider sends these statuses before it looks at the key, so they do not show whether an
+# earlier try has acted.
 _SETTLES_NOTHING = (401, 403, 429)
 _LONGEST_PAUSE = 365 * 86400.0
 
@@ -23,6 +24,7 @@ class Kind(Enum):
     TRANSACTION = auto()
     # The step acts outside the database, and repeating it does no harm.
     REPEATABLE = auto()
+    # The step acts outside the database, and repeating it could repeat its effect.
     NEVER_TWICE = auto()
 
 
@@ -88,17 +90,21 @@ def after_error(
     is_outside = kind is not Kind.TRANSACTION
     record = before.tried(StepState.WAITING, last_error=text, failure=vars(failure), raised=raised)
     if is_overload(error) and kind is not Kind.NEVER_TWICE:
-        # Waiting for a connection is no try, although the step may have acted before it waited.
+        # Overload uses up no try, although the step may have acted before it had to wait.
         delayed = record._replace(tries=before.tries, is_unclear=is_outside)
         return delayed._replace(until=now + random.uniform(0.5, 1.5))
     ending = Ending.of(failure.status, on_purpose or error, outside_effects=is_outside)
     is_refusal = ending is Ending.REFUSAL
     if is_refusal and (on_purpose or not retry):
+        # This try has done nothing. If an earlier try may have acted, the step fails only on an
+        # answer that rules that out too.
         settles = failure.status < 500 and failure.status not in _SETTLES_NOTHING
         is_final = not failure.retryable and (settles or not record.is_unclear)
     elif is_outside:
+        # This try may have acted. `why_tries_are_over` decides whether another may follow.
         record, is_final = record._replace(is_unclear=True), False
     else:
+        # All that the try did has been rolled back.
         is_final = not (retry or is_outage(error))
     if is_final:
         return record._replace(state=StepState.FAILED, is_unclear=False)
@@ -108,7 +114,9 @@ def after_error(
     return record._replace(until=now + min(pause, _LONGEST_PAUSE))
 
 
-def why_not_again(kind: Kind, retry: Retry | None, record: StepRecord, now: float) -> str | None:
+def why_tries_are_over(
+    kind: Kind, retry: Retry | None, record: StepRecord, now: float
+) -> str | None:
     """Return why a step that has no result must not be tried again, or None if it may be."""
     retry = retry or _DEFAULT
     if kind is Kind.NEVER_TWICE and record.is_unclear and record.tries:
@@ -117,7 +125,8 @@ def why_not_again(kind: Kind, retry: Retry | None, record: StepRecord, now: floa
         return (
             f"has had no clear answer in {record.tries} {'try' if record.tries == 1 else 'tries'}"
         )
-    # The default limit is there for a provider's key. So other steps outlast a backlog.
+    # The default limit exists because a provider forgets its keys. For a step without a key, only
+    # the time at which the try was due counts, so that a long backlog does not fail the step.
     is_strict = retry.within is not None or kind is Kind.REPEATABLE
     begins_at = max(now, record.until) if is_strict else record.until
     within = KEY_LIFETIME if retry.within is None else retry.within

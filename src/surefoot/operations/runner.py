@@ -17,26 +17,29 @@ from surefoot.core.logs import logger
 from surefoot.core.settings import Settings
 from surefoot.db.tracking import TrackedTransaction
 from surefoot.operations import children, queue, table
-from surefoot.operations.calls import raise_if_cancelling
+from surefoot.operations.calls import Submit, in_thread, raise_if_cancelling
 from surefoot.operations.definitions import Definition
 from surefoot.operations.job import MOST_RUNS, Job
 from surefoot.operations.rescue import Rescuer
 from surefoot.operations.schedules import Scheduler
 from surefoot.operations.store import OperationStore
-from surefoot.operations.threads import Submit, in_thread
 from surefoot.operations.waiting import Spawn, Waiters
 from surefoot.operations.watching import WATCH_INTERVAL, Running, find_hung, watch
 
+# The shortest and the longest time between two polls, in seconds.
 _BUSY_INTERVAL, _IDLE_INTERVAL = 0.05, 0.75
-# An operation that has crashed its worker twice runs apart from others like it, so that a third
-# crash does not use up their runs too.
-_SUSPECT = 2
-# Operations that a request waits for take no slot. Past this many, they queue.
+# An operation that has crashed its worker twice is a suspect. A runner runs one suspect at a time,
+# so that another crash does not use up the last runs of the innocent ones.
+_SUSPECT_RUNS = 2
+# An operation normally takes one of the worker's APP_OPERATIONS_CONCURRENCY slots. An operation
+# that a request waits for needs none, until this many operations are running.
 _MOST_AWAITED = 500
+# The most operations of one caller that one poll claims.
 _MOST_CLAIMED = 32
-# A broker has no notion of turns, so only this many of one name wait there.
+# A broker does not let callers take turns, so only this many operations of one name wait there.
 _MOST_OFFERED = 32
 
+# Hands an operation's id to a broker, such as Celery's.
 Send = Callable[[str], None]
 
 
@@ -53,10 +56,11 @@ class Runner:
         self.store = store
         self.known = known
         self.loop = asyncio.get_running_loop()
-        # By each run's token. An operation that has paused may begin again before its run is gone.
+        # The runs by their token, and not by id: an operation that has paused may be claimed again
+        # before the task of its last run has ended.
         self.running: dict[str, Running] = {}
-        self._ids: Counter[str] = Counter()
-        self.waiters = Waiters(store, self._ids, spawn)
+        self._running_ids: Counter[str] = Counter()
+        self.waiters = Waiters(store, self._running_ids, spawn)
         self.scheduler = Scheduler(store, known)
         self.rescuer = Rescuer(store)
         self._settings = settings
@@ -68,11 +72,11 @@ class Runner:
         self._polling = asyncio.Lock()
         self._nudged = asyncio.Event()
         # The caller who was served last for each name, with the longest-waiting name first.
-        self._turns: dict[str, str] = {}
+        self._last_served: dict[str, str] = {}
         self._next_wake_of_parents = 0.0
         self._connections: dict[bool, asyncio.Semaphore] = {}
         self._hung: Counter[str] = Counter()
-        # The transaction that starts each operation which is claimed from its start, by its token.
+        # The tokens from `reserve` whose runs have not begun, each with the starting transaction.
         self._reserved: dict[str, TrackedTransaction] = {}
         self._has_started = False
         # Whether the last poll saw a running operation, whose worker may die.
@@ -84,6 +88,7 @@ class Runner:
 
     @property
     def can_begin_at_once(self) -> bool:
+        """Whether an operation that a request waits for may skip the queue and run here."""
         return (
             self.is_serving
             and self._has_started
@@ -102,7 +107,10 @@ class Runner:
             self.loop.call_soon_threadsafe(self._nudged.set)
 
     def reserve(self, transaction: TrackedTransaction) -> str:
-        """Return a token for an operation that this transaction starts as already claimed."""
+        """Return a token with which the transaction can insert an operation as already claimed.
+
+        Call `begin_reserved` once the transaction has committed.
+        """
         self._reserved[token := self.store.worker.hold()] = transaction
         return token
 
@@ -113,18 +121,20 @@ class Runner:
     def begin(
         self, claimed: table.Claimed, *, has_slot: bool = False, submit: Submit = in_thread
     ) -> Running:
-        # A run without a slot has no connection of its own in the pool of operations.
+        """Begin a run of a claimed operation, in a task of its own."""
+        # The operations' pool has one connection for each slot. Other runs use the requests' pool.
         shared = None if has_slot else self._shared_connections
         job = Job(self.store, self.known[claimed.name], claimed, shared, submit)
         job.control.is_draining = self._is_draining
         running = self.running[claimed.worker] = Running(job, self._spawn(job.run()), has_slot)
-        running.task.add_done_callback(lambda _: self._forget(running))
-        self._ids[claimed.id] += 1
+        running.task.add_done_callback(lambda _: self._after_run(running))
+        self._running_ids[claimed.id] += 1
         if self._watcher is None or self._watcher.done():
             self._watcher = self._spawn(self._watch())
         return running
 
     async def begin_for_broker(self, id: str, submit: Submit) -> Running | None:
+        """Claim and begin the operation that a broker has delivered, if it is still queued."""
         name = await self.store.run(table.name_if_pending, id)
         if name and name in self.known:
             for claimed in await self._claim([queue.Due(id, name, "", 0)]):
@@ -143,13 +153,13 @@ class Runner:
 
     async def poll(self) -> queue.Found:
         """Look for work once, and begin what there is room for."""
-        store, turns = self.store, self._turns
+        store, last_served = self.store, self._last_served
         self.drop_unused_tokens()
         async with self._polling:
             await self.scheduler.fire_due()
-            if len(turns) < len(self.known):
-                turns.update(dict.fromkeys(self.known.keys() - turns.keys(), ""))
-            found = await store.run(queue.look, dict(turns), self._most_runs())
+            if len(last_served) < len(self.known):
+                last_served.update(dict.fromkeys(self.known.keys() - last_served.keys(), ""))
+            found = await store.run(queue.poll, dict(last_served), self._most_runs())
             self._saw_running = found.has_running
             # While a map has children to run, waking parents after each child would slow it.
             is_time = not found.due or self.loop.time() >= self._next_wake_of_parents
@@ -157,18 +167,18 @@ class Runner:
                 self._next_wake_of_parents = self.loop.time() + 2 * _BUSY_INTERVAL
                 if await store.run(children.wake_parents):
                     self._nudged.set()
-            order = list(turns)
+            order = list(last_served)
             due = sorted(found.due, key=lambda due: (not due.is_awaited, order.index(due.name)))
             if due and not self._is_draining:
                 taking = self._offer(due, self._send) if self._send else self._start(due)
                 for taken in await taking:
-                    del turns[taken.name]
-                    turns[taken.name] = taken.caller
+                    del last_served[taken.name]
+                    last_served[taken.name] = taken.caller
                     self._nudged.set()
             return found
 
     def drop_unused_tokens(self) -> None:
-        """Let go of the tokens for starts that were rolled back."""
+        """Drop the reserved tokens whose transaction has been rolled back."""
         for token, transaction in list(self._reserved.items()):
             if transaction.is_over and not (transaction.is_committing or transaction.has_committed):
                 del self._reserved[token]
@@ -204,31 +214,37 @@ class Runner:
             found = await self.poll()
             is_busy = found.due or found.has_ended_children or self._nudged.is_set()
             interval = _BUSY_INTERVAL if is_busy else min(interval * 1.5, _IDLE_INTERVAL)
-            await self._rest(min(interval, found.next_wake, self.scheduler.seconds_to_next()))
+            await self._sleep_unless_nudged(
+                min(interval, found.next_wake, self.scheduler.seconds_to_next())
+            )
 
         self._spawn(_repeat(rescue, worker.renewal_interval))
         self._spawn(_repeat(self._measure, min(worker.lease_ms / 2000, 15)))
-        await _repeat(poll_and_pause, 0, self._rest)
+        await _repeat(poll_and_pause, 0, self._sleep_unless_nudged)
 
-    async def _rest(self, seconds: float) -> None:
+    async def _sleep_unless_nudged(self, seconds: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._nudged.wait()
 
     async def _start(self, due: list[queue.Due]) -> list[queue.Due]:
-        """Claim and begin those that there is room for, and return them."""
+        """Claim and begin as many of the due operations as there is room for, and return those."""
         free = self._settings.operations_concurrency - len(self._in_slots())
         room = _MOST_AWAITED - len(self.running) if self.can_begin_at_once else 0
-        awaited = [each for each in due if each.is_awaited and each.runs < _SUSPECT][: max(room, 0)]
+        awaited = [each for each in due if each.is_awaited and each.runs < _SUSPECT_RUNS][
+            : max(room, 0)
+        ]
         queued = [each for each in due if each not in awaited]
-        if free > 1 and len(queued) == 1 and self._turns[queued[0].name] == queued[0].caller:
-            # Nobody else waits for a turn, so one statement can fill all the free slots.
+        if free > 1 and len(queued) == 1 and self._last_served[queued[0].name] == queued[0].caller:
+            # No other caller has work that is due, so this caller may fill all the free slots.
             most = min(free, _MOST_CLAIMED)
-            more = await self.store.run(queue.more_like, queued[0], most, self._most_runs())
+            more = await self.store.run(
+                queue.due_of_same_caller, queued[0], most, self._most_runs()
+            )
             queued = [each for each in more if each.id not in {other.id for other in awaited}]
-        suspects = [each for each in queued if each.runs >= _SUSPECT]
-        spared = suspects[1:] if self._most_runs() >= _SUSPECT else suspects
-        queued = [each for each in queued if each not in spared]
+        suspects = [each for each in queued if each.runs >= _SUSPECT_RUNS]
+        postponed = suspects[1:] if self._most_runs() >= _SUSPECT_RUNS else suspects
+        queued = [each for each in queued if each not in postponed]
         begun = []
         for claimed in await self._claim(awaited) if awaited else ():
             begun += [each for each in awaited if each.id == claimed.id]
@@ -242,14 +258,17 @@ class Runner:
         return begun
 
     async def _claim(self, due: list[queue.Due]) -> list[table.Claimed]:
+        """Claim those of the operations that are still queued and within their name's limit."""
         store, worker = self.store, self.store.worker
         claims, claimed = [table.Claim(each.id, worker.hold(), None) for each in due], []
-        # Operations with no limit of their own share one statement.
+        # Operations with no `concurrency` are grouped under the empty name, and share a statement.
         names = [each.name if self.known[each.name].concurrency else "" for each in due]
         try:
             await worker.wait_until_started()
             for name in dict.fromkeys(names):
-                group = [claim for claim, its in zip(claims, names, strict=True) if its == name]
+                group = [
+                    claim for claim, limited in zip(claims, names, strict=True) if limited == name
+                ]
                 if name:
                     taken = await store.run(queue.taken_slots, name)
                     free = (n for n in range(self.known[name].concurrency or 0) if n not in taken)
@@ -258,7 +277,8 @@ class Runner:
                 with suppress(IntegrityError):
                     claimed += await store.run(table.claim, group) if group else []
         except BaseException:
-            # Whatever was claimed all the same is taken over, as its token is no longer live.
+            # Drop every token. If a claim has committed all the same, the rescuer then queues its
+            # operation again.
             claimed = []
             raise
         finally:
@@ -267,6 +287,7 @@ class Runner:
         return claimed
 
     async def _offer(self, due: list[queue.Due], send: Send) -> list[queue.Due]:
+        """Send due operations to the broker, and return those that were sent."""
         store, sent = self.store, []
         for each in due:
             offered = await store.run(queue.count_offered, each.name)
@@ -284,11 +305,12 @@ class Runner:
         return [running.job.claimed for running in self.running.values() if running.has_slot]
 
     def _most_runs(self) -> int:
-        has_suspect = any(claimed.runs > _SUSPECT for claimed in self._in_slots())
-        return _SUSPECT - 1 if has_suspect else 2 * MOST_RUNS
+        """Return the highest crash count that may be claimed. It is low while a suspect runs."""
+        has_suspect = any(claimed.runs > _SUSPECT_RUNS for claimed in self._in_slots())
+        return _SUSPECT_RUNS - 1 if has_suspect else 2 * MOST_RUNS
 
     def _shared_connections(self, is_async: bool) -> asyncio.Semaphore:
-        """Operations may use three quarters of the pool of requests."""
+        """Return the semaphore that keeps operations to three quarters of the requests' pool."""
         if is_async not in self._connections:
             capacity = self.store.pools.for_requests(is_async).slots.capacity
             self._connections[is_async] = asyncio.Semaphore(max(1, capacity * 3 // 4))
@@ -296,7 +318,7 @@ class Runner:
 
     # Runs
 
-    def _forget(self, running: Running) -> None:
+    def _after_run(self, running: Running) -> None:
         job, id = running.job, running.job.claimed.id
         if not running.task.cancelled() and (error := running.task.exception()):
             logger.warning("An operation's state could not be stored (%s).", type(error).__name__)
@@ -304,9 +326,9 @@ class Runner:
         del self.running[job.claimed.worker]
         # If the run could not record its end, this lets any worker take the operation over.
         self.store.worker.drop(job.claimed.worker)
-        self._ids[id] -= 1
-        if not self._ids[id]:
-            del self._ids[id]
+        self._running_ids[id] -= 1
+        if not self._running_ids[id]:
+            del self._running_ids[id]
         if job.outcome is not None:
             self.waiters.announce(id, job.outcome)
         frees_room = running.has_slot or job.definition.concurrency or was_full
@@ -321,7 +343,8 @@ class Runner:
             for name in {*hung, *self._hung} if hung != self._hung else ():
                 self.store.telemetry.measure("operations.hung", hung[name], operation=name)
             self._hung = hung
-            # Most runs end before their first look. An outage here only delays a signal.
+            # Skip the runs that began during the sleep, as most runs end within one interval. An
+            # error here only delays a signal.
             if lasting := [run for token, run in self.running.items() if token in earlier]:
                 with suppress(Exception):
                     await watch(self.store, lasting)

@@ -1,7 +1,8 @@
 """Schedules: the times of a cron line, and starting one operation for each of those times.
 
-A run's id is made from its schedule's name and its time, so the table's primary key lets only one
-worker start it. All runs share a unique key, so none starts while another is unfinished.
+The operation's id is made from the schedule's name and the time, so the table's primary key lets
+only one worker start it. All of a schedule's operations share a unique key, so none starts while
+another is unfinished.
 """
 
 from collections.abc import Mapping
@@ -31,7 +32,7 @@ _REGISTER = Sql("""
         THEN stored.fired_until ELSE excluded.fired_until END
     RETURNING fired_until
 """)
-# The database's clock has the last word, because a worker's may be ahead.
+# The time is checked against the database's clock too, because a worker's clock may be ahead.
 _START = Sql(f"""
     INSERT INTO {{own}}operations (
         id, name, tenant, principal, input, cancellable, unique_key, status, due_at, created_at,
@@ -65,13 +66,13 @@ class Scheduler:
     def __init__(self, store: OperationStore, known: Mapping[str, Definition]) -> None:
         self._store = store
         self._known = known
-        # By each schedule's name, in seconds since the epoch.
+        # Each schedule's next time, in seconds since the epoch, by its name.
         self._next: dict[str, float] = {}
         # A schedule that is new to the table begins with its first time after this one.
         self._since = store.clock.now()
 
     def seconds_to_next(self) -> float:
-        """A time that is held up by its schedule's last run does not count."""
+        """Return the seconds until a schedule is next due, leaving out any that is overdue."""
         now = self._store.clock.now()
         return min((each - now for each in self._next.values() if each > now), default=NEVER)
 
@@ -103,7 +104,7 @@ class Scheduler:
             id=id,
             name=name,
             due=due_ms,
-            input=Seal(keyring, id).close_input(Starter(None), encoded),
+            input=Seal(keyring, id).encrypt_input(Starter(None), encoded),
             cancellable=int(definition.is_cancellable),
             unique_key=keyring.pseudonym("schedule", name),
         )

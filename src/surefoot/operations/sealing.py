@@ -15,7 +15,7 @@ from surefoot.operations.states import PATH, Accepted, OperationStatus
 
 
 def new_id() -> str:
-    """The id is wholly random after its time, as an anonymous operation has no other protection."""
+    """Return a ULID that cannot be guessed, as only its id protects an anonymous operation."""
     return str(ULID.from_bytes((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)))
 
 
@@ -29,7 +29,7 @@ class Starter(NamedTuple):
     traceparent: str | None = None
 
     def on_behalf_of(self, caller: Caller | None) -> "Starter":
-        """Another caller is taken to use the service's first way to authenticate."""
+        """Return the starter for a `caller=`. Another caller belongs to the first authenticator."""
         return self if caller in (None, self.caller) else Starter(caller, "", self.root_path)
 
     def status_url(self, id: str) -> str:
@@ -75,31 +75,35 @@ def failure_in(outcome: dict[str, Any]) -> Failure:
 
 
 class Seal:
-    """One operation's key. Each piece is bound to its place, so none can stand in for another."""
+    """Encrypts what is stored of one operation, with a key that only this operation has.
+
+    A value decrypts only under the label that it was encrypted with, such as `"input"` or a part's
+    number, so that one stored value cannot be swapped for another.
+    """
 
     def __init__(self, keyring: Keyring, id: str) -> None:
         self._cipher = Cipher(keyring.digest("operation", id))
 
-    def close(self, place: str | int, content: bytes) -> bytes:
-        return self._cipher.seal(content, str(place).encode())
+    def encrypt(self, label: str | int, content: bytes) -> bytes:
+        return self._cipher.seal(content, str(label).encode())
 
-    def open(self, place: str | int, sealed: bytes) -> bytes:
-        return self._cipher.open(bytes(sealed), str(place).encode())
+    def decrypt(self, label: str | int, sealed: bytes) -> bytes:
+        return self._cipher.open(bytes(sealed), str(label).encode())
 
-    def close_json(self, place: str | int, value: Any) -> bytes:
-        return self.close(place, to_json(value, fallback=str, inf_nan_mode="null"))
+    def encrypt_json(self, label: str | int, value: Any) -> bytes:
+        return self.encrypt(label, to_json(value, fallback=str, inf_nan_mode="null"))
 
-    def open_json(self, place: str | int, sealed: bytes) -> Any:
-        return from_json(self.open(place, sealed))
+    def decrypt_json(self, label: str | int, sealed: bytes) -> Any:
+        return from_json(self.decrypt(label, sealed))
 
-    def close_input(self, starter: Starter, input: bytes) -> bytes:
+    def encrypt_input(self, starter: Starter, input: bytes) -> bytes:
         caller = starter.caller
-        facts = caller and [caller.id, caller.tenant, caller.kind, caller.org]
-        head = [facts, starter.realm, starter.root_path]
+        fields = caller and [caller.id, caller.tenant, caller.kind, caller.org]
+        head = [fields, starter.realm, starter.root_path]
         head += filter(None, [current_traceparent()])
-        return self.close("input", b"%b\n%b" % (to_json(head), input))
+        return self.encrypt("input", b"%b\n%b" % (to_json(head), input))
 
-    def open_input(self, sealed: bytes) -> tuple[Starter, bytes]:
-        head, _, input = self.open("input", sealed).partition(b"\n")
-        facts, *rest = from_json(head)
-        return Starter(facts and Caller(*facts), *rest), input
+    def decrypt_input(self, sealed: bytes) -> tuple[Starter, bytes]:
+        head, _, input = self.decrypt("input", sealed).partition(b"\n")
+        fields, *rest = from_json(head)
+        return Starter(fields and Caller(*fields), *rest), input

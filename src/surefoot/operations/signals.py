@@ -1,4 +1,8 @@
-"""Progress, and requests to stop. On SQLite they are in the side file, to move while work runs."""
+"""The messages between a running operation and others: its progress, and requests that it stop.
+
+On SQLite their table is in a file of its own, so that they can be written while the operation
+holds the main file's write lock.
+"""
 
 from collections.abc import Sequence
 from enum import IntEnum

@@ -64,9 +64,11 @@ class RequestOperations(Protocol):
 
 
 class Runners(NamedTuple):
-    """For a session that serves no request: the running event loop's runner, and the portal's."""
+    """The ways to find a runner outside a request."""
 
+    # The runner of the running event loop.
     of_loop: Callable[[], Awaitable[Runner]]
+    # The runner on the private event loop that serves blocking code.
     blocking: Callable[[], Runner]
 
 
@@ -88,13 +90,14 @@ class Writer:
         return scope.begin_transaction()
 
     def note_write(self, on_commit: Callable[[], object]) -> None:
+        """Tell the transaction of a write that went straight to the driver."""
         transaction = self.scope.begin_transaction()
         transaction.possible_writes += 1
         transaction.is_promised = True
         transaction.on_commit += (on_commit,)
 
     def run(self, write: Callable[["Writer"], T]) -> T:
-        # In a script, a transaction that was open before this call is the script's to commit.
+        # In a script, commit here, unless the script has begun a transaction of its own.
         commits_now = not (self.scope.is_managed or self._session.in_transaction())
         result = write(self)
         if commits_now:
@@ -180,7 +183,7 @@ class RegisteredOperation:
                 raise TypeError(f'`unique` must be a string such as "order:7", not {unique!r}.')
             unique = store.keyring.digest("unique", self.name, tenant, principal, unique)[:16].hex()
         encoded, items = definition.encode_input(input, store.errors)
-        sealed = store.seal(id := new_id()).close_input(starter, encoded)
+        sealed = store.seal(id := new_id()).encrypt_input(starter, encoded)
         runner = request.runner if request and wait and not (delay or unique) else None
         transaction = writer.begin()
         worker = (
@@ -212,7 +215,7 @@ class RegisteredOperation:
         return accepted
 
     def _can_begin_at_commit(self, runner: Runner) -> bool:
-        """Whether the operation is claimed from the start, which saves a commit."""
+        """Whether the row can be inserted as already claimed, which saves a poll and a commit."""
         definition = self.definition
         return definition.may_have_steps and runner.can_begin_at_once and not definition.concurrency
 

@@ -1,7 +1,12 @@
-"""The step engine: it runs one run's steps one at a time, and undoes them after a failure.
+"""The step engine: it runs an operation's steps one at a time, and undoes them after a failure.
 
-A step's result is read back from the journal if it is there. Otherwise the step is tried, and its
-result commits, with its rows, before the function gets it.
+If the journal has a step's result, the step is not called. Otherwise the step is tried, and its
+result commits together with its rows before the operation's function gets that result.
+
+A step is never retried within a run. After an error the engine raises `Paused`, which ends the
+run, and the next run comes back to the step when its next try is due.
+
+Here "the function" is the operation's function, and a "call" is one of its steps or pauses.
 """
 
 import asyncio
@@ -19,19 +24,19 @@ from pydantic import TypeAdapter, ValidationError
 from surefoot.core.errors import ApiError
 from surefoot.core.logs import log_unhandled
 from surefoot.operations import table, values
-from surefoot.operations.calls import CLEAN_UP_TIME, Call, raise_if_cancelling
+from surefoot.operations.calls import CLEAN_UP_TIME, Call, Submit, in_thread, raise_if_cancelling
 from surefoot.operations.failures import rebuild, unwrap
 from surefoot.operations.journal import UNDO, UNDOING, StepRecord, StepState, derived_key
 from surefoot.operations.replay import Replay
-from surefoot.operations.retries import Kind, after_error, why_not_again
+from surefoot.operations.retries import Kind, after_error, why_tries_are_over
+from surefoot.operations.step_calls import Step, StepOptions
 from surefoot.operations.stops import Cancelled, Failed, NeedsOperator, Paused, Stopped, is_in_step
-from surefoot.operations.threads import Submit, in_thread
-from surefoot.operations.tries import Step, StepOptions
 
+# What the engine does for one call: `Steps.run_step`, or a function from `pauses`.
 Work = Callable[[], Awaitable[Any]]
-# Where the function waits for a call's answer: in a task, or in a thread.
+# The future on which the function waits for a call's result, in its task or in its thread.
 Answer = asyncio.Future[Any] | Future[Any]
-# It takes whether the function is async, whether it takes a session, and where a `def` one runs.
+# `Job.open_call`, whose arguments are `is_async`, `takes_session` and `submit`.
 OpenCall = Callable[[bool, bool, Submit], AbstractAsyncContextManager[Call]]
 
 _OVERLAP = (
@@ -41,8 +46,8 @@ _OVERLAP = (
 
 
 @dataclass
-class ForFunction(Exception):
-    """Carries a call's own error to the function. Any other error is a fault of the engine."""
+class CallFailed(Exception):
+    """Wraps an error that the function may catch. Any other error is a fault of the engine."""
 
     error: Exception
 
@@ -58,25 +63,32 @@ class _Undoable(NamedTuple):
 
 
 class Steps:
-    def __init__(self, replay: Replay, doing: str, open_call: OpenCall) -> None:
+    """The step engine of one run."""
+
+    def __init__(self, replay: Replay, subject: str, open_call: OpenCall) -> None:
+        """`subject` names the operation in log messages."""
         journal = replay.journal
         self.loop = asyncio.get_running_loop()
         self.loop_thread = threading.get_ident()
         self.replay = replay
         # The id of the step that is being tried, and when that try began.
-        self.trying: tuple[str, float] | None = None
+        self.current_try: tuple[str, float] | None = None
         self._journal = journal
         self._store = journal.store
         self._control = journal.control
-        self._doing = doing
+        self._subject = subject
         self._open_call = open_call
         self._undoable: list[_Undoable] = []
         self._tasks: set[asyncio.Task[None]] = set()
+        # Calls run one at a time and in order, even if the function gathers them.
         self._lock = asyncio.Lock()
-        self._pause: str | None = None
-        self._overlapped: str | None = None
+        # The id of a new pause that has no answer yet. If the function makes another call
+        # meanwhile, both are refused, and the pause's id is also noted as `_refused_pause`.
+        self._pending_pause: str | None = None
+        self._refused_pause: str | None = None
         self._has_returned = False
-        self._has_given_up = False
+        # Whether the function has stopped waiting for a call that had no stored result.
+        self._has_abandoned_call = False
 
     # Calls from the function
 
@@ -87,95 +99,105 @@ class Steps:
         try:
             return await answer
         except asyncio.CancelledError:
-            # The function has given up on the call, as under `asyncio.timeout`, but it goes on.
-            self._has_given_up |= not (known and known.is_final)
+            # The function has stopped waiting, as under `asyncio.timeout`, but the call goes on.
+            self._has_abandoned_call |= not (known and known.is_final)
             raise
 
     def start(self, id: str, work: Work, is_pause: bool, answer: Answer) -> None:
-        """Queue a call in a task of its own, because a step that has begun must be recorded."""
+        """Queue a call, whose result or error goes to `answer`.
+
+        The call has a task of its own, so that a step which has begun is recorded even if the
+        function's task is cancelled.
+        """
         known = self._journal.records.get(id)
         is_new = not (known and known.is_final)
         if self._has_returned:
             # The call comes from a task that the function has left behind.
             answer.set_exception(Stopped())
-        elif self._has_given_up:
-            # Run the function again from the top, where it gets the answer that it gave up on.
+        elif self._has_abandoned_call:
+            # Run the function again from the top. It then gets the abandoned call's stored result,
+            # as every later run will, so that all runs take the same branch from here on.
             answer.set_exception(self._control.stop(Paused(0)))
-        elif is_new and (self._pause or (is_pause and self.replay.pending)):
-            self._overlapped = self._pause
+        elif is_new and (self._pending_pause or (is_pause and self.replay.pending)):
+            self._refused_pause = self._pending_pause
             answer.set_exception(TypeError(_OVERLAP))
         else:
-            self._pause = id if is_pause and is_new else self._pause
+            self._pending_pause = id if is_pause and is_new else self._pending_pause
             self.replay.pending.add(id)
-            self._tasks.add(task := self.loop.create_task(self._answer(id, work, answer)))
+            self._tasks.add(task := self.loop.create_task(self._run_call(id, work, answer)))
             task.add_done_callback(self._tasks.discard)
 
-    async def _answer(self, id: str, work: Work, answer: Answer) -> None:
+    async def _run_call(self, id: str, work: Work, answer: Answer) -> None:
         result, error = None, None
         try:
             async with self._lock:
                 self._control.check()
-                if id == self._overlapped:
-                    raise ForFunction(TypeError(_OVERLAP))
+                if id == self._refused_pause:
+                    raise CallFailed(TypeError(_OVERLAP))
                 is_in_step.set(True)
                 result = await work()
         except BaseException as raised:
-            error = self._for_function(id, raised)
+            error = self._error_for_function(id, raised)
         self.replay.pending.discard(id)
-        self._pause = None if self._pause == id else self._pause
+        self._pending_pause = None if self._pending_pause == id else self._pending_pause
         if not answer.cancelled():
             answer.set_result(result) if error is None else answer.set_exception(error)
 
-    def _for_function(self, id: str, error: BaseException) -> BaseException:
-        if isinstance(error, ForFunction):
+    def _error_for_function(self, id: str, error: BaseException) -> BaseException:
+        """Return the exception to raise in the function, for an error during one of its calls."""
+        if isinstance(error, CallFailed):
             return error.error
         if isinstance(error, Cancelled):
             # A cancellation does not stop the run, so steps in a `finally` can follow it.
             return error
         if isinstance(error, Exception):
-            log_unhandled(error, f"step {id} of {self._doing}")
-        # The function must not go on, or fail, as if the call had done nothing.
+            log_unhandled(error, f"step {id} of {self._subject}")
+        # Stop the run. If the function could catch this error, it would go on, or fail, as if the
+        # call had done nothing.
         return self._control.stop(error if isinstance(error, Stopped) else Stopped())
 
     # One step
 
-    async def take(self, id: str, step: Step, submit: Submit = in_thread) -> Any:
+    async def run_step(self, id: str, step: Step, submit: Submit = in_thread) -> Any:
         """Return the step's stored result, or run the step. The caller holds the step lock."""
-        record = self.replay.reach(id, None if id.endswith(UNDO) else step.digest)
-        # A step that had an undo when it acted must be undone, whatever this worker's code says.
+        digest = None if id.endswith(UNDO) else step.digest
+        record = self.replay.reach(id, digest)
+        # A step that had an undo when it acted must be undone, even if a deploy has removed it.
         had_undo = bool(record and record.has_undo and record.must_be_reached)
         has_undo = step.undo is not None or had_undo or id + UNDO in self._journal.records
         if record and record.state == StepState.DONE:
             result = await self.read_back(id, step.returns)
         else:
             record = record or StepRecord(id, StepState.WAITING, self._store.clock.now())
-            digest = None if id.endswith(UNDO) else step.digest
             record, result = record._replace(has_undo=has_undo, digest=digest), None
             if not record.is_final:
-                record, result = await self._try(step, record, submit)
+                record, result = await self._try_if_due(step, record, submit)
             if record.state == StepState.FAILED:
-                # Made from the record, so that every run meets the same exception.
-                raise ForFunction(rebuild(record.as_failure(), record.raised))
+                # Build the exception from the record, so that every run raises the same one.
+                raise CallFailed(rebuild(record.as_failure(), record.raised))
         if has_undo:
             context = copy_context()
             self._undoable.append(_Undoable(id, step.undo, step.returns, step.timeout, context))
         return result
 
     async def read_back(self, id: str, returns: TypeAdapter[Any]) -> Any:
+        """Return a finished step's stored result, as the type that the step declares."""
         try:
             return values.decode(returns, await self._journal.result_of(id))
         except ValidationError:
             if self._journal.records[id].is_accepted:
                 reason = "was given a result that is not of its type"
                 raise NeedsOperator(id, reason, returns) from None
-        self.replay.wait_for_other_code()
+        self.replay.pause_if_deploying()
         raise NeedsOperator(id, "has a stored result that is not of its type", returns)
 
-    async def _try(self, step: Step, record: StepRecord, submit: Submit) -> tuple[StepRecord, Any]:
+    async def _try_if_due(
+        self, step: Step, record: StepRecord, submit: Submit
+    ) -> tuple[StepRecord, Any]:
         """Return the step's final record and its result, or stop the run until the next try."""
         if failed := await self._wait_for_next_try(step, record):
             return failed, None
-        # Only a thread of the step's own can be left behind when its time is up.
+        # A `def` step with a timeout needs its own thread, which can be left behind if it hangs.
         submit = in_thread if step.timeout else submit
         async with self._open_call(step.is_async, step.takes_session, submit) as call:
             self._control.pause_if_draining()
@@ -184,7 +206,7 @@ class Steps:
             return record, result
         if failed := await self._wait_for_next_try(step, record):
             return failed, None
-        # Even with no pause, other operations get their turn before the next try.
+        # The next try is due already. End the run all the same, so that other operations can run.
         raise Paused(0)
 
     async def _wait_for_next_try(self, step: Step, record: StepRecord) -> StepRecord | None:
@@ -196,6 +218,7 @@ class Steps:
         return failed
 
     async def _try_once(self, step: Step, before: StepRecord, call: Call) -> tuple[StepRecord, Any]:
+        """Call the step, and commit its result or its error. `before` is its record so far."""
         journal, id, now = self._journal, before.id, self._store.clock.now()
         if not (before.tries or before.is_unclear):
             before = before._replace(since=now)
@@ -208,7 +231,7 @@ class Steps:
         if failed := await self._give_up_if_out_of_tries(step, before):
             return failed, None
         with self._store.telemetry.span(step.name, step=id, attempt=before.tries + 1):
-            self.trying = id, now
+            self.current_try = id, now
             try:
                 stored, result = await self._call(step, id, call)
                 done = before.tried(StepState.DONE, is_unclear=False, result=stored)
@@ -218,7 +241,7 @@ class Steps:
             except Exception as error:
                 return await self._record_error(step, before, call, error), None
             finally:
-                self.trying = None
+                self.current_try = None
         if call.scope is None:
             await journal.save(done)
         return done, result
@@ -242,14 +265,15 @@ class Steps:
     async def _record_error(
         self, step: Step, before: StepRecord, call: Call, error: Exception
     ) -> StepRecord:
+        """Roll back a try that has raised, and store its error and when the next try is due."""
         raise_if_cancelling()
         store, cause = self._store, unwrap(error)
-        # Roll back first. On SQLite, the step's transaction may hold the one writer.
+        # Roll back before writing the journal. On SQLite, the step may hold the write lock.
         await call.close()
         if call.scope is not None and call.is_left_behind:
             # The locks of a thread that has timed out would hold up the next try, or the undos.
-            await store.insist(table.evict, self._journal.claimed.worker)
-        explained = await store.report(cause, f"step {before.id} of {self._doing}")
+            await store.run_with_retries(table.end_transaction, self._journal.claimed.worker)
+        explained = await store.report(cause, f"step {before.id} of {self._subject}")
         store.telemetry.fail_span(explained.failure.code)
         record = after_error(step.kind, step.retry, before, cause, explained, store.clock.now())
         await self._journal.save(record)
@@ -261,19 +285,27 @@ class Steps:
         return record
 
     async def _give_up_if_out_of_tries(self, step: Step, record: StepRecord) -> StepRecord | None:
-        """Return the step's failure if it must not be tried again, unless it needs an operator."""
-        if not (reason := why_not_again(step.kind, step.retry, record, self._store.clock.now())):
+        """If the step must not be tried again, record it as failed and return that record.
+
+        If it may have acted, and that matters, the operation waits for an operator instead.
+        """
+        if not (
+            reason := why_tries_are_over(step.kind, step.retry, record, self._store.clock.now())
+        ):
             return None
         if record.is_unclear and step.waits_for_operator:
             raise NeedsOperator(record.id, reason, step.returns)
-        # A try that a crash has cut off leaves no error.
+        # The record has no error if a crash cut the last try off.
         failure = record.failure or vars(self._store.errors.resolve(ApiError("INTERNAL_ERROR")))
         failed = record._replace(state=StepState.FAILED, is_unclear=False, failure=failure)
         await self._journal.save(failed)
         return failed
 
     async def _stop_if_cancelled(self, record: StepRecord) -> None:
-        """A step that may have acted is settled first, and an undo is never cancelled."""
+        """Raise a cancellation, but not from an undo, nor from a step that may have acted.
+
+        Such a step must first get a clear answer, so that the engine knows whether to undo it.
+        """
         if not (record.is_unclear or record.id.endswith(UNDO)):
             await self.replay.stop_if_cancelled(record)
 
@@ -293,17 +325,19 @@ class Steps:
             await asyncio.wait(self._tasks)
         self._control.check()
         if error and not self._journal.records:
+            # The function has taken no step, so `Job` treats the error as a plain operation's.
             raise error
         if error or replay.is_cancelled or UNDOING in self._journal.records:
             raise await self._undo_all(None if replay.is_cancelled else error, function.context)
-        if self._has_given_up:
+        if self._has_abandoned_call:
+            # The function has ended without that call's result, which a new run will give it.
             raise Paused(0)
-        if unsettled := [record for record in replay.missed() if record.is_unsettled]:
+        if unsettled := [record for record in replay.unreached_steps() if record.is_unsettled]:
             replay.refuse_to_end_early(unsettled)
         return result
 
     def interrupt(self) -> None:
-        """Cut the pending calls short."""
+        """Cancel the tasks of the pending calls."""
         for task in self._tasks:
             if not task.cancelling():
                 task.cancel()
@@ -314,21 +348,27 @@ class Steps:
             await asyncio.wait(self._tasks, timeout=2 * CLEAN_UP_TIME)
 
     async def _let_branches_catch_up(self) -> None:
-        """Wait for gathered branches, one of which may fail again before the others are back."""
+        """Wait for as long as the function's other tasks keep reaching their stored steps.
+
+        Under `asyncio.gather`, one branch may raise its stored failure before the other branches
+        have come back to their finished steps, whose undos the engine needs.
+        """
         left = 0
-        while not self._control.reason and (now := len(self.replay.missed())) not in (0, left):
-            left = now
+        while not self._control.reason:
+            before, left = left, len(self.replay.unreached_steps())
+            if left in (0, before):
+                return
             await asyncio.sleep(0.1)
 
     async def _undo_all(self, cause: BaseException | None, context: Context) -> Failed:
         """Undo the finished steps, last first. Without a `cause`, the operation was cancelled."""
         store, records = self._store, self._journal.records
-        if missed := self.replay.missed():
+        if missed := self.replay.unreached_steps():
             self.replay.refuse_to_end_early(missed)
         if (undoing := records.get(UNDOING)) is None:
             failure, raised = store.errors.resolve(ApiError("OPERATION_CANCELLED")), None
             if cause is not None:
-                failure, _, raised = await store.report(cause, self._doing)
+                failure, _, raised = await store.report(cause, self._subject)
             undoing = StepRecord(UNDOING, StepState.FAILED, store.clock.now())
             undoing = undoing._replace(failure=vars(failure), raised=raised)
             if self._undoable:
@@ -342,13 +382,14 @@ class Steps:
         return Failed(undoing.as_failure(), undoing.raised)
 
     async def _undo(self, step: _Undoable) -> None:
+        """Run a step's undo, as a step of its own. If the undo fails, an operator is needed."""
         self._control.check()
         id = step.id + UNDO
         record = self._journal.records.get(id)
         if record and record.state == StepState.DONE:
             return
         if step.undo is None:
-            self.replay.wait_for_other_code()
+            self.replay.pause_if_deploying()
             # An operator can accept the undo as done only if it has a record.
             now = self._store.clock.now()
             await self._journal.save(record or StepRecord(id, StepState.WAITING, now))
@@ -358,7 +399,7 @@ class Steps:
             options["timeout"] = timedelta(seconds=step.timeout)
         undo = Step(step.undo, (await self.read_back(step.id, step.returns),), options)
         try:
-            await self.take(id, undo)
-        except ForFunction:
+            await self.run_step(id, undo)
+        except CallFailed:
             code = self._journal.records[id].as_failure().code
             raise NeedsOperator(id, f"failed with {code}") from None

@@ -1,4 +1,4 @@
-"""The reasons for which a run of an operation stops, and the state that its parts share."""
+"""The exceptions that stop a run of an operation, and the state that says whether it must stop."""
 
 import threading
 from contextvars import ContextVar
@@ -34,7 +34,7 @@ class OutOfTime(Stopped):
 
 @dataclass(eq=False)
 class Paused(Stopped):
-    """Any worker is to run the operation again after this time, or as soon as it is woken."""
+    """The operation goes back to the queue, due after `seconds` or as soon as it is woken."""
 
     seconds: float
 
@@ -67,7 +67,7 @@ class NeedsOperator(Stopped):
 
 
 class Control:
-    """The state of one run. A `def` function reads and changes it from its own thread."""
+    """Whether one run must stop, and why. A `def` function uses it from its own thread."""
 
     def __init__(self, *, is_cancellable: bool, may_have_acted: bool) -> None:
         # The first reason to stop is final, whatever the function does with the exception.
@@ -96,6 +96,7 @@ class Control:
             raise Paused(0)
 
     def begin_acting(self) -> None:
+        """Note that the function may now have effects, so a cancellation must not interrupt it."""
         with self._lock:
             self.check()
             self.may_have_acted = True

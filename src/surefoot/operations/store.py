@@ -1,4 +1,4 @@
-"""What all work on operations needs in one event loop, and how that work reaches the database."""
+"""`OperationStore`: the database, the keys and the telemetry that one event loop's runs share."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -23,9 +23,10 @@ from surefoot.operations.signals import Signal
 
 T = TypeVar("T")
 
-# No client waits for these statements, so they can wait longer for SQLite's writer.
+# The seconds for which a run waits for SQLite's write lock. It can wait longer than a request.
 WRITER_TIMEOUT = 30.0
-# Runs queue here for the library's own pool, which must stay free for keys and readiness checks.
+# Runs may use this many connections of the library's own pool at once. The other connections stay
+# free for idempotency keys and readiness checks.
 _STATEMENTS_AT_ONCE = 2
 
 
@@ -45,6 +46,8 @@ class Hooks:
 
 @dataclass(frozen=True)
 class OperationStore:
+    """Runs statements for operations. A `query` is a function that takes a connection first."""
+
     pools: Pools
     worker: Worker
     keyring: Keyring
@@ -57,15 +60,15 @@ class OperationStore:
         return Seal(self.keyring, id)
 
     def run(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
-        """Run statements of the library's own. On PostgreSQL each commits by itself."""
+        """Run a query on the library's own pool. On PostgreSQL each statement commits by itself."""
         return self.pools.own.transact(query, *args)
 
-    def run_aside(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
-        """`run` for signals, which must change while an operation has SQLite's one writer."""
+    def run_on_signals(self, query: Callable[..., T], *args: Any) -> Awaitable[T]:
+        """`run` for a query from `signals`, whose table is in a file of its own on SQLite."""
         return self.pools.side.transact(query, *args)
 
-    async def insist(self, query: Callable[..., T], *args: Any) -> T:
-        """`run` until it succeeds, because an outage must not cost the answer of a step."""
+    async def run_with_retries(self, query: Callable[..., T], *args: Any) -> T:
+        """`run`, repeated for as long as an outage lasts, so that no step's result is lost."""
         pause = 0.05
         while True:
             try:
@@ -80,10 +83,10 @@ class OperationStore:
             await asyncio.sleep(pause)
             pause = min(2 * pause, 2)
 
-    async def share(self, batcher: Batcher[Any, T], item: Any) -> T | None:
-        """Write together with other runs. None means that the run must write by itself instead.
+    async def try_batched(self, batcher: Batcher[Any, T], item: Any) -> T | None:
+        """Send an item in one statement with other runs' items, or return None if that fails.
 
-        A shared statement decides no failure, because the cause may be another operation's.
+        The caller must then send the item by itself, because another item may have been the cause.
         """
         with suppress(Exception):
             return await batcher.submit(item)
@@ -100,17 +103,17 @@ class OperationStore:
 
     @cached_property
     def signals(self) -> Batcher[str, Signal]:
-        return Batcher(partial(self.run_aside, signals.read))
+        return Batcher(partial(self.run_on_signals, signals.read))
 
-    def report(self, error: BaseException, doing: str) -> Awaitable[failures.Explained]:
-        return failures.report(error, self.errors, self.hooks.exception_handlers, doing)
+    def report(self, error: BaseException, subject: str) -> Awaitable[failures.Explained]:
+        return failures.report(error, self.errors, self.hooks.exception_handlers, subject)
 
     async def close(self) -> None:
         for batcher in (self.entries, self.finishes, self.signals):
             await batcher.close()
 
     async def reap(self) -> int:
-        await self.run_aside(signals.reap)
+        await self.run_on_signals(signals.reap)
         return await self.run(table.reap)
 
     @cached_property

@@ -1,4 +1,8 @@
-"""The statements that read or change one operation, or several that are named by id."""
+"""The statements that read or change operations by their ids. `queue` has those that search.
+
+A `worker` here is the token of one run. The table `operation_steps` holds each journal's entries,
+and `operation_parts` holds the chunks of files and the results of a batch's items.
+"""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -20,13 +24,15 @@ NAME = "ltrim(name, '+*')"
 # FAILED, but has not ended.
 IS_UNFINISHED = "input IS NOT NULL"
 IS_UNKNOWN = f"status = 'FAILED' AND {IS_UNFINISHED}"
-# This hides the index on `due_at`. A planner that takes it for empty would walk the whole backlog.
+# `due_at`, written so that its index cannot be used. A planner whose statistics say that the index
+# is empty would choose it, and then read the whole backlog.
 DUE_TIME = f"coalesce(due_at, {NEVER})"
 
 # This is true for every given id, but PostgreSQL expects only one to pass, and so looks each up by
 # its key. Otherwise it keeps a plan from when the table was small, which reads the whole table.
 BY_KEY = "target || '' = target"
 
+# The bytes of a journal that are read at a time.
 _PAGE_SIZE = 1024 * 1024
 
 
@@ -37,14 +43,16 @@ class Claimed(NamedTuple):
     name: str
     worker: str
     input: bytes
-    # The runs in a row that have finished no step, and all the runs that may have acted.
+    # The crash count: how many runs in a row have finished no step, this one included.
     runs: int = 1
+    # How many runs may have had an effect, this one included.
     begun: int = 1
+    # Whether a cancellation has been asked for.
     cancel: int = 0
-    is_awaited: int = 1
     age_ms: int = 0
     # The time since the first run that may have acted.
     acting_ms: int = 0
+    # How often an event, a child or a parent has woken the operation.
     wakeups: int = 0
     parent: str | None = None
     # Whether the transaction that started and claimed it may have rolled back to a savepoint. The
@@ -53,9 +61,11 @@ class Claimed(NamedTuple):
 
 
 class Claim(NamedTuple):
+    """A request to take a queued operation for one run."""
+
     id: str
     worker: str
-    # Its place under the concurrency limit of its name, if there is one.
+    # If the operation's name has a `concurrency`, a number below it that no running one has.
     slot: int | None
 
 
@@ -69,6 +79,8 @@ class Entry(NamedTuple):
 
 
 class Finish(NamedTuple):
+    """An operation's end, from the worker that runs the operation."""
+
     id: str
     worker: str
     status: str
@@ -76,6 +88,8 @@ class Finish(NamedTuple):
 
 
 class Stored(NamedTuple):
+    """The columns that the routes of an operation need."""
+
     status: str
     items: int | None
     outcome: bytes | None
@@ -104,7 +118,8 @@ _IS_OPEN = "status IN ('PENDING', 'RUNNING')"
 _NO_WORKER = "worker = NULL, claimed_at = NULL, lease_until = NULL"
 _STOPPED = f"{_NO_WORKER}, due_at = NULL, wake_at = NULL"
 ENDED = f"{_STOPPED}, kept_input = input, input = NULL, expires_at = {{now}} + {RETENTION_MS}"
-# The one way to end a pause early. If the operation is running, the count tells `release`.
+# Ends a pause early, but not the delay of a start. If the operation is running, `release` sees the
+# higher `wakeups`, and does not let it fall asleep.
 WAKE = """wakeups = wakeups + 1,
     due_at = CASE WHEN begun > 0 AND wake_at IS NOT NULL THEN {now} ELSE due_at END,
     wake_at = CASE WHEN begun = 0 THEN wake_at END"""
@@ -155,7 +170,7 @@ _CLAIM = BatchSql(
         SELECT given.* FROM {{given}} JOIN {{own}}operations ON id = target
         WHERE {BY_KEY} AND {DUE_TIME} < {NEVER} {{skip_locked}}
     ) AS taken WHERE id = target
-    RETURNING id, {NAME}, worker, input, runs, begun, cancel, coalesce(awaited_until, 0) > {{now}},
+    RETURNING id, {NAME}, worker, input, runs, begun, cancel,
         {{now}} - created_at, {{now}} - coalesce(began_at, created_at), wakeups, parent""",
 )
 
@@ -163,7 +178,8 @@ _CLAIM = BatchSql(
 def _fenced(columns: str, statement: str) -> dict[bool, BatchSql]:
     """Make a statement in which `HELD` is the given rows that pass the fence, with a lock on each.
 
-    It comes in two forms, by whether it skips an operation that another transaction has locked.
+    The form under the key True skips an operation that another transaction has locked, so that one
+    operation cannot hold up a batch. The form under False waits for the lock.
     """
     held = f"""SELECT given.* FROM {{given}} JOIN {{own}}operations ON id = target
         WHERE {BY_KEY} AND worker = token AND status = 'RUNNING' """
@@ -189,7 +205,7 @@ _FINISH = _fenced(
     f"""UPDATE {{own}}operations SET status = ending, outcome = sealed, {ENDED}
     FROM (HELD) AS held WHERE id = target RETURNING id, outcome, wakeups""",
 )
-_SET_ASIDE = Sql(f"""
+_HOLD_FOR_OPERATOR = Sql(f"""
     UPDATE {{own}}operations SET status = 'FAILED', outcome = :outcome, {_STOPPED}
     WHERE {_FENCE} RETURNING 1
 """)
@@ -199,7 +215,8 @@ _CANCEL = Sql(f"""
         SELECT id FROM {{own}}operations WHERE id = :id AND {_IS_OPEN} AND begun = 0 {{skip_locked}}
     ) RETURNING {NAME}
 """)
-# A running operation's row may be locked by a frozen worker, and the signal reaches it anyway.
+# Skip a running operation's row if it is locked, perhaps by a frozen worker. The cancellation still
+# reaches that operation, as a signal.
 _ASK_TO_CANCEL = Sql(f"""
     UPDATE {{own}}operations SET cancel = 1, wake_at = NULL,
         due_at = CASE WHEN wake_at IS NULL THEN due_at ELSE {{now}} END
@@ -216,10 +233,10 @@ _RELEASE = Sql(f"""
             THEN coalesce(CAST(:wake_at AS bigint), {{now}} + :after_ms) END
     WHERE {_FENCE} RETURNING 1
 """)
-_ADVANCE = Sql(f"""
+_RESET_CRASH_COUNT = Sql(f"""
     UPDATE {{own}}operations SET runs = 1, began_at = {{now}} WHERE {_FENCE} RETURNING 1
 """)
-# The first entry that is left out comes without its content.
+# Entries beyond the page come without their content, which shows that another page follows.
 _ENTRIES = Sql(f"""
     SELECT CASE WHEN sum(length(content)) OVER (ORDER BY number) - length(content) < {_PAGE_SIZE}
         AND number < CAST(:first AS bigint) + 1000 THEN content END
@@ -268,7 +285,7 @@ def find(connection: DriverConnection, id: str) -> Stored | None:
 
 
 def outcomes(connection: DriverConnection, ids: Iterable[str]) -> dict[str, bytes]:
-    """Return the sealed outcome of those that have ended, or that wait for an operator."""
+    """Return the encrypted outcome of each operation that has ended or waits for an operator."""
     return {row[0]: row[1] for row in connection.run(_OUTCOMES, ids=join_ids(ids))}
 
 
@@ -301,14 +318,14 @@ def finish(
     return [wakeups.get((each.id, each.outcome)) for each in finishes]
 
 
-def set_aside(connection: DriverConnection, id: str, worker: str, outcome: bytes) -> bool:
+def hold_for_operator(connection: DriverConnection, id: str, worker: str, outcome: bytes) -> bool:
     """Mark the operation FAILED, but keep all that an operator needs to resume it."""
-    return bool(connection.run(_SET_ASIDE, id=id, worker=worker, outcome=outcome))
+    return bool(connection.run(_HOLD_FOR_OPERATOR, id=id, worker=worker, outcome=outcome))
 
 
-def advance(connection: DriverConnection, id: str, worker: str) -> bool:
-    """Reset the crash count after a finished step or item. False means the run has lost it."""
-    return bool(connection.run(_ADVANCE, id=id, worker=worker))
+def reset_crash_count(connection: DriverConnection, id: str, worker: str) -> bool:
+    """Note that a step or an item has finished. False means that the run has been taken over."""
+    return bool(connection.run(_RESET_CRASH_COUNT, id=id, worker=worker))
 
 
 def cancel(connection: DriverConnection, id: str, outcome: bytes) -> str | None:
@@ -342,14 +359,14 @@ def release(
     return bool(connection.run(_RELEASE, id=id, worker=worker, runs=runs, begun=begun, **values))
 
 
-def lock_of(worker: str) -> int:
-    """Return the number by which a run's transaction can be found."""
+def transaction_label(worker: str) -> int:
+    """Return the number with which a run labels its transactions, for `end_transaction`."""
     return int.from_bytes(hashlib.blake2b(worker.encode(), digest_size=7).digest())
 
 
-def evict(connection: DriverConnection, worker: str) -> None:
+def end_transaction(connection: DriverConnection, worker: str) -> None:
     """End a run's transaction, and free its row locks."""
-    end_labelled(connection, lock_of(worker))
+    end_labelled(connection, transaction_label(worker))
 
 
 def entries_from(connection: DriverConnection, id: str, first: int) -> tuple[list[bytes], bool]:

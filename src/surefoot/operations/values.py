@@ -1,4 +1,7 @@
-"""The app's values in storage: results that must come back equal, and arguments that are data."""
+"""Storing the app's values as JSON, and making digests of a step's arguments.
+
+A later run gets a value only from storage, so a value that JSON would change is refused.
+"""
 
 import dataclasses
 import hashlib
@@ -42,7 +45,7 @@ def decode(adapter: TypeAdapter[Any], encoded: str | bytes) -> Any:
 
 
 def encode_untyped(value: Any, what: str) -> str:
-    """Return JSON for a value whose reader, not its writer, names the type."""
+    """Return JSON for a value whose type only its reader knows, such as an event's payload."""
     if any(hasattr(each, "get_secret_value") for each in _leaves(value)):
         raise UnstorableValue(f"{what} holds a SecretStr, which JSON would turn into asterisks.")
     encoded = to_json(value, by_alias=False, round_trip=True)
@@ -51,7 +54,7 @@ def encode_untyped(value: Any, what: str) -> str:
 
 
 def refuse_lost_zones(value: Any, encoded: bytes, decoded: Any, what: str) -> None:
-    """JSON keeps a time's offset but not its zone, so adding a day could be off by an hour."""
+    """Refuse a time whose zone JSON would drop, as adding a day could then be off by an hour."""
     if _AWARE_TIME.search(encoded) and (lost := _zones_in(value) - _zones_in(decoded)):
         raise UnstorableValue(
             f"{what} holds a time in {min(lost)}, and JSON keeps only its offset. Convert it "
@@ -91,7 +94,7 @@ def _canonical(value: Any) -> Any:
     if hasattr(type(value), "get_secret_value"):
         return _canonical(value.get_secret_value())
     if isinstance(value, Iterable):
-        raise TypeError("Reading it might use it up.")
+        raise TypeError("An iterable is not data, because reading it might use it up.")
     return to_jsonable_python(value)
 
 
@@ -132,15 +135,3 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(member)
     else:
         yield value
-
-
-def refuse_drawn_defaults(value: Any, what: str) -> None:
-    """Refuse a model with a default that is made anew, such as a UUID: each run would differ."""
-    if isinstance(value, BaseModel):
-        for name, field in type(value).model_fields.items():
-            is_drawn = field.default_factory not in (None, list, dict, set)
-            if is_drawn and name not in value.model_fields_set:
-                raise UnstorableValue(
-                    f"{what} leaves {name} to its default_factory, which may give another value "
-                    "when the operation resumes. Set it, or make the input in a step."
-                )

@@ -25,7 +25,6 @@ from surefoot.operations.queue import Backlog
 from surefoot.operations.reader import batch_outcome
 from surefoot.operations.replay import is_check
 from surefoot.operations.schedules import Schedule
-from surefoot.operations.sealing import Seal
 from surefoot.operations.states import OperationError, OperationStatus
 from surefoot.operations.store import OperationStore
 from surefoot.operations.table import IS_UNKNOWN, NAME, NEVER, RETENTION_MS
@@ -215,13 +214,16 @@ _UNINDEXED = {
 def select(connection: DriverConnection, filters: dict[str, Any], limit: int) -> list[Row]:
     """Return the newest operations that pass the filters. A filter of None is left out."""
     filters = {name: value for name, value in filters.items() if value is not None}
-    return [Row(*row) for row in connection.run(_selecting(*filters), **filters, limit=limit)]
+    return [
+        Row(*row) for row in connection.run(_select_statement(*filters), **filters, limit=limit)
+    ]
 
 
 def summarize(store: OperationStore, row: Row) -> Operation:
-    seal = Seal(store.keyring, row.id)
-    starter, input = seal.open_input(row.input) if row.input else (None, b"null")
-    outcome = seal.open_json("outcome", row.outcome) if row.outcome else {}
+    """Return the operation without its details, which needs no further statement."""
+    seal = store.seal(row.id)
+    starter, input = seal.decrypt_input(row.input) if row.input else (None, b"null")
+    outcome = seal.decrypt_json("outcome", row.outcome) if row.outcome else {}
     step, reason = outcome["need"] if row.is_unknown else (None, None)
     has_ended = row.expires_at is not None and row.expires_at < NEVER
     return Operation(
@@ -245,45 +247,45 @@ def summarize(store: OperationStore, row: Row) -> Operation:
 
 async def describe(store: OperationStore, row: Row) -> Operation:
     """Return the operation with its details."""
-    operation, facts = summarize(store, row), await _read_journal(store, row)
-    taken = facts.pop("taken")
-    facts["events"] = [
+    operation, details = summarize(store, row), await _read_journal(store, row)
+    taken = details.pop("taken")
+    details["events"] = [
         OperationEvent(name, from_json(payload), _time(sent_ms / 1000), number in taken)
         for number, sent_ms, name, payload in await store.run(events.newest, store.keyring, row.id)
     ]
-    if any(step.kind == "children" for step in facts["steps"]):
+    if any(step.kind == "children" for step in details["steps"]):
         rows = await store.run(select, {"parent": row.id}, _MOST_CHILDREN_SHOWN)
-        facts["children"] = [summarize(store, child) for child in rows]
+        details["children"] = [summarize(store, child) for child in rows]
     if operation.status is OperationStatus.RUNNING:
-        facts["progress"] = await store.run_aside(signals.progress, row.id)
+        details["progress"] = await store.run_on_signals(signals.progress, row.id)
     elif operation.status.is_final and row.items is not None:
         error = operation.error and operation.error.model_dump()
         batch = await batch_outcome(store, row.id, operation.status, row.items, error)
-        facts["result"] = batch["result"]
+        details["result"] = batch["result"]
         if "error" in batch and not row.is_unknown:
-            facts["error"] = OperationError(**batch["error"])
-    return replace(operation, **facts)
+            details["error"] = OperationError(**batch["error"])
+    return replace(operation, **details)
 
 
 async def _read_journal(store: OperationStore, row: Row) -> dict[str, Any]:
     steps: dict[str, OperationStep] = {}
-    facts: dict[str, Any] = {"taken": set()}
+    details: dict[str, Any] = {"taken": set()}
 
     def note(record: StepRecord) -> None:
         if record.id == UNDOING:
-            facts["undoing"] = record.as_failure().code
+            details["undoing"] = record.as_failure().code
         elif not is_check(record.id):
             steps[record.id] = _step(store, row.id, record, steps.get(record.id))
-            facts["taken"].add(record.event)
+            details["taken"].add(record.event)
 
     async for _, record in read_records(store.run, store.keyring, row.id):
         note(record)
     # Storage version 2 kept the last step's record in the outcome.
     if row.outcome and (
-        last := Seal(store.keyring, row.id).open_json("outcome", row.outcome).get("last_step")
+        last := store.seal(row.id).decrypt_json("outcome", row.outcome).get("last_step")
     ):
         note(StepRecord(*last))
-    return facts | {"steps": list(steps.values())}
+    return details | {"steps": list(steps.values())}
 
 
 def _step(
@@ -320,12 +322,12 @@ def _step(
 
 
 def _time(seconds: float) -> datetime:
-    # A pause may be longer than a `datetime` can say.
+    # A pause may be longer than a `datetime` can hold.
     return datetime.fromtimestamp(min(seconds, 253_370_000_000), UTC)
 
 
 @cache
-def _selecting(*filters: str) -> Sql:
+def _select_statement(*filters: str) -> Sql:
     narrow = next((name for name in _NARROW if name in filters), None)
     written = _FILTERS | _UNINDEXED | {narrow: _FILTERS[narrow]} if narrow else _FILTERS
     search = _SELECT + "".join(f" AND {written[name]}" for name in filters)

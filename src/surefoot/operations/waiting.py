@@ -7,27 +7,28 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from surefoot.operations import table
-from surefoot.operations.sealing import Seal
 from surefoot.operations.store import OperationStore
 
 Outcome = dict[str, Any]
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.01, 0.25
-# With more waiters than this, the intervals grow in proportion.
-_CROWD = 500
+# When more operations than this are waited for, the intervals grow in proportion.
+_MANY_WAITERS = 500
 
 
 @dataclass
 class _Wait:
-    """Everyone who waits for one operation. It is looked up less often as time goes on."""
+    """Everyone who waits for one operation. The operation is polled less often over time."""
 
     answers: set[asyncio.Future[Outcome]] = field(default_factory=set)
     interval: float = _SHORTEST_INTERVAL
-    next_look: float = 0
+    next_poll: float = 0
 
 
 class Waiters:
+    """The requests and scripts that wait for operations in one event loop."""
+
     def __init__(self, store: OperationStore, running_here: Container[str], spawn: Spawn) -> None:
         self._store = store
         self._running_here = running_here
@@ -60,17 +61,17 @@ class Waiters:
             self.announce(id, {})
 
     async def _poll(self) -> None:
-        """An operation that runs in this event loop needs no poll, as its run announces its end."""
+        """Poll for outcomes. An operation that runs here is skipped, as its run announces it."""
         loop, store = asyncio.get_running_loop(), self._store
         while self._waits:
-            now, crowd, ids = loop.time(), max(1, len(self._waits) / _CROWD), []
+            now, slowdown, ids = loop.time(), max(1, len(self._waits) / _MANY_WAITERS), []
             for id, wait in self._waits.items():
-                if wait.next_look <= now and id not in self._running_here:
+                if wait.next_poll <= now and id not in self._running_here:
                     ids.append(id)
                     wait.interval = min(wait.interval * 1.5, _LONGEST_INTERVAL)
-                    wait.next_look = now + wait.interval * crowd
+                    wait.next_poll = now + wait.interval * slowdown
             # If the database cannot say, the waits run out and their requests answer 202.
             with suppress(Exception):
                 for id, sealed in (await store.run(table.outcomes, ids) if ids else {}).items():
-                    self.announce(id, Seal(store.keyring, id).open_json("outcome", sealed))
-            await asyncio.sleep(_SHORTEST_INTERVAL * max(crowd, min(len(self._waits), 5)))
+                    self.announce(id, store.seal(id).decrypt_json("outcome", sealed))
+            await asyncio.sleep(_SHORTEST_INTERVAL * max(slowdown, min(len(self._waits), 5)))

@@ -1,4 +1,4 @@
-"""Watching the runs of one event loop: progress goes out, and requests to stop come in."""
+"""Watching one event loop's runs: storing their progress, and passing on requests to stop."""
 
 import asyncio
 from collections import Counter
@@ -25,10 +25,13 @@ _HUNG = (
 
 @dataclass
 class Running:
+    """A run that is under way, with what the runner knows about it."""
+
     job: Job
     task: asyncio.Task[None]
     # Whether it takes one of the worker's slots. An operation that a request waits for does not.
     has_slot: bool
+    # The progress that was last stored.
     reported: tuple[int, int | None] | None = None
     interrupted_at: float | None = None
     # The try that has been logged as hung.
@@ -46,7 +49,7 @@ class Running:
 
 async def watch(store: OperationStore, runs: list[Running]) -> None:
     """Look at each run once, with one statement for all their signals."""
-    sent = await store.run_aside(signals.read, [run.job.claimed.id for run in runs])
+    sent = await store.run_on_signals(signals.read, [run.job.claimed.id for run in runs])
     now = asyncio.get_running_loop().time()
     for run, signal in zip(runs, sent, strict=True):
         job = run.job
@@ -61,7 +64,7 @@ async def watch(store: OperationStore, runs: list[Running]) -> None:
             job.interrupt(Cancelled())
             run.interrupted_at = now
         if (progress := job.output.progress) and progress != run.reported:
-            await store.run_aside(signals.report, job.claimed.id, *progress)
+            await store.run_on_signals(signals.report, job.claimed.id, *progress)
             run.reported = progress
 
 
@@ -70,9 +73,11 @@ def find_hung(runs: Iterable[Running], now: float) -> Counter[str]:
     hung: Counter[str] = Counter()
     for run in runs:
         job = run.job
-        if (trying := job.steps and job.steps.trying) and now - trying[1] > _HUNG_AFTER:
+        if (current_try := job.steps and job.steps.current_try) and now - current_try[
+            1
+        ] > _HUNG_AFTER:
             hung[job.definition.name] += 1
-            if run.hung != trying:
-                run.hung, id = trying, job.claimed.id
-                logger.warning(_HUNG, trying[0], job.definition.name, id, id)
+            if run.hung != current_try:
+                run.hung, id = current_try, job.claimed.id
+                logger.warning(_HUNG, current_try[0], job.definition.name, id, id)
     return hung

@@ -25,6 +25,8 @@ from surefoot.web.waiting import ask_to_wait
 
 
 class RequestOperations:
+    """What one request has to do with operations: who starts them, and which it has started."""
+
     def __init__(self, runner: Runner, request: RequestInfo, has_authentication: bool) -> None:
         self.runner = runner
         self.store = runner.store
@@ -34,30 +36,33 @@ class RequestOperations:
         self._invalid_items: list[InvalidItem] = []
 
     def starter_for(self, caller: Caller | None) -> Starter:
-        """Only a service with no authentication at all has anonymous operations."""
+        """Return the owner of an operation. It is anonymous only if the service has no login."""
         request = self._request
         if (caller or request.caller) is None and self._has_authentication:
             raise ApiError("UNAUTHENTICATED", "An operation needs an authenticated caller.")
-        # The routes of operations are on the installed app, whichever mounted one starts them.
+        # The status URL is on the installed app, even if a mounted app starts the operation.
         root_path = quote((request.root_path or "").rstrip("/"))
         return Starter(request.caller, request.realm, root_path).on_behalf_of(caller)
 
     def allow_async_batch(self, response_model: Any) -> None:
-        """Before the body is validated: where the answer will be a 202, items stand alone.
+        """If the answer will be a 202, let a batch's invalid items fail without failing the rest.
 
-        Call it for a route that `may_accept`.
+        Call it before the body is validated, for a route that `may_accept`.
         """
         if response_model is Accepted or self._prefers_async():
             set_item_aside.set(self._set_aside)
 
     def refuse_if_items_are_lost(self) -> None:
-        """An item that is not valid fails the request after all, unless an operation has it."""
+        """Fail the request if the handler has not passed an invalid item on to an operation."""
         for item in self._invalid_items:
             if not item.is_taken:
                 raise item.refusal
 
     async def announce(self, answer: Answer, route: RouteInfo) -> None:
-        """A handler that starts one on the side, and returns something else, keeps its status."""
+        """Turn the answer into a 202 if its body is the `Accepted` of a started operation.
+
+        A handler that starts an operation and returns something else keeps its own status.
+        """
         try:
             accepted = Accepted.model_validate_json(answer.body or b"")
         except ValidationError:
@@ -94,7 +99,7 @@ class RequestOperations:
 
 @lru_cache(maxsize=256)
 def _require_declared(definition: Definition, route: RouteInfo) -> None:
-    """The result is sent as the operation's type renders it, so OpenAPI must name that type."""
+    """Require the route to declare the operation's result type, which is what its client gets."""
     result_type, response_model = definition.result_type, route.response_model
     if route.source.response_model_include or route.source.response_model_exclude:
         raise ConfigurationError(
@@ -113,6 +118,7 @@ def _require_declared(definition: Definition, route: RouteInfo) -> None:
 
 
 def _members(annotation: Any) -> Iterator[Any]:
+    """Yield the types in a union, or the one type if the annotation is no union."""
     if get_origin(annotation) is Annotated:
         yield from _members(get_args(annotation)[0])
     elif get_origin(annotation) in (Union, UnionType):

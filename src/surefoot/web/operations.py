@@ -81,27 +81,29 @@ def install_operations(installed: InstalledApp) -> None:
 
 def _add_routes(installed: InstalledApp) -> None:
     router = installed.app.router
-    ways = [[Depends(way)] for way in installed.options.authentication.dependencies] or [[]]
+    # Each route is added once for each authenticator, and the first copy tries the others.
+    authenticators = installed.options.authentication.dependencies
+    logins = [[Depends(each)] for each in authenticators] or [[]]
     endpoints: Sequence[tuple[str, str, Callable[..., Any], dict[str, Any]]] = (
         ("GET", "/{id}", get_operation, _REPORTS),
         ("POST", "/{id}:cancel", cancel_operation, _REPORTS),
         ("GET", "/{id}/files/{name}", download_operation_file, _DOWNLOADS),
     )
-    own = len(router.routes)
+    app_routes = len(router.routes)
     for method, path, endpoint, options in endpoints:
-        for way in ways:
+        for login in logins:
             router.add_api_route(
                 PATH + path,
                 endpoint,
                 methods=[method],
-                dependencies=[*way, *([policy(key="ignored")] if method == "POST" else [])],
+                dependencies=[*login, *([policy(key="ignored")] if method == "POST" else [])],
                 tags=["operations"],
-                include_in_schema=way is ways[0],
-                route_class_override=AnyAuthenticatorRoute if len(ways) > 1 else APIRoute,
+                include_in_schema=login is logins[0],
+                route_class_override=AnyAuthenticatorRoute if len(logins) > 1 else APIRoute,
                 **options,
             )
-        first, *others = router.routes[-len(ways) :]
+        first, *others = router.routes[-len(logins) :]
         if isinstance(first, AnyAuthenticatorRoute):
             first.others = others
-    # Ahead of the app's own, among which may be a catch-all.
-    router.routes[:] = router.routes[own:] + router.routes[:own]
+    # Move the new routes ahead of the app's own, because one of those may match every path.
+    router.routes[:] = router.routes[app_routes:] + router.routes[:app_routes]

@@ -1,6 +1,7 @@
 """The stage after a 202 is committed, or replayed: waiting for the operation's own answer.
 
-The key's stored answer stays the 202. A header in it, which no client sees, says to wait.
+The answer that is stored for the idempotency key stays the 202. It has a private header, which no
+client sees, so that a retry waits for the same operation.
 """
 
 import time
@@ -23,13 +24,14 @@ def ask_to_wait(answer: Answer, id: str, seconds: float) -> None:
 
 
 async def wait_for_answer(accepted: Answer, request: RequestInfo, runner: Runner) -> Answer | None:
-    """The operation's result or error, yet to be rendered. None means that the 202 stands."""
+    """Return the operation's result or error, yet to be rendered, or None to send the 202."""
     if (asked := accepted.header(_WAIT)) is None or request.route is None:
         return None
     accepted.headers = accepted.without(_WAIT)
     id, length, began = asked.decode().split()
-    # A retry ends with the wait that it joins, or a client with a shorter time-out would never
-    # get its 202. One that comes later joins the next wait of that length.
+    # A retry waits only for what is left of the first request's wait. If it waited anew, a client
+    # whose timeout is shorter than the wait would never get its 202. After the first wait, further
+    # periods of the same length follow, and a retry waits until the current one ends.
     longest = float(length) - max(time.time() - float(began), 0) % float(length)
     prefers = read_preferences(request.header(b"prefer"))
     seconds = longest if prefers.wait is None else min(longest, prefers.wait)

@@ -1,6 +1,7 @@
-"""One call of `context.step`: its function, its arguments and what its options mean."""
+"""The calls of `context.step`: what their options mean, and when two may share a name."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import partial
@@ -11,7 +12,20 @@ from surefoot.core.signatures import Shape, is_async, shape_of
 from surefoot.operations.retries import Kind, Retry
 from surefoot.operations.values import digest_arguments
 
+# The parameters of a step that the engine fills in.
 _SUPPLIED = frozenset({"session", "derived_key"})
+_LOCALS = ".<locals>."
+
+_DIFFERENT_FUNCTIONS = (
+    "Two steps are named {name}, but differ in their function or in an argument that is not data, "
+    "so a resumed operation could mix them up. Give each its own name=, or call one function and "
+    "pass what differs as data"
+)
+_SAME_ARGUMENTS = (
+    "Two steps are named {name} and have the same arguments, but their function is defined inside "
+    "another function, whose variables it may read. A resumed operation could therefore mix them "
+    "up. Pass what differs as an argument, or give each call its own name="
+)
 
 
 class StepOptions(TypedDict, total=False):
@@ -54,15 +68,16 @@ class Step:
         # The function itself, without any `partial` around it.
         self.function = inner
         self._callable = function
-        # The step gets copies of data. A change to the original would be missing in a later run,
-        # which reads the step's result back and does not call it.
+        # The step gets copies of its data arguments. If it could change the originals, a later
+        # run, which skips the finished step, would go on with different values.
         self._arguments = [
-            each if place in self.objects else _copy(each) for place, each in enumerate(arguments)
+            each if position in self.objects else _copy(each)
+            for position, each in enumerate(arguments)
         ]
 
     @property
     def waits_for_operator(self) -> bool:
-        """Whether a person must settle the step if its tries run out after an unclear one."""
+        """Whether an operator must decide if the tries run out and the step may have acted."""
         matters = self.takes_key or self.undo is not None or self.kind is Kind.NEVER_TWICE
         return matters and not (self.retry and self.retry.then == "fail")
 
@@ -78,6 +93,33 @@ class Step:
         if self.takes_key:
             return Kind.REPEATABLE
         return Kind.TRANSACTION if self.takes_session else Kind.NEVER_TWICE
+
+
+class SharedNames:
+    """The rule for steps that share a name, applied to the calls of one run.
+
+    A step is found again by its name and its count, as in `pay#2`. A resumed operation may make
+    its calls in another order, as a loop over a `set` does, and only the digest of a call's data
+    can show that. So calls that share a name must not be able to differ in anything but their data.
+    """
+
+    def __init__(self, operation: Callable[..., Any]) -> None:
+        self._operation = operation
+        # The function of each name's first call, and that call's arguments that are not data.
+        self._first: dict[str, tuple[Callable[..., Any], dict[int, Any]]] = {}
+        # The digests of the calls of inner functions.
+        self._digests: defaultdict[str, set[str]] = defaultdict(set)
+
+    def admit(self, step: Step) -> str | None:
+        """Note a call. If it could be mixed up with an earlier call, return why."""
+        function, objects = self._first.setdefault(step.name, (step.function, step.objects))
+        if function != step.function or not _are_same_objects(objects, step.objects):
+            return _DIFFERENT_FUNCTIONS.format(name=step.name)
+        if _is_inner(function, self._operation):
+            if step.digest in (digests := self._digests[step.name]):
+                return _SAME_ARGUMENTS.format(name=step.name)
+            digests.add(step.digest)
+        return None
 
 
 def _copy(data: Any) -> Any:
@@ -108,11 +150,15 @@ def _name_of(function: Callable[..., Any]) -> str:
 def _arrange(
     positional: tuple[str, ...], data: Iterable[Any], supplied: dict[str, Any]
 ) -> list[Any]:
-    """Return the positional arguments. A supplied one joins them if it comes before any data."""
+    """Return the positional arguments of a call.
+
+    If `session` or `derived_key` is declared before a data parameter, it cannot be passed by
+    keyword, so it is moved out of `supplied` and into its position.
+    """
     arguments = list(data)
-    for place, name in enumerate(positional):
-        if name in supplied and place < len(arguments):
-            arguments.insert(place, supplied.pop(name))
+    for position, name in enumerate(positional):
+        if name in supplied and position < len(arguments):
+            arguments.insert(position, supplied.pop(name))
     return arguments
 
 
@@ -129,3 +175,27 @@ def _check_parameters(function: Callable[..., Any], shape: Shape, given: int) ->
                 f"{function!r} cannot be called with {given} argument(s): {error}. An undo "
                 "takes one, the result of its step."
             ) from None
+
+
+def _are_same_objects(first: dict[int, Any], second: dict[int, Any]) -> bool:
+    # Methods are compared by equality, because each look-up of a method makes a new object.
+    return first.keys() == second.keys() and all(
+        one is second[position] or (inspect.isroutine(one) and one == second[position])
+        for position, one in first.items()
+    )
+
+
+def _is_inner(function: Callable[..., Any], operation: Callable[..., Any]) -> bool:
+    """Whether the function is defined inside the operation, or inside a helper of it.
+
+    A function that is defined beside the operation, as in an app factory, is not inner.
+    """
+    scope, is_local, _ = _full_name(function).rpartition(_LOCALS)
+    return bool(is_local) and not _full_name(operation).startswith(scope + _LOCALS)
+
+
+def _full_name(function: Callable[..., Any]) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{getattr(named, '__module__', '')}:{named.__qualname__}"

@@ -39,7 +39,11 @@ _GUESSES_WITHOUT_LIMIT = plain_quotas("default", parse_limits("600/minute"))
 
 
 class RequestLimiter:
-    """Every request is counted once: as its caller's if it gets that far, else by address."""
+    """Applies the rate limits to one request.
+
+    A request is counted once: against its caller if it is authenticated, and otherwise against its
+    IP address.
+    """
 
     def __init__(
         self, limiter: Limiter, keyring: Keyring, settings: Settings, request: RequestInfo
@@ -48,14 +52,17 @@ class RequestLimiter:
         self._keyring = keyring
         self._settings = settings
         self._request = request
+        # Whether the request has yet to be counted.
         self.is_due = settings.rate_limit_enabled
         self.template = UNKNOWN_PATHS
         self._location = ""
-        # The framework's own request, which a cost function is given.
+        # FastAPI's `Request`, which is passed to cost functions.
         self.incoming: Any = None
+        # The account that counts the failed authentications of the request's address.
         self._failures: Account | None = None
         self._admission: Admission | None = None
-        # Whether the request's idempotency key has answered or refused it. It then costs 1.
+        # Whether the request is replayed or refused because of its idempotency key. Such a request
+        # costs 1.
         self.skips_handler = False
         # The cost that the handler has reported, if any.
         self._true_cost: int | None = None
@@ -63,13 +70,13 @@ class RequestLimiter:
         self._is_closed = False
 
     def enter(self, route: RouteInfo, location: str) -> None:
-        """`location` tells the route's app from other apps that have the same path."""
+        """Note the request's route. `location` tells apart apps that have the same paths."""
         self._location = location
         self.template = route.template
         self.is_due = self.is_due and route.policy.rate_limited is not False
 
     async def refuse_if_guessing(self) -> None:
-        """Before authentication: an address that has failed too often gets no further try."""
+        """Refuse the request if its address has had too many failed authentications."""
         if not self.is_due or (origin := self._origin()).shared:
             return
         checks = self._checks(None)[0]
@@ -79,9 +86,13 @@ class RequestLimiter:
             self._failures = failures = self._limiter.account(subject, quotas, (), checks.observes)
             if refusal := await self._limiter.peek(failures, self.template):
                 self.is_due = failures.observes
-                self._conclude(failures, refusal)
+                self._enforce(failures, refusal)
 
     async def count(self, *, at_gate: bool = True) -> None:
+        """Count the request, unless that is done already, and raise if a limit refuses it.
+
+        `at_gate` is false for a request that was answered before it reached the identity gate.
+        """
         if not self.is_due:
             return
         request, limiter = self._request, self._limiter
@@ -99,30 +110,33 @@ class RequestLimiter:
         if route is not None and (route.policy.limits or route.policy.cost):
             await self._admit(subject, all_checks, route, at_gate)
         elif quotas := all_checks[0].quotas:
-            # Most routes have only the service's limits, and nothing to hold or owe.
+            # Most routes have only the service's default limits. They need no `Admission`, because
+            # there is no slot to release and no cost to settle.
             account = limiter.account(subject, quotas, (), all_checks[0].observes)
-            # Failures are read again: a right guess must not win a race with the wrong ones.
+            # Check the address's failures again. Otherwise a correct guess, sent in a burst of
+            # wrong ones, could pass before they are counted.
             guesses = None if account.observes else self._failures
             if allowance := await limiter.admit(account, self.template, unless_spent=guesses):
-                self._conclude(account, allowance)
+                self._enforce(account, allowance)
 
     async def count_refused(self, answer: Answer) -> None:
-        """For a request that never reached its gate."""
+        """Count a request that was answered before it reached the identity gate."""
         status, code = answer.status, answer.failure and answer.failure.code
         if (
             self._request.route is None
             and b"access-control-request-method" in self._request.headers
         ):
-            # A preflight, answered by middleware around a mounted app.
+            # Do not count a CORS preflight that the middleware around a mounted app has answered.
             self.is_due = self._request.method != "OPTIONS" or answer.header(b"allow") is not None
-        # Some authentication answers 400 or 404. A body that does not parse never got that far.
+        # Some apps answer a bad credential with 400 or 404, so those count as failed
+        # authentications too. A malformed body does not: it is refused before authentication.
         if status in (401, 403, 404) or (status == 400 and code != "MALFORMED_REQUEST"):
             await self._count_failure()
         self._failures = None
         await self.count(at_gate=False)
 
     async def answered(self, answer: Answer) -> None:
-        """Called with the final answer, just before it is sent."""
+        """Settle the request's cost and note whether it failed, just before the answer is sent."""
         if (admission := self._admission) is None:
             return
         route, code = self._request.route, answer.failure and answer.failure.code
@@ -138,7 +152,7 @@ class RequestLimiter:
             await admission.mark_answered()
 
     async def stream_ends(self) -> None:
-        """Called just before the last message of a streamed response is sent."""
+        """Settle the cost of a streamed response, just before its last message is sent."""
         if self._admission is not None:
             await asyncio.gather(*self._send_true_cost())
             await self._admission.mark_answered()
@@ -151,8 +165,9 @@ class RequestLimiter:
             self._loop.call_soon_threadsafe(self._send_true_cost)
 
     def close(self) -> None:
-        """Called when the request is over, however it ended."""
-        # It leads back here, and a cycle would leave each request to the garbage collector.
+        """Send any unsettled cost and release what the request holds, however it has ended."""
+        # `incoming` refers back to this object. Break the cycle, so that the request's memory is
+        # freed without waiting for the garbage collector.
         self.incoming, self._is_closed = None, True
         if self._admission is not None:
             self._send_true_cost()
@@ -167,7 +182,11 @@ class RequestLimiter:
     async def _admit(
         self, subject: Subject, all_checks: tuple[Checks, ...], route: RouteInfo, at_gate: bool
     ) -> None:
-        """A request that never reached its gate does no work: it takes no slot, and costs 1."""
+        """Count a request to a route that has its own limits or cost.
+
+        A request that never reached the identity gate does no work, so it takes no concurrency slot
+        and costs 1.
+        """
         if self._request.caller is None and not self._request.address:
             # Many clients share the address, and one guesser must not lock them all out.
             all_checks = tuple(checks._replace(failure_quotas=()) for checks in all_checks)
@@ -178,7 +197,8 @@ class RequestLimiter:
         try:
             costs = await self._costs(route) if at_gate else ()
         except Exception as error:
-            # It is counted first, or a request that upsets the function would be free.
+            # Count the request before raising. Otherwise a request that makes the cost function
+            # fail would be free.
             fault = error
         self._admission = admission = Admission(self._limiter, subject, self.template, costs)
         try:
@@ -192,7 +212,10 @@ class RequestLimiter:
         return tuple([await self._cost(cost, route) for cost in route.policy.costs])
 
     async def _cost(self, cost: Cost | None, route: RouteInfo) -> int:
-        """A cost function sees the request before validation, so bad input may make it raise."""
+        """Return the request's cost, calling the route's cost function if it has one.
+
+        The function sees the request before validation, so bad input may make it raise.
+        """
         if not callable(cost):
             return cost or 1
         try:
@@ -205,7 +228,8 @@ class RequestLimiter:
             raise ApiError("VALIDATION_FAILED", message) from None
 
     async def _count_failure(self) -> None:
-        # Apart from the address's count, so that filling that one does not buy free guesses.
+        # Failures have their own account. If they shared the address's, a client could use that one
+        # up and then guess without being counted.
         if self._failures:
             await self._limiter.admit(self._failures, self.template)
 
@@ -215,6 +239,7 @@ class RequestLimiter:
         return _fixed_checks(*terms) or _checks(*terms, caller)
 
     def _origin(self) -> Origin:
+        """Return the client's address, looking behind any trusted proxies."""
         request = self._request
         if request.headers.keys().isdisjoint(_FORWARDING):
             return _direct_origin(host_of(request.client))
@@ -230,9 +255,10 @@ class RequestLimiter:
             )
         return origin
 
-    def _conclude(self, account: Account, allowance: Allowance) -> None:
+    def _enforce(self, account: Account, allowance: Allowance) -> None:
+        """Add the rate-limit headers, and raise if the allowance is a refusal."""
         if not account.observes:
-            self._add_headers(allowance, _describe(account.quotas, account.counters.windows))
+            self._add_headers(allowance, _policy_header(account.quotas, account.counters.windows))
         if not allowance.allowed:
             self._limiter.enforce(account, allowance, self.template)
 
@@ -242,7 +268,7 @@ class RequestLimiter:
             headers = self._request.reply_headers
             headers[:] = [header for header in headers if b"ratelimit-" not in header[0]]
             nearest = min((each for _, each in verdicts), key=lambda a: (a.allowed, a.remaining))
-            policies = [_describe(a.quotas, a.counters.windows) for a, _ in reversed(verdicts)]
+            policies = [_policy_header(a.quotas, a.counters.windows) for a, _ in reversed(verdicts)]
             self._add_headers(nearest, b", ".join(policies))
 
     def _add_headers(self, allowance: Allowance, policy: bytes) -> None:
@@ -279,7 +305,7 @@ def _checks(
 def _fixed_checks(
     default: Limits, route: RouteInfo | None, location: str, observes: bool
 ) -> tuple[Checks, ...]:
-    """Empty where the limits depend on the caller."""
+    """Return the checks that every caller shares, or () if the limits depend on the caller."""
     if default.chosen or (route and any(rule.limits.chosen for rule in route.policy.limits)):
         return ()
     return _checks(default, route, location, observes, None)
@@ -296,7 +322,8 @@ def _timestamp(seconds: int) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _describe(quotas: tuple[Quota, ...], windows: tuple[int, ...]) -> bytes:
+def _policy_header(quotas: tuple[Quota, ...], windows: tuple[int, ...]) -> bytes:
+    """Return the value of the RateLimit-Policy header."""
     policies = (
         f'"{q.name}";q={q.limit.requests};w={w}' for q, w in zip(quotas, windows, strict=True)
     )

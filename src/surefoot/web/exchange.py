@@ -1,4 +1,4 @@
-"""One request, from its route to its last byte.
+"""The stages of one request, from routing to the last byte of its response.
 
 Each request passes these stages once, in this order:
 
@@ -10,7 +10,7 @@ Each request passes these stages once, in this order:
               validate, handler        (the framework's and the app's)
     respond   render, commit, record, wait for an operation, send
 
-The framework's layer calls `enter` before the route, and `admit` and `claim` from its gates.
+`protected.py` calls `enter` before the route runs, and `gates.py` calls `admit` and `claim`.
 """
 
 import sys
@@ -55,6 +55,8 @@ EXCHANGE_KEY = "surefoot.exchange"
 
 
 class Stage(Enum):
+    """How far the app has got with a request."""
+
     # Authentication and the guards run, and the handler has not begun.
     GATES = auto()
     HANDLER = auto()
@@ -63,6 +65,8 @@ class Stage(Enum):
 
 
 class Exchange:
+    """Takes one request through its stages, and holds its limiter, sessions and attempt."""
+
     def __init__(
         self, runtime: Runtime, table: RouteTable, request: RequestInfo, scope: Scope, send: Send
     ) -> None:
@@ -82,9 +86,10 @@ class Exchange:
         self._operations: RequestOperations | None = None
         self._stage = Stage.GATES
         self._replay: Answer | None = None
-        # The attempt's end, where a middleware has answered without waiting for the handler.
+        # This finishes the attempt if a middleware has answered without waiting for the handler.
         self._abandoned: PendingAttempt | None = None
-        # Whoever calls the app may be handling an exception of their own.
+        # The app's caller may be handling an exception already. `_render` must not mistake that
+        # exception for this request's.
         self._outer_error = sys.exception()
 
     @property
@@ -96,10 +101,15 @@ class Exchange:
 
     @property
     def _is_strict(self) -> bool:
-        """In protection-only mode, a request without a key is answered as without the library."""
+        """Whether losing the handler's uncommitted changes fails the request, or only warns.
+
+        In protection-only mode, a request without a key is answered as it would be without
+        Surefoot.
+        """
         return self.request.envelope or self.attempt is not None
 
     async def run(self, app: App, receive: Receive) -> None:
+        """Call the app, answer any exception that it raises, and clean up afterwards."""
         scope = self.scope
         scope[EXCHANGE_KEY] = self
         item_token, span_token = set_item_aside.set(None), server_span.set(trace.get_current_span())
@@ -122,7 +132,10 @@ class Exchange:
             await self._close()
 
     async def enter(self, route: RouteInfo, scope: Scope, receive: Receive) -> Receive:
-        """Gives the `receive` that the route is to read its body from."""
+        """Run the checks that come before authentication, now that the route is known.
+
+        Returns the `receive` that the route must read its body from.
+        """
         request, table = self.request, self.table
         self.scope = scope
         if table.envelope and ":" in scope["path"] and not route.has_verb:
@@ -144,19 +157,24 @@ class Exchange:
         return self.body or receive
 
     def admit(self, caller: Caller | None, realm: str) -> Awaitable[None]:
+        """Note who the caller is, and count the request against the rate limits."""
         self.request.caller = caller
         self.request.realm = realm
         return self.limiter.count()
 
     async def claim(self, digest_body: Callable[[], Awaitable[bytes]]) -> bool:
-        """Returns False if there is an answer already, which stands unless access is now denied."""
+        """Claim the request's idempotency key, if any, and return whether the handler may run.
+
+        False means that the request has its answer already: a replay or a refusal. Only a 401 or
+        403 from an access check can still replace that answer.
+        """
         request, route = self.request, self.request.route
         assert route is not None
         writes = request.method not in SAFE_METHODS
         self.limiter.skips_handler = True
         key = keyed.read_key(request, route) if writes else None
         if key and request.caller is None and (refusal := keyed.refusal_of_anonymous(key, route)):
-            return self._answer_with(self._explain(refusal))
+            return self._answer_with(self._error_answer(refusal))
         if key is not None and self.body is not None and self.body.digest is None:
             self.body.digest = await digest_body()
         if route.sessions or self.sessions.scopes:
@@ -176,6 +194,7 @@ class Exchange:
         return True
 
     async def respond(self, original: Answer) -> None:
+        """Render the app's response, commit its work, store it for the key, and send it."""
         buffer, request = self.buffer, self.request
         buffer.is_open = True
         self.is_tearing_down &= original.status >= 400
@@ -184,7 +203,7 @@ class Exchange:
             if not answer.has_failed and self.sessions.scopes and self._replay is None:
                 await self._commit(answer)
         except Exception as error:
-            answer, buffer.is_stopped = self._explain(error), True
+            answer, buffer.is_stopped = self._error_answer(error), True
         try:
             if self.attempt is not None or self.sessions.scopes or self._replay is not None:
                 answer = await self._conclude(answer)
@@ -193,7 +212,7 @@ class Exchange:
             if answer.status == 200 and request.method in ("GET", "HEAD") and request.envelope:
                 answer = preconditions.answer_read(request, answer)
         except Exception as error:
-            answer, buffer.is_stopped = self._explain(error), True
+            answer, buffer.is_stopped = self._error_answer(error), True
         await self.limiter.answered(answer)
         if answer.body is None:
             buffer.on_stream_end = partial(self._end_stream, buffer.on_stream_end)
@@ -205,18 +224,22 @@ class Exchange:
         await buffer.deliver(answer, request.method)
 
     def hand_over(self) -> None:
-        """A mounted app has an exchange of its own, so this one only passes messages on."""
+        """Pass response messages straight on, because a mounted app has its own exchange."""
         self.buffer.is_open = True
 
     async def session(self, is_async: bool) -> Any:
+        """Return the request's async or blocking session."""
         scope = self.sessions.open(is_async, self)
-        # A client that stalls its upload must hold nothing.
+        # Reserve no thread while the body is still arriving, or a stalled upload would hold it.
         if not (is_async or (self.body is not None and self.body.is_incomplete)):
             await self.sessions.reserve_thread(scope)
         return scope.session
 
     def _answer_with(self, answer: Answer) -> bool:
-        """The handler will not run. Its access checks still do, and must keep nothing."""
+        """Set the answer to send in place of the handler's, and return False for `claim`.
+
+        The handler's access checks still run, so their commits are turned into rollbacks.
+        """
         self._replay = answer
         self._set_hook(CommitDiscarder(self.runtime.keys))
         return False
@@ -226,7 +249,7 @@ class Exchange:
         self.sessions.set_hook(hook)
 
     def _require_conditions(self, route: RouteInfo) -> None:
-        """A handler that takes `IfMatch` must check it before it commits."""
+        """Refuse the commits of a handler that takes `IfMatch` until it has checked it."""
         self.conditions = conditions = preconditions.conditions_of_write(self.request, route)
         if conditions is not None:
             for scope in self.sessions.of_handler:
@@ -250,6 +273,7 @@ class Exchange:
     # The steps of `respond`
 
     async def _render(self, answer: Answer) -> Answer:
+        """Choose the answer, run the checks that may still fail it, and put it in the envelope."""
         if self._replay is not None and answer.status not in (401, 403):
             return self._replay
         if answer.failure is None and (error := sys.exception()) and error is not self._outer_error:
@@ -257,7 +281,7 @@ class Exchange:
             is_cause = explain(error) if answer.status >= 400 else is_being_answered(error)
             answer.error = error if is_cause else None
         if self.body is not None and self.body.refusal is not None:
-            answer = self._explain(self.body.refusal)
+            answer = self._error_answer(self.body.refusal)
         if answer.status == 405 and self.request.envelope and self.request.route is None:
             self.limiter.template, answer = self.renderer.wrong_method(answer, self.scope)
         if self.limiter.is_due:
@@ -271,23 +295,25 @@ class Exchange:
                 self.conditions.refuse_if_unchecked()
             for scope in self.sessions.of_handler:
                 if scope.commits_on_success:
-                    # So that the tag has the version that will be committed.
+                    # Flush first, so that the ETag has the row version that will be committed.
                     await scope.flush()
             if self._operations and self._operations.started and self.request.route is not None:
                 await self._operations.announce(answer, self.request.route)
         return self.renderer.render(answer, self.scope) if self.request.envelope else answer
 
     async def _commit(self, answer: Answer) -> None:
-        """Commit what is left to the library, for a handler that has succeeded."""
+        """After a success, commit the sessions that have `commit_on_success`."""
         sessions, attempt, is_stream = self.sessions, self.attempt, answer.body is None
         await sessions.check_committed(self._is_strict)
         scopes = [scope for scope in sessions.scopes.values() if scope.commits_on_success]
         if is_stream and scopes:
             self.buffer.on_stream_end = sessions.commit_stream
-            # A commit that had nothing to keep would only close the stream's cursor.
+            # Commit now only the sessions that hold locks. For any other, a commit would save
+            # nothing and would close the cursor that the stream reads from.
             scopes = [scope for scope in scopes if await scope.holds_locks()]
         for scope in scopes:
-            # The answer goes only into a commit that leaves nothing else to be committed.
+            # Store the response with this commit only if it is the request's last. Otherwise a
+            # retry could replay a success whose later commit has failed.
             is_last = attempt is not None and scope is scopes[-1]
             if attempt and is_last and not self.request.pending.has_open_work(attempt, scope):
                 await attempt.commit(scope, answer.result())
@@ -295,12 +321,13 @@ class Exchange:
                 await scope.commit()
 
     async def _conclude(self, answer: Answer) -> Answer:
-        """Tell the key what came of the work. Another attempt's answer may stand instead."""
+        """Release the sessions and finish the attempt. Returns the answer to send."""
         sessions, has_failed = self.sessions, answer.has_failed
         attempt = self.attempt if self.attempt and self.attempt.is_open else None
         is_unwound = self._stage is Stage.UNWOUND or self.buffer.is_stopped
         if self._replay is not None:
-            # What the app's middleware commits from here on is no part of the access checks.
+            # The access checks are over, so stop discarding commits: the app's middleware may have
+            # writes of its own.
             self._set_hook(None)
         sessions.end_work()
         if has_failed:
@@ -313,6 +340,10 @@ class Exchange:
         return answer if attempt is None else await self._finish(attempt, answer)
 
     async def _finish(self, attempt: Attempt, answer: Answer) -> Answer:
+        """Store the answer or free the key, or leave that for later if the app may still commit.
+
+        Returns the answer to send, which is another attempt's if that attempt has taken the key.
+        """
         request, route, pending = self.request, self.request.route, self.request.pending
         assert route is not None
         ending = ending_of(answer.status, answer.error, bool(route.policy.outside_effects))
@@ -326,7 +357,7 @@ class Exchange:
                 self.sessions.set_hook(CommitRefuser())
         result, errors = answer.result(), self.runtime.errors
         exits_late = route.exits_late and self._stage is not Stage.UNWOUND
-        # Whether code of the app's runs after this answer, which may commit or fail.
+        # A `yield` dependency or a middleware runs after this answer, and may still commit or fail.
         if (exits_late or request.has_middleware) and not attempt.is_answered:
             if attempt.has_committed and answer.body is not None:
                 await attempt.forget_reads()
@@ -357,6 +388,7 @@ class Exchange:
         await self.limiter.stream_ends()
 
     async def _wait(self, accepted: Answer) -> Answer:
+        """Wait for the operation behind a 202. Returns its answer, or else the 202."""
         answer = await wait_for_answer(accepted, self.request, self.runtime.operations)
         if answer is None:
             return accepted
@@ -366,7 +398,11 @@ class Exchange:
     # When something goes wrong
 
     async def _handle(self, error: Exception) -> bool:
-        """False means that the exception must go on, to the server and to error trackers."""
+        """Answer an exception that has come out of the app.
+
+        Returns False if the exception must be raised again, for the server and error trackers to
+        see.
+        """
         ran, self._stage = self._stage is Stage.HANDLER, Stage.UNWOUND
         if self.buffer.is_open:
             if self.request.route is not None and not self.request.route.exits_late:
@@ -375,27 +411,29 @@ class Exchange:
                 return True
             log_unhandled(error, self.request.doing)
             return False
-        known = None if isinstance(error, Stop) else self._meaning_of(error)
+        known = None if isinstance(error, Stop) else self._as_api_error(error)
         if self._replay is not None:
             is_denial = known and self.runtime.errors.resolve(known).status in (401, 403)
-            await self.respond(self._explain(error) if is_denial else self._replay)
+            await self.respond(self._error_answer(error) if is_denial else self._replay)
             return True
         if not (self.request.envelope or isinstance(error, ApiError)) and (ran or not self.attempt):
-            # The app's own error page follows, but the key must still hear of the failure.
+            # In protection-only mode the app sends its own error page, but the attempt must still
+            # be finished as a failure.
             failure = self.runtime.errors.resolve(ApiError("INTERNAL_ERROR"))
             with suppress(Exception):
                 await self._conclude(await self._render(Answer.of_failure(failure, error)))
             return False
         if known is None:
             self.request.announce_close(self.scope)
-        await self.respond(self._explain(error))
+        await self.respond(self._error_answer(error))
         return known is not None
 
-    def _meaning_of(self, error: Exception) -> ApiError | None:
+    def _as_api_error(self, error: Exception) -> ApiError | None:
         return explain_for(error, self.request.method, self.conditions is not None)
 
-    def _explain(self, error: Exception) -> Answer:
-        known = self._meaning_of(error)
+    def _error_answer(self, error: Exception) -> Answer:
+        """Turn an exception into an error answer."""
+        known = self._as_api_error(error)
         answer = answer_failure(error, known, self.runtime.errors, self.request.doing)
         if answer.status == 413:
             self.request.announce_close(self.scope)
@@ -416,7 +454,8 @@ class Exchange:
                 self.attempt.close()
             if self.body is not None:
                 self.body.close()
-            # It points back here, and a cycle would leave each request to the garbage collector.
+            # The buffer refers back to this exchange. Break the cycle, so that the request's memory
+            # is freed without waiting for the garbage collector.
             del self.buffer
 
 

@@ -1,4 +1,4 @@
-"""The dependencies that Surefoot puts before a route's own: they count, and claim or replay.
+"""The gates: dependencies that run before a route's own, to apply rate limits and claim the key.
 
 FastAPI solves dependencies in order, and skips one whose own dependencies failed validation.
 So the gates depend on what must precede them, and a replay never slips past a failed guard:
@@ -26,23 +26,26 @@ from surefoot.web.dependency_tree import Wiring, distinct, identity
 from surefoot.web.exchange import Exchange, exchange_of
 from surefoot.web.failures import as_refusal
 
-# Called by the first gate, for a request that has come to its route by another way.
+# The first gate calls this for a request that has reached its route without `Exchange.enter`.
 Enter = Callable[[Request], Awaitable[None]]
 
 
-# The values of authentication and the guards, by their dependency.
+# The key in the ASGI scope under which the results of authentication and the guards are kept.
 _SOLVED = "surefoot.solved"
 
 
 class Replay(HTTPException):
-    """Ends the solving of dependencies. To a tracer, this kind of exception is no fault."""
+    """Stops FastAPI from solving the remaining dependencies, so that the handler does not run.
+
+    It is an `HTTPException` because tracing libraries do not report those as errors.
+    """
 
     def __init__(self) -> None:
         super().__init__(200)
 
 
 def with_gates(wiring: Wiring, enter: Enter, takes_keys: bool) -> list[Dependant]:
-    """The route's dependencies, with the gates first."""
+    """Return the route's dependencies, with the gates first."""
     root = wiring.root
     rest = [d for d in root.dependencies if d.name is not None or compat.scope_of(d) == "lifespan"]
     name, handed_on = None, None
@@ -60,15 +63,22 @@ def with_gates(wiring: Wiring, enter: Enter, takes_keys: bool) -> list[Dependant
     path = root.path or ""
     nodes = [compat.get_dependant(path=path, call=gate, name=name, scope="function"), *rest]
     if wiring.overridden:
-        nodes.insert(1, compat.get_dependant(path=path, call=_borrowing(wiring), scope="function"))
+        nodes.insert(
+            1, compat.get_dependant(path=path, call=_session_borrower(wiring), scope="function")
+        )
     if takes_keys and wiring.exit_late:
-        nodes.append(compat.get_dependant(path=path, call=_watching(wiring)))
+        nodes.append(compat.get_dependant(path=path, call=_yield_watcher(wiring)))
     if takes_keys and wiring.exits_early:
         nodes.append(compat.get_dependant(path=path, call=_note_return, scope="function"))
     return nodes
 
 
 def _identity_gate(wiring: Wiring, enter: Enter, handed_on: int | None) -> Callable[..., Any]:
+    """Make the dependency that identifies the caller and applies the rate limits.
+
+    On a route without guards it also claims the key. It returns the user from the authenticator at
+    position `handed_on`.
+    """
     authentication = wiring.authentication
     users = {f"user_{n}": node for n, node in enumerate(wiring.authenticators)}
     user_to_hand_on = f"user_{handed_on}"
@@ -97,6 +107,7 @@ def _identity_gate(wiring: Wiring, enter: Enter, handed_on: int | None) -> Calla
 
 
 def _claim_gate(wiring: Wiring, identity_gate: Callable[..., Any]) -> Callable[..., Any]:
+    """Make the dependency that claims the key, once the route's guards have passed."""
     guards = {f"guard_{n}": node for n, node in enumerate(wiring.guards)}
 
     async def gate(request: Request, **solved: Any) -> Any:
@@ -112,15 +123,21 @@ def _claim_gate(wiring: Wiring, identity_gate: Callable[..., Any]) -> Callable[.
 
 
 async def _replay(wiring: Wiring, exchange: Exchange, request: Request) -> None:
-    """Ask the handler's access checks again. The exchange lets only their 401 or 403 stand."""
+    """Run the handler's access checks before a replay, and then raise to skip the handler.
+
+    Only a 401 or 403 from a check replaces the stored response.
+    """
     failures: list[Exception] = []
     for node in wiring.access_checks:
         for scope in exchange.sessions.scopes.values():
-            # Its commit() only flushes, so that no `after_commit` hook fires either.
+            # Make commit() only flush, so that a check neither saves rows nor fires `after_commit`
+            # hooks.
             session: Any = sync_side(scope.session)
             session.commit = session.flush
         # Authentication and the guards have run, and must not run twice.
-        known = {call: _giving(value) for call, value in request.scope[_SOLVED].items()}
+        known = {
+            call: _constant_dependency(value) for call, value in request.scope[_SOLVED].items()
+        }
         try:
             await compat.solve(request, node, wiring.overrides | known)
         except Exception as error:
@@ -130,12 +147,13 @@ async def _replay(wiring: Wiring, exchange: Exchange, request: Request) -> None:
             failures.append(error)
             for scope in exchange.sessions.scopes.values():
                 await scope.release()
-    # An exception handler of the app's may yet make a 403 of one.
+    # Raise an unrecognised error in preference to `Replay`, because one of the app's exception
+    # handlers may turn it into a 403.
     raise next((error for error in failures if not as_refusal(error)), Replay())
 
 
-def _borrowing(wiring: Wiring) -> Callable[..., Any]:
-    """A dependency that hands the library the sessions which a test has put in place of its own."""
+def _session_borrower(wiring: Wiring) -> Callable[..., Any]:
+    """Make a dependency that gives Surefoot the sessions from a test's `dependency_overrides`."""
 
     async def borrow(request: Request, **given: Any) -> None:
         exchange = exchange_of(request.scope)
@@ -155,13 +173,15 @@ def _borrowing(wiring: Wiring) -> Callable[..., Any]:
     return compat.needing(borrow, needs)
 
 
-def _watching(wiring: Wiring) -> Callable[..., Any]:
-    """A dependency that looks at what the route's `yield` dependencies give, and may yet commit.
+def _yield_watcher(wiring: Wiring) -> Callable[..., Any]:
+    """Make a dependency that notes what the route's `yield` dependencies give, and may commit.
 
-    It comes last, so it ends first: an exception that reaches it is not from one of them.
+    It is the last dependency, so it exits first. An exception that reaches it therefore did not
+    come from another dependency's exit.
     """
     late = distinct(wiring.exit_late)
-    # Asking again for one that has parameters would report each of their errors twice.
+    # Leave out dependencies that take request parameters. Depending on one a second time would
+    # report each of its validation errors twice.
     shared = [
         node
         for node in late
@@ -186,12 +206,12 @@ def _watching(wiring: Wiring) -> Callable[..., Any]:
 
 
 async def _note_return(request: Request) -> AsyncIterator[None]:
-    """A dependency that comes last, so it ends as soon as the handler has returned."""
+    """Note that the handler has returned. This dependency comes last, so it exits first."""
     yield
     exchange_of(request.scope).is_tearing_down = True
 
 
-def _giving(value: Any) -> Callable[[], Awaitable[Any]]:
+def _constant_dependency(value: Any) -> Callable[[], Awaitable[Any]]:
     async def give() -> Any:
         return value
 

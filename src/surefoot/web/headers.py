@@ -1,4 +1,4 @@
-"""The outermost layer: the headers that every response has, whichever middleware sends it."""
+"""The outermost middleware, which adds the headers that every response has."""
 
 from collections.abc import Awaitable, Callable, Iterable
 
@@ -7,15 +7,16 @@ from surefoot.rest.asgi import App, Headers, Message, Receive, Scope, Send
 from surefoot.web import caching
 from surefoot.web.request import REQUEST_KEY, RequestInfo
 
-# The server sends its own Date, and would send the app's as well.
+# These response headers of the app's are dropped. The server adds its own Date and Server, and
+# Surefoot its own X-Request-Id.
 _DROPPED = frozenset({b"date", b"server", b"x-powered-by", b"x-request-id"})
 
 
 def with_headers(app: App, envelope: bool) -> Callable[..., Awaitable[None]]:
-    """Put this layer around `app`. It gives a method, to be the `__call__` of the app's class."""
+    """Wrap `app` in this middleware. The result is a method, to use as a class's `__call__`."""
 
     async def call(_self: object, scope: Scope, receive: Receive, send: Send) -> None:
-        # A mounted app's request has passed the layer of the app above it.
+        # A request to a mounted app has already been through the parent app's middleware.
         if scope["type"] != "http" or REQUEST_KEY in scope:
             return await app(scope, receive, send)
         scope[REQUEST_KEY] = request = RequestInfo(scope, receive, envelope)
@@ -31,7 +32,8 @@ def with_headers(app: App, envelope: bool) -> Callable[..., Awaitable[None]]:
 
         token = request_id.set(request.id.decode())
         try:
-            # It is entered for every request, as middleware may add or rename the key's header.
+            # Enter `pending` even if the request has no Idempotency-Key yet, because the app's
+            # middleware may add or rename that header.
             with pending:
                 await app(scope, receive, send_with_headers)
             if pending.attempt is not None:
@@ -44,7 +46,8 @@ def with_headers(app: App, envelope: bool) -> Callable[..., Awaitable[None]]:
             pending.is_too_late = True
             if pending.attempt is not None:
                 pending.attempt.close()
-        # After an exception it stays set, so that the server's own log record has it.
+        # An exception skips this reset on purpose, so that the server's log record of it has the
+        # request id.
         request_id.reset(token)
         del scope[REQUEST_KEY]
         return None
@@ -53,12 +56,14 @@ def with_headers(app: App, envelope: bool) -> Callable[..., Awaitable[None]]:
 
 
 def _complete(own: Iterable[tuple[bytes, bytes]], request: RequestInfo) -> Headers:
+    """Return the response's final headers, given the ones that the app has set."""
     route = request.route
-    # An app that has clients gets these headers only where it asks for them.
+    # In protection-only mode, only a route that declares `deprecated` in its policy gets the
+    # deprecation headers.
     if route and route.deprecation and (request.envelope or route.policy.deprecated):
         own = route.deprecation.add_to(own)
     if not request.envelope:
-        # An app that has clients keeps its own headers, a request id among them.
+        # In protection-only mode the app's own headers win, including its request id.
         names = {name for name, _ in own}
         return [*own, *(header for header in request.reply_headers if header[0] not in names)]
     is_private = request.caller is not None or request.offers_credentials()

@@ -1,4 +1,4 @@
-"""What makes a request keyed, whose key it is, and what must be equal for a retry to match it."""
+"""Reading a request's idempotency key, and hashing the request to compare it with a retry."""
 
 from starlette.requests import cookie_parser
 
@@ -13,6 +13,7 @@ from surefoot.web.routes import RouteInfo, RouteTable
 
 
 def read_key(request: RequestInfo, route: RouteInfo) -> str | None:
+    """Return the request's idempotency key, or None if it has none or the route ignores keys."""
     if not route.is_keyed(request.method):
         return None
     if b"idempotency-key" not in request.headers:
@@ -23,7 +24,7 @@ def read_key(request: RequestInfo, route: RouteInfo) -> str | None:
 
 
 def refusal_of_anonymous(key: str, route: RouteInfo) -> ApiError | None:
-    """Why the route cannot take this key from an anonymous caller. None means that it can."""
+    """Return the error for an anonymous caller who sends this key, or None if it is allowed."""
     if not route.policy.guests:
         return ApiError("IDEMPOTENCY_SCOPE_MISSING")
     if len(key) < SHORTEST_GUEST_KEY:
@@ -45,11 +46,12 @@ def describe_keyed(
     body_digest: bytes,
     default_ttl: float,
 ) -> KeyedRequest:
+    """Tie the key to its caller and use case, and hash what a retry must repeat."""
     route, caller = request.route, request.caller
     assert route is not None
     named = f"{request.method} {route.template}"
     use_case = route.policy.use_case or table.use_cases.get(named, named)
-    # Two gateways may put one service under different roots.
+    # Leave the root path out, because two gateways may serve one service under different roots.
     path = scope["path"].removeprefix(scope.get("app_root_path", scope.get("root_path", "")))
     query = scope["query_string"]
     parts = (
@@ -63,7 +65,8 @@ def describe_keyed(
     if route.authentication_headers or table.is_under_host:
         host = (request.header(b"host") or "").partition(":")[0] if table.is_under_host else ""
         further = _digest_headers(request, route.authentication_headers), host.lower()
-        # Storage version 1 left these two out.
+        # Storage version 1 hashed neither these headers nor the host. Its hash stays in the list,
+        # so that its records still match.
         hashes = (keyring.digest("request", *parts, *further), *hashes)
     if caller is None:
         whole = keyring.digest("guest", hashes[0], *_guest_credentials(request, route))
@@ -79,7 +82,10 @@ def describe_keyed(
 
 
 def _guest_credentials(request: RequestInfo, route: RouteInfo) -> list[str]:
-    """A credential in the query is left out, as the fingerprint has the whole query."""
+    """Return the credentials that an anonymous caller has sent in headers and cookies.
+
+    A credential in the query is left out, because the request's hash covers the whole query.
+    """
     cookies = cookie_parser(request.header(b"cookie") or "")
     return [
         cookies.get(name, "") if place == "cookie" else request.header(name.lower().encode()) or ""

@@ -1,4 +1,4 @@
-"""The ASGI apps that stand before routes, and let each request enter its exchange."""
+"""Wrappers around the app's routes, which call `Exchange.enter` before a route runs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -22,24 +22,29 @@ from surefoot.web.routes import RouteInfo
 
 
 class ProtectedRoute:
-    """Stands before a route that has no dependencies: Starlette's own, or a mounted app."""
+    """Protects a route that has no dependencies, such as a Starlette route or a mounted app."""
 
     def __init__(self, info: RouteInfo) -> None:
         # What the route declares. A test's `dependency_overrides` change none of it.
         self.declared = info
         info.source.surefoot = self
-        self.stand_in_front()
+        self.wrap_app()
 
-    def stand_in_front(self) -> None:
-        """Again, where another library has since given the route a new app."""
+    def wrap_app(self) -> None:
+        """Wrap the route's ASGI app, unless it is wrapped already.
+
+        This is called more than once, because another library may replace the route's app.
+        """
         route = self.declared.source
-        if not isinstance(route.app, _Entrance):
-            route.app = _Entrance(self, route.app)
+        if not isinstance(route.app, _RouteWrapper):
+            route.app = _RouteWrapper(self, route.app)
 
     def current(self) -> RouteInfo:
+        """Return the route's description, with any `dependency_overrides` applied."""
         return self.declared
 
     def is_intact(self) -> bool:
+        """Whether Surefoot's gates, if the route has any, are still among its dependencies."""
         return True
 
     def unregistered_schemes(self) -> list[str]:
@@ -50,7 +55,9 @@ class ProtectedRoute:
         return []
 
 
-class _Entrance:
+class _RouteWrapper:
+    """The ASGI app that calls `Exchange.enter`, and then the route's own app."""
+
     def __init__(self, route: ProtectedRoute, app: ASGIApp) -> None:
         self._route = route
         self.app = app
@@ -58,28 +65,32 @@ class _Entrance:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             exchange, info = exchange_of(scope), self._route.current()
-            # Where another library has wrapped the first entrance, there are two.
+            # If another library has wrapped this wrapper, Surefoot has added a second one around
+            # that. Only the outer one enters the exchange.
             if exchange.request.route is not info:
                 receive = await exchange.enter(info, scope, receive)
         await self.app(scope, receive, send)
 
     @property
     def routes(self) -> Any:
-        """Starlette looks into an app that is served under a `Host` for its routes."""
+        """The wrapped app's routes. Starlette reads them from an app that is under a `Host`."""
         return getattr(self.app, "routes", [])
 
 
 def protection_of(route: Any) -> ProtectedRoute | None:
-    """None for a route that is new, or whose dependencies another library has made anew."""
+    """Return the route's protection, and wrap its app again if that has been replaced.
+
+    Returns None if the route is new, or if another library has rebuilt its dependencies.
+    """
     known: ProtectedRoute | None = getattr(route, "surefoot", None)
     if known is None or known.declared.source is not route or not known.is_intact():
         return None
-    known.stand_in_front()
+    known.wrap_app()
     return known
 
 
 class GatedRoute(ProtectedRoute):
-    """Stands before a FastAPI route, and keeps the gates among its dependencies."""
+    """Protects a FastAPI route, and keeps the gates among its dependencies."""
 
     def __init__(
         self,
@@ -105,17 +116,19 @@ class GatedRoute(ProtectedRoute):
         self._describe = describe
         self.declared_wiring, info = describe({})
         super().__init__(info)
-        self._placed = list(listed)
-        self._place(self.declared_wiring, info)
+        self._installed = list(listed)
+        self._install_gates(self.declared_wiring, info)
 
     def current(self) -> RouteInfo:
         provider = self.declared.source.dependency_overrides_provider
         if (overrides := getattr(provider, "dependency_overrides", {})) != self._overrides:
-            self._place(*self._describe(overrides) if overrides else self._as_declared())
+            self._install_gates(*self._describe(overrides) if overrides else self._as_declared())
         return self._info
 
     def is_intact(self) -> bool:
-        return _role(self._placed[0]) in map(_role, self.declared.source.dependant.dependencies)
+        return _node_key(self._installed[0]) in map(
+            _node_key, self.declared.source.dependant.dependencies
+        )
 
     def unregistered_schemes(self) -> list[str]:
         schemes = [] if self.declared.is_authenticated else self.declared_wiring.schemes
@@ -129,24 +142,30 @@ class GatedRoute(ProtectedRoute):
     def _as_declared(self) -> tuple[Wiring, RouteInfo]:
         return self.declared_wiring, self.declared
 
-    def _place(self, wiring: Wiring, info: RouteInfo) -> None:
-        """What another library has put before or after the route's dependencies since, stays."""
+    def _install_gates(self, wiring: Wiring, info: RouteInfo) -> None:
+        """Replace the route's dependencies with the gated ones for this wiring.
+
+        Dependencies that another library has since added, before or after them, are kept.
+        """
         info.has_envelope = self.declared.has_envelope
         self._overrides, self._info = wiring.overrides, info
-        dependant, placed = info.source.dependant, set(map(_role, self._placed))
-        before = list(takewhile(lambda node: _role(node) not in placed, dependant.dependencies))
-        after = [n for n in dependant.dependencies[len(before) :] if _role(n) not in placed]
+        dependant, placed = info.source.dependant, set(map(_node_key, self._installed))
+        before = list(takewhile(lambda node: _node_key(node) not in placed, dependant.dependencies))
+        after = [n for n in dependant.dependencies[len(before) :] if _node_key(n) not in placed]
         watches = any(map(info.is_keyed, info.methods))
-        self._placed = with_gates(wiring, self._enter_late, watches)
-        dependant.dependencies = [*before, *self._placed, *after]
+        self._installed = with_gates(wiring, self._enter_late, watches)
+        dependant.dependencies = [*before, *self._installed, *after]
 
     async def _enter_late(self, request: Request) -> None:
-        """Another library has replaced the route's app while the service was running."""
+        """Enter the exchange from the first gate, for a request that has missed the wrapper.
+
+        That happens when another library replaces the route's app while the service is running.
+        """
 
         async def receive() -> Message:
             return {"type": "http.request", "body": await request.body()}
 
-        self.stand_in_front()
+        self.wrap_app()
         exchange = exchange_of(request.scope)
         await exchange.enter(self._info, request.scope, receive)
         if exchange.body is not None:
@@ -154,10 +173,11 @@ class GatedRoute(ProtectedRoute):
 
 
 def _merge(calls: list[Any]) -> Policy:
+    """Combine the policies that these dependencies declare, in order."""
     policies = [call.policy for call in calls if isinstance(call, PolicyMarker)]
     return reduce(Policy.refined_by, policies, Policy())
 
 
-def _role(node: Dependant) -> tuple[str | None, int]:
-    """The same for a node and for a copy of it."""
+def _node_key(node: Dependant) -> tuple[str | None, int]:
+    """Return a key that is equal for a dependency and for any copy of it."""
     return node.name, id(node.call)

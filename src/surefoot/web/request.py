@@ -1,4 +1,4 @@
-"""What every layer knows of a request, from its first byte to its last."""
+"""The facts about a request that Surefoot's middleware and dependencies share."""
 
 import os
 import re
@@ -19,32 +19,34 @@ _REQUEST_ID = re.compile(rb"[A-Za-z0-9._-]{1,128}")
 
 
 class RequestInfo:
+    """One request's id, headers, route and caller. The outermost middleware creates it."""
+
     def __init__(self, scope: Scope, receive: Receive, envelope: bool) -> None:
         self._receive = receive
         self.method: str = scope["method"]
         self._read(scope)
         offered = self.headers.get(b"x-request-id")
         self.id = offered if offered and _REQUEST_ID.fullmatch(offered) else _new_id()
-        # Added to whichever response is sent, by the app or by any of its middleware.
+        # These headers are added to the response, whether the app or a middleware sends it.
         self.reply_headers = [(b"x-request-id", self.id)]
         # False in protection-only mode.
         self.envelope = envelope
         # Where the app that Surefoot was installed on is served; None until it is reached.
         self.root_path: str | None = None
-        # Whether it has passed middleware that might commit after the handler.
+        # Whether the request has passed through middleware that might commit after the handler.
         self.has_middleware = False
         self.route: RouteInfo | None = None
         self.caller: Caller | None = None
         # Which of the service's ways to authenticate the caller used.
         self.realm = ""
-        # What an anonymous request was counted by.
+        # The address that an anonymous request was counted against, or "" if many clients share it.
         self.address = ""
         self.pending = PendingAttempt()
-        # What the app's middleware raised to turn the request away, once that is answered.
+        # The exception with which the app's middleware refused the request, once it is answered.
         self.refusal: Exception | None = None
 
     def arrive(self, scope: Scope, table: RouteTable, has_operations: bool) -> None:
-        """Note that it has come through an app's middleware, which may have rewritten it."""
+        """Note that the request has passed the app's middleware, which may have rewritten it."""
         self.envelope = table.envelope
         self.has_middleware |= table.has_middleware
         if has_operations or self.root_path is None:
@@ -71,25 +73,29 @@ class RequestInfo:
         return [value.decode("latin-1") for other, value in self.raw_headers if other == name]
 
     def announce_close(self, scope: Scope) -> None:
-        """Tell the client, or it would send its next request into a closing connection."""
+        """Add `Connection: close`, so that the client does not reuse a closing connection."""
         closing = (b"connection", b"close")
         if scope["http_version"] == "1.1" and closing not in self.reply_headers:
             self.reply_headers.append(closing)
 
     def offers_credentials(self, *, or_any_usual: bool = False) -> bool:
-        """Whether it has something where the route's authentication looks."""
+        """Whether the request has a credential in a place where the route's authentication looks.
+
+        With `or_any_usual`, an Authorization or X-API-Key header also counts.
+        """
         if or_any_usual and not _USUAL_CREDENTIALS.isdisjoint(self.headers):
             return True
         return self.route is not None and any(map(self._has, self.route.credentials))
 
     def credential_header(self) -> bytes:
+        """Return a value that tells clients apart before authentication, such as their token."""
         headers = self.headers
         usual = headers.get(b"authorization") or headers.get(b"x-api-key") or headers.get(b"cookie")
         return usual or headers.get(b"x-forwarded-for") or self.peer()[0].encode()
 
     @property
     def doing(self) -> str:
-        """For the log: the template, never the path, which is the client's text."""
+        """The method and route template, for logs. The path is left out: the client chooses it."""
         return f"{self.method} {self.route.template}" if self.route else "a request"
 
     def _has(self, credential: Credential) -> bool:
@@ -102,7 +108,7 @@ class RequestInfo:
         return any(cookie.partition(b"=")[0].strip() == name.encode() for cookie in cookies)
 
     def peer(self) -> tuple[str, PeerSource]:
-        """The other end of the socket, or "" where that is not an address."""
+        """Return the peer's address, or "" if it has none, and where that address came from."""
         client = self.client
         if (forwarded_for := self.header(b"x-forwarded-for")) is None:
             return host_of(client), PeerSource.SOCKET
@@ -122,5 +128,5 @@ def host_of(client: Any) -> str:
 
 
 def _new_id() -> bytes:
-    """Sorts by time, and costs a tenth of a ULID."""
+    """Make a request id that sorts by time, as a ULID does, at a tenth of the cost."""
     return b"%012x%b" % (time.time_ns() // 1_000_000, os.urandom(10).hex().encode())

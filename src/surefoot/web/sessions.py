@@ -24,10 +24,12 @@ _RAISED_SUCCESS = (
 
 
 class RequestSessions:
+    """Opens, checks and closes the session scopes of one request."""
+
     def __init__(self, pools: Pools, request: RequestInfo) -> None:
         self._pools = pools
         self._request = request
-        # By whether they are async.
+        # The key is True for the async session, and False for the blocking one.
         self.scopes: dict[bool, SessionScope] = {}
         # The scopes that the handler uses, rather than only authentication or a guard.
         self.of_handler: list[SessionScope] = []
@@ -49,7 +51,7 @@ class RequestSessions:
             if not is_async:
                 scope.loop_thread = threading.get_ident()
             if not self.scopes:
-                # Nothing has been done yet, so this refusal costs no key and no work.
+                # Refuse now if at all: the request has not yet claimed a key or done any work.
                 scope.refuse_if_overloaded()
             self.scopes[is_async] = scope
         return scope
@@ -69,22 +71,23 @@ class RequestSessions:
                 raise Overload("no thread came free for a blocking session", nothing_happened=True)
 
     def hand_to_handler(self, scopes: list[SessionScope]) -> None:
+        """Mark these scopes as the handler's, now that the caller is known."""
         self.of_handler, caller = scopes, self._caller()
         for scope in self.scopes.values():
             scope.caller = caller
         for scope in scopes:
             scope.guards_changes = self._is_checked(scope)
-            # What authentication has committed is not the handler's doing.
+            # A commit made during authentication does not count as the handler's.
             scope.has_committed = False
 
     def set_hook(self, hook: CommitHook | None) -> None:
-        """Give the sessions a hook, which hears of their commits from whichever thread."""
+        """Set the hook that sees the sessions' commits, whichever thread makes them."""
         self._hook = hook
         for scope in self.scopes.values():
             scope.hook = hook
 
     async def check_committed(self, is_strict: bool) -> None:
-        """After a success: rows that were changed must not vanish silently."""
+        """Report any changes that a successful handler has left uncommitted."""
         is_late = self._request.route is not None and self._request.route.may_commit_late
         for scope in self.of_handler:
             # A `yield` dependency may be there to commit what follows the handler's own commit.
@@ -92,7 +95,10 @@ class RequestSessions:
                 await refuse_lost_changes(scope, is_strict=is_strict)
 
     async def check_raised_status(self, error: BaseException, is_strict: bool) -> None:
-        """An exception drops the work, although one that stands for a 303 reports a success."""
+        """Report the changes that are lost when a handler raises a status below 400.
+
+        An exception rolls the work back, yet a raised 303, say, tells the client that it succeeded.
+        """
         if getattr(error, "status_code", None) not in range(400):
             return
         for scope in self.of_handler:
@@ -101,7 +107,7 @@ class RequestSessions:
                 report_lost_changes(_RAISED_SUCCESS, is_strict=refuses)
 
     def end_work(self) -> None:
-        """Whoever writes from now on, such as a background task, commits for themselves."""
+        """Stop the handler's checks. Later code, such as a background task, commits for itself."""
         for scope in self.scopes.values():
             scope.loop_thread, scope.guards_changes = None, False
 
@@ -132,6 +138,7 @@ class RequestSessions:
                 await scope.close()
 
     def _is_checked(self, scope: SessionScope) -> bool:
+        """Whether uncommitted changes in this scope are reported as lost."""
         return scope.commits_on_success or self._request.method not in SAFE_METHODS
 
     def _release_thread(self) -> None:
@@ -139,7 +146,10 @@ class RequestSessions:
             self._thread.release()
 
     def _caller(self) -> Hashable:
-        """Whose share of the pool it uses. Before authentication, the credential stands in."""
+        """Return whose share of the connection pool the request uses.
+
+        Without an authenticated caller, the request's address or credential stands in.
+        """
         request = self._request
         if (caller := request.caller) is not None:
             return caller.tenant, request.realm, caller.kind, caller.id

@@ -1,4 +1,4 @@
-"""Refusals that need nothing but the request line, its headers and the size of its body."""
+"""Checks on a request's URL, media types and body, which run before authentication."""
 
 from functools import lru_cache
 
@@ -24,9 +24,12 @@ def check_url(scope: Scope) -> None:
 def open_body(
     request: RequestInfo, route: RouteInfo, scope: Scope, receive: Receive, limit: int
 ) -> Body | None:
-    """None for a GET that has no body."""
+    """Return the request's body, unread, or None for a GET without one.
+
+    Raises if the declared length is over the limit.
+    """
     declared = request.headers.get(b"content-length")
-    # HTTP/2 announces a body in no other way than by describing it.
+    # HTTP/2 has no Transfer-Encoding, so Content-Type is the only sign of a body of unknown length.
     sign = b"content-type" if scope["http_version"] > "1.1" else b"transfer-encoding"
     chunked = declared is None and sign in request.headers
     if declared is None and not chunked and request.method == "GET":
@@ -41,7 +44,7 @@ def open_body(
 
 
 def _lower_media_type(scope: Scope) -> None:
-    """Older form parsers know their media types in lower case only."""
+    """Put the request's media type in lower case, which older form parsers require."""
     scope["headers"] = headers = list(scope["headers"])
     for position, (name, value) in enumerate(headers):
         if name == b"content-type":
@@ -50,13 +53,17 @@ def _lower_media_type(scope: Scope) -> None:
 
 
 async def check_body(request: RequestInfo, route: RouteInfo, body: Body) -> None:
-    """For a request that has a body, on a route that declares one."""
+    """Check the body's media type and, if it is JSON, its content.
+
+    Call it only if the request has a body and the route declares one.
+    """
     headers = request.headers
     described = headers.get(b"content-type"), headers.get(b"content-encoding", b"")
     if _admit_content(route, request.method, *described):
         content = await body.read()
         check_json(content)
-        # Before the framework parses it, so that the two parsed copies never exist together.
+        # Hash the body before FastAPI parses it, so that two parsed copies are never in memory
+        # together.
         if b"idempotency-key" in headers and route.is_keyed(request.method):
             body.digest = digest_json(content)
 
@@ -69,7 +76,10 @@ def check_accept(accept: bytes | None, gives: tuple[str, ...]) -> None:
 
 @lru_cache(maxsize=256)
 def _admit_content(route: RouteInfo, method: str, header: bytes | None, coding: bytes) -> bool:
-    """Refuse a body that the route does not take. Gives whether it is JSON as it stands."""
+    """Refuse a media type or encoding that the route does not take.
+
+    Returns whether the body is JSON that can be parsed without decoding it first.
+    """
     is_coded = coding.strip().lower() not in (b"", b"identity")
     if is_coded and not route.has_own_decoding:
         raise ApiError(
@@ -81,7 +91,8 @@ def _admit_content(route: RouteInfo, method: str, header: bytes | None, coding: 
         return not is_coded
     media_type, charset = media.content_type((header or b"").decode("latin-1"))
     taken = media_type in route.takes or (
-        # A patch format is JSON too, but means something else than PATCH does here.
+        # Any JSON type will do, except with PATCH or for a patch format. A format such as JSON
+        # Patch would be misread as an ordinary body.
         media.JSON in route.takes
         and media.is_json(media_type)
         and method != "PATCH"
@@ -100,6 +111,7 @@ def _is_readable(media_type: str, charset: str) -> bool:
     if charset in ("", "utf-8", "utf8", "us-ascii"):
         return True
     if media_type in media.FORM_TYPES:
-        # Java's clients say so by default. Starlette would use any codec named, even UTF-7.
+        # Java clients declare ISO-8859-1 by default. Refuse other charsets, because Starlette would
+        # decode with any codec that is named, even UTF-7.
         return charset == "iso-8859-1"
     return not media.is_json(media_type)

@@ -14,7 +14,11 @@ _LARGEST_BATCH = 32
 
 
 class Batcher(Generic[Item, Result]):
-    """Sends one batch at a time. A batch is whatever is waiting when the last one has ended."""
+    """Groups concurrent calls into batches, and sends one batch at a time.
+
+    A batch holds the items that are waiting when the previous batch ends, so no item waits for a
+    timer.
+    """
 
     def __init__(self, send: Callable[[list[Item]], Awaitable[Sequence[Result]]]) -> None:
         self._send = send
@@ -22,24 +26,25 @@ class Batcher(Generic[Item, Result]):
         self._sender: asyncio.Task[None] | None = None
 
     async def submit(self, item: Item) -> Result:
+        """Send the item with the next batch, and return its result."""
         if is_blocking():
             return (await self._send([item]))[0]
         loop = asyncio.get_running_loop()
         result: asyncio.Future[Result] = loop.create_future()
         self._waiting.append((item, result))
         if self._sender is None:
-            # The trip serves many requests, so it runs in the context of none.
+            # The task serves many requests, so it must not inherit this request's context.
             self._sender = loop.create_task(self._send_all(), context=Context())
         return await result
 
     async def wait_until_sent(self) -> None:
-        """Wait until all that was submitted so far is sent, even if its sender was cancelled."""
+        """Wait until every item submitted so far is sent, even if its submitter was cancelled."""
         earlier = self._waiting[-1:]
         while earlier and any(each is earlier[0] for each in self._waiting):
             await asyncio.sleep(0.01)
 
     async def close(self) -> None:
-        """End the trip that is under way, once nobody waits for it."""
+        """Cancel the batch that is being sent. Call this only once nobody is waiting for it."""
         if self._sender is not None:
             self._sender.cancel()
             await asyncio.wait([self._sender])
@@ -51,7 +56,8 @@ class Batcher(Generic[Item, Result]):
             try:
                 results = await self._send([item for item, _ in batch])
             except Exception as error:
-                # Those behind this batch have waited for the same outage.
+                # Fail the items queued behind this batch too: they have been waiting on the same
+                # outage.
                 batch = self._waiting[:]
                 for _, future in batch:
                     if not future.done():

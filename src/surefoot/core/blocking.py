@@ -1,7 +1,7 @@
-"""Running the library's coroutines in a thread that has no event loop.
+"""Running Surefoot's coroutines in a thread that has no event loop.
 
-Every wait in such a coroutine asks `is_blocking()`, and then blocks instead of suspending. So
-`run_once` and `run_once_sync` are one function.
+Wherever such a coroutine would wait, it checks `is_blocking()` and blocks instead of suspending.
+This lets `run_once` and `run_once_sync` share one implementation.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ is_blocking = _blocking.get
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine to its end in this thread. It must block wherever it would suspend."""
     context = copy_context()
     context.run(_blocking.set, True)
     try:
@@ -42,7 +43,7 @@ async def sleep(seconds: float) -> None:
 
 
 async def on_loop(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
-    """Await a coroutine that can only suspend. A blocking caller has `loop` run it."""
+    """Await a coroutine that has no blocking form. In blocking mode, run it on `loop` and wait."""
     if is_blocking():
         return call_app(lambda: asyncio.run_coroutine_threadsafe(coroutine, loop).result())
     return await coroutine

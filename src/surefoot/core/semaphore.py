@@ -1,4 +1,4 @@
-"""A semaphore that threads and event loops can share, and that no one caller can take whole."""
+"""A semaphore that threads and event loops can share, and that is fair between callers."""
 
 import asyncio
 import threading
@@ -51,7 +51,7 @@ class FairSemaphore:
         return self.capacity - self._free
 
     def turns_away(self, caller: Hashable) -> bool:
-        """Whether the queue is full, and no other caller has more waiting than this one would."""
+        """Whether to refuse this caller: the queue is full, and nobody else has more of it."""
         if self.waiting < LONGEST_QUEUE:
             return False
         with self._lock:
@@ -116,7 +116,7 @@ class FairSemaphore:
             self._queues.setdefault(caller, deque()).append(permit)
             self.waiting += 1
             # Another thread may have released a slot since this caller last looked.
-            self._hand_over()
+            self._grant_to_waiters()
         return permit
 
     def _leave_queue(self, permit: Permit) -> Permit | None:
@@ -140,7 +140,7 @@ class FairSemaphore:
             if (left := self._held.pop(permit.caller, 1) - 1) > 0:
                 self._held[permit.caller] = left
             if self._queues:
-                self._hand_over()
+                self._grant_to_waiters()
 
     def _grant(self, permit: Permit) -> Permit:
         self._free -= 1
@@ -148,7 +148,7 @@ class FairSemaphore:
         permit.is_held = True
         return permit
 
-    def _hand_over(self) -> None:
+    def _grant_to_waiters(self) -> None:
         """Give free slots to waiters. Callers who hold equally many take turns."""
         while self._free:
             chosen, fewest = None, self.capacity

@@ -1,4 +1,4 @@
-"""Finding out whose commit it is: which attempt at a key, if any, must hear of it."""
+"""Commit hooks, through which an attempt at an idempotency key sees the commits of its work."""
 
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -7,11 +7,11 @@ from sqlalchemy import Dialect
 
 
 class CommitHook(Protocol):
-    """Something that has a say in commits. Its methods run inside SQLAlchemy's events."""
+    """Sees commits, and may add to or refuse them. Its methods run inside SQLAlchemy's events."""
 
     @property
     def is_open(self) -> bool:
-        """False once it has no say any more. Tasks that inherited its context then pass it by."""
+        """Whether the hook still applies. Tasks that inherited its context skip it once closed."""
 
     def is_ours(self, dialect: Dialect) -> bool:
         """Whether a connection with this dialect object belongs to one of the service's engines."""
@@ -23,7 +23,10 @@ class CommitHook(Protocol):
         """Act inside a `TrackedTransaction`, just before its COMMIT. Raising refuses the commit."""
 
     def note_other_commit(self, is_async: bool) -> None:
-        """Take note of a commit that `before_commit` cannot join. `is_async` is its driver's."""
+        """Note a commit that `before_commit` cannot join, such as one on another engine.
+
+        `is_async` says whether that commit's driver is async.
+        """
 
 
 class HookHolder:
@@ -48,7 +51,7 @@ _holder: ContextVar[HookHolder | None] = ContextVar("surefoot_hook", default=Non
 
 
 def hook_in_context() -> CommitHook | None:
-    """The innermost hook that is still open."""
+    """Return the innermost open hook of the current context, if there is one."""
     holder = _holder.get()
     while holder is not None:
         if holder.hook is not None and holder.hook.is_open:

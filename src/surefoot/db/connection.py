@@ -29,12 +29,13 @@ class DriverConnection:
     where blocking code may run: in a greenlet if the driver is async, and otherwise in a thread.
     """
 
+    # The SQL that replaces each placeholder, such as `{now}`, in Surefoot's statements.
     FILLINGS: ClassVar[Mapping[str, str]]
 
-    # Whoever uses the connection for the library sets these.
+    # `EngineRunner.equip` sets these.
     clock: Clock | None = None
     watchdog: Watchdog | None = None
-    # The queue for the database's one writer, whose turn is asked for, and for how many seconds.
+    # The queue for SQLite's one writer, the caller to queue as, and how many seconds to wait.
     writer: FairSemaphore | None = None
     caller: Hashable = None
     patience = ACQUIRE_TIMEOUT
@@ -82,7 +83,7 @@ class DriverConnection:
         return bool(options and options.get("isolation_level") == "AUTOCOMMIT")
 
     def in_transaction(self) -> bool | None:
-        """Whether the driver has an open transaction. None if it is closed, or will not say."""
+        """Whether the driver has an open transaction. None if it is closed or cannot tell."""
         raise NotImplementedError
 
     def holds_locks(self) -> bool:
@@ -94,21 +95,21 @@ class DriverConnection:
         raise NotImplementedError
 
     def may_have_written(self) -> bool:
-        """False where the driver can tell, at no cost, that a commit would keep nothing."""
+        """Whether a commit might save anything. This errs towards True, and sends no query."""
         raise NotImplementedError
 
     def has_committed_unseen(self) -> bool:
-        """Whether a commit has gone round SQLAlchemy since this was last asked."""
+        """Whether a commit has bypassed SQLAlchemy since the last call of this method."""
         raise NotImplementedError
 
     def begin(self) -> None:
         """Make sure that what the app now does on the driver is part of a transaction."""
 
     def prepare_for(self, kind: Kind, statement: str, values: Any, context: Any) -> None:
-        """Get ready for a statement of the app's."""
+        """Take any lock that the app's next statement needs."""
 
     def note_sent(self, context: Any) -> None:
-        """Take note that a statement of the app's has ended. `context` is None if it failed."""
+        """Note that one of the app's statements has ended. `context` is None if it failed."""
 
     def limit_idling(self, is_limited: bool) -> None:
         """Say whether other workers may end this transaction if it idles while it holds locks."""
@@ -120,7 +121,7 @@ class DriverConnection:
         """End a transaction that the app has declared READ ONLY, so that the library can write."""
 
     def release_writer(self) -> None:
-        """Let the next in the queue write. The transaction is over."""
+        """Give SQLite's writer to the next in the queue, now that the transaction is over."""
 
     def _fetch(self, statement: str, values: Any) -> Rows:
         cursor = self._dbapi.cursor()
@@ -131,7 +132,7 @@ class DriverConnection:
         """Call the driver, and treat its errors as SQLAlchemy would."""
         connection, failure = self._connection(), self.dialect.loaded_dbapi.Error
         if connection is None or connection.closed:
-            # Its driver's connection is back in the pool, and may be somebody else's by now.
+            # The driver's connection is back in the pool, and another request may be using it.
             raise RuntimeError("This connection is closed.")
         is_watched = self.watchdog is not None and self.watchdog.start(self)
         try:

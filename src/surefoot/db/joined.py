@@ -197,7 +197,7 @@ class JoinedScope(SessionScope):
         finally:
             if self._outer is not None:
                 self._outer.close()
-            self._let_go()
+            self._end_transaction()
 
     @classmethod
     def adapt(cls, factory: SessionFactory) -> SessionFactory:

@@ -16,24 +16,27 @@ from surefoot.db.runner import EngineRunner
 from surefoot.db.scope import SessionScope
 from surefoot.db.sql import Sql
 
-# A write of no rows. A read-only server refuses it, which also discards the connection.
+# The readiness probe. On PostgreSQL it is a write of no rows: a read-only server refuses it, and
+# that error also discards the connection.
 _READY = Sql("SELECT 1 FROM {own}secret", postgresql="DELETE FROM {own}workers WHERE false")
 _READY_TIMEOUT = 2.0
 
 
 class Pools:
+    """The engine runners of one event loop, one for each kind of work."""
+
     def __init__(self, database: Database, *, blocking: bool) -> None:
-        """`blocking` marks the private loop that serves callers who have none."""
+        """`blocking` is true for Surefoot's private loop, which serves code that has no loop."""
         self.database = database
         # An async driver's connections belong to one event loop.
         self._async_runners: dict[str, EngineRunner] = {}
         self._is_async = database.prefers_async and not blocking
-        # This is for the library's transactions of several statements.
+        # `main` runs Surefoot's own transactions of several statements.
         self.main = self.for_requests(self._is_async)
-        # This is for its single statements, which must not queue behind handlers.
+        # `own` runs Surefoot's single statements, which must not queue behind handlers.
         self.own = self._get("own", self._is_async, database.make_own)
-        # These two are for what must change while a handler holds SQLite's one writer: progress
-        # and counters, and claims and workers. On PostgreSQL both are `own`.
+        # These two can write while a handler holds SQLite's one writer: `side` for progress and
+        # counters, `claims` for claims and workers. On PostgreSQL both are `own`.
         self.side = self._side("side", for_claims=False)
         self.claims = self._side("claims", for_claims=True)
         if not blocking:
@@ -43,18 +46,22 @@ class Pools:
         return self._get("requests", is_async, self.database.make_for_requests)
 
     def for_operations(self, is_async: bool) -> EngineRunner:
-        """Operations hold connections for long, so they take none from the pool of requests."""
+        """Return the runner for operations, whose long transactions must not starve requests."""
         return self._get("operations", is_async, self.database.make_for_operations)
 
     def make_counters(self) -> CounterStore:
-        """They have a connection of their own, which stays open however full the server gets."""
+        """Make the store of rate-limit counters.
+
+        On PostgreSQL it keeps a connection of its own, so it works even when the server has no more
+        to give.
+        """
         make = partial(self.database.make_own, pool_size=1)
         counting = partial(self._get, "counting", self._is_async, make)
         return self.database.make_counters(self.side, counting)
 
     @cached_property
     def threads(self) -> FairSemaphore:
-        """Fewer places than the event loop has threads for blocking handlers."""
+        """Limits blocking handlers to 80% of the event loop's threads, so that some stay free."""
         threads = min(to_thread.current_default_thread_limiter().total_tokens, 10_000)
         return FairSemaphore(max(1, int(threads * 0.8)))
 
@@ -72,22 +79,30 @@ class Pools:
         caller: Hashable,
         patience: float,
     ) -> JoinedScope:
-        """An operation that a request waits for uses the connection that the request gave back."""
+        """Open the scope for an operation's session.
+
+        If a request is waiting for the operation (`for_request`), the scope uses the pool of
+        requests, to which that request has returned its connection.
+        """
         self.database.check_session_kind(is_async)
         runner = self.for_requests(is_async) if for_request else self.for_operations(is_async)
-        scope = JoinedScope(runner, self._joining[is_async], lock)
+        scope = JoinedScope(runner, self._joined_factories[is_async], lock)
         scope.origin, scope.caller, scope.patience = origin, caller, patience
         return scope
 
     @cached_property
-    def _joining(self) -> Mapping[bool, SessionFactory]:
+    def _joined_factories(self) -> Mapping[bool, SessionFactory]:
         return {
             kind: JoinedScope.adapt(factory) for kind, factory in self.database.factories.items()
         }
 
     async def check_ready(self) -> None:
-        """It asks through the library's own pool, so a busy service is still a ready one."""
-        # Not cancelled on time-out: a driver may need the hung server's help for that.
+        """Raise `Outage` unless the database answers and accepts writes.
+
+        The probe uses Surefoot's own pool, so a service that is only busy still counts as ready.
+        """
+        # The probe is not cancelled when it times out, because a driver may need an answer from the
+        # hung server in order to cancel.
         probe = asyncio.ensure_future(self.own.transact(lambda connection: connection.run(_READY)))
         probe.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
         await asyncio.wait([probe], timeout=_READY_TIMEOUT)
@@ -103,7 +118,7 @@ class Pools:
 
     async def close(self) -> None:
         for runner in self.runners():
-            # An engine that is the app's own is the app's to dispose of.
+            # The app disposes of any engine that it has supplied.
             if runner.engine is not self.database.given_engine(runner.is_async):
                 await runner.dispose()
 

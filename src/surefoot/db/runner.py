@@ -28,6 +28,7 @@ from surefoot.db.watchdog import Watchdog
 
 T = TypeVar("T")
 
+# For how many seconds `transact_retrying` retries a transaction that keeps losing races.
 _LONGEST_RACE = 1.0
 
 
@@ -61,7 +62,7 @@ class EngineRunner:
         self._isolated: dict[str, Engine] = {}
 
     def engine_at(self, isolation: str | None) -> Engine:
-        """The engine, with this isolation level. On SQLite the one writer serves every level."""
+        """Return the engine set to this isolation level. SQLite's one writer meets every level."""
         if isolation is None or self.writer is not None:
             return self.engine
         if isolation not in self._isolated:
@@ -75,14 +76,14 @@ class EngineRunner:
     async def transact(
         self, function: Callable[..., T], *args: Any, patience: float = ACQUIRE_TIMEOUT
     ) -> T:
-        """Run `function(connection, *args)`, the library's own, in a transaction of its own.
+        """Run one of Surefoot's functions, as `function(connection, *args)`, in a new transaction.
 
-        `patience` is the seconds to wait for a connection, and for SQLite's writer.
+        `patience` is how many seconds to wait for a connection, and for SQLite's writer.
         """
         return await self.call(partial(self.transact_here, function, *args, patience=patience))
 
     async def transact_retrying(self, function: Callable[..., T], *args: Any) -> T:
-        """`transact`, tried again after two errors that are no outage.
+        """Like `transact`, but retry after two kinds of error that do not mean an outage.
 
         One is a connection that was closed while it sat idle. The other is a lost race, where the
         database's default isolation level is above READ COMMITTED.
@@ -100,7 +101,7 @@ class EngineRunner:
     def transact_here(
         self, function: Callable[..., T], *args: Any, patience: float = ACQUIRE_TIMEOUT
     ) -> T:
-        """`transact`, for a caller who is in a greenlet or a thread already."""
+        """Like `transact`, for code that is already in a greenlet or a thread."""
         slot = self.take_slot(None, patience)
         try:
             with Connection(self.engine) as connection:
@@ -115,7 +116,7 @@ class EngineRunner:
         *args: Any,
         patience: float = ACQUIRE_TIMEOUT,
     ) -> T:
-        """`transact_here`, on a connection that the caller keeps open."""
+        """Like `transact_here`, but on a connection that the caller keeps open."""
         driver = self._connection_class(connection)
         self.equip(driver, None, patience)
         try:
@@ -146,16 +147,18 @@ class EngineRunner:
         if self.is_async:
             await self.call(self.engine.dispose)
         else:
-            # No thread can be started once the interpreter is exiting.
+            # Dispose in this thread, because no thread can be started once the interpreter is
+            # exiting.
             self.engine.dispose()
 
     def before_fork(self) -> None:
-        # A child must not even close a connection to a SQLite file that it has inherited.
+        # Close SQLite's connections now, because a child process must not touch one that it has
+        # inherited, even to close it.
         if self.engine.name == "sqlite":
             self.engine.dispose()
 
     def after_fork(self) -> None:
-        """A child has none of its parent's threads, and must not use its parent's connections."""
+        """Forget the parent process's threads and connections, which a child cannot use."""
         self.engine.dispose(close=False)
         self._threads = self._make_threads()
         for semaphore in filter(None, (self.slots, self.writer)):
@@ -172,7 +175,8 @@ class EngineRunner:
         try:
             await _end_of(job)
         finally:
-            # A thread runs on when its task is cancelled, and any clean-up must come after it.
+            # Cancelling a task does not stop its thread. Wait for the thread, so that clean-up
+            # cannot run while it still uses the connection.
             while not job.done():
                 with anyio.CancelScope(shield=True), suppress(asyncio.CancelledError):
                     await _end_of(job)
@@ -182,14 +186,14 @@ class EngineRunner:
 def wait_for(
     semaphore: FairSemaphore, caller: Hashable, timeout: float, is_async: bool
 ) -> Permit | None:
-    """Acquire from blocking code: in a greenlet where the driver is async, else in a thread."""
+    """Acquire a slot from blocking code: in a greenlet if `is_async`, and otherwise in a thread."""
     if is_async:
         return await_only(semaphore.acquire(caller, timeout))
     return semaphore.acquire_blocking(caller, timeout)
 
 
 def _end_of(job: Future[Any]) -> asyncio.Future[None]:
-    """A future for the job's end. Unlike with `wrap_future`, cancelling it leaves the job alone."""
+    """Return a future that is done when the job is. Cancelling it does not cancel the job."""
     loop = asyncio.get_running_loop()
     ended = loop.create_future()
 

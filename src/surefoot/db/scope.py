@@ -1,4 +1,4 @@
-"""The session that one request or call is given, from its first use to its end."""
+"""The life of the session that Surefoot gives to one request or call."""
 
 import threading
 from collections.abc import Hashable
@@ -26,45 +26,50 @@ from surefoot.db.runner import EngineRunner
 from surefoot.db.tracking import TrackedTransaction, transaction_of
 
 _INFO_KEY = "surefoot"
-# The methods of a session for which SQLAlchemy has no event that comes early enough.
+# Surefoot wraps these methods of a session, because SQLAlchemy has no event that fires early enough
+# in them.
 _WRAPPED = ("get_bind", "connection", "close", "reset")
 
 _open_scopes: ContextVar[tuple["ref[SessionScope]", ...]] = ContextVar("surefoot_open", default=())
 
 
 class SessionScope:
-    """A plain session, and what the library does before and after the work that uses it."""
+    """Holds a plain SQLAlchemy session, and decides when it connects, commits and closes."""
 
     # The request or operation that the session serves, if any.
     origin: Any = None
-    # Whose share of the pool it uses.
+    # The caller whose share of the connection pool the session uses.
     caller: Hashable = None
-    # The seconds that it waits for a connection or SQLite's writer, if not the usual ones.
+    # How many seconds the session waits for a connection or SQLite's writer. None means the
+    # default.
     patience: float | None = None
-    # Whether it is refused at once when too many requests wait for a connection.
+    # Whether the session is refused at once when too many requests are waiting for a connection.
     sheds_load = False
     isolation: str | None = None
-    # Whether APP_DATABASE_IDLE_TIMEOUT must apply (True) or must not (False). None: either.
+    # Whether APP_DATABASE_IDLE_TIMEOUT must apply (True) or must not (False). With None, the
+    # connection keeps its default.
     limits_idling: bool | None = None
-    # Whether a request or `run_once` decides what becomes of its work, rather than a script.
+    # Whether the session belongs to a request, an operation or `run_once`, and not to a script.
     is_managed = False
     commits_on_success = False
-    # Whether closing it on changes is noted, so that no success is sent for them.
+    # Whether to notice if the app closes the session with uncommitted changes, so that no success
+    # is reported for them.
     guards_changes = False
     # For a request's blocking session: the thread of the event loop, where it must not write.
     loop_thread: int | None = None
-    # It has a say in the session's commits, from whichever thread they come.
+    # The hook that may add to the session's commits or refuse them, whichever thread makes them.
     hook: CommitHook | None = None
 
     sync_session: Session | None = None
     # The session's latest transaction on the service's engine.
     transaction: TrackedTransaction | None = None
     uses_other_engines = False
-    # Whether it has committed a transaction that may have written.
+    # Whether the session has committed a transaction that may have written.
     has_committed = False
     was_closed_on_changes = False
     is_closed = False
-    # Whether its request was cancelled, so that nobody would end a later transaction.
+    # Whether the session's request was cancelled. The session must not connect again, because
+    # nobody would end that transaction.
     is_abandoned = False
     _session: Any = None
     _slot: Permit | None = None
@@ -84,9 +89,9 @@ class SessionScope:
         return self._session
 
     def borrow(self, given: Any) -> None:
-        """Serve a session that a test has put in the library's place. The test closes it."""
+        """Use a test's session instead of making one. The test must close it."""
         session = self._attach(given)
-        self._borrowed_listeners = (*self._factory.listeners, _COUNTS_COMMITS)
+        self._borrowed_listeners = (*self._factory.listeners, _TEST_COMMIT_LISTENER)
         for name, listener in self._borrowed_listeners:
             event.listen(session, name, listener)
 
@@ -96,7 +101,7 @@ class SessionScope:
 
     @property
     def has_only_read(self) -> bool:
-        """Whether ending its transaction would make no difference to any later use of it."""
+        """Whether the session has only read, so that ending its transaction loses nothing."""
         transaction = self._open_transaction()
         return not self._is_dirty() and not (transaction and transaction.possible_writes)
 
@@ -120,7 +125,7 @@ class SessionScope:
         return await self.runner.call(transaction.connection.holds_locks)
 
     def begin_transaction(self) -> TrackedTransaction:
-        """The session's transaction, begun if need be. Call it where blocking code may run."""
+        """Return the session's transaction, beginning one if need be. This may block."""
         session = sync_side(self.session)
         return transaction_of(type(session).connection(session))
 
@@ -129,7 +134,7 @@ class SessionScope:
             await self.runner.call(self.sync_session.flush)
 
     async def commit(self) -> None:
-        """Commit for work that has succeeded."""
+        """Commit the session's transaction, if it has one, after the work has succeeded."""
         if self.is_in_transaction:
             await self.runner.call(self._commit)
 
@@ -152,7 +157,7 @@ class SessionScope:
                     type(session).close(session)
         finally:
             self.is_closed, self.origin = True, None
-            self._let_go()
+            self._end_transaction()
             if session is not None:
                 self._detach(session)
 
@@ -162,7 +167,11 @@ class SessionScope:
                 raise too_many_waiting()
 
     def refuse_to_block_loop(self) -> None:
-        """Such a write might wait for another request's lock, which needs the loop to commit."""
+        """Raise if a blocking session that Surefoot commits is used to write on the event loop.
+
+        The write might wait for a lock that another request holds. That request needs the event
+        loop in order to commit, so both would wait for ever.
+        """
         if self.commits_on_success and self.loop_thread == threading.get_ident():
             raise RuntimeError(
                 "A blocking session that Surefoot commits must not write on the event loop, as "
@@ -172,19 +181,22 @@ class SessionScope:
     # Called from SQLAlchemy's events
 
     def own(self, transaction: TrackedTransaction) -> None:
+        """Make a transaction that has just begun this session's."""
         self.transaction, transaction.owner = transaction, self
         if not self.is_closed:
             self.runner.equip(transaction.connection, self.caller, self.patience or ACQUIRE_TIMEOUT)
 
     def note_rollback(self) -> None:
-        """A rollback says that the work means to keep nothing of what it has changed so far.
+        """Forget an earlier close on uncommitted changes: a rollback shows that none are wanted.
 
-        Where the library commits, the work may expect it to keep what an earlier close has dropped.
+        This does not hold where Surefoot commits, as the work may still expect those changes to be
+        saved.
         """
         if not self.commits_on_success:
             self.was_closed_on_changes = False
 
     def check_statement(self, transaction: TrackedTransaction, kind: Kind, ran: bool) -> None:
+        """Apply the session's rules before one of its statements, or after it if `ran` is true."""
         driver = transaction.connection
         if transaction.is_new and self.limits_idling is not None:
             driver.limit_idling(self.limits_idling and self.runner.limits_idling)
@@ -199,7 +211,7 @@ class SessionScope:
     # The session's wrapped methods. Each is given the session's own method.
 
     def _get_bind(self, get_bind: Any, *args: Any, **kwargs: Any) -> Any:
-        """The session is about to connect, so wait for its turn at the pool."""
+        """Wait for a slot in the pool, because the session is about to connect."""
         bind = get_bind(*args, **kwargs)
         if self._slot is None and bind.dialect is self.runner.engine.dialect:
             self._take_slot()
@@ -208,7 +220,8 @@ class SessionScope:
     def _connection(self, connect: Any, *args: Any, **kwargs: Any) -> Connection:
         connection: Connection = connect(*args, **kwargs)
         if connection.dialect is self.runner.engine.dialect:
-            # The app may now use the driver, where the library sees no statement.
+            # The app can now use the driver directly, where Surefoot sees no statements. So assume
+            # that the transaction writes.
             transaction = transaction_of(connection)
             self.check_statement(transaction, Kind.OTHER, ran=False)
             transaction.is_new = False
@@ -262,8 +275,8 @@ class SessionScope:
         else:
             slot.release()
 
-    def _let_go(self) -> None:
-        """The session's transaction is over, and its connection is back in the pool."""
+    def _end_transaction(self) -> None:
+        """Record the outcome of the transaction that has ended, and release its pool slot."""
         transaction = self.transaction
         if transaction and transaction.owner is self and not self._borrowed_listeners:
             transaction.end()
@@ -298,7 +311,8 @@ class SessionScope:
         with suppress(DBAPIError):
             if drop_pending and not self.has_only_read:
                 session.rollback()
-            # close(), unlike rollback(), expires nothing: the caller's row must stay readable.
+            # Use close() because rollback() would expire loaded objects, such as the current user,
+            # which the app may still read.
             while outer := session.get_transaction():
                 (session.get_nested_transaction() or outer).close()
 
@@ -338,7 +352,7 @@ def _after_begin(session: Session, _transaction: Any, connection: Connection) ->
 
 def _after_transaction_end(session: Session, transaction: SessionTransaction) -> None:
     if transaction.parent is None and (scope := session.info.get(_INFO_KEY)) is not None:
-        scope._let_go()
+        scope._end_transaction()
 
 
 def _refuse_to_connect(*_args: Any, **_kwargs: Any) -> NoReturn:
@@ -349,7 +363,7 @@ def _refuse_to_connect(*_args: Any, **_kwargs: Any) -> NoReturn:
 
 
 def _note_test_commit(session: Session) -> None:
-    """Inside a test's outer transaction, `commit()` sends no COMMIT, but it counts as one."""
+    """Report `commit()` on a test's session, which sends no COMMIT inside an outer transaction."""
     scope = scope_of(session)
     if scope and scope.hook and scope.hook.is_open and not session.in_nested_transaction():
         if scope.transaction is not None:
@@ -357,11 +371,11 @@ def _note_test_commit(session: Session) -> None:
         scope.hook.note_other_commit(scope.runner.is_async)
 
 
-_COUNTS_COMMITS: Listener = "after_commit", _note_test_commit
+_TEST_COMMIT_LISTENER: Listener = "after_commit", _note_test_commit
 
 
 def scope_of(session: Session) -> SessionScope | None:
-    """None for a session that is not the library's, or whose request is over."""
+    """Return the session's scope, or None if the session is not Surefoot's or is finished with."""
     scope: SessionScope | None = session.info.get(_INFO_KEY)
     return None if scope is None or scope.is_closed else scope
 
@@ -388,7 +402,7 @@ CLOSED_EARLY = (
 
 
 async def refuse_lost_changes(scope: SessionScope, *, is_strict: bool = True) -> None:
-    """After a success: rows that were changed and will never be committed must not vanish."""
+    """Report any changes that successful work has made and that will never be committed."""
     if scope.was_closed_on_changes:
         report_lost_changes(CLOSED_EARLY, is_strict=is_strict or scope.commits_on_success)
     elif not scope.commits_on_success and await scope.has_changes():
@@ -396,6 +410,7 @@ async def refuse_lost_changes(scope: SessionScope, *, is_strict: bool = True) ->
 
 
 def report_lost_changes(why: str, *, is_strict: bool = True) -> None:
+    """Log why changes were lost. If `is_strict`, also fail the request."""
     if is_strict:
         logger.error(why)
         raise ApiError("INTERNAL_ERROR")

@@ -1,7 +1,7 @@
 """Following the transactions on the service's engines, through SQLAlchemy's events.
 
 The `commit` listener is on the `Engine` class, so it sees every commit in the process. It does
-nothing to a commit that no hook has a say in. The other listeners are on the service's engines.
+nothing to a commit that no hook applies to. The other listeners are on the service's engines.
 """
 
 from collections.abc import Callable
@@ -23,12 +23,13 @@ from surefoot.db.kinds import Kind, kind_of
 
 _INFO_KEY = "surefoot.transaction"
 
-# By each engine that a service uses. An engine's views and copies share its dialect object.
+# The connection class of each tracked engine. The key is the engine's dialect object, which its
+# copies, such as those from `execution_options`, share.
 _connection_classes: WeakKeyDictionary[Dialect, type[DriverConnection]] = WeakKeyDictionary()
 
 
 class Owner(Protocol):
-    """What a transaction needs of the library's session that it belongs to."""
+    """What a transaction needs from the `SessionScope` that it belongs to."""
 
     hook: CommitHook | None
 
@@ -40,15 +41,17 @@ class Owner(Protocol):
 
 
 class TrackedTransaction:
-    """One transaction of SQLAlchemy's on one of the service's engines."""
+    """What Surefoot knows about one SQLAlchemy transaction on one of the service's engines."""
 
     owner: Owner | None = None
+    # Whether the transaction has yet to run its first statement.
     is_new = True
     # How many of its statements may have changed something, if only a setting.
     possible_writes = 0
     # Whether one of its statements has failed, after which PostgreSQL will not commit it.
     has_failed = False
-    # Whether somebody has been told of its rows, so that it must not roll back in silence.
+    # Whether a response or a result will report these rows as saved. If so, a COMMIT that would
+    # silently roll back must raise instead.
     is_promised = False
     is_committing = False
     has_committed = is_rolled_back = False
@@ -65,12 +68,15 @@ class TrackedTransaction:
 
     @property
     def may_have_written(self) -> bool:
-        """A write that changed no row counts too, as it holds SQLite's writer."""
+        """Whether the transaction is open and has run a statement that may write.
+
+        A write that changed no row counts too, because it holds SQLite's writer.
+        """
         is_begun = self.is_open and self.connection.in_transaction() is not False
         return is_begun and self.possible_writes > 0
 
     async def has_changed_rows(self) -> bool:
-        """Ask the database. Call it only while the app is not using the connection."""
+        """Ask the database whether rows have changed. The app must not be using the connection."""
         if not self.may_have_written:
             return False
         if self.connection.dialect.is_async:
@@ -80,12 +86,12 @@ class TrackedTransaction:
         return await anyio.to_thread.run_sync(self.connection.has_changed_rows)
 
     def hook(self) -> CommitHook | None:
-        """A commit belongs to its library session's hook, or else to the one in context."""
+        """Return the hook of the transaction's session if it is open, or else the context's."""
         hook = self.owner and self.owner.hook
         return hook if hook and hook.is_open else hook_in_context()
 
     def report_unseen_commit(self, hook: CommitHook | None) -> None:
-        """Tell the hook of a commit that went round SQLAlchemy, such as a `COMMIT` in text."""
+        """Tell the hook of any commit that has bypassed SQLAlchemy, such as a raw `COMMIT`."""
         if self.connection.has_committed_unseen() and hook is not None:
             # The rows are committed already, so an error here could prevent nothing.
             with suppress(Exception):
@@ -108,7 +114,7 @@ class TrackedTransaction:
             self.owner.note_rollback()
 
     def end(self) -> None:
-        """Let go of all that the transaction held. Calling it again does nothing."""
+        """Note the outcome, stop the watchdog and free the writer. A second call does nothing."""
         if not self.is_over:
             self.is_over, connection = True, self.connection
             self.note_outcome()
@@ -118,6 +124,7 @@ class TrackedTransaction:
             connection.release_writer()
 
     def wait_for_server(self) -> None:
+        """Start the watchdog, if it covers the app's statements. This does not itself wait."""
         watchdog = self.connection.watchdog
         if watchdog is not None and watchdog.covers_app:
             watchdog.start(self.connection)
@@ -129,8 +136,9 @@ def track(engine: Engine, connection_class: type[DriverConnection]) -> None:
     if not event.contains(Engine, "commit", _before_commit):
         event.listen(Engine, "commit", _before_commit)
         event.listen(Engine, "begin_twophase", _refuse_two_phases)
-    # An engine takes each listener only once. `event.contains` goes by the engine's id, and would
-    # mistake a new engine for one that has been collected.
+    # An engine ignores a listener that it already has, so these need no check. `event.contains`
+    # would be wrong here: it goes by the engine's id, which a new engine may share with one that
+    # has been garbage collected.
     event.listen(engine, "before_cursor_execute", _before_statement)
     event.listen(engine, "after_cursor_execute", _after_statement)
     event.listen(engine, "rollback", _before_rollback)
@@ -139,7 +147,7 @@ def track(engine: Engine, connection_class: type[DriverConnection]) -> None:
 
 
 def transaction_of(connection: Connection) -> TrackedTransaction:
-    """The transaction that a connection of a tracked engine is in."""
+    """Return the current transaction of a tracked engine's connection, or start to track one."""
     info = connection.info
     last: TrackedTransaction | None = info.get(_INFO_KEY)
     if last is not None and last.is_open:
@@ -147,7 +155,8 @@ def transaction_of(connection: Connection) -> TrackedTransaction:
     info[_INFO_KEY] = new = TrackedTransaction(_connection_classes[connection.dialect](connection))
     if last is not None:
         last.end()
-        # The app has committed its session's connection itself, and goes on using it.
+        # The app has committed directly on its session's connection, and is still using it. The new
+        # transaction belongs to the same session.
         if last.owner is not None:
             last.owner.own(new)
     return new
@@ -194,7 +203,7 @@ def _after_statement(
 
 
 def _before_commit(connection: Connection) -> None:
-    """This is where a key's record joins the commit, whichever session or connection makes it."""
+    """Pass a commit to its hook, which is how a key's record joins the app's transaction."""
     dialect, transaction = connection.dialect, None
     if dialect in _connection_classes and not connection.invalidated:
         transaction = transaction_of(connection)
@@ -203,14 +212,16 @@ def _before_commit(connection: Connection) -> None:
         if transaction is not None:
             transaction.report_unseen_commit(hook)
             if transaction.is_promised and transaction.has_failed:
-                # PostgreSQL would answer this COMMIT with a quiet ROLLBACK. A query raises.
+                # After a failed statement, PostgreSQL silently turns COMMIT into ROLLBACK. Run a
+                # query first, because that raises an error instead.
                 transaction.connection.run_text("SELECT 1")
         if hook is not None and transaction is not None and hook.is_ours(dialect):
             hook.before_commit(transaction)
         elif hook is not None and not connection.invalidated:
             hook.note_other_commit(dialect.is_async)
     except BaseException:
-        # SQLAlchemy would put the open transaction back in the pool, for its next user to commit.
+        # Roll back here. Otherwise SQLAlchemy would return the connection to the pool with its
+        # transaction open, and the next user would commit it.
         _abort(connection)
         if transaction is not None:
             transaction.note_rollback()
@@ -256,7 +267,8 @@ def _on_return_to_pool(dbapi_connection: Any, record: Any, reset: PoolResetState
     driver = transaction.connection
     try:
         transaction.note_outcome()
-        # A COMMIT that SQLite refuses leaves the transaction open, and SQLAlchemy pools it so.
+        # A COMMIT that SQLite refuses leaves the transaction open, and SQLAlchemy would return it
+        # to the pool that way.
         if reset.asyncio_safe and driver.is_ending and driver.in_transaction():
             dbapi_connection.rollback()
     finally:

@@ -1,7 +1,7 @@
-"""One attempt at keyed work: claim the key or replay its answer, then store what came of it.
+"""One attempt at keyed work: claim the key or replay its answer, then store the outcome.
 
-The rule that makes it safe: the key's record commits with the work's first write, whoever commits,
-or that commit is refused.
+One rule makes this safe. Whoever commits the work's first write, the key's record is committed with
+it, or else that commit is refused.
 """
 
 import math
@@ -31,24 +31,26 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.025
 
 
 class Attempt:
-    """Call `begin`. If that returns no result, do the work and call `finish`. Always `close`.
+    """One try at running the work for an idempotency key.
 
+    Call `begin`. If that returns no result, do the work and call `finish`. Always call `close`.
     While the work runs, the attempt is the `CommitHook` of its sessions and of its context.
     """
 
     # Whether the work is known to have committed, with the record or without.
     has_committed = False
-    # Whether its answer is known to be stored.
+    # Whether the attempt's answer is known to be stored.
     is_answered = False
     # Whether another attempt has taken the key, so that a commit had to be refused.
     is_lost = False
 
     # Whether the record is known to be committed, and whether it has been sent with any COMMIT.
     _has_record = _has_sent_record = False
-    # The answer for Surefoot's own commit to carry, and the scope that will make that commit.
+    # While `commit` runs: the scope that it commits, and the record, with the answer, to insert.
     _answer: tuple[SessionScope, Record] | None = None
+    # `_is_settled` means that the attempt has left no claim that other workers must see as ended.
     _is_running = _is_settled = False
-    # Until when, on the monotonic clock, the commits in its context are its own.
+    # Until this time on the monotonic clock, commits in the attempt's context belong to it.
     _open_until = 0.0
 
     def __init__(
@@ -56,8 +58,8 @@ class Attempt:
     ) -> None:
         """`enclosing` is the attempt whose work has called `run_once`, if any."""
         self.request = request
-        # The transactions on the service's engines in which the work has run a statement, each with
-        # the number of possible writes that came before the work's first.
+        # The transactions on the service's engines in which the work has run a statement. Each maps
+        # to its count of possible writes from before the work first used it.
         self.transactions: dict[TrackedTransaction, int] = {}
         self._enclosing = enclosing
         self._store = store
@@ -90,7 +92,7 @@ class Attempt:
         return result
 
     async def commit(self, scope: SessionScope, result: Result) -> None:
-        """Commit for work that has succeeded. If this is its first commit, it has the answer."""
+        """Commit successful work. If this is its first commit, store the answer in it too."""
         if scope.is_in_transaction and not (self.has_committed or scope.uses_other_engines):
             self._answer = (
                 scope,
@@ -102,7 +104,7 @@ class Attempt:
             self._answer = None
 
     async def leaves_changes(self, besides: SessionScope | None) -> bool:
-        """Whether the work has written in a transaction that somebody else has yet to commit."""
+        """Whether the work has uncommitted writes in any transaction but that of `besides`."""
         for transaction, earlier_writes in [*self.transactions.items()]:
             is_others = besides is None or transaction.owner is not besides
             has_written = is_others and transaction.possible_writes > earlier_writes
@@ -113,28 +115,34 @@ class Attempt:
     async def forget_reads(self) -> None:
         """Stop following the transactions that have only read. Call it while none is in use."""
         for transaction in [*self.transactions]:
-            # On SQLite a transaction holds the writer, whether or not it has changed a row.
+            # Keep following a SQLite transaction: it holds the writer even if it has changed no
+            # row.
             if transaction.connection.dialect.name != "sqlite":
                 with suppress(DBAPIError):
                     if transaction.may_have_written and not await transaction.has_changed_rows():
                         self.transactions.pop(transaction, None)
 
     async def will_be_stored(self, ending: Ending) -> bool:
-        """Whether a retry will be told of this ending, rather than run the work or get another."""
+        """Whether this ending will be stored as the key's answer, so that a retry replays it."""
         self._notice_unseen_commits()
         with suppress(Exception):
-            await self._resolve_doubt()
+            await self._check_failed_commit()
             return not (self.is_answered or self._frees_key(ending))
         return not self._frees_key(ending)
 
     async def finish(self, ending: Ending, result: Result) -> Result | None:
-        """Store the ending, or free the key. Returns a result only if another attempt's stands."""
+        """Store the result or free the key, as the ending requires.
+
+        Returns None, unless another attempt has taken the key and stored a result. That result is
+        then returned, and is the one to send.
+        """
         self._notice_unseen_commits()
         self._open_until = 0.0
         try:
             stands = self.is_answered or await self._store_ending(ending, result)
         except Exception as error:
-            # The work is done whatever the table says, so its caller hears the truth.
+            # The work has happened even though storing its outcome failed. Give the caller the real
+            # result, and keep trying to store it in the background.
             logger.error(_NOT_STORED_YET, self._scope.use_case, type(error).__name__)
             self._finish_later(partial(self._store_ending, ending, result))
             stands = True
@@ -146,23 +154,29 @@ class Attempt:
         await self._store.own.transact(records.replace, await self._seal(Ending.FAULT, failure))
 
     def close(self) -> None:
-        """Let go of the key. If the attempt has not finished, it now counts as dead.
+        """Give up the key. If the attempt has not finished, it now counts as dead.
 
-        Its thread may run on, so for one more lease its commits carry the record or are refused.
+        The work's thread may still be running. So for one more lease, its commits still insert the
+        record or are refused.
         """
         self._stop_running()
         if self._open_until == math.inf:
             self._open_until = time.monotonic() + self._store.worker.lease_ms / 1000
         if (token := self._token) is not None:
             self._token = None
-            # Otherwise only the token's absence tells other workers that the attempt has ended.
+            # If nothing is stored, other workers learn that the attempt has ended only when its
+            # token is gone, so drop the token at once.
             is_stored = self.is_answered or self._is_settled
             self._store.worker.drop(token, at_once=not is_stored)
 
     # Claiming
 
     async def _wait_for_key(self, *, may_claim: bool) -> Result | None:
-        """Look at the key until it can be claimed or replayed, or must be refused."""
+        """Poll the key until it can be claimed or replayed, or the request must be refused.
+
+        Returns the result to replay, or None once the key is claimed. Without `may_claim`, None
+        means that there is nothing to replay.
+        """
         store, scope = self._store, self._scope
         deadline, pause, dead = time.monotonic() + store.wait, _FIRST_PAUSE, None
         while True:
@@ -233,10 +247,11 @@ class Attempt:
             self.transactions = still_open | {transaction: transaction.possible_writes}
 
     def before_commit(self, transaction: TrackedTransaction) -> None:
-        """Insert the record. Until a commit is known to have succeeded, each one inserts it."""
+        """Insert the key's record into the transaction, unless it is known to be committed."""
         owner, outer = transaction.owner, self._enclosing
         if outer is not None and outer.is_open and not (owner and owner.hook is self):
-            # A session that this work was not given may hold the enclosing work's rows as well.
+            # This is not the work's own session, so it may also hold rows of the enclosing attempt,
+            # whose record must then commit too.
             outer.before_commit(transaction)
         if self._has_record:
             return
@@ -248,7 +263,8 @@ class Attempt:
         try:
             is_inserted = records.carry(connection, Entry(self._scope, record), *limits)
         except DBAPIError as error:
-            # The work has swallowed an error. As it would without a key, its COMMIT keeps nothing.
+            # The work has caught a database error, which aborted the transaction. Let the COMMIT go
+            # ahead and save nothing, as it would without a key.
             if is_aborted(error) and not transaction.is_promised:
                 return
             if is_forbidden(error):
@@ -282,13 +298,13 @@ class Attempt:
         return frees_key(ending, self.request.rerun, self.has_committed)
 
     def _notice_unseen_commits(self) -> None:
-        """The work's last act may have been a commit on the driver, which fires no event."""
+        """Look for a commit made directly on the driver, which fires no SQLAlchemy event."""
         for transaction in [*self.transactions]:
             if transaction.is_open and transaction.connection.has_committed_unseen():
                 self.has_committed = True
 
-    async def _resolve_doubt(self) -> None:
-        """A COMMIT that has raised may have gone through all the same. The record tells."""
+    async def _check_failed_commit(self) -> None:
+        """Look up the record after a COMMIT that raised, because it may have succeeded anyway."""
         if self._has_sent_record and not self._has_record:
             record = await self._store.find_record(self._scope)
             self._has_sent_record = False
@@ -296,9 +312,9 @@ class Attempt:
                 self._note_record(record)
 
     async def _store_ending(self, ending: Ending, result: Result) -> bool:
-        """Returns False if another attempt has taken the key."""
+        """Store the result or delete the claim. Returns False if another attempt has the key."""
         store, scope, claim = self._store, self._scope, self._claim
-        await self._resolve_doubt()
+        await self._check_failed_commit()
         if self.is_answered:
             return True
         if not self._frees_key(ending):
@@ -311,7 +327,8 @@ class Attempt:
                 await store.delete_claim(scope, claim, committed=True)
             return self.is_answered
         if ending is Ending.OUTAGE and not self.is_lost:
-            # Asking the database again would delay the 503. Dropping the token frees the key too.
+            # Leave the claim: asking the database to delete it would delay the 503, and dropping
+            # the attempt's token frees the key anyway.
             return True
         was_held = await store.delete_claim(scope, claim)
         self._is_settled = True
@@ -336,7 +353,10 @@ class Attempt:
 
 
 class CommitRefuser:
-    """The hook of a session whose attempt has failed or died, and whose thread may run on."""
+    """A hook that refuses to commit writes, for a session whose attempt has failed or died.
+
+    The attempt's thread may still be running, and must not commit while a retry does the same work.
+    """
 
     is_open = True
 

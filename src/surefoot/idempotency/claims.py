@@ -1,8 +1,10 @@
-"""The table of claims. A claim keeps duplicates out from before the handler runs.
+"""The table of claims. A claim is made before the handler runs, and keeps duplicates out.
 
-Claims and records are two tables, because a transaction that authentication began under REPEATABLE
-READ cannot see or update the claim, but can insert the record. Once a key has a record, its claim
-no longer counts. On SQLite these statements run on the side file, with the app's file attached.
+Claims and records are separate tables because of REPEATABLE READ. A transaction that authentication
+began before the claim was made cannot see or update the claim, but it can insert a record. Once a
+key has a record, its claim no longer counts.
+
+On SQLite these statements run on the side file, with the app's file attached.
 """
 
 from collections.abc import Sequence
@@ -18,15 +20,15 @@ class Claim(NamedTuple):
     """A claim on a key. Times are milliseconds from now, on the database's clock."""
 
     request_hash: bytes
-    # The token of the attempt that holds it.
+    # The token of the attempt that holds the claim.
     owner: str
     expires_in: int
     # Whether the key is free again if that attempt dies.
     may_rerun: bool
     committed: bool = False
-    # Whether the attempt's worker held its lock when the claim was made.
+    # Whether the attempt's worker held its advisory lock when the claim was made.
     has_lock: bool = False
-    # How long ago that was. None if the attempt is known to have ended.
+    # How long ago the claim was made. None if the attempt is known to have ended.
     age: int | None = 0
 
     @classmethod
@@ -96,7 +98,7 @@ _FIND = BatchSql(
     f"""SELECT c.key_digest, {COLUMNS} FROM {{given}}
     JOIN {{own}}claims AS c ON c.key_digest = given.key_digest""",
 )
-# A database crash may have lost the claim, which is then made again.
+# This inserts the claim if it is missing, because a database crash may have lost it.
 _MARK = BatchSql(
     _FIELDS,
     f"""{_insert(committed=1, has_lock=0)} FROM {{given}} WHERE NOT EXISTS (
@@ -119,8 +121,9 @@ _DELETE = BatchSql(
 _USE_CASES = Sql("""
     SELECT DISTINCT use_case FROM {own}claims WHERE tenant = :tenant AND principal = :principal
 """)
-# A claim stays for a minute beside its record: a duplicate may have read the records just before
-# that one was committed. Without a record it gets a day's grace, as its handler may still run.
+# A claim is kept for a minute after its record is written, because a duplicate may have read the
+# records just before that commit. A claim without a record is kept for a day after it expires,
+# because its handler may still be running.
 _REAP = Sql(f"""
     DELETE FROM {{own}}claims WHERE key_digest IN (
         SELECT key_digest FROM {{own}}claims AS c
@@ -137,12 +140,14 @@ _REAP = Sql(f"""
 def take(
     connection: DriverConnection, wanted: Sequence[KeyClaim], lock: int
 ) -> list[tuple[bool, Record | None]]:
-    """Claim each key that has no claim and no record. Returns whether it was, and its record.
+    """Claim each key that has no claim and no record.
 
-    `lock` is the number of this worker's advisory lock.
+    Returns, for each key, whether it was claimed, and its record if it has one. `lock` is the
+    number of this worker's advisory lock.
     """
     rows = [each.values() for each in wanted]
-    # A lost claim matters only if its work must not run again, so no other waits for the disk.
+    # Losing a claim in a crash matters only if its work must not run again, so only such claims
+    # wait for the disk.
     is_durable = not all(each.claim.may_rerun for each in wanted)
     _set_durable(connection, is_durable)
     found = connection.run_batch(_TAKE, rows, lock=lock, is_durable=int(is_durable))
@@ -170,7 +175,8 @@ def delete(connection: DriverConnection, unwanted: Sequence[KeyClaim]) -> list[b
 
     A claim that the table marks as committed is deleted only if the given one is marked too.
     """
-    # If a power cut brings back a claim that may run again, its key is free all the same.
+    # Deleting a claim that may run again need not wait for the disk. If a power cut brings that
+    # claim back, its key is still free.
     _set_durable(connection, any(c.committed or not c.may_rerun for _, c in unwanted))
     rows = [(scope.key_digest, claim.owner, int(claim.committed)) for scope, claim in unwanted]
     deleted = {row[0] for row in connection.run_batch(_DELETE, rows)}

@@ -28,6 +28,8 @@ from surefoot.idempotency.store import KeyStore
 
 
 class Terms(TypedDict):
+    """The keyword arguments of `run_once` and `run_once_sync`."""
+
     principal: Required[Caller | str]
     use_case: Required[str]
     key: Required[str]
@@ -60,7 +62,7 @@ class KeyedCall:
         outer, holder = hook_in_context(), HookHolder()
         attempt = Attempt(store, request, outer if isinstance(outer, Attempt) else None)
         try:
-            with _explained():
+            with _as_api_errors():
                 result = await attempt.begin()
             if result is None:
                 holder.hook = attempt
@@ -81,7 +83,8 @@ class KeyedCall:
         settings.check_ttl(ttl, f"The ttl of {self._use_case}")
         content = digest_json(payload if isinstance(payload, bytes) else to_json(payload))
         takes_session, outside_effects = "session" in self._wants, terms.get("outside_effects")
-        # A queue delivers again on purpose, so a function with a session is taken to expect that.
+        # A queue redelivers on purpose, so a function that takes a session is assumed to be safe to
+        # run again, unless it declares outside effects.
         rerun_safe = terms.get("rerun_safe", takes_session and not outside_effects)
         return KeyedRequest(
             ScopedKey(keyring, self._caller, self._use_case, self._key),
@@ -91,6 +94,7 @@ class KeyedCall:
         )
 
     async def _work(self, attempt: Attempt, scope: SessionScope | None) -> Result:
+        """Run the function, commit if asked to, and store its result or its failure."""
         extras: dict[str, Any] = {}
         if scope is not None:
             scope.caller, scope.hook = attempt.request.key.scope.principal, attempt
@@ -102,7 +106,7 @@ class KeyedCall:
         try:
             result = await self._call(attempt, extras, scope)
             if scope is not None:
-                with _explained():
+                with _as_api_errors():
                     await refuse_lost_changes(scope)
                     if scope.commits_on_success:
                         await attempt.commit(scope, result)
@@ -114,13 +118,14 @@ class KeyedCall:
             if not isinstance(error, Exception) or not (winner := await self._fail(attempt, error)):
                 raise
             return winner
-        with _explained():
+        with _as_api_errors():
             return await attempt.finish(Ending.SUCCESS, result) or result
 
     async def _fail(self, attempt: Attempt, error: Exception) -> Result | None:
+        """Finish the attempt as a failure. Returns another attempt's result if that has the key."""
         failure = self._errors.resolve(explain(error) or ApiError("INTERNAL_ERROR"))
         ending = ending_of(failure.status, error, bool(self._terms.get("outside_effects")))
-        with _explained():
+        with _as_api_errors():
             return await attempt.finish(ending, Result(failure.status, failure=failure.final()))
 
     async def _call(
@@ -134,7 +139,8 @@ class KeyedCall:
         else:
             raise TypeError("This function is not async; use `surefoot.run_once_sync(...)`.")
         touched = [scope for scope, mark in enclosing.items() if scope.change_mark != mark]
-        # Its success would be stored now, and those rows might never commit.
+        # Refuse to store a success while the function's rows are in a transaction that may never
+        # commit.
         if any([await each.has_changes() for each in touched]) or await attempt.leaves_changes(own):
             raise RuntimeError(
                 "The function of run_once left changes uncommitted on its caller's session. "
@@ -145,14 +151,15 @@ class KeyedCall:
         return result
 
     def _value(self, result: Result) -> Any:
-        """The first call's result takes the same way through JSON as a replay's."""
+        """Decode the result or raise its failure, in the same way for a first call and a replay."""
         if result.failure is not None:
             raise result.failure.as_error()
         return self._returns.validate_json(result.body or b"null")
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_api_errors() -> Iterator[None]:
+    """Raise a known database error as the matching `ApiError`."""
     try:
         yield
     except Exception as error:

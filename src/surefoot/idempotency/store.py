@@ -1,4 +1,4 @@
-"""The keys of one service, as one event loop reaches them outside any handler's transaction."""
+"""Access to claims and records from one event loop, outside any handler's transaction."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -23,16 +23,17 @@ from surefoot.idempotency.records import Entry, Record, Scope
 
 T = TypeVar("T")
 
-# A key that may run again is taken over after this much silence, which is five renewals. A mistake
-# cannot double any rows, because only one attempt's record can commit.
+# If a key's work may run again, the key is taken over once its worker has been silent for this
+# long, which is five missed renewals. Taking over from a live worker by mistake cannot duplicate
+# rows, because only one attempt's record can commit.
 _SHORT_LEASE_MS = 2500
 _MOST_UNFINISHED, _TRIES, _PAUSE = 1000, 120, 0.5
 
 
 class KeyStore:
-    """Claims that are ready together share a statement, and so do answers. Nothing is cached."""
+    """Reads and writes claims and records. Concurrent calls share a statement; none is cached."""
 
-    # Makes the library's tables where they are missing. The runtime sets it as it starts.
+    # Creates Surefoot's tables if they are missing. The runtime sets this when it starts.
     set_up_tables: Callable[[], Awaitable[object]]
 
     def __init__(
@@ -45,7 +46,7 @@ class KeyStore:
         wait: float,
     ) -> None:
         self.database = pools.database
-        # Records are written through `own`. Claims, and any reading, go through `side`.
+        # Records go through `own`, and claims through `side`.
         self.own, self.side = pools.own, pools.claims
         self.worker = worker
         self.codec = codec
@@ -53,7 +54,8 @@ class KeyStore:
         self.telemetry = telemetry
         # How many seconds a duplicate waits for the request that is running.
         self.wait = wait
-        # The digests of the keys that run here, whose duplicates need not ask the database.
+        # The digests of the keys whose work is running here. A duplicate of one of them can wait
+        # without asking the database.
         self.running: set[bytes] = set()
         take = partial(claims.take, lock=int(worker.id, 16))
         self.taking = Batcher[KeyClaim, tuple[bool, Record | None]](
@@ -104,7 +106,7 @@ class KeyStore:
         return self._deleting.submit(KeyClaim(scope, claim._replace(committed=committed)))
 
     async def free(self, scope: Scope, claim: Claim, record: Record | None) -> bool:
-        """Delete what was seen of a key. Returns False if that has changed since."""
+        """Delete the claim and record that were read. Returns False if they have changed since."""
         if record is None:
             return await self.delete_claim(scope, claim, claim.committed)
         if is_deleted := await self.own.transact_retrying(records.delete, scope, record):
@@ -135,7 +137,7 @@ class KeyStore:
             await batcher.close()
 
     async def reap_claims(self) -> int:
-        """Call it before `reap_records`: a claim is known to be spent only beside its record."""
+        """Delete old claims. Call it before `reap_records`: a record shows that a claim is done."""
         return await self.side.transact(claims.reap)
 
     async def reap_records(self) -> int:

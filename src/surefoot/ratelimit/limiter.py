@@ -21,7 +21,10 @@ _MOST_TRIES = 3
 
 
 class Limiter:
-    """Counts requests. A method returns None if the store is down and the request may pass."""
+    """Counts requests against accounts, and decides whether their limits admit them.
+
+    A method that judges a request returns None if the store is down and the request may pass.
+    """
 
     def __init__(
         self,
@@ -75,11 +78,13 @@ class Limiter:
     ) -> Allowance | None:
         """Count a request. If one limit refuses it, it uses up none of the other limits.
 
-        `unless_spent` must have room too. It is read in the same round trip, and not counted.
+        The request is also refused if the account `unless_spent` has no room. That account is read
+        in the same round trip, but the request is not counted in it.
         """
         now = self.clock.now()
         if account.is_refused(now):
-            # It is likely to be refused again, and a read leaves no hit to take back.
+            # The account was refused recently and probably will be again. Only read its counters,
+            # so that there is no increment to undo.
             if refusal := await self.peek(account, route):
                 return refusal
             now = self.clock.now()
@@ -87,7 +92,7 @@ class Limiter:
         slots, hit, own_read, _ = self._counters(account, now)
         read = self._counters(unless_spent, now).read if unless_spent else []
         for _try in range(_MOST_TRIES):
-            # Asked for apart, because in a cluster one account's shard may be down alone.
+            # These are two calls because, in a cluster, only one account's shard may be down.
             counting, reading = self.meter.add(hit), self.meter.add(read) if read else None
             if (counts := await counting) is None:
                 self.in_outage(account.observes)
@@ -95,18 +100,20 @@ class Limiter:
             allowance = self._judge(account, slots, now, counts, is_counted=True)
             other = None
             if unless_spent and reading and (other_counts := await reading):
-                other = self._note(unless_spent, now, other_counts)
+                other = self._find_refusal(unless_spent, now, other_counts)
             if allowance.allowed and other is None:
                 return allowance
             counts = await self.meter.add([(name, -added, life) for name, added, life in hit])
             if unless_spent and other:
                 return await self._refuse(unless_spent, other, route, now)
-            # The first count may have held requests that another limit then refused.
+            # Judge again, now that this request's increment is undone. The first count may have
+            # included other requests that were then refused and undone too.
             counts = counts and await self._read_until_stable(own_read, counts)
             verdict = self._judge(account, slots, now, counts) if counts else allowance
             if not verdict.allowed:
                 return await self._refuse(account, verdict, route, now)
-        # Only other refused requests are in the way, and they are taking their hits back.
+        # Every try was blocked only by other refused requests, whose increments are being undone.
+        # Refuse, but let the client retry at once.
         return allowance._replace(reset=now)
 
     async def peek(self, account: Account, route: str) -> Allowance | None:
@@ -121,16 +128,16 @@ class Limiter:
         if counts is None:
             self.in_outage(account.observes)
             return None
-        refusal = self._note(account, now, counts)
+        refusal = self._find_refusal(account, now, counts)
         if refusal and refusal != account.refusal:
-            refusal = self._note(account, now, await self._read_until_stable(read, counts))
+            refusal = self._find_refusal(account, now, await self._read_until_stable(read, counts))
         if refusal:
             return await self._refuse(account, refusal, route, now)
         account.refusal = None
         return None
 
     async def look(self, account: Account, route: str) -> Allowance | None:
-        """Where one more request would leave the account, going by the store alone."""
+        """Judge one more request without counting it. Unlike `peek`, always ask the store."""
         now = self.clock.now()
         slots, _, read, _ = self._counters(account, now)
         if (counts := await self.meter.add(read)) is None:
@@ -152,7 +159,7 @@ class Limiter:
         return self.meter.add(changes)
 
     async def standing(self, account: Account) -> Allowance | None:
-        """Where the account stands now, for a request that is counted already."""
+        """Return what the account has left, for a request that has already been counted."""
         now = self.clock.now()
         slots, _, read, _ = self._counters(account, now)
         if (counts := await self.meter.add(read)) is None:
@@ -179,7 +186,10 @@ class Limiter:
     async def warn_once(
         self, counter: str, window: int, subject: Subject, limit: str, route: str, code: str
     ) -> bool:
-        """Counted in the store, so that one worker warns rather than each. False if it is down."""
+        """Log that a caller is over a limit, once per window. Returns False if the store is down.
+
+        The warning is counted in the store, so that only one worker logs it.
+        """
         counts = await self.meter.add([(counter, 1, lifetime(window))])
         if counts == [1]:
             logger.warning(
@@ -192,6 +202,7 @@ class Limiter:
         return counts is not None
 
     def in_outage(self, observes: bool) -> None:
+        """Raise `Outage` if requests are to be refused while the store is down."""
         if self._refuse_in_outage and not observes:
             raise Outage("the rate-limit store is down")
 
@@ -236,17 +247,19 @@ class Limiter:
             own[0] += 0 if is_counted else account.costs[position]
             remaining, reset = algorithm.judge(limit, now, own)
             rank = -1 if remaining < 0 else remaining
-            # Of several refusals the last to end is reported, so that a retry then succeeds.
+            # If several limits refuse, report the one that resets last, so that a retry at that
+            # time succeeds.
             if rank < least or (rank == least and reset > latest):
                 least, latest, nearest, left = rank, reset, position, remaining
         if left >= 0:
             return Allowance(True, account.quotas[nearest], left, latest, now)
-        # What is too little for this request may do for a cheaper one.
+        # Report what really remains: it is too little for this request, but may do for a cheaper
+        # one.
         left = max(left + account.costs[nearest], 0)
         return Allowance(False, account.quotas[nearest], left, latest)
 
     async def _read_until_stable(self, read: list[Change], counts: list[int]) -> list[int]:
-        """Read until the counts stand still: others may be taking their hits back too."""
+        """Read until the counts settle, as other refused requests may be undoing their counts."""
         for _try in range(_MOST_TRIES):
             latest = await self.meter.add(read)
             if latest is None or latest == counts:
@@ -254,7 +267,7 @@ class Limiter:
             counts = latest
         return counts
 
-    def _note(self, account: Account, now: float, counts: list[int]) -> Allowance | None:
+    def _find_refusal(self, account: Account, now: float, counts: list[int]) -> Allowance | None:
         """Find a refusal in counters that were only read. If all are 0, remember that."""
         if not any(counts) and all(quota.limit.requests for quota in account.quotas):
             account.untouched_at = now
@@ -267,6 +280,7 @@ class Limiter:
     async def _refuse(
         self, account: Account, allowance: Allowance, route: str, now: float
     ) -> Allowance:
+        """Remember the refusal on the account, and log it once per window."""
         account.refusal, account.refused_at = allowance, now
         quota, limit = allowance.quota, allowance.quota.limit
         counter = account.counter(quota, f"warned:{_window(quota, now)[0]}")

@@ -1,4 +1,4 @@
-"""Sending changes to the counter store: requests share round trips, and an outage delays none."""
+"""Sending changes to the counter store, in shared round trips that no request waits long for."""
 
 import asyncio
 import contextvars
@@ -18,9 +18,11 @@ Change = tuple[str, int, int]
 Counts = asyncio.Future[list[int] | None]
 _Request = tuple[Sequence[Change], Counts]
 
-# The time-out is spent in ticks, so that a busy event loop is not taken for an outage.
+# The time-out is counted in timer ticks of this length, so that a busy event loop is not mistaken
+# for an outage.
 _TICK = 0.025
-# Requests stop waiting long before this, but a slow connection must get the time to open.
+# A round trip is cancelled after this long. Requests stop waiting much sooner, but a slow
+# connection needs time to open.
 _LONGEST_TRIP = 5.0
 _LONGEST_LOOK_UP = 30.0
 _RETRY_AFTER = 0.25
@@ -45,7 +47,7 @@ class Meter:
         self._most_ticks = max(round(timeout / _TICK), 1)
         self._longest_trip = max(timeout, _LONGEST_TRIP)
         self._ticks = 0
-        self._trip_time = self._resting_until = 0.0
+        self._trip_time = self._skip_store_until = 0.0
         self._is_down = False
 
     async def start(self) -> None:
@@ -59,14 +61,17 @@ class Meter:
             self._go_down(type(error).__name__, _RETRY_AFTER)
 
     def add(self, changes: Sequence[Change]) -> Counts:
-        """Give each counter's value just after its change, or None while the store is down."""
+        """Queue the changes, and return a future for each counter's value after its change.
+
+        The future's result is None if the store is down.
+        """
         counts: Counts = self._loop.create_future()
-        if not changes or (self._is_down and time.monotonic() < self._resting_until):
+        if not changes or (self._is_down and time.monotonic() < self._skip_store_until):
             counts.set_result(None)
             return counts
         self._waiting.append((changes, counts))
         if self._sender is None:
-            # The round trip serves many requests, so it runs in the context of none.
+            # The task serves many requests, so it must not inherit this request's context.
             self._sender = self._loop.create_task(self._send(), context=contextvars.Context())
             self._ticks, self._trip_time = 0, 0.0
             if self._watchdog is None:
@@ -74,7 +79,7 @@ class Meter:
         return counts
 
     async def add_patiently(self, changes: Sequence[Change]) -> list[int]:
-        """For an operator, who would rather wait or hear of an outage than get no counts."""
+        """Like `add`, for an operator's command: wait longer, and raise if the store is down."""
         async with _reporting_outage():
             counts = await self.store.add({name: (amount, life) for name, amount, life in changes})
         return [counts[name] for name, _, _ in changes]
@@ -89,7 +94,7 @@ class Meter:
 
     def stop(self) -> None:
         self._abandon_trip()
-        self._let_through()
+        self._release_uncounted()
 
     async def _send(self) -> None:
         while self._waiting:
@@ -112,10 +117,10 @@ class Meter:
                 return
             if self._sender is not asyncio.current_task():
                 return
-            self._share_out(before)
+            self._answer_requests(before)
         self._sender = None
 
-    def _share_out(self, running: dict[str, int]) -> None:
+    def _answer_requests(self, running: dict[str, int]) -> None:
         """Answer the requests as if they had reached the store one by one."""
         for changes, counts in self._sent:
             values = []
@@ -124,13 +129,14 @@ class Meter:
                 values.append(running[name])
             if not counts.done():
                 counts.set_result(values)
-        # A late answer earns the store another try, but only a timely one ends the outage.
+        # An answer that comes after the requests gave up (`_sent` is then empty) lets the next
+        # request try the store. Only an answer in time ends the outage.
         if self._is_down and self._sent:
             self._is_down = False
             logger.info(
                 "The rate-limit store answers again%s; counting has resumed.", self._at_shard
             )
-        self._sent, self._resting_until = [], 0.0
+        self._sent, self._skip_store_until = [], 0.0
 
     def _watch(self) -> None:
         self._watchdog = self._loop.call_later(_TICK, self._tick, time.monotonic())
@@ -152,6 +158,7 @@ class Meter:
         self._watch()
 
     def _go_down(self, cause: str, rest: float) -> None:
+        """Mark the store as down, release the waiting requests, and skip it for `rest` seconds."""
         if not self._is_down:
             logger.warning(
                 "The rate-limit store is down%s (%s); %s are not counted.",
@@ -160,16 +167,17 @@ class Meter:
                 "the callers on that shard" if self._at_shard else "requests",
             )
             self._telemetry.count("store.outages", store="counters")
-        self._is_down, self._resting_until = True, time.monotonic() + rest
-        self._let_through()
+        self._is_down, self._skip_store_until = True, time.monotonic() + rest
+        self._release_uncounted()
 
     def _abandon_trip(self) -> None:
-        # Not awaited: a driver may need the hung server's help to cancel.
+        # Do not await the cancelled task: a driver may need an answer from the hung server in order
+        # to cancel.
         if self._sender is not None:
             self._sender.cancel()
         self._sender = None
 
-    def _let_through(self) -> None:
+    def _release_uncounted(self) -> None:
         for _, counts in self._sent + self._waiting:
             if not counts.done():
                 counts.set_result(None)
@@ -191,9 +199,10 @@ class ShardedMeter(Meter):
             return super().add(changes)
         if len(set(shards)) == 1:
             return self._meter(shards[0]).add(changes)
-        # An anonymous request has counters for its route and for shared limits, maybe far apart.
+        # An anonymous request has counters for its route and for shared limits, which may be on
+        # different shards.
         parts = [self._meter(s).add([change]) for s, change in zip(shards, changes, strict=True)]
-        return self._loop.create_task(_joined(parts), context=contextvars.Context())
+        return self._loop.create_task(_combine_counts(parts), context=contextvars.Context())
 
     def stop(self) -> None:
         super().stop()
@@ -206,7 +215,8 @@ class ShardedMeter(Meter):
         return self._meters[shard]
 
 
-async def _joined(parts: list[Counts]) -> list[int] | None:
+async def _combine_counts(parts: list[Counts]) -> list[int] | None:
+    """Combine the counts from several shards. Returns None if any of those shards is down."""
     counts = [count for part in parts for count in await part or ()]
     return counts if len(counts) == len(parts) else None
 

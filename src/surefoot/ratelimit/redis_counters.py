@@ -18,7 +18,8 @@ from surefoot.core.errors import ConfigurationError, import_extra
 T = TypeVar("T")
 
 _PREFIX = "surefoot:"
-# One command for a whole batch: the client spends more time on a command than Redis does.
+# One script applies a whole batch, because each command costs the client more time than it costs
+# Redis.
 _ADD = b"""
     local counts = {}
     for n, change in ipairs(cjson.decode(ARGV[1])) do
@@ -33,13 +34,15 @@ _ADD = b"""
     end
     return counts
 """
-# It uses each command of the script, on keys that a cluster keeps in different slots.
+# The changes that test a connection. They use each command of the script, and their keys are in
+# different hash slots, so a cluster refuses them.
 _PROBE = {"{a}:probe": (1, 1), "{b}:probe": (0, 1)}
 # A cluster's MOVED or ASK error. Some releases of redis-py leave its first word out.
 _REDIRECT = re.compile(r"(?:MOVED |ASK )?[0-9]+ (?P<host>\S*):(?P<port>[0-9]+)")
 
 _BAD_URL = "APP_RATE_LIMIT_STORE is not a valid Redis URL."
-# Mistakes that waiting will not fix, each with words that the server or the client uses for it.
+# Configuration mistakes, which waiting will not fix. Each message maps to words that appear in the
+# server's or the client's error.
 _LASTING_FAULTS = {
     "Redis refused the user or password in APP_RATE_LIMIT_STORE.": ("authenticationerror",),
     "The certificate of the Redis in APP_RATE_LIMIT_STORE is not trusted; "
@@ -74,14 +77,15 @@ class RedisCounters:
         self._read_only: type[Exception] = import_extra("redis", "redis").ReadOnlyError
 
     async def connect(self) -> None:
-        async with _naming_mistakes(self):
+        async with _as_configuration_errors(self):
             await self.add(_PROBE)
 
     async def add(self, changes: Changes) -> Mapping[str, int]:
         try:
             counts = await _run_script(self._redis, changes)
         except self._read_only:
-            # After a failover the connection stays with the old primary. A new one finds the new.
+            # After a failover, open connections still lead to the old primary. Reconnect to reach
+            # the new one.
             await self._redis.connection_pool.disconnect()
             counts = await _run_script(self._redis, changes)
         return dict(zip(changes, counts, strict=True))
@@ -90,7 +94,7 @@ class RedisCounters:
         return list(await _scan(self._redis, prefix))
 
     async def reap(self) -> int:
-        """Redis expires its keys itself."""
+        """Do nothing, because Redis expires its keys itself."""
         return 0
 
     async def close(self) -> None:
@@ -112,7 +116,7 @@ class ClusterCounters:
                 "A Redis cluster has only database 0; leave the number out of APP_RATE_LIMIT_STORE."
             )
         self._url = urlsplit(url)
-        # By address, which reads `host:port`.
+        # A client for each node, by its `host:port`.
         self._clients: dict[str, Any] = {self._url.netloc.rpartition("@")[2]: first}
         # The first hash slot of each range, in order, and the address of the range's primary.
         self._starts: list[int] = [0]
@@ -124,7 +128,7 @@ class ClusterCounters:
         return self._primaries[bisect(self._starts, self._key_slot(name.encode())) - 1]
 
     async def connect(self) -> None:
-        async with _naming_mistakes(self):
+        async with _as_configuration_errors(self):
             await self._read_layout()
             # One shard that answers is enough to show the user's permissions, and to start.
             await _first_success([self._probe(address) for address in set(self._primaries)])
@@ -145,12 +149,12 @@ class ClusterCounters:
         return counts
 
     async def names(self, prefix: str) -> Sequence[str]:
-        """The prefix holds a tag, so one shard has all these counters."""
+        """List the counters with this prefix. It includes a tag, so they are all on one shard."""
         await self._read_layout()
         return list(await _scan(self._client(self.shard_of(prefix)), prefix))
 
     async def reap(self) -> int:
-        """Redis expires its keys itself."""
+        """Do nothing, because Redis expires its keys itself."""
         return 0
 
     async def close(self) -> None:
@@ -216,11 +220,12 @@ class ClusterCounters:
 
 def _make_client(url: str) -> Any:
     redis = import_extra("redis.asyncio", "redis")
-    # The meter keeps the time and tries again; a retry down here could count a hit twice.
+    # Turn off the client's timeouts and retries. `Meter` has its own, and a retry here could count
+    # a request twice.
     once = redis.retry.Retry(import_extra("redis.backoff", "redis").NoBackoff(), 0)
     options = {"retry": once, "socket_timeout": None}
     if "driver_info" in inspect.signature(redis.Redis).parameters:
-        # Else each new connection would read the client's version from disk.
+        # Without this, each new connection would read the client's version from disk.
         options["driver_info"] = None
     if url.startswith("rediss:"):
         # This is the default only from redis-py 6.
@@ -242,7 +247,7 @@ async def _scan(client: Any, prefix: str) -> set[str]:
 
 
 def _address(host: bytes | str | None, port: int | str, sender: str) -> str:
-    """Write a node's address for a URL. A node that gives no host means the sender's own."""
+    """Format a node's address for a URL. A missing host means the host of `sender`."""
     name = host.decode() if isinstance(host, bytes) else host
     name = name if name and name != "?" else str(urlsplit(f"//{sender}").hostname)
     return f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
@@ -264,7 +269,7 @@ async def _first_success(calls: list[Coroutine[Any, Any, T]]) -> T:
 
 
 @asynccontextmanager
-async def _naming_mistakes(store: CounterStore) -> AsyncIterator[None]:
+async def _as_configuration_errors(store: CounterStore) -> AsyncIterator[None]:
     """Turn a failure that comes from the settings into a `ConfigurationError`."""
     try:
         yield

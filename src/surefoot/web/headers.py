@@ -7,8 +7,8 @@ from surefoot.rest.asgi import App, Headers, Message, Receive, Scope, Send
 from surefoot.web import caching
 from surefoot.web.request import REQUEST_KEY, RequestInfo
 
-# These response headers of the app's are dropped. The server adds its own Date and Server, and
-# Surefoot its own X-Request-Id.
+# The app's own values for these headers are dropped. The server adds a Date, and Surefoot an
+# X-Request-Id, so the app's would be duplicates.
 _DROPPED = frozenset({b"date", b"server", b"x-powered-by", b"x-request-id"})
 
 

@@ -9,13 +9,15 @@ from surefoot.db.connection import DriverConnection
 from surefoot.db.faults import is_aborted
 from surefoot.db.sql import Sql
 
-# The `application_name` by which other workers know a request's transaction, and end it if it
-# idles while it holds locks. A connection that has it from the start says so in its `info`.
+# The `application_name` that marks a request's transaction. Other workers end such a transaction if
+# it idles while it holds locks. `HAS_LIMITED_NAME` is set in the `info` of a connection that was
+# opened with this name.
 LIMITED_NAME = "surefoot"
 HAS_LIMITED_NAME = "surefoot.is_named"
 
 _HOLDS_LOCKS = Sql("SELECT pg_current_xact_id_if_assigned() IS NOT NULL")
-# A row lock also gives the transaction an id, but only a write takes one of these table locks.
+# A transaction that has only locked a row has an id too. So look for the table locks that only a
+# write takes.
 _HAS_CHANGED_ROWS = Sql("""
     SELECT CASE WHEN pg_current_xact_id_if_assigned() IS NULL THEN false ELSE EXISTS (
         SELECT FROM pg_locks JOIN pg_class ON pg_class.oid = relation
@@ -34,6 +36,8 @@ _STATES = {0: False, 4: None}
 
 
 class PostgresConnection(DriverConnection):
+    """A connection to PostgreSQL, through asyncpg or psycopg."""
+
     FILLINGS: ClassVar[Mapping[str, str]] = {
         "own": "surefoot.",
         "now": "(CAST(date_part('epoch', clock_timestamp()) * 1000 AS bigint)"
@@ -82,11 +86,12 @@ class PostgresConnection(DriverConnection):
             self._has_run_command |= context.cursor.rowcount < 0
 
     def limit_idling(self, is_limited: bool) -> None:
-        # Like SHOW, neither statement takes a snapshot.
+        # Neither statement below takes a snapshot, so the app can still SET TRANSACTION.
         if is_limited == self.info.get(HAS_LIMITED_NAME, False) or self.autocommits():
             return
         if is_limited:
-            # The app has chosen the connection's name, so this lock is the mark instead.
+            # The connection does not have Surefoot's `application_name`, so mark the transaction
+            # with this harmless lock instead.
             self.run_text("LOCK surefoot.version IN ROW SHARE MODE")
         else:
             self.run_text("SET LOCAL application_name = ''")
@@ -100,7 +105,7 @@ class PostgresConnection(DriverConnection):
             self.commit()
 
     def server_pid(self) -> int | None:
-        """The process id with which the server, or a pooler, greeted this connection."""
+        """Return the process id that the server, or a pooler, reported on connecting."""
         if self.dialect.driver == "asyncpg":
             return int(self.driver.get_server_pid())
         return int(self.driver.info.backend_pid) if hasattr(self.driver, "info") else None
@@ -116,7 +121,7 @@ class PostgresConnection(DriverConnection):
 
 
 def end_labelled(connection: DriverConnection, lock: int) -> None:
-    """End the transactions that carry this label, and free their locks. SQLite cannot."""
+    """End the transactions with this label, to free their locks. On SQLite this does nothing."""
     connection.run(_END_LABELLED, label=_label(lock))
 
 

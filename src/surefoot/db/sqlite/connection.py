@@ -17,7 +17,7 @@ from surefoot.db.runner import wait_for
 from surefoot.db.sql import Rows, Sql
 
 _MOST_EXPLAINED = 1024
-# For each statement in text that SQLite has been asked about, whether it needs the writer.
+# A cache of whether each raw SQL statement needs the writer, as EXPLAIN has reported.
 _needs_writer: dict[str, bool] = {}
 
 
@@ -30,7 +30,7 @@ class WriterQueue(FairSemaphore):
 
 
 class SqliteConnection(DriverConnection):
-    """As with plain sqlite3, a transaction begins at the first write, and reads hold no lock."""
+    """A connection to SQLite. A transaction begins at its first write, and reads hold no lock."""
 
     FILLINGS: ClassVar[Mapping[str, str]] = {
         "own": "surefoot_",
@@ -39,13 +39,13 @@ class SqliteConnection(DriverConnection):
     }
 
     writer: WriterQueue | None = None
-    _turn: Permit | None = None
+    _writer_permit: Permit | None = None
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        # The driver's count of changed rows, less those of the open transaction. A transaction
-        # that was open before this object was made may have changed any.
-        self._settled: int = self.driver.total_changes - self.driver.in_transaction
+        # The driver's `total_changes` before the open transaction. If a transaction is open
+        # already, it may have changed rows, so subtract one to count it as having done so.
+        self._changes_before: int = self.driver.total_changes - self.driver.in_transaction
         self._savepoints: dict[str, int] = {}
 
     def run_with(self, sql: Sql, parameters: dict[str, Any]) -> Rows:
@@ -61,7 +61,9 @@ class SqliteConnection(DriverConnection):
             return None
 
     def holds_locks(self) -> bool:
-        return bool(self.in_transaction()) and (self._turn is not None or self._changes() > 0)
+        return bool(self.in_transaction()) and (
+            self._writer_permit is not None or self._changes() > 0
+        )
 
     def has_changed_rows(self) -> bool:
         return bool(self.in_transaction()) and self._changes() > 0
@@ -72,46 +74,51 @@ class SqliteConnection(DriverConnection):
         if self.in_transaction() is not False:
             return False
         self.release_writer()
-        self._settled += (changes := self._changes())
+        self._changes_before += (changes := self._changes())
         return changes > 0
 
     def prepare_for(self, kind: Kind, statement: str, values: Any, context: Any) -> None:
-        if self.writer is None or self._turn is not None or self.autocommits():
+        if self.writer is None or self._writer_permit is not None or self.autocommits():
             return
         if self.in_transaction():
             if kind is Kind.WRITE and not self._changes():
-                # The app's own BEGIN took no lock. SQLite has no FOR UPDATE, so this write does.
+                # The app's own BEGIN took no lock, and SQLite has no FOR UPDATE. This write of no
+                # rows takes the lock.
                 self.run_text("DELETE FROM surefoot_version WHERE 0")
-        elif kind is Kind.WRITE or (kind is Kind.OTHER and self._ask(statement, values, context)):
+        elif kind is Kind.WRITE or (
+            kind is Kind.OTHER and self._statement_needs_writer(statement, values, context)
+        ):
             self._take_writer(self.writer)
 
     def note_sent(self, context: Any) -> None:
         if context is None:
-            # Some errors make SQLite roll back, which must not pass for a commit.
+            # Some errors make SQLite roll back. Reset the count, or `has_committed_unseen` would
+            # mistake that for a commit.
             if self.in_transaction() is False:
-                self._settled = self.driver.total_changes
+                self._changes_before = self.driver.total_changes
             return
         clause = context.compiled and context.compiled.statement
         if isinstance(clause, SavepointClause):
             self._savepoints[clause.ident] = self._changes()
         elif isinstance(clause, RollbackToSavepointClause) and clause.ident in self._savepoints:
-            self._settled = self.driver.total_changes - self._savepoints[clause.ident]
+            self._changes_before = self.driver.total_changes - self._savepoints[clause.ident]
 
     def release_writer(self) -> None:
-        if self._turn is not None:
-            turn, self._turn = self._turn, None
+        if self._writer_permit is not None:
+            turn, self._writer_permit = self._writer_permit, None
             turn.release()
 
     def _changes(self) -> int:
-        return int(self.driver.total_changes - self._settled)
+        return int(self.driver.total_changes - self._changes_before)
 
     def _take_writer(self, writer: WriterQueue) -> None:
-        # An `after_commit` hook that writes runs before its own session has left the queue.
+        # An `after_commit` hook runs before its session has released the writer. Release it here,
+        # or a hook that writes would wait for its own session.
         if (holder := writer.holder) and holder.is_ending and not holder.in_transaction():
             holder.release_writer()
         self.release_writer()
-        self._turn = wait_for(writer, self.caller, self.patience, self.dialect.is_async)
-        if self._turn is None:
+        self._writer_permit = wait_for(writer, self.caller, self.patience, self.dialect.is_async)
+        if self._writer_permit is None:
             raise WriterBusy
         writer.holder = self
         try:
@@ -120,15 +127,16 @@ class SqliteConnection(DriverConnection):
             self.release_writer()
             raise
 
-    def _ask(self, statement: str, values: Any, context: Any) -> bool:
+    def _statement_needs_writer(self, statement: str, values: Any, context: Any) -> bool:
         """Ask SQLite whether a statement would write, or make a savepoint.
 
-        A first savepoint needs a transaction around it, or releasing it would commit. The answer
-        is read from EXPLAIN, whose output may change; the driver then begins the transaction.
+        A first savepoint needs a transaction around it, or releasing it would commit. The answer is
+        read from EXPLAIN, whose output may change between SQLite releases. If that hides a write,
+        the driver still begins a transaction for it.
         """
         if (known := _needs_writer.get(statement)) is not None:
             return known
-        # A statement that does not compile raises its own error in a moment.
+        # Ignore a statement that does not compile: it raises its own error when it runs.
         with suppress(DBAPIError):
             first = values[0] if context and context.executemany else values
             steps = [step[1:4] for step in self.run_text(f"EXPLAIN {statement}", first)]
@@ -144,5 +152,5 @@ class SqliteConnection(DriverConnection):
     def _fetch(self, statement: str, values: Any) -> Rows:
         if not self.dialect.is_async:
             return super()._fetch(statement, values)
-        # This takes one trip to aiosqlite's thread, where a cursor takes four.
+        # This takes one round trip to aiosqlite's thread, where a cursor takes four.
         return list(await_only(self.driver.execute_fetchall(statement, values)))

@@ -211,7 +211,9 @@ class Shop:
         held = {"keys": len(runtime.keys.running), "tokens": len(runtime.worker.live)}
         for number, runner in enumerate(runtime.pools.runners()):
             if isinstance(runner.engine.pool, QueuePool):
-                held[f"connections of {number}"] = runner.engine.pool.checkedout()
+                held[f"connections of {number}"] = runner.engine.pool.checkedout() - len(
+                    runner.kept
+                )
             held[f"slots of {number}"] = runner.slots.in_use
             held[f"writer of {number}"] = runner.writer and runner.writer.in_use
         held["threads"] = runtime.pools.threads.in_use

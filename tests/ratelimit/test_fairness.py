@@ -118,6 +118,7 @@ async def test_past_a_full_queue_only_the_caller_with_most_waiting_is_refused(op
     flood = [work.send("flooder", "slow") for _ in range(1020)]
     refused = await next(asyncio.as_completed(flood))
     assert (refused.status_code, refused.json()["error"]["retryable"]) == (503, True)
+    assert 5 <= int(refused.headers["retry-after"]) <= 20
     assert await statuses([work.send(f"user{n}") for n in range(10)]) == {200}
     work.open("slow")
     assert await statuses(flood) == {200, 503}

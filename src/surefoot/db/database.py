@@ -159,13 +159,14 @@ class Database:
         # `pool_size`.
         is_copy = given is not None and engine.dialect is given.dialect
         capacity = pool_size if is_copy else engines.capacity_of(engine)
-        return self._runner(engine, capacity=capacity)
+        return self._runner(engine, capacity=capacity, is_private=True)
 
     def make_side(self, *, for_claims: bool) -> EngineRunner | None:
         """Make a runner for SQLite's side file. Returns None on PostgreSQL."""
         if (engine := self.backend.make_side_engine(for_claims=for_claims)) is None:
             return None
-        return self._runner(engine, writer=None if for_claims else WriterQueue())
+        writer = None if for_claims else WriterQueue()
+        return self._runner(engine, writer=writer, is_private=for_claims)
 
     def make_for_worker(self) -> EngineRunner:
         """Make the runner with which a worker's thread renews its row and holds its lock."""

@@ -6,6 +6,7 @@ async, and in a thread where it is not.
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +15,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import anyio
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, Engine, QueuePool
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.util import await_only, greenlet_spawn
 
@@ -30,6 +31,9 @@ T = TypeVar("T")
 
 # For how many seconds `transact_retrying` retries a transaction that keeps losing races.
 _LONGEST_RACE = 1.0
+# For how many seconds after its checkout a connection may be used again. It is short, so that the
+# pool's checks and its `pool_recycle` still apply.
+_LONGEST_REUSE = 0.1
 
 
 class EngineRunner:
@@ -46,7 +50,9 @@ class EngineRunner:
         writer: FairSemaphore | None,
         acquire_timeout: float = ACQUIRE_TIMEOUT,
         limits_idling: bool = False,
+        is_private: bool = False,
     ) -> None:
+        """`is_private` says that nothing but this runner takes connections from the engine."""
         self.engine = engine
         self.is_async = engine.dialect.is_async
         self.watchdog = watchdog
@@ -60,6 +66,10 @@ class EngineRunner:
         self._clock = clock
         self._threads = self._make_threads()
         self._isolated: dict[str, Engine] = {}
+        # Idle connections that are still checked out, each with the time until which it may be used
+        # again. A checkout costs as much as a short statement does.
+        self.kept: deque[tuple[Connection, float]] = deque()
+        self._keeps_connections = is_private and isinstance(engine.pool, QueuePool)
 
     def engine_at(self, isolation: str | None) -> Engine:
         """Return the engine set to this isolation level. SQLite's one writer meets every level."""
@@ -91,7 +101,9 @@ class EngineRunner:
         has_reconnected, deadline = False, time.monotonic() + _LONGEST_RACE
         while True:
             try:
-                return await self.call(self.transact_here, function, *args)
+                # A kept connection may have been closed, so only a call that can retry takes one.
+                reuse = self._keeps_connections and not has_reconnected
+                return await self.call(partial(self.transact_here, function, *args, reuse=reuse))
             except DBAPIError as error:
                 if error.connection_invalidated and not has_reconnected:
                     has_reconnected = True
@@ -99,13 +111,29 @@ class EngineRunner:
                     raise
 
     def transact_here(
-        self, function: Callable[..., T], *args: Any, patience: float = ACQUIRE_TIMEOUT
+        self,
+        function: Callable[..., T],
+        *args: Any,
+        patience: float = ACQUIRE_TIMEOUT,
+        reuse: bool = False,
     ) -> T:
-        """Like `transact`, for code that is already in a greenlet or a thread."""
+        """Like `transact`, for code that is already in a greenlet or a thread.
+
+        With `reuse`, it may take a kept connection, and it keeps its connection for the next call.
+        """
         slot = self.take_slot(None, patience)
         try:
-            with Connection(self.engine) as connection:
-                return self.transact_on(connection, function, *args, patience=patience)
+            connection, reuse_until = self._connect(reuse)
+            try:
+                result = self.transact_on(connection, function, *args, patience=patience)
+            except BaseException:
+                connection.close()
+                raise
+            if reuse:
+                self.kept.append((connection, reuse_until))
+            else:
+                connection.close()
+            return result
         finally:
             slot.release()
 
@@ -145,13 +173,14 @@ class EngineRunner:
 
     async def dispose(self) -> None:
         if self.is_async:
-            await self.call(self.engine.dispose)
+            await self.call(self._dispose)
         else:
             # Dispose in this thread, because no thread can be started once the interpreter is
             # exiting.
-            self.engine.dispose()
+            self._dispose()
 
     def before_fork(self) -> None:
+        self._return_kept()
         # Close SQLite's connections now, because a child process must not touch one that it has
         # inherited, even to close it.
         if self.engine.name == "sqlite":
@@ -160,9 +189,34 @@ class EngineRunner:
     def after_fork(self) -> None:
         """Forget the parent process's threads and connections, which a child cannot use."""
         self.engine.dispose(close=False)
+        # Another thread may have kept a connection just before the fork.
+        self._inherited, self.kept = self.kept, deque()
         self._threads = self._make_threads()
         for semaphore in filter(None, (self.slots, self.writer)):
             semaphore.reset()
+
+    def _connect(self, reuse: bool) -> tuple[Connection, float]:
+        """Return a connection, and the time until which it may be used again."""
+        if (kept := self._take_kept()) is not None:
+            if reuse and time.monotonic() < kept[1]:
+                return kept
+            # A kept connection holds no slot, so the pool may have no other connection to give.
+            kept[0].close()
+        return Connection(self.engine), time.monotonic() + _LONGEST_REUSE
+
+    def _take_kept(self) -> tuple[Connection, float] | None:
+        try:
+            return self.kept.pop()
+        except IndexError:
+            return None
+
+    def _return_kept(self) -> None:
+        while kept := self._take_kept():
+            kept[0].close()
+
+    def _dispose(self) -> None:
+        self._return_kept()
+        self.engine.dispose()
 
     def _make_threads(self) -> ThreadPoolExecutor:
         # There are more threads than slots, so that whoever holds a slot always finds a thread.

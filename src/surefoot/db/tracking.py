@@ -123,7 +123,7 @@ class TrackedTransaction:
                 connection.watchdog.stop(connection)
             connection.release_writer()
 
-    def wait_for_server(self) -> None:
+    def start_watchdog(self) -> None:
         """Start the watchdog, if it covers the app's statements. This does not itself wait."""
         watchdog = self.connection.watchdog
         if watchdog is not None and watchdog.covers_app:
@@ -186,7 +186,7 @@ def _before_statement(
         hook.watch(transaction)
     transaction.possible_writes += kind is not Kind.READ
     transaction.connection.prepare_for(kind, statement, values, context)
-    transaction.wait_for_server()
+    transaction.start_watchdog()
 
 
 def _after_statement(
@@ -229,7 +229,7 @@ def _before_commit(connection: Connection) -> None:
         raise
     if transaction is not None:
         transaction.is_committing = transaction.connection.is_ending = True
-        transaction.wait_for_server()
+        transaction.start_watchdog()
 
 
 def _abort(connection: Connection) -> None:
@@ -244,7 +244,7 @@ def _before_rollback(connection: Connection) -> None:
     if (transaction := last_transaction(connection)) is not None and transaction.is_open:
         transaction.report_unseen_commit(transaction.hook())
         transaction.note_rollback()
-        transaction.wait_for_server()
+        transaction.start_watchdog()
 
 
 def _on_error(context: ExceptionContext) -> None:

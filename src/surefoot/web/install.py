@@ -86,7 +86,7 @@ class ExchangeMiddleware:
             # This app is mounted in another. The outer app's exchange must only forward messages
             # from here on, as the request is about to get a new exchange.
             outer.hand_over()
-        scope[REQUEST_KEY].arrive(scope, installed.table, has_operations=installed.parent is None)
+        scope[REQUEST_KEY].arrive(scope, installed.table, is_outermost=installed.parent is None)
         if (runtime := installed.ready_runtime()) is None:
             return self._start_and_serve(scope, receive, send)
         return self._serve(runtime, scope, receive, send)

@@ -45,11 +45,11 @@ class RequestInfo:
         # The exception with which the app's middleware refused the request, once it is answered.
         self.refusal: Exception | None = None
 
-    def arrive(self, scope: Scope, table: RouteTable, has_operations: bool) -> None:
+    def arrive(self, scope: Scope, table: RouteTable, is_outermost: bool) -> None:
         """Note that the request has passed the app's middleware, which may have rewritten it."""
         self.envelope = table.envelope
         self.has_middleware |= table.has_middleware
-        if has_operations or self.root_path is None:
+        if is_outermost or self.root_path is None:
             self.root_path = scope.get("root_path", "")
         if scope["headers"] != self.raw_headers or scope.get("client") != self.client:
             self._read(scope)

@@ -10,6 +10,8 @@ from surefoot.db.sql import Sql
 from tests.idempotency.shop import opened
 from tests.support.parts import runtime_of
 
+pytestmark = pytest.mark.anyio
+
 PID = Sql("SELECT pg_backend_pid()")
 ALIVE = text("SELECT count(*) FROM pg_stat_activity WHERE pid = :pid")
 

@@ -48,7 +48,7 @@ $(BIN)/pip $(BENCH_BIN)/pip $(TOOLS_BIN)/pip $(DOCS_BIN)/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/python $(PIP_INSTALL) --editable '.[sample]'
+	$(BIN)/python $(PIP_INSTALL) --editable '.[postgres,sample]'
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip

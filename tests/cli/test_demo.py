@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from tests.cli.conftest import JWT_SECRET, SUREFOOT, run
-from tests.support.server import Server
+from tests.support.server import PROJECT_ROOT, Server
 from tests.support.services import free_port, wait_until
 
 
@@ -78,6 +78,22 @@ def test_the_printed_lines_kill_a_payment_that_then_finishes_by_itself(tmp_path)
         set_token, pay, _ = printed()
         assert '"status":"PAID"' in run("sh", "-c", f"{set_token}\n{pay}\nwait").stdout
         assert server.log.count("Provider: charged") == 1
+
+
+def test_the_printed_operations_command_reads_the_demos_database(tmp_path):
+    with demo(tmp_path) as server:
+        command = re.search(r"from this directory: (.*)", server.log)[1]
+        assert run("sh", "-c", command, cwd=tmp_path).stderr == "No operations found.\n"
+
+
+def test_the_printed_operations_command_leaves_out_a_query(tmp_path):
+    with demo(tmp_path, "--database", "sqlite:///worklogs.db?timeout=7") as server:
+        assert "--database YOUR_DATABASE_URL" in server.log and "timeout=7" not in server.log
+
+
+def test_make_run_installs_the_postgresql_drivers():
+    commands = run("make", "--dry-run", "--always-make", "run", cwd=PROJECT_ROOT).stdout
+    assert "'.[postgres,sample]'" in commands
 
 
 def test_a_client_cannot_escape_its_limit_by_naming_an_address(tmp_path):

@@ -52,10 +52,19 @@ def test_the_printed_invoice_is_found_resumed_and_paid(page, tmp_path):
         page.goto(re.search(r"console: (\S+)", server.log)[1])
         assert page.locator("h1").inner_text() == "1 operation needs a person"
         follow(page, "link", "invoices.pay")
+        follow(page, "link", "Resume with its result")
+        page.locator("textarea").fill("not JSON")
+        follow(page, "button", "Yes")
+        alert, form = page.get_by_role("alert"), page.locator("form")
+        assert alert.bounding_box()["width"] == form.bounding_box()["width"]
+        follow(page, "link", "No, go back")
         follow(page, "link", "Resume and run it again")
         # The last step is taken by keyboard.
         page.get_by_role("button", name="Yes").press("Enter")
         page.get_by_text("It succeeded").wait_for()
+        page.set_viewport_size({"width": 360, "height": 720})
+        assert page.locator("pre").last.evaluate("e => getComputedStyle(e).whiteSpace") == "pre"
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
 
         invoice = re.search(r'"id": "(\w+)"', page.locator("pre").last.inner_text())[1]
         headers = {"Authorization": f"Bearer {printed_token(server)}"}

@@ -79,6 +79,7 @@ def test_a_callers_limit_is_shown_and_reset(office, caplog):
     assert statuses("ana") == statuses("ben") == [200, 429]
     page = office.open("/limits", caller="ana")
     assert "POST /v1/reports 1 24 h" in page.text
+    assert "Next decrease" in page.text and "How much each limit allows" in page.text
     question = office.open(page.link("Reset"))
     assert statuses("ana") == [429, 429]
     assert "You reset the counts" in office.confirm(question).text

@@ -69,7 +69,9 @@ def test_an_unknown_step_is_explained_and_runs_again_under_its_key(office, caplo
 
     question = ask(office, id, "run it again")
     assert office.operation(id).is_unknown
+    assert "Step charge has" in text and "An operator resumed it" not in text
     assert "You resumed it" in office.confirm(question).text
+    assert office.open(f"/operations/{id}").text.count("An operator resumed it at") == 1
     assert office.operation(id).status == "SUCCEEDED"
     assert office.charges == [office.charges[0]] * 2
     assert f"Console: 'olga' at 203.0.113.7 resumed the operation {id}." in caplog.text
@@ -120,6 +122,16 @@ def test_the_timeline_shows_children_events_and_pauses_and_then_the_undo(office)
     office.confirm(ask(office, id, "Cancel"))
     assert (office.operation(id).status, office.undone) == ("CANCELLED", ["tea"])
     assert "Undo reserve Done" in office.open(f"/operations/{id}").text
+
+
+def test_the_timeline_says_why_an_event_did_not_fit(small):
+    id = small.start("ship")
+    with small.surefoot.open_sync_session() as session:
+        small.surefoot.operations.send_sync(session, id, "packed", 7)
+        session.commit()
+    assert small.operation(id).status == "FAILED"
+    text = small.open(f"/operations/{id}").text
+    assert "event packed Wrong type" in text and "Input should be a valid string" in text
 
 
 def test_a_retry_that_is_sent_twice_starts_one_operation(office):

@@ -52,6 +52,7 @@ def test_list_and_show_tell_what_waits_and_why(checkout, operations):
     assert "ship#1: unclear, tries 1" in shown
     assert "last error: ConnectionError: the line went dead" in shown
     assert "\x9b" not in shown
+    assert "caller: ana, kind user\n" in shown
     assert "confirm#1: done, tries 1" in operations("show", done)
 
 
@@ -148,12 +149,53 @@ def test_cancel_send_and_retry(checkout, operations, request):
     assert operations("cancel", url) in ("Asked it to stop.\n", "It is CANCELLED.\n")
     assert idle(checkout, url)["status"] == "CANCELLED"
     assert "has ended" in refuse("operations", "send", url, "paid", "5")
+    assert "already ended as CANCELLED" in refuse("operations", "cancel", url)
 
     again = operations("retry", url).strip()
     assert "not JSON" in refuse("operations", "send", again, "paid", "five")
-    assert operations("send", again, "paid", "5") == "Sent.\n"
+    assert operations("send", again, "paid", "5").startswith("Sent")
     assert idle(checkout, f"/v1/operations/{again}")["result"] == 5
     assert ", taken: 5" in operations("show", again)
+
+
+def test_cancel_refuses_an_operation_that_waits_for_an_operator(checkout, operations, request):
+    _, id = leave_unknown(checkout)
+    refusal = request.getfixturevalue("mistake")("operations", "cancel", id)
+    assert "Nothing was cancelled" in refusal and "Resume it or close it" in refusal
+    assert id in operations("list", "--unknown")
+
+
+def leave_waiting(shop):
+    url = shop.run(lambda context: context.wait_for_sync("paid", int, timeout="1h"))
+    idle(shop, url)
+    return url
+
+
+def test_send_refuses_another_name_than_the_awaited_one(checkout, operations, request, monkeypatch):
+    monkeypatch.setattr("surefoot.cli.operations._WATCH_SECONDS", 60)
+    url = leave_waiting(checkout)
+    refusal = request.getfixturevalue("mistake")("operations", "send", url, "payed", "5")
+    assert "waits for the event 'paid', not 'payed'" in refusal
+    shown = operations("show", url)
+    assert "PENDING, paused until" in shown and "payed" not in shown
+    assert "is kept until" in operations("send", url, "shipped", "--early")
+    assert "has taken it" in operations("send", url, "paid", "5")
+    assert idle(checkout, url)["result"] == 5
+
+
+def test_send_and_the_error_say_that_a_payload_had_the_wrong_type(checkout, request, monkeypatch):
+    monkeypatch.setattr("surefoot.cli.operations._WATCH_SECONDS", 60)
+    url = leave_waiting(checkout)
+    said = request.getfixturevalue("mistake")("operations", "send", url, "paid", '"five"')
+    assert "does not fit its type: Input should be a valid integer" in said
+    error = idle(checkout, url)["error"]
+    assert error["code"] == "INTERNAL_ERROR"
+    assert error["message"] == "The operation was sent an event of the wrong type."
+
+
+def test_send_does_not_claim_that_an_event_was_taken(checkout, operations, monkeypatch):
+    monkeypatch.setattr("surefoot.cli.operations._WATCH_SECONDS", 0)
+    assert "Check with `operations show" in operations("send", leave_waiting(checkout), "paid", "5")
 
 
 @pytest.mark.parametrize("takes", ["derived_key", "session"])

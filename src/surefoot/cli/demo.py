@@ -3,10 +3,13 @@
 import asyncio
 import os
 import secrets
+import shlex
+import sys
 
 import click
 import uvicorn
 from fastapi import FastAPI
+from sqlalchemy import make_url
 
 from surefoot.cli.console import HOST, listen
 from surefoot.cli.loading import load, load_service
@@ -39,6 +42,7 @@ Pay an invoice whose provider never answers, so that it waits for an operator:
     -H 'Content-Type: application/json' -d '{{"cents": 900, "card": "lost"}}'
 
 Then settle it in the console: {url}/ops/?token={token}
+Or use the `operations` commands, from this directory: {operations}
 {crash}
 Press Ctrl+C to stop.
 """
@@ -88,7 +92,13 @@ def command(port: int, database: str, workers: int) -> None:
     url = f"http://{HOST}:{port}"
     # Suggest the crash only with one worker. With several, they would survive the `kill`.
     crash = _CRASH.format(url=url, pid=os.getpid()) if workers == 1 else ""
-    click.echo(_WELCOME.format(url=url, database=shown, token=token, crash=crash))
+    # A password, which may also be in the query, must not reach the log.
+    given = make_url(database)
+    named = "YOUR_DATABASE_URL" if given.password or given.query else database
+    operations = shlex.join([sys.argv[0], "operations", "list", "--database", named])
+    click.echo(
+        _WELCOME.format(url=url, database=shown, token=token, operations=operations, crash=crash)
+    )
     uvicorn.run(
         f"{__name__}:with_console",
         factory=True,

@@ -1,5 +1,6 @@
 """`surefoot operations`: inspect operations, and act on those that need an operator."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ from surefoot.operations.views import Operation, OperationStep
 from surefoot.service import Service
 
 _EXAMPLE_ID = "01JB8Z5N3XKQ4W7R2M9T6V1C0D"
+# For how many seconds `send` watches for the operation to take the event.
+_WATCH_SECONDS = 5
 
 
 @click.group("operations", epilog="Example: surefoot operations list --unknown")
@@ -49,9 +52,7 @@ def list_(service: Service, unknown: bool, name: str, limit: int, **filters: Any
 def show(service: Service, id: str) -> None:
     """Print an operation's input, each step with its tries and last error, and its events."""
     for line in _describe(_require(_open(service), id)):
-        # Escape control characters, so that text from a client or a provider cannot control the
-        # terminal or fake a line of output.
-        click.echo("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))
+        click.echo(_printable(line))
 
 
 @command.command(epilog=f"Example: surefoot operations cancel {_EXAMPLE_ID}")
@@ -59,8 +60,17 @@ def show(service: Service, id: str) -> None:
 @pass_service
 def cancel(service: Service, id: str) -> None:
     """Ask an operation to stop, and to undo its steps."""
-    status = _open(service).cancel_sync(_id_from(id)).status
-    click.echo(f"It is {status}." if status.is_final else "Asked it to stop.")
+    operations = _open(service)
+    operation = _require(operations, id)
+    if not operation.status.is_final:
+        operation = operations.cancel_sync(operation.id)
+        if operation.status is OperationStatus.CANCELLED or not operation.status.is_final:
+            click.echo("It is CANCELLED." if operation.status.is_final else "Asked it to stop.")
+            return
+    reason = f"has already ended as {operation.status}"
+    if operation.is_unknown:
+        reason = "waits for an operator, and may have acted. Resume it or close it"
+    raise click.ClickException(f"Nothing was cancelled: the operation {reason}.")
 
 
 @command.command(epilog="""Example: surefoot operations resume 01JB8Z… --result '"ch_17"'""")
@@ -106,18 +116,50 @@ def retry(service: Service, id: str) -> None:
 @click.argument("id")
 @click.argument("name")
 @click.argument("payload", metavar="[JSON]", default="null")
+@click.option("--early", is_flag=True, help="Send it though the operation waits for another event.")
 @pass_service
-def send(service: Service, id: str, name: str, payload: str) -> None:
-    """Send an operation an event, such as one whose webhook never came."""
+def send(service: Service, id: str, name: str, payload: str, early: bool) -> None:
+    """Send an operation an event, such as one whose webhook never came.
+
+    Check the payload against the operation's `wait_for` first, as this command cannot. A payload of
+    another type fails the operation, unless its code catches the error.
+    """
     operations, value = _open(service), _parse("The payload", payload)
+    operation = _require(operations, id)
+    waits = (step for step in operation.steps if (step.kind, step.state) == ("event", "waiting"))
+    wait = None if operation.status.is_final else next(waits, None)
+    if wait and wait.name != name and not early:
+        raise click.ClickException(
+            f"Nothing was sent: the operation waits for the event {wait.name!r}, not {name!r}. "
+            "If it will wait for yours later, add --early."
+        )
     with sync_session_of(service) as session:
         try:
-            is_sent = operations.send_sync(session, _id_from(id), name, value)
+            is_sent = operations.send_sync(session, operation.id, name, value)
         except ValueError as error:
             raise click.UsageError(str(error)) from None
     if not is_sent:
-        raise click.ClickException("The operation has ended, or does not exist.")
-    click.echo("Sent.")
+        raise click.ClickException("Nothing was sent: the operation has ended.")
+    if wait and wait.name == name:
+        click.echo(_watch(operations, operation.id, wait.id))
+    else:
+        click.echo("Sent. The event is kept until the operation waits for it.")
+
+
+def _watch(operations: Operations, id: str, wait: str) -> str:
+    """Say how the wait took the event. Only a worker knows the type that the payload must have."""
+    deadline = time.monotonic() + _WATCH_SECONDS
+    while time.monotonic() < deadline:
+        for step in _require(operations, id).steps:
+            if (step.id, step.state) == (wait, "done"):
+                if not step.last_error:
+                    return "Sent, and the operation has taken it."
+                raise click.ClickException(
+                    f"{_printable(step.last_error)} The event is used up, and the operation fails "
+                    f"unless its code catches the error. See `operations show {id}`."
+                )
+        time.sleep(0.2)
+    return f"Sent, but not seen to be taken yet. Check with `operations show {id}`."
 
 
 def _open(service: Service) -> Operations:
@@ -146,9 +188,11 @@ def _parse(what: str, text: str) -> Any:
 def _describe(operation: Operation) -> Iterator[str]:
     yield _summary(operation)
     yield from [f"parent: {operation.parent}"] if operation.parent else []
-    yield f"caller: {operation.caller}"
+    if caller := operation.caller:
+        parts = {"tenant": caller.tenant, "kind": caller.kind, "org": caller.org}
+        yield f"caller: {caller.id}" + "".join(f", {k} {v}" for k, v in parts.items() if v)
     yield f"input: {_json(operation.input)}"
-    yield from [f"error: {operation.error.code}"] if operation.error else []
+    yield from [f"error: {error.code}: {error.message}"] if (error := operation.error) else []
     for step in operation.steps:
         yield from _describe_step(step)
     yield from [f"undoing, because of {operation.undoing}"] if operation.undoing else []
@@ -174,9 +218,14 @@ def _describe_step(step: OperationStep) -> Iterator[str]:
 
 def _summary(operation: Operation) -> str:
     note = ", waits for an operator" if operation.is_unknown else ""
-    note += f", until {format_time(operation.wakes_at)}" if operation.wakes_at else ""
+    note += f", paused until {format_time(operation.wakes_at)}" if operation.wakes_at else ""
     created_at = format_time(operation.created_at)
     return f"{operation.id}  {created_at}  {operation.name}  {operation.status}{note}"
+
+
+def _printable(text: str) -> str:
+    """Escape control characters, so that stored text cannot control the terminal or fake a line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _json(value: Any) -> str:

@@ -61,11 +61,13 @@ async def show(request: Request, id: str) -> Response:
     events = [(event.sent_at, "event", event) for event in operation.events]
     # After an action, the page reloads itself until the operation ends or pauses.
     is_active = not operation.status.is_final and not operation.wakes_at
+    reloads = is_active and "done" in request.query_params
     return page(
         request,
         "operation",
         200,
-        {"Refresh": "2"} if is_active and "done" in request.query_params else None,
+        {"Refresh": "2"} if reloads else None,
+        reloads=reloads,
         operation=operation,
         step=_unknown_step(operation),
         actions=_available_actions(operation),

@@ -19,6 +19,8 @@ AskHandlers = Callable[[Exception], Awaitable[ApiError | None]]
 
 _API_ERROR_ATTRIBUTES = frozenset(vars(ApiError("CONFLICT")))
 _STORED_FAILURE = "surefoot_failure"
+# An exception's attribute for what the client is told if the function does not catch it.
+PUBLIC_MESSAGE = "surefoot_message"
 
 
 class Explained(NamedTuple):
@@ -41,7 +43,8 @@ async def report(
     # Only the library may end a batch with this code. A function that raises it has a bug.
     if known is None or known.code == "BATCH_PARTIAL_FAILURE":
         log_unhandled(error, subject)
-        return Explained(errors.resolve(ApiError("INTERNAL_ERROR")), None, None)
+        internal = ApiError("INTERNAL_ERROR", vars(error).get(PUBLIC_MESSAGE))
+        return Explained(errors.resolve(internal), None, None)
     log_refusal(known, errors.entry(known), subject)
     return Explained(errors.resolve(known), on_purpose, _describe(error) if on_purpose else None)
 

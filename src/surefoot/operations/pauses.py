@@ -16,7 +16,7 @@ from surefoot.core.signatures import shape_of
 from surefoot.operations import children, defaults, events, signals, values
 from surefoot.operations.children import Child, Family
 from surefoot.operations.definitions import Definition
-from surefoot.operations.failures import rebuild
+from surefoot.operations.failures import PUBLIC_MESSAGE, rebuild
 from surefoot.operations.journal import StepRecord, StepState
 from surefoot.operations.replay import Replay
 from surefoot.operations.sealing import Starter, failure_in, new_id, outcome_of
@@ -54,8 +54,8 @@ async def wait_for_event(
             await journal.save(record)
         else:
             record = record._replace(state=StepState.DONE, result=event.payload, event=event.number)
-            if isinstance(_read_event(adapter, event.payload), _InvalidEvent):
-                record = record._replace(last_error="The event does not fit its type.")
+            if isinstance(value := _read_event(adapter, event.payload), _InvalidEvent):
+                record = record._replace(last_error=value.describe())
             # This needs no commit of its own, as a run after a crash would take the same event.
             journal.save_later(record)
     if record.state == StepState.FAILED:
@@ -67,12 +67,18 @@ async def wait_for_event(
         replay.pause_if_deploying()
         raise NeedsOperator(id, "took an event that this code reads differently")
     if isinstance(value, _InvalidEvent):
+        vars(value.error)[PUBLIC_MESSAGE] = "The operation was sent an event of the wrong type."
         raise CallFailed(value.error)
     return value
 
 
 class _InvalidEvent(NamedTuple):
     error: ValidationError
+
+    def describe(self) -> str:
+        fault = self.error.errors()[0]
+        place = f" at {'.'.join(map(str, fault['loc']))}" if fault["loc"] else ""
+        return f"The event does not fit its type{place}: {fault['msg']}."[:500]
 
 
 def _read_event(adapter: TypeAdapter[Any], payload: str) -> Any:

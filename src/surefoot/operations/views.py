@@ -54,6 +54,7 @@ class OperationStep:
         has_large_result: Whether the result is left out for its size.
         last_error: The class and message of the last error.
         errors: The time and the text of each of the last 20 errors.
+        resumed_at: When an operator last resumed the step.
     """
 
     id: str
@@ -70,6 +71,7 @@ class OperationStep:
     has_large_result: bool
     last_error: str | None
     errors: list[tuple[datetime | None, str]]
+    resumed_at: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -299,6 +301,10 @@ def _step(
         earlier is None or earlier.state == "begun" or record.tries > earlier.tries
     ):
         errors = [*errors, (saved_at, record.last_error or "")][-_MOST_ERRORS_SHOWN:]
+    resumed_at = earlier.resumed_at if earlier else None
+    # Once a step has been tried, only an operator's resume changes its `since`.
+    if earlier and earlier.tries and earlier.began_at < _time(record.since):
+        resumed_at = _time(record.since)
     kind: Any = "undo" if record.id.endswith(UNDO) else record.kind
     name = record.id.rpartition("#")[0]
     is_large = len(record.result or "") > LARGE_RESULT
@@ -318,6 +324,7 @@ def _step(
         has_large_result=is_large,
         last_error=record.last_error,
         errors=errors,
+        resumed_at=resumed_at,
     )
 
 

@@ -25,6 +25,7 @@ def test_the_first_page_counts_what_waits_and_what_has_ended(office):
     office.leave_key_unknown()
     page = office.open("/")
     assert "1 operation and 1 key need a person" in page.text
+    assert "Route or function" in page.text
     assert page.link(waiting) == f"/ops/operations/{waiting}"
     assert "2 succeeded" in page.text and "1 failed" in page.text and "svg" in page.tags
     assert "reports.yearly 0 3 1 7 * Europe/Berlin" in page.text

@@ -315,7 +315,7 @@ def orders(handler=plain, dependencies=(SIGNED_IN,), **options):
         ({"status_code": 201}, "breaking: the status 200 was removed."),
         ({"summary": "Make one"}, "other: descriptions, names or metadata changed."),
         ({"operation_id": "make"}, "other: the operationId changed"),
-        ({"dependencies": [Security(authenticate, scopes=["admin"])]}, "breaking: it asks for"),
+        ({"dependencies": [Security(authenticate, scopes=["admin"])]}, "breaking: the route needs"),
         ({"dependencies": [SIGNED_IN, policy(ttl="1h")]}, "breaking: keys expire after 3600"),
         ({"dependencies": [SIGNED_IN, policy(key="required")]}, "breaking: header parameter idem"),
         ({"dependencies": [SIGNED_IN, policy(key="ignored")]}, "breaking: header parameter idem"),

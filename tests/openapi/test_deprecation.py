@@ -129,7 +129,7 @@ def test_a_moment_is_a_date_or_a_time_in_any_zone():
 
 @pytest.mark.parametrize(
     ("since", "sunset", "reason"),
-    [("01/02/2027", None, "no date"), ("2027-02-01", "2027-01-01", "before the deprecation")],
+    [("01/02/2027", None, "not a date"), ("2027-02-01", "2027-01-01", "before the deprecation")],
 )
 def test_dates_that_make_no_sense_are_refused(since, sunset, reason):
     with pytest.raises(ConfigurationError, match=reason):

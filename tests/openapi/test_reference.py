@@ -23,7 +23,7 @@ def test_a_row_that_drifted_is_put_right():
 
 
 def test_the_manual_lists_exactly_the_rules_of_check():
-    rules = (FOLDER.parent / "howto" / "openapi.md").read_text("utf-8").partition("### Rules")[2]
+    rules = (FOLDER / "openapi.md").read_text("utf-8").partition("## Rules")[2]
     assert tuple(re.findall(r"^\| `([a-z-]+)` \|", rules.partition("\n#")[0], re.M)) == RULE_NAMES
 
 

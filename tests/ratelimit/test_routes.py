@@ -169,7 +169,7 @@ async def test_an_async_function_cannot_choose_limits():
     async def choose(caller):
         return "1/hour"
 
-    with pytest.raises(ConfigurationError, match="plain function"):
+    with pytest.raises(ConfigurationError, match="must not be async"):
         policy(limits=choose)
 
 

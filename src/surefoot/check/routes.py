@@ -11,6 +11,9 @@ from surefoot.web.installed_app import InstalledApp
 from surefoot.web.operations import cancel_operation
 from surefoot.web.routes import KEYED_METHODS, SAFE_METHODS, RouteInfo
 
+# The check does not run handlers, so it cannot see whether one calls `commit()`.
+_IF_NO_COMMIT = 'A handler that calls commit() itself gets only "once, answer follows".'
+
 
 @dataclass(frozen=True)
 class Route:
@@ -53,7 +56,10 @@ def tabulate(routes: list[Route]) -> str:
     for route in sorted(routes, key=lambda route: route.info.template):
         rows.append((str(route), _caller(route), _guarantee(route), _key(route), _limits(route)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in dict.fromkeys(rows))
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in dict.fromkeys(rows)]
+    if any("exactly once" in row for row in rows):
+        lines.append(_IF_NO_COMMIT)
+    return "\n".join(lines)
 
 
 def _caller(route: Route) -> str:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -17,6 +17,7 @@ from sqlalchemy.engine.default import DefaultDialect
 
 _adapter = cache(TypeAdapter)
 _COLLECTIONS = (list, tuple, set, frozenset)
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def plain(value: Any) -> Any:
@@ -125,8 +126,8 @@ def _enum_member(value: Any, kind: sa.Enum) -> Any:
 
 
 def _unwrapped(value: Any) -> Any:
-    if isinstance(value, RootModel):
-        return _unwrapped(value.root)
+    if isinstance(value, BaseModel):
+        return _unwrapped(value.root) if isinstance(value, RootModel) else value
     if hasattr(value, "get_secret_value"):
         return value.get_secret_value()
     return value.value if isinstance(value, Enum) else value
@@ -150,6 +151,8 @@ def _as_input(value: Any) -> Any:
     Unlike `model_dump`, this uses validation aliases, keeps excluded fields, and leaves out
     computed fields.
     """
+    if type(value) in _SCALARS:
+        return value
     value = _unwrapped(value)
     if isinstance(value, Mapping):
         return {key: _as_input(each) for key, each in value.items()}
@@ -157,20 +160,32 @@ def _as_input(value: Any) -> Any:
         return [_as_input(each) for each in value]
     if not isinstance(value, BaseModel):
         return value
-    dumped, config = value.model_dump(round_trip=True, by_alias=False), value.model_config
+    dumped = value.model_dump(round_trip=True, by_alias=False)
     if not isinstance(dumped, dict):
         return dumped
-    by_name = config.get("validate_by_name") or config.get("populate_by_name")
+    aliases = _alias_paths(type(value))
     document: dict[str, Any] = {}
     for name, held in value:
-        field = type(value).model_fields.get(name)
-        paths = [] if by_name or field is None else input_paths(field)
-        *parents, key = next((p for p in paths if all(isinstance(s, str) for s in p)), [name])
+        *parents, key = aliases.get(name) or (name,)
         place = document
         for parent in parents:
             place = place.setdefault(parent, {})
         # If the field's serializer gives a scalar, keep it: the field's validator expects that.
         shown = dumped.get(name, held)
-        is_nested = all(isinstance(v, (BaseModel, Mapping, *_COLLECTIONS)) for v in (shown, held))
-        place[key] = _as_input(held if is_nested else shown)
+        place[key] = _as_input(held if _is_nested(shown) and _is_nested(held) else shown)
     return document
+
+
+def _is_nested(value: Any) -> bool:
+    return type(value) not in _SCALARS and isinstance(value, (BaseModel, Mapping, *_COLLECTIONS))
+
+
+@lru_cache(maxsize=1024)
+def _alias_paths(model: type[BaseModel]) -> dict[str, list[str] | None]:
+    """Return, by field, the keys under which the model reads it. None means its own name."""
+    if model.model_config.get("validate_by_name") or model.model_config.get("populate_by_name"):
+        return {}
+    return {
+        name: next((p for p in input_paths(field) if all(isinstance(s, str) for s in p)), None)
+        for name, field in model.model_fields.items()
+    }

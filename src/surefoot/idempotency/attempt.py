@@ -48,8 +48,11 @@ class Attempt:
     _has_record = _has_sent_record = False
     # While `commit` runs: the scope that it commits, and the record, with the answer, to insert.
     _answer: tuple[SessionScope, Record] | None = None
-    # `_is_settled` means that the attempt has left no claim that other workers must see as ended.
-    _is_running = _is_settled = False
+    # Whether the attempt has put its key in `KeyStore.running`.
+    _is_running = False
+    # Whether the attempt is known to leave no claim behind, because it was refused, has replayed or
+    # has deleted its claim.
+    _leaves_no_claim = False
     # Until this time on the monotonic clock, commits in the attempt's context belong to it.
     _open_until = 0.0
 
@@ -164,10 +167,10 @@ class Attempt:
             self._open_until = time.monotonic() + self._store.worker.lease_ms / 1000
         if (token := self._token) is not None:
             self._token = None
-            # If nothing is stored, other workers learn that the attempt has ended only when its
-            # token is gone, so drop the token at once.
-            is_stored = self.is_answered or self._is_settled
-            self._store.worker.drop(token, at_once=not is_stored)
+            # A claim without an answer makes retries wait until its token is gone, so tell other
+            # workers at once.
+            blocks_retries = not (self.is_answered or self._leaves_no_claim)
+            self._store.worker.drop(token, at_once=blocks_retries)
 
     # Claiming
 
@@ -178,7 +181,7 @@ class Attempt:
         means that there is nothing to replay.
         """
         store, scope = self._store, self._scope
-        deadline, pause, dead = time.monotonic() + store.wait, _FIRST_PAUSE, None
+        deadline, pause, dead_owner = time.monotonic() + store.wait, _FIRST_PAUSE, None
         while True:
             claim = record = None
             if not may_claim:
@@ -194,13 +197,14 @@ class Attempt:
                 if claim is None and not may_claim:
                     return None
             if claim is not None and claim.owner == self._claim.owner:
+                # The claim is this attempt's own, as when `take` was retried after a lost reply.
                 return None
             if claim is not None:
                 has_answer = record is not None and record.has_answer
-                is_known_dead = has_answer or claim.owner == dead
+                is_known_dead = has_answer or claim.owner == dead_owner
                 if not is_known_dead and not (await store.are_running([claim]))[0]:
                     # Look once more, as that attempt may have stored its answer just now.
-                    dead = claim.owner
+                    dead_owner = claim.owner
                     continue
                 decision = decide(claim, has_answer, not is_known_dead, self.request)
                 if decision is Decision.REPLAY and record is not None:
@@ -218,7 +222,7 @@ class Attempt:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _replay(self, record: Record) -> Result:
-        self._is_settled = True
+        self._leaves_no_claim = True
         result = await self._store.codec.open(self.request.key, record)
         self._store.telemetry.count("idempotency.replays", use_case=self._scope.use_case)
         return result
@@ -229,7 +233,7 @@ class Attempt:
 
     def _refusal(self, decision: Decision, committed: bool = False) -> ApiError:
         code, event = _REFUSALS[decision]
-        use_case, details, self._is_settled = self._scope.use_case, {}, True
+        use_case, details, self._leaves_no_claim = self._scope.use_case, {}, True
         self._store.telemetry.count(event, use_case=use_case)
         if decision is Decision.UNKNOWN:
             details = {"committed": True} if committed else {}
@@ -275,6 +279,7 @@ class Attempt:
             self._has_sent_record = True
             transaction.on_commit += (partial(self._note_record, record),)
         elif is_inserted is not None:
+            # Another attempt's record is there. None would mean that there was nothing to commit.
             self.is_lost = True
             raise ApiError("IDEMPOTENT_IN_FLIGHT")
 
@@ -331,7 +336,7 @@ class Attempt:
             # the attempt's token frees the key anyway.
             return True
         was_held = await store.delete_claim(scope, claim)
-        self._is_settled = True
+        self._leaves_no_claim = True
         return was_held and not self.is_lost
 
     async def _seal(self, ending: Ending, result: Result) -> Entry:

@@ -98,7 +98,7 @@ async def find_key(
     owner = keyring.tenant(caller), keyring.principal(caller, realm)
     names = {use_case} if use_case else {*await store.own.transact(records.use_cases, *owner)}
     if not use_case:
-        names.update(await store.side.transact(claims.use_cases, *owner))
+        names.update(await store.claims_runner.transact(claims.use_cases, *owner))
     found = []
     for name in sorted(names):
         scope = (scoped := ScopedKey(keyring, caller, name, key, realm)).scope
@@ -111,13 +111,13 @@ async def find_key(
 
 async def find_unknown(store: KeyStore) -> list[FoundKey]:
     """The keys whose attempt has died without an answer, oldest first."""
-    keys = await store.side.transact(_read_unanswered)
+    keys = await store.claims_runner.transact(_read_unanswered)
     running = await store.are_running([key.claim for key in keys])
     dead = {
         key.claim.owner for key, is_running in zip(keys, running, strict=True) if not is_running
     }
     # Read the keys again, as an attempt may have stored its answer and ended in the meantime.
-    keys = await store.side.transact(_read_unanswered) if dead else []
+    keys = await store.claims_runner.transact(_read_unanswered) if dead else []
     return sorted((key for key in keys if key.claim.owner in dead), key=lambda key: key.created_at)
 
 

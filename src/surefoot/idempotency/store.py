@@ -46,8 +46,8 @@ class KeyStore:
         wait: float,
     ) -> None:
         self.database = pools.database
-        # Records go through `own`, and claims through `side`.
-        self.own, self.side = pools.own, pools.claims
+        # Records go through `own`. Claims have a runner of their own only on SQLite.
+        self.own, self.claims_runner = pools.own, pools.claims
         self.worker = worker
         self.codec = codec
         self.clock = clock
@@ -59,14 +59,14 @@ class KeyStore:
         self.running: set[bytes] = set()
         take = partial(claims.take, lock=int(worker.id, 16))
         self.taking = Batcher[KeyClaim, tuple[bool, Record | None]](
-            partial(self.side.transact_retrying, take)
+            partial(self.claims_runner.transact_retrying, take)
         )
         self.saving = Batcher[Entry, bool](partial(self.own.transact_retrying, records.save))
         self._finding = Batcher[Scope, Claim | None](
-            partial(self.side.transact_retrying, claims.find)
+            partial(self.claims_runner.transact_retrying, claims.find)
         )
         self._deleting = Batcher[KeyClaim, bool](
-            partial(self.side.transact_retrying, claims.delete)
+            partial(self.claims_runner.transact_retrying, claims.delete)
         )
         self._loop = asyncio.get_running_loop()
         self._unfinished: set[asyncio.Task[None]] = set()
@@ -138,7 +138,7 @@ class KeyStore:
 
     async def reap_claims(self) -> int:
         """Delete old claims. Call it before `reap_records`: a record shows that a claim is done."""
-        return await self.side.transact(claims.reap)
+        return await self.claims_runner.transact(claims.reap)
 
     async def reap_records(self) -> int:
         names = await self.own.transact(records.reap)

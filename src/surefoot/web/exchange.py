@@ -85,6 +85,8 @@ class Exchange:
         self.is_tearing_down = False
         self._operations: RequestOperations | None = None
         self._stage = Stage.GATES
+        # The answer that replaces the handler's: a stored response, or the refusal of an anonymous
+        # caller's key.
         self._replay: Answer | None = None
         # This finishes the attempt if a middleware has answered without waiting for the handler.
         self._abandoned: PendingAttempt | None = None
@@ -165,8 +167,9 @@ class Exchange:
     async def claim(self, digest_body: Callable[[], Awaitable[bytes]]) -> bool:
         """Claim the request's idempotency key, if any, and return whether the handler may run.
 
-        False means that the request has its answer already: a replay or a refusal. Only a 401 or
-        403 from an access check can still replace that answer.
+        False means that the request has its answer already: a replay, or the refusal of an
+        anonymous caller's key. Only a 401 or 403 from an access check can still replace that
+        answer. Every other refusal, such as that of a key in use, is raised.
         """
         request, route = self.request, self.request.route
         assert route is not None
@@ -196,7 +199,7 @@ class Exchange:
     async def respond(self, original: Answer) -> None:
         """Render the app's response, commit its work, store it for the key, and send it."""
         buffer, request = self.buffer, self.request
-        buffer.is_open = True
+        buffer.is_forwarding = True
         self.is_tearing_down &= original.status >= 400
         try:
             answer = await self._render(original)
@@ -225,7 +228,7 @@ class Exchange:
 
     def hand_over(self) -> None:
         """Pass response messages straight on, because a mounted app has its own exchange."""
-        self.buffer.is_open = True
+        self.buffer.is_forwarding = True
 
     async def session(self, is_async: bool) -> Any:
         """Return the request's async or blocking session."""
@@ -404,7 +407,7 @@ class Exchange:
         see.
         """
         ran, self._stage = self._stage is Stage.HANDLER, Stage.UNWOUND
-        if self.buffer.is_open:
+        if self.buffer.is_forwarding:
             if self.request.route is not None and not self.request.route.exits_late:
                 self.request.pending.has_failed_in_background = True
             if self.buffer.is_stopped or self._replay is not None:

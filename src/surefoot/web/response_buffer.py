@@ -27,7 +27,7 @@ class ResponseBuffer:
         self._start: Message | None = None
         self._is_head = False
         # Whether the app's messages now go straight to the client.
-        self.is_open = False
+        self.is_forwarding = False
         # Whether the rest of the app's response is unwanted, so that its next message raises
         # `Stop`.
         self.is_stopped = False
@@ -35,7 +35,7 @@ class ResponseBuffer:
         self.on_stream_end: Callable[[], Awaitable[None]] | None = None
 
     async def __call__(self, message: Message) -> None:
-        if self.is_open:
+        if self.is_forwarding:
             if self.is_stopped:
                 raise Stop
             return await self._pass_on(message)

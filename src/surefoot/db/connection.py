@@ -114,8 +114,11 @@ class DriverConnection:
     def limit_idling(self, is_limited: bool) -> None:
         """Say whether other workers may end this transaction if it idles while it holds locks."""
 
-    def label(self, lock: int) -> None:
-        """Name the transaction, so that another worker can find it and end it."""
+    def label(self, lock: int, first: Kind) -> None:
+        """Name the transaction, so that another worker can find it and end it.
+
+        `first` is the kind of the transaction's first statement, which is about to run.
+        """
 
     def leave_read_only(self) -> None:
         """End a transaction that the app has declared READ ONLY, so that the library can write."""

@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from surefoot.core.errors import ConfigurationError
 from surefoot.db.connection import DriverConnection
 from surefoot.db.factory import SessionFactory, has_unflushed_changes, sync_side
+from surefoot.db.kinds import Kind
 from surefoot.db.runner import EngineRunner
 from surefoot.db.scope import CLOSED_EARLY, SessionScope, report_lost_changes
 from surefoot.db.tracking import TrackedTransaction, transaction_of
@@ -40,6 +41,7 @@ class JoinedScope(SessionScope):
         # An exception to raise at the session's next statement, which is how a thread is stopped.
         self.interruption: type[BaseException] | None = None
         self._lock = lock
+        self._needs_label = False
         self._outer: Connection | None = None
         # What the session's transaction has joined: the outer one, or a savepoint in it.
         self._joined: Transaction | None = None
@@ -135,6 +137,7 @@ class JoinedScope(SessionScope):
         transaction = transaction_of(connection := self._begin())
         transaction.report_unseen_commit(self)
         self.watch(transaction)
+        self._label(transaction, Kind.WRITE)
         transaction.connection.leave_read_only()
         record(transaction.connection)
         self._joined, self._record, self._may_commit = None, None, True
@@ -181,9 +184,19 @@ class JoinedScope(SessionScope):
             if self._has_kept_work:
                 raise _ended_early()
             connection.begin()
-            self.own(transaction := transaction_of(connection))
-            transaction.connection.label(self._lock)
+            self.own(transaction_of(connection))
+            self._needs_label = True
         return connection
+
+    def check_statement(self, transaction: TrackedTransaction, kind: Kind, ran: bool) -> None:
+        self._label(transaction, kind)
+        super().check_statement(transaction, kind, ran)
+
+    def _label(self, transaction: TrackedTransaction, first: Kind) -> None:
+        """Label the outer transaction, just before its first statement."""
+        if self._needs_label:
+            self._needs_label = False
+            transaction.connection.label(self._lock, first)
 
     def _is_dirty(self) -> bool:
         return self.sync_session is not None and has_unflushed_changes(self.sync_session)

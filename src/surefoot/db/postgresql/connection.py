@@ -7,6 +7,7 @@ from sqlalchemy.exc import DBAPIError
 
 from surefoot.db.connection import DriverConnection
 from surefoot.db.faults import is_aborted
+from surefoot.db.kinds import Kind
 from surefoot.db.sql import Sql
 
 # The `application_name` that marks a request's transaction. Other workers end such a transaction if
@@ -25,6 +26,7 @@ _HAS_CHANGED_ROWS = Sql("""
             AND relkind IN ('r', 'm') AND relpersistence <> 't'
     ) END
 """)
+_LABEL = Sql("SELECT set_config('application_name', :label, true)")
 _END_LABELLED = Sql(
     "SELECT 1",
     postgresql="""
@@ -96,8 +98,13 @@ class PostgresConnection(DriverConnection):
         else:
             self.run_text("SET LOCAL application_name = ''")
 
-    def label(self, lock: int) -> None:
-        self.run_text(f"SET LOCAL application_name = '{_label(lock)}'")
+    def label(self, lock: int, first: Kind) -> None:
+        if first is Kind.OTHER:
+            # The app's statement may be SET TRANSACTION, which fails after any query.
+            self.run_text(f"SET LOCAL application_name = '{_label(lock)}'")
+        else:
+            # Unlike SET, this takes a parameter, so the driver need not prepare it each time.
+            self.run(_LABEL, label=_label(lock))
         self._has_begun = True
 
     def leave_read_only(self) -> None:

@@ -5,6 +5,7 @@ import time
 
 import pytest
 from sqlalchemy import create_engine, event, text
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from surefoot.db.sql import Sql
 from tests.idempotency.shop import opened
@@ -51,3 +52,13 @@ async def test_kept_connections_leave_room_for_other_statements(own):
     await asyncio.gather(*(own.transact_retrying(read_pid) for _ in range(20)))
     pids = await asyncio.gather(*(own.transact(read_pid) for _ in range(20)))
     assert len(set(pids)) <= own.slots.capacity
+
+
+async def test_a_kept_connection_holds_up_nobody_in_a_pool_of_one(postgres_url):
+    url = postgres_url.replace("postgresql:", "postgresql+asyncpg:")
+    engine = create_async_engine(url, pool_size=1, max_overflow=0)
+    async with opened(engine, True, keep_rows=True) as shop:
+        own = (await runtime_of(shop.app)).pools.own
+        pids = await asyncio.gather(*(own.transact_retrying(read_pid) for _ in range(4)))
+        assert (len(set(pids)), own.slots.capacity) == (1, 1)
+    await engine.dispose()

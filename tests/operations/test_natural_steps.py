@@ -93,7 +93,7 @@ async def pay_in_helper(context, sellers, paid):
         await context.step(pay, 500)
 
 
-@pytest.mark.parametrize("defined_in", ["operation", "helper"])
+@pytest.mark.parametrize("defined_in", ["operation", "helper", "operation, with wraps"])
 def test_an_inner_function_that_may_read_a_loop_variable_is_refused_equal_data(
     small, flow, defined_in, caplog
 ):
@@ -106,6 +106,8 @@ def test_an_inner_function_that_may_read_a_loop_variable_is_refused_equal_data(
             return seller
 
         sellers = next(orders, ["bo", "al"])
+        if "wraps" in defined_in:
+            pay.__name__ = pay.__qualname__ = "pay"
         if defined_in == "helper":
             await pay_in_helper(context, sellers, paid)
         else:
@@ -117,6 +119,23 @@ def test_an_inner_function_that_may_read_a_loop_variable_is_refused_equal_data(
     assert [(seller, result) for seller, result in seen if seller != result] == []
     assert (end, paid) == (FAULT, ["al"])
     assert "Pass what differs as an argument, or give each call its own name=" in caplog.text
+
+
+def make_poll(answer):
+    def poll(order: int, derived_key) -> str:
+        return answer
+
+    return poll
+
+
+poll_provider = make_poll("pending")
+
+
+def test_a_function_that_a_factory_made_at_import_may_be_called_with_equal_data(small, flow):
+    async def wait(context: OperationContext) -> list[str]:
+        return [await context.step(poll_provider, 7) for _ in range(3)]
+
+    assert hurry(small, small.run(flow(wait)))["result"] == ["pending"] * 3
 
 
 def test_an_inner_function_may_be_called_again_with_other_data_or_another_name(small, flow):

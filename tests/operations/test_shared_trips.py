@@ -251,3 +251,25 @@ def test_a_hook_that_clears_the_sessions_info_loses_no_commit(database_url, open
 
     assert shop.client.outcome(shop.run(order))["status"] == "SUCCEEDED"
     assert shop.books()[0] == ["reserve"]
+
+
+def test_a_start_does_not_run_if_a_later_start_has_aborted_its_transaction(shop):
+    @shop.surefoot.operation("charge")
+    async def charge(context: OperationContext) -> None:
+        shop.at("charge")
+
+    @shop.surefoot.operation("refused")
+    def refused() -> None:
+        pass
+
+    @shop.app.post("/v1/cases")
+    def serve(session: Annotated[Session, Depends(shop.surefoot.sync_session)]):
+        accepted = charge.start_sync(session, wait="2s")
+        with pytest.raises(DBAPIError):
+            refused.start_sync(session)
+        return accepted
+
+    with shop.surefoot.engine.begin() as connection:
+        connection.execute(text("ALTER TABLE surefoot.operations ADD CHECK (name !~ 'refused')"))
+    assert shop.client.post("/v1/cases").status_code == 500
+    assert (own_rows(shop, "operations"), shop.times("charge")) == ([], 0)

@@ -41,6 +41,8 @@ class DriverConnection:
     patience = ACQUIRE_TIMEOUT
     # Whether SQLAlchemy has been told to commit or roll back.
     is_ending = False
+    # Whether one of the transaction's statements has failed, the app's or the library's.
+    has_failed = False
 
     def __init__(self, connection: Connection) -> None:
         pooled = connection.connection
@@ -141,6 +143,7 @@ class DriverConnection:
         try:
             return send(*args)
         except failure as error:
+            self.has_failed = True
             if self.dialect.is_disconnect(error, self._dbapi, None) or is_read_only(error):
                 # After a failover, only a new connection finds the server that takes writes.
                 connection.invalidate(error)

@@ -155,10 +155,10 @@ class Database:
         """Make a runner for the library's single statements."""
         given = self.given_engine(is_async)
         engine = self.backend.make_own_engine(given, is_async=is_async, pool_size=pool_size)
-        # A copy of the app's engine has a pool as large as the app's, so cap its use at
-        # `pool_size`.
-        is_copy = given is not None and engine.dialect is given.dialect
-        capacity = pool_size if is_copy else engines.capacity_of(engine)
+        capacity = engines.capacity_of(engine)
+        if given is not None and engine.dialect is given.dialect:
+            # A copy of the app's engine has a pool as large as the app's, so use only a part of it.
+            capacity = min(capacity, pool_size)
         return self._runner(engine, capacity=capacity, is_private=True)
 
     def make_side(self, *, for_claims: bool) -> EngineRunner | None:

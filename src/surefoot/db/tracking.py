@@ -48,8 +48,6 @@ class TrackedTransaction:
     is_new = True
     # How many of its statements may have changed something, if only a setting.
     possible_writes = 0
-    # Whether one of its statements has failed, after which PostgreSQL will not commit it.
-    has_failed = False
     # Whether a response or a result will report these rows as saved. If so, a COMMIT that would
     # silently roll back must raise instead.
     is_promised = False
@@ -211,7 +209,7 @@ def _before_commit(connection: Connection) -> None:
     try:
         if transaction is not None:
             transaction.report_unseen_commit(hook)
-            if transaction.is_promised and transaction.has_failed:
+            if transaction.is_promised and transaction.connection.has_failed:
                 # After a failed statement, PostgreSQL silently turns COMMIT into ROLLBACK. Run a
                 # query first, because that raises an error instead.
                 transaction.connection.run_text("SELECT 1")
@@ -251,8 +249,8 @@ def _on_error(context: ExceptionContext) -> None:
     if (transaction := last_transaction(context.connection)) is not None:
         if transaction.is_committing:
             transaction.note_rollback()
-        transaction.has_failed, transaction.is_committing = True, False
         driver = transaction.connection
+        driver.has_failed, transaction.is_committing = True, False
         driver.note_sent(None)
         if context.is_disconnect:
             transaction.end()

@@ -169,6 +169,7 @@ class Job:
         ):
             return
         self.control.pause_if_draining()
+        # `begun` counts every run. `runs` counts the runs in a row that finished no step.
         if claimed.begun > 1:
             await journal.load()
         if claimed.runs > MOST_RUNS:

@@ -1,4 +1,4 @@
-"""The rules for current_try a step again. Nothing here waits or writes."""
+"""The rules for trying a step again. Nothing here waits or writes."""
 
 import random
 from enum import Enum, auto
@@ -17,7 +17,7 @@ _SETTLES_NOTHING = (401, 403, 429)
 _LONGEST_PAUSE = 365 * 86400.0
 
 
-class Kind(Enum):
+class StepKind(Enum):
     """What repeating a step would do."""
 
     # All that the step does commits with its result.
@@ -77,7 +77,7 @@ _DEFAULT = Retry()
 
 
 def after_error(
-    kind: Kind,
+    kind: StepKind,
     retry: Retry | None,
     before: StepRecord,
     error: BaseException,
@@ -87,9 +87,9 @@ def after_error(
     """Return a step's record after a try that raised. `before` is its record before that try."""
     failure, on_purpose, raised = explained
     text = f"{type(error).__name__}: {error}"[:500].encode(errors="replace").decode()
-    is_outside = kind is not Kind.TRANSACTION
+    is_outside = kind is not StepKind.TRANSACTION
     record = before.tried(StepState.WAITING, last_error=text, failure=vars(failure), raised=raised)
-    if is_overload(error) and kind is not Kind.NEVER_TWICE:
+    if is_overload(error) and kind is not StepKind.NEVER_TWICE:
         # Overload uses up no try, although the step may have acted before it had to wait.
         delayed = record._replace(tries=before.tries, is_unclear=is_outside)
         return delayed._replace(until=now + random.uniform(0.5, 1.5))
@@ -115,11 +115,11 @@ def after_error(
 
 
 def why_tries_are_over(
-    kind: Kind, retry: Retry | None, record: StepRecord, now: float
+    kind: StepKind, retry: Retry | None, record: StepRecord, now: float
 ) -> str | None:
     """Return why a step that has no result must not be tried again, or None if it may be."""
     retry = retry or _DEFAULT
-    if kind is Kind.NEVER_TWICE and record.is_unclear and record.tries:
+    if kind is StepKind.NEVER_TWICE and record.is_unclear and record.tries:
         return "may have acted, and is not safe to repeat"
     if retry.attempts is not None and record.tries >= retry.attempts:
         return (
@@ -127,7 +127,7 @@ def why_tries_are_over(
         )
     # The default limit exists because a provider forgets its keys. For a step without a key, only
     # the time at which the try was due counts, so that a long backlog does not fail the step.
-    is_strict = retry.within is not None or kind is Kind.REPEATABLE
+    is_strict = retry.within is not None or kind is StepKind.REPEATABLE
     begins_at = max(now, record.until) if is_strict else record.until
     within = KEY_LIFETIME if retry.within is None else retry.within
     if (record.tries or record.is_unclear) and begins_at - record.since > within:

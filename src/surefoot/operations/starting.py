@@ -234,7 +234,9 @@ def _surely_keeps_start(transaction: TrackedTransaction) -> bool:
     write. So if the start is the only possible write, none of them can have removed the row.
     """
     is_standing = transaction.is_open or transaction.has_committed
-    return transaction.possible_writes == 1 and is_standing and not transaction.has_failed
+    return (
+        transaction.possible_writes == 1 and is_standing and not transaction.connection.has_failed
+    )
 
 
 def _read_delay(options: StartOptions, now: float) -> float:

@@ -1,6 +1,7 @@
 """The calls of `context.step`: what their options mean, and when two may share a name."""
 
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from copy import deepcopy
@@ -9,7 +10,7 @@ from typing import Any, TypedDict
 
 from surefoot.core.quantities import Duration, parse_duration
 from surefoot.core.signatures import Shape, is_async, shape_of
-from surefoot.operations.retries import Kind, Retry
+from surefoot.operations.retries import Retry, StepKind
 from surefoot.operations.values import digest_arguments
 
 # The parameters of a step that the engine fills in.
@@ -78,21 +79,21 @@ class Step:
     @property
     def waits_for_operator(self) -> bool:
         """Whether an operator must decide if the tries run out and the step may have acted."""
-        matters = self.takes_key or self.undo is not None or self.kind is Kind.NEVER_TWICE
+        matters = self.takes_key or self.undo is not None or self.kind is StepKind.NEVER_TWICE
         return matters and not (self.retry and self.retry.then == "fail")
 
     def bind(self, supplied: dict[str, Any]) -> Callable[[], Any]:
         arguments = _arrange(self._positional, self._arguments, supplied)
         return partial(self._callable, *arguments, **supplied)
 
-    def _kind(self, rerun_safe: bool | None, outside_effects: bool | None) -> Kind:
+    def _kind(self, rerun_safe: bool | None, outside_effects: bool | None) -> StepKind:
         if rerun_safe is not None:
-            return Kind.REPEATABLE if rerun_safe else Kind.NEVER_TWICE
+            return StepKind.REPEATABLE if rerun_safe else StepKind.NEVER_TWICE
         if outside_effects:
-            return Kind.NEVER_TWICE
+            return StepKind.NEVER_TWICE
         if self.takes_key:
-            return Kind.REPEATABLE
-        return Kind.TRANSACTION if self.takes_session else Kind.NEVER_TWICE
+            return StepKind.REPEATABLE
+        return StepKind.TRANSACTION if self.takes_session else StepKind.NEVER_TWICE
 
 
 class SharedNames:
@@ -188,14 +189,21 @@ def _are_same_objects(first: dict[int, Any], second: dict[int, Any]) -> bool:
 def _is_inner(function: Callable[..., Any], operation: Callable[..., Any]) -> bool:
     """Whether the function is defined inside the operation, or inside a helper of it.
 
-    A function that is defined beside the operation, as in an app factory, is not inner.
+    A function that is defined beside the operation, as in an app factory, is not inner. Nor is one
+    that a factory has made for a global variable of the operation's module.
     """
+    operation, _ = _without_partial(operation, ())
+    # `functools.wraps` gives a function another's name, but its code keeps the true one.
+    true_name = function.__code__.co_qualname if inspect.isfunction(function) else ""
+    if true_name.startswith(f"{getattr(operation, '__qualname__', '')}{_LOCALS}"):
+        return True
     scope, is_local, _ = _full_name(function).rpartition(_LOCALS)
-    return bool(is_local) and not _full_name(operation).startswith(scope + _LOCALS)
+    if not is_local or _full_name(operation).startswith(scope + _LOCALS):
+        return False
+    module = sys.modules.get(getattr(operation, "__module__", ""))
+    return not (module and any(value is function for value in [*vars(module).values()]))
 
 
 def _full_name(function: Callable[..., Any]) -> str:
-    while isinstance(function, partial):
-        function = function.func
     named = function if hasattr(function, "__qualname__") else type(function)
     return f"{getattr(named, '__module__', '')}:{named.__qualname__}"

@@ -28,7 +28,7 @@ from surefoot.operations.calls import CLEAN_UP_TIME, Call, Submit, in_thread, ra
 from surefoot.operations.failures import rebuild, unwrap
 from surefoot.operations.journal import UNDO, UNDOING, StepRecord, StepState, derived_key
 from surefoot.operations.replay import Replay
-from surefoot.operations.retries import Kind, after_error, why_tries_are_over
+from surefoot.operations.retries import StepKind, after_error, why_tries_are_over
 from surefoot.operations.step_calls import Step, StepOptions
 from surefoot.operations.stops import Cancelled, Failed, NeedsOperator, Paused, Stopped, is_in_step
 
@@ -222,7 +222,7 @@ class Steps:
         journal, id, now = self._journal, before.id, self._store.clock.now()
         if not (before.tries or before.is_unclear):
             before = before._replace(since=now)
-        if step.kind is not Kind.TRANSACTION:
+        if step.kind is not StepKind.TRANSACTION:
             # After a crash, this record tells the next run that the step may have acted.
             await journal.save(before.tried(StepState.BEGUN, is_unclear=True))
             # Each write to the journal also reads whether the operation has been cancelled.

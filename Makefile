@@ -17,7 +17,7 @@ run: .venv/.installed
 	$(BIN)/surefoot demo $(ARGS)
 
 test: .venv/.installed-dev $(BIN)/openapi-python-client
-	$(BIN)/python -m pytest -n 2 $(if $(CI),,-m 'not long') $(ARGS)
+	$(BIN)/python -m pytest $(if $(CI),-n 2,-n 3 -m 'not long') $(ARGS)
 
 # The test of a missing bucket needs moto, which this environment lacks.
 test-oldest: .venv-oldest/.installed

@@ -23,8 +23,14 @@ settings.load_profile("quick")
 # Parts of test ids: whatever kills, freezes or installs, and every repeat behind PgBouncer.
 _LONG = (
     "tests/test_adopting.py",
+    "tests/test_released_manual.py",
+    "tests/test_tutorial.py",
+    "tests/cli/test_demo.py",
     "tests/cli/test_install.py",
+    "tests/cli/test_new.py",
     "tests/client/test_served.py",
+    "tests/db/test_faults.py",
+    "tests/db/test_workers.py",
     "tests/faults/",
     "tests/idempotency/test_servers.py",
     "tests/operations/test_kills.py",
@@ -33,14 +39,21 @@ _LONG = (
     "tests/operations/test_workers.py",
     "tests/ratelimit/test_outages.py",
     "tests/ratelimit/test_processes.py",
+    "tests/ratelimit/test_redis.py",
     "tests/torture/",
     "pgbouncer",
     "schemathesis",
+    "200_000_rows",
 )
+# Outside these folders, a test's repeat on PostgreSQL is long too, and its run on SQLite is not.
+_ALWAYS_ON_POSTGRESQL = ("tests/db/", "tests/idempotency/", "tests/releases/")
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    if any(part in item.nodeid for part in _LONG):
+    is_repeat = "postgres" in item.name.partition("[")[2]
+    if any(part in item.nodeid for part in _LONG) or (
+        is_repeat and not item.nodeid.startswith(_ALWAYS_ON_POSTGRESQL)
+    ):
         item.add_marker(pytest.mark.long)
     for part, reason in SKIPPED.items():
         if part in item.nodeid:

@@ -20,16 +20,19 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-# Parts of test ids: whatever kills, freezes or installs, and every repeat behind PgBouncer.
+# Parts of test ids: whatever kills, freezes, installs or waits, and every repeat behind PgBouncer.
 _LONG = (
     "tests/test_adopting.py",
+    "tests/test_checkout_page.py",
     "tests/test_released_manual.py",
     "tests/test_tutorial.py",
     "tests/cli/test_demo.py",
     "tests/cli/test_install.py",
     "tests/cli/test_new.py",
     "tests/client/test_served.py",
+    "tests/db/test_bounds.py",
     "tests/db/test_faults.py",
+    "tests/db/test_readiness.py",
     "tests/db/test_workers.py",
     "tests/faults/",
     "tests/idempotency/test_servers.py",
@@ -41,12 +44,17 @@ _LONG = (
     "tests/ratelimit/test_processes.py",
     "tests/ratelimit/test_redis.py",
     "tests/torture/",
+    "tests/web/test_served.py",
     "pgbouncer",
     "schemathesis",
     "200_000_rows",
+    "retry_after_is_waited_out",
+    "four_workers",
+    "a_newer_release_wrote",
+    "a_hung_step",
 )
 # Outside these folders, a test's repeat on PostgreSQL is long too, and its run on SQLite is not.
-_ALWAYS_ON_POSTGRESQL = ("tests/db/", "tests/idempotency/", "tests/releases/")
+_ALWAYS_ON_POSTGRESQL = ("tests/db/", "tests/idempotency/")
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:

@@ -124,6 +124,26 @@ def test_waiting_for_a_connection_is_no_try(database_url, open_shop, options):
     assert (ending(idle(shop, url, "1m")), shop.books()[0]) == (SUCCEEDED, ["reserve"])
 
 
+def test_waiting_for_a_session_that_the_step_opens_itself_is_no_try(database_url, open_shop):
+    shop, keys = open_shop(database_url, make=Checkout, database_pool_size=1), []
+    is_taken = threading.Event()
+
+    def look_up(derived_key: str) -> None:
+        is_taken.wait()
+        keys.append(derived_key)
+        with shop.surefoot.open_sync_session() as session:
+            session.execute(text("SELECT 1"))
+
+    shop.surefoot._service.database.sync_runner.acquire_timeout = 0.05
+    url = shop.run(lambda context: context.step_sync(look_up, retry=Retry(attempts=1)))
+    with shop.surefoot.open_sync_session() as session:
+        session.execute(text("SELECT 1"))
+        is_taken.set()
+        time.sleep(0.5)
+    assert ending(idle(shop, url, "1m")) == SUCCEEDED
+    assert len(keys) > 1 and len(set(keys)) == 1
+
+
 def test_the_answer_of_a_step_outlasts_an_outage(postgres_url, open_shop, stack):
     relay = stack.enter_context(Relay(postgres_url))
     shop = open_shop(relay.url, make=Checkout)

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 from sqlalchemy import exc
 
-from surefoot.core.errors import ApiError, Failure, Outage, Registry, WriterBusy, from_status
+from surefoot.core.errors import (
+    ApiError,
+    Failure,
+    Outage,
+    Overload,
+    Registry,
+    WriterBusy,
+    from_status,
+)
 from surefoot.core.logs import log_refusal, log_unhandled
 from surefoot.core.quantities import parse_retry_after
 from surefoot.db.faults import error_state, explain
@@ -81,7 +89,8 @@ def rebuild(failure: Failure, raised: Mapping[str, Any] | None) -> ApiError:
 def is_overload(error: BaseException) -> bool:
     """Whether the work only waited too long for a connection or for SQLite's writer."""
     error = getattr(error, "orig", None) or error
-    return isinstance(error, WriterBusy | exc.TimeoutError) or error_state(error) == "SQLITE_BUSY"
+    is_timed_out = isinstance(error, Overload | WriterBusy | exc.TimeoutError)
+    return is_timed_out or error_state(error) == "SQLITE_BUSY"
 
 
 def is_outage(error: BaseException) -> bool:

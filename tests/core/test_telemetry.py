@@ -1,4 +1,4 @@
-"""What an operator's OpenTelemetry SDK receives."""
+"""What an operator's OpenTelemetry SDK receives. The app under test is `tests/cli/shop.py`."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor

@@ -115,7 +115,10 @@ class Outage(ApiError):
 
 
 class Overload(Outage):
-    """A 503 for a request that found a queue full, or waited in it for too long.
+    """A 503 for work that found a queue full, or waited too long for a connection or a thread.
+
+    A time-out in the wait for SQLite's writer is a `WriterBusy` instead, and one in the pool of an
+    engine that the app uses directly is a plain `Outage`.
 
     Its Retry-After is long, and differs between clients. Thousands that came back every second
     would keep the worker busy with refusing them, and the queue would never drain.

@@ -9,6 +9,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 # The span of the whole request. The current span may be a narrower one, such as a dependency's.
 server_span: ContextVar[trace.Span] = ContextVar("surefoot_server_span")
 
+# The counters. Each must also have a row in docs/reference/telemetry.md, which a test checks.
 EVENTS = {
     "idempotency.replays": "Stored answers sent again.",
     "idempotency.mismatches": "Keys reused for a different request.",

@@ -10,7 +10,7 @@ from fastapi.testclient import TestClient
 from surefoot import ConfigurationError
 from surefoot.cli import main
 from surefoot.core.errors import BUILT_IN
-from surefoot.core.telemetry import EVENTS, GAUGES
+from surefoot.core.telemetry import COUNTERS, GAUGES
 from tests.cli.conftest import JWT_SECRET
 from tests.cli.shop import Shop
 from tests.support.server import PROJECT_ROOT, Server
@@ -36,7 +36,7 @@ def test_a_code_without_a_runbook_is_told_which_have_one():
 def test_every_metric_is_listed():
     page = (DOCS / "reference" / "telemetry.md").read_text()
     listed = dict(re.findall(r"\| `surefoot\.(\S+)` \| (\w+)", page))
-    assert listed == dict.fromkeys(EVENTS, "counter") | dict.fromkeys(GAUGES, "gauge")
+    assert listed == dict.fromkeys(COUNTERS, "counter") | dict.fromkeys(GAUGES, "gauge")
 
 
 def test_changing_the_secret_forgets_no_key(shop, database_url):

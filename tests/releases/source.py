@@ -15,10 +15,11 @@ COMMITS = {
     "0.1.0": "1e8efaf21840d59fea5a6df8b3d3a05b4f32e7cc",
     "0.2.0": "57b597cedb8d577dba6c9767728ded34ef8be86a",
 }
-LATEST = "0.2.0"
+# The release that the upgrade tests start from.
+PREVIOUS = "0.2.0"
 
 
-def why_release_cannot_run(release: str = LATEST) -> str | None:
+def why_release_cannot_run(release: str = PREVIOUS) -> str | None:
     try:
         project = tomllib.loads(_git("show", f"{COMMITS[release]}:pyproject.toml").decode())[
             "project"
@@ -32,7 +33,7 @@ def why_release_cannot_run(release: str = LATEST) -> str | None:
     return None
 
 
-def extract_release(folder: Path, release: str = LATEST) -> str:
+def extract_release(folder: Path, release: str = PREVIOUS) -> str:
     """Give the `PYTHONPATH` that runs it."""
     with tarfile.open(fileobj=io.BytesIO(_git("archive", COMMITS[release], "src"))) as archive:
         archive.extractall(folder, filter="data")

@@ -12,7 +12,7 @@ from surefoot.web.operations import cancel_operation
 from surefoot.web.routes import KEYED_METHODS, SAFE_METHODS, RouteInfo
 
 # The check does not run handlers, so it cannot see whether one calls `commit()`.
-_IF_NO_COMMIT = 'A handler that calls commit() itself gets only "once, answer follows".'
+_IF_NO_COMMIT = 'If a handler calls commit() itself, it gets only "once, answer follows".'
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 server_span: ContextVar[trace.Span] = ContextVar("surefoot_server_span")
 
 # The counters. Each must also have a row in docs/reference/telemetry.md, which a test checks.
-EVENTS = {
+COUNTERS = {
     "idempotency.replays": "Stored answers sent again.",
     "idempotency.mismatches": "Keys reused for a different request.",
     "idempotency.in_flight_conflicts": "Duplicates that gave up waiting.",
@@ -43,14 +43,14 @@ def current_traceparent() -> str | None:
 
 
 class Telemetry:
-    """Reports the counters in `EVENTS`, the gauges in `GAUGES`, and the spans of operations."""
+    """Reports the counters in `COUNTERS`, the gauges in `GAUGES`, and the spans of operations."""
 
     def __init__(self) -> None:
         self._tracer = trace.get_tracer("surefoot")
         meter = metrics.get_meter("surefoot")
         self._counters = {
-            event: meter.create_counter(f"surefoot.{event}", description=description)
-            for event, description in EVENTS.items()
+            name: meter.create_counter(f"surefoot.{name}", description=description)
+            for name, description in COUNTERS.items()
         }
         self._gauges = {
             name: meter.create_gauge(f"surefoot.{name}", description=description)

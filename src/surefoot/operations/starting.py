@@ -90,7 +90,10 @@ class Writer:
         return scope.begin_transaction()
 
     def note_write(self, on_commit: Callable[[], object]) -> None:
-        """Tell the transaction of a write that went straight to the driver."""
+        """Tell the transaction of a write that went straight to the driver.
+
+        `on_commit` runs after the outer COMMIT, even if a savepoint has undone the write.
+        """
         transaction = self.scope.begin_transaction()
         transaction.possible_writes += 1
         transaction.is_promised = True
@@ -156,7 +159,7 @@ class RegisteredOperation:
                 in time, the client gets its result or its error in place of the 202.
 
         Returns:
-            The operation's id and status URL. Return it from the handler to answer 202.
+            The `operation_id` and the `status_url`. Return it from the handler to answer 202.
         """
         return await write_in(session, self._runners, partial(self._enqueue, input, options))
 

@@ -519,7 +519,7 @@ async def test_a_request_cancelled_at_any_instant_leaks_nothing_and_writes_once(
             else:
                 finished = await asyncio.wait_for(shop.post(str(rounds)), delay)
         assert (await shop.post(str(rounds))).status_code == 201
-        delay *= 1.25
+        delay *= 1.04
     assert shop.titles() == ["kept"] * rounds
 
 

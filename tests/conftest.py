@@ -20,8 +20,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-# Parts of test ids: whatever kills, freezes, installs or waits, and every repeat behind PgBouncer.
-_LONG = (
+# The long tests: whatever kills, freezes, installs or waits, and every repeat behind PgBouncer.
+_LONG_PATHS = (
     "tests/test_adopting.py",
     "tests/test_checkout_page.py",
     "tests/test_released_manual.py",
@@ -45,6 +45,8 @@ _LONG = (
     "tests/ratelimit/test_redis.py",
     "tests/torture/",
     "tests/web/test_served.py",
+)
+_LONG_WORDS = (
     "pgbouncer",
     "schemathesis",
     "200_000_rows",
@@ -59,8 +61,10 @@ _ALWAYS_ON_POSTGRESQL = ("tests/db/", "tests/idempotency/")
 
 def pytest_itemcollected(item: pytest.Item) -> None:
     is_repeat = "postgres" in item.name.partition("[")[2]
-    if any(part in item.nodeid for part in _LONG) or (
-        is_repeat and not item.nodeid.startswith(_ALWAYS_ON_POSTGRESQL)
+    if (
+        item.nodeid.startswith(_LONG_PATHS)
+        or any(word in item.nodeid for word in _LONG_WORDS)
+        or (is_repeat and not item.nodeid.startswith(_ALWAYS_ON_POSTGRESQL))
     ):
         item.add_marker(pytest.mark.long)
     for part, reason in SKIPPED.items():

@@ -74,7 +74,7 @@ def test_its_start_up_raises_the_collectors_threshold_and_surefoot_commits(proje
     assert run(PYTHON, "-c", script, cwd=project, env=env).stdout == "20000\n"
     table = run(SUREFOOT, "check", "time_sheets.app:app", cwd=project, env=env).stdout
     assert re.search(r"POST /v1/worklogs +authenticated +exactly once", table)
-    assert "A handler that calls commit() itself" in table
+    assert "If a handler calls commit() itself" in table
 
 
 def test_git_would_commit_no_secret(project, tmp_path):

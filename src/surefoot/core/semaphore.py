@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable
 
 from surefoot.core.blocking import is_blocking
 
+# Once this many wait for one semaphore, the caller with the most waiting is refused. Others still
+# queue, so it is no maximum. It applies to connections, SQLite's writer and handlers' threads.
 LONGEST_QUEUE = 1000
 
 

@@ -20,9 +20,9 @@ COMMANDS = [
     "worker",
 ]
 SUBCOMMANDS = [
-    *(f"keys {name}" for name in ("list", "show", "release", "reap")),
-    *(f"operations {name}" for name in ("list", "show", "resume", "close")),
-    *(f"limits {name}" for name in ("show", "reset")),
+    f"{group} {name}"
+    for group in ("keys", "operations", "limits")
+    for name in main.get_command(click.Context(main), group).commands
 ]
 APP = """
 from fastapi import FastAPI

@@ -26,11 +26,21 @@ def command() -> None:
 
 @command.command("list", epilog="Example: surefoot operations list --unknown --app main:app")
 @click.option("--unknown", is_flag=True, help="Only operations that wait for an operator.")
-@click.option("--status", type=click.Choice(OperationStatus, case_sensitive=False))
+@click.option(
+    "--status",
+    type=click.Choice(OperationStatus, case_sensitive=False),
+    help="Only operations with this status.",
+)
 @click.option("--name", default="", help="Only operations of this name, as in orders.place.")
 @click.option("--parent", metavar="ID", help="Only the children of this operation.")
 @click.option("--before", metavar="ID", help="Only operations older than this one.")
-@click.option("--limit", type=click.IntRange(1, 10**6), default=50, show_default=True)
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 10**6),
+    default=50,
+    show_default=True,
+    help="The most to print.",
+)
 @pass_service
 def list_(service: Service, unknown: bool, name: str, limit: int, **filters: Any) -> None:
     """Print the newest operations."""

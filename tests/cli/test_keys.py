@@ -178,3 +178,21 @@ def test_a_wrong_database_is_named_and_left_untouched(mistake, tmp_path):
     assert lines[0] == lines[1]
     assert "no database at" in lines[0] or "tables are missing" in lines[0]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_last_of_very_many_unknown_keys_is_listed_and_found(shop):
+    shop.post("/v1/orders", "k")
+    digest = "randomblob(32)" if shop.surefoot.engine.name == "sqlite" else "sha256(int8send(n))"
+    execute(
+        shop,
+        f"""INSERT INTO {{0}} (tenant, principal, use_case, key_digest, request_hash, state, owner,
+            created_at, expires_at)
+        WITH RECURSIVE numbers (n) AS (
+            SELECT CAST(1 AS bigint) UNION ALL SELECT n + 1 FROM numbers WHERE n < 10005
+        )
+        SELECT tenant, principal, use_case, {digest}, request_hash, state, 'gone:' || n,
+            created_at - 3600000 + n, expires_at FROM {{0}}, numbers""",
+    )
+    last = shop.surefoot.keys.list_sync(unknown=True, offset=10_000)
+    assert len(last) == 5
+    assert shop.surefoot.keys.get_sync(last[-1].id).id == last[-1].id

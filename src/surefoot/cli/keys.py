@@ -25,7 +25,13 @@ _key_options = combined(
 
 @command.command("list", epilog="Example: surefoot keys list --unknown")
 @click.option("--unknown", is_flag=True, help="Only keys whose outcome is unknown.")
-@click.option("--limit", type=click.IntRange(1, 10**6), default=10_000, show_default=True)
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 10**6),
+    default=10_000,
+    show_default=True,
+    help="The most to print.",
+)
 @pass_service
 def list_(service: Service, unknown: bool, limit: int) -> None:
     """Print the keys that are unknown or hold a stored 5xx: id, time, use case and state."""

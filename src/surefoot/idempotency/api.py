@@ -106,7 +106,7 @@ class Keys:
         if not (type(limit) is int and limit > 0 and type(offset) is int and offset >= 0):
             raise ValueError("limit must be 1 or more, and offset 0 or more.")
         store, _ = await self._open()
-        unknowns = [] if unknown is False else await operators.find_unknown(store)
+        unknowns = [] if unknown is False else await operators.find_unknown(store, offset + limit)
         found = unknowns[offset : offset + limit]
         if not unknown and len(found) < limit:
             skipped = max(offset - len(unknowns), 0)

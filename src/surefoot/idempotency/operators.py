@@ -19,17 +19,19 @@ from surefoot.idempotency.keys import ScopedKey
 from surefoot.idempotency.records import Record, Scope, State, same_key
 from surefoot.idempotency.store import KeyStore
 
-_MOST_LISTED = 10_000
+# A search for unknown keys reads this many more than it needs, as some are still running.
+_SPARE = 10_000
+_ALL = 2**31 - 1
 _SCOPE = "{0}.tenant, {0}.principal, {0}.use_case, {0}.key_digest, {0}.created_at"
 _UNANSWERED_RECORDS = Sql(f"""
     SELECT {_SCOPE.format("k")}, {records.COLUMNS} FROM {{own}}idempotency_keys AS k
-    WHERE status IS NULL AND expires_at > {{now}} ORDER BY created_at LIMIT {_MOST_LISTED}
+    WHERE status IS NULL AND expires_at > {{now}} ORDER BY created_at LIMIT :most
 """)
 _CLAIMS_WITHOUT_RECORD = Sql(f"""
     SELECT {_SCOPE.format("c")}, {claims.COLUMNS} FROM {{own}}claims AS c
     WHERE may_rerun = 0 AND c.expires_at > {{now}}
         AND (SELECT 1 FROM {{own}}idempotency_keys AS k WHERE {same_key("c.")}) IS NULL
-    ORDER BY c.created_at LIMIT {_MOST_LISTED}
+    ORDER BY c.created_at LIMIT :most
 """)
 # `+ 0` stops the query planner from choosing the index on expires_at, which holds every key.
 _FAILURES = f"""
@@ -109,15 +111,19 @@ async def find_key(
     return found
 
 
-async def find_unknown(store: KeyStore) -> list[FoundKey]:
-    """The keys whose attempt has died without an answer, oldest first."""
-    keys = await store.claims_runner.transact(_read_unanswered)
+async def find_unknown(store: KeyStore, needed: int) -> list[FoundKey]:
+    """The keys whose attempt has died without an answer, oldest first.
+
+    Returns at least `needed` of them, if there are so many.
+    """
+    most = min(needed + _SPARE, _ALL)
+    keys = await store.claims_runner.transact(_read_unanswered, most)
     running = await store.are_running([key.claim for key in keys])
     dead = {
         key.claim.owner for key, is_running in zip(keys, running, strict=True) if not is_running
     }
     # Read the keys again, as an attempt may have stored its answer and ended in the meantime.
-    keys = await store.claims_runner.transact(_read_unanswered) if dead else []
+    keys = await store.claims_runner.transact(_read_unanswered, most) if dead else []
     return sorted((key for key in keys if key.claim.owner in dead), key=lambda key: key.created_at)
 
 
@@ -131,7 +137,7 @@ async def find_by_id(store: KeyStore, id: str) -> FoundKey | None:
     """Find a key among the unknown ones and the stored 5xx. No index holds every key's id."""
     if not re.fullmatch("[0-9a-f]{16}", id):
         return None
-    found = [key for key in await find_unknown(store) if key.id == id]
+    found = [key for key in await find_unknown(store, _ALL) if key.id == id]
     values = {"id": bytes.fromhex(id)}
     found = found or await store.own.transact(_read_records, _FAILURES_BY_ID, values)
     return found[0] if found else None
@@ -149,7 +155,8 @@ async def keep_reporting(store: KeyStore) -> None:
         await asyncio.sleep(min(store.worker.lease_ms / 2000, 15))
         # Requests report an outage, so another warning from here would add nothing.
         with suppress(Exception):
-            keys = await find_unknown(store)
+            # This runs often, so it stops reading, and counting, past `_SPARE` keys.
+            keys = await find_unknown(store, 1)
             store.telemetry.measure("idempotency.unknown", len(keys))
             if use_cases := {key.scope.use_case for key in keys if key.claim.owner not in known}:
                 logger.error(
@@ -160,9 +167,9 @@ async def keep_reporting(store: KeyStore) -> None:
             known = {key.claim.owner for key in keys}
 
 
-def _read_unanswered(connection: DriverConnection) -> list[FoundKey]:
-    claimed = [_found(row, None) for row in connection.run(_CLAIMS_WITHOUT_RECORD)]
-    return claimed + _read_records(connection, _UNANSWERED_RECORDS, {})
+def _read_unanswered(connection: DriverConnection, most: int) -> list[FoundKey]:
+    claimed = [_found(row, None) for row in connection.run(_CLAIMS_WITHOUT_RECORD, most=most)]
+    return claimed + _read_records(connection, _UNANSWERED_RECORDS, {"most": most})
 
 
 def _read_records(connection: DriverConnection, sql: Sql, values: dict[str, Any]) -> list[FoundKey]:

@@ -5,7 +5,14 @@ from typing import Any
 import click
 
 from surefoot.app import keys_of
-from surefoot.cli.shared import caller_options, combined, format_time, open_runtime, pass_service
+from surefoot.cli.shared import (
+    caller_options,
+    combined,
+    format_time,
+    limit_option,
+    open_runtime,
+    pass_service,
+)
 from surefoot.core.caller import Caller
 from surefoot.idempotency.api import Key, Keys
 from surefoot.service import Service
@@ -25,13 +32,7 @@ _key_options = combined(
 
 @command.command("list", epilog="Example: surefoot keys list --unknown")
 @click.option("--unknown", is_flag=True, help="Only keys whose outcome is unknown.")
-@click.option(
-    "--limit",
-    type=click.IntRange(1, 10**6),
-    default=10_000,
-    show_default=True,
-    help="The most to print.",
-)
+@limit_option(default=10_000)
 @pass_service
 def list_(service: Service, unknown: bool, limit: int) -> None:
     """Print the keys that are unknown or hold a stored 5xx: id, time, use case and state."""

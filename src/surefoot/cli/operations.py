@@ -8,7 +8,7 @@ import click
 from pydantic_core import from_json, to_json
 
 from surefoot.app import operations_of, sync_session_of
-from surefoot.cli.shared import format_time, open_runtime, pass_service
+from surefoot.cli.shared import format_time, limit_option, open_runtime, pass_service
 from surefoot.operations.api import Operations
 from surefoot.operations.states import OperationStatus
 from surefoot.operations.views import Operation, OperationStep
@@ -34,13 +34,7 @@ def command() -> None:
 @click.option("--name", default="", help="Only operations of this name, as in orders.place.")
 @click.option("--parent", metavar="ID", help="Only the children of this operation.")
 @click.option("--before", metavar="ID", help="Only operations older than this one.")
-@click.option(
-    "--limit",
-    type=click.IntRange(1, 10**6),
-    default=50,
-    show_default=True,
-    help="The most to print.",
-)
+@limit_option(default=50)
 @pass_service
 def list_(service: Service, unknown: bool, name: str, limit: int, **filters: Any) -> None:
     """Print the newest operations."""
@@ -72,15 +66,18 @@ def cancel(service: Service, id: str) -> None:
     """Ask an operation to stop, and to undo its steps."""
     operations = _open(service)
     operation = _require(operations, id)
-    if not operation.status.is_final:
+    had_ended = operation.status.is_final
+    if not had_ended:
         operation = operations.cancel_sync(operation.id)
-        if operation.status is OperationStatus.CANCELLED or not operation.status.is_final:
-            click.echo("It is CANCELLED." if operation.status.is_final else "Asked it to stop.")
-            return
-    reason = f"has already ended as {operation.status}"
-    if operation.is_unknown:
-        reason = "waits for an operator, and may have acted. Resume it or close it"
-    raise click.ClickException(f"Nothing was cancelled: the operation {reason}.")
+    if not operation.status.is_final:
+        click.echo("Asked it to stop.")
+    elif operation.status is OperationStatus.CANCELLED and not had_ended:
+        click.echo("It is CANCELLED.")
+    else:
+        reason = f"has already ended as {operation.status}"
+        if operation.is_unknown:
+            reason = "waits for an operator, and may have acted. Resume it or close it"
+        raise click.ClickException(f"Nothing was cancelled: the operation {reason}.")
 
 
 @command.command(epilog="""Example: surefoot operations resume 01JB8Z… --result '"ch_17"'""")

@@ -35,6 +35,17 @@ caller_options = combined(
 )
 
 
+def limit_option(default: int) -> Callable[[Command], Command]:
+    """The `--limit` option of a command that prints a list."""
+    return click.option(
+        "--limit",
+        type=click.IntRange(1, 10**6),
+        default=default,
+        show_default=True,
+        help="The most to print.",
+    )
+
+
 def pass_service(command: Command) -> Command:
     """Add `--app` and `--database`, and hand the command the service that they name."""
 

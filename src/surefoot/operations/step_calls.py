@@ -105,7 +105,7 @@ class SharedNames:
     """
 
     def __init__(self, operation: Callable[..., Any]) -> None:
-        self._operation = operation
+        self._operation, _ = _without_partial(operation, ())
         # The function of each name's first call, and that call's arguments that are not data.
         self._first: dict[str, tuple[Callable[..., Any], dict[int, Any]]] = {}
         # The digests of the calls of inner functions.
@@ -192,7 +192,6 @@ def _is_inner(function: Callable[..., Any], operation: Callable[..., Any]) -> bo
     A function that is defined beside the operation, as in an app factory, is not inner. Nor is one
     that a factory has made for a global variable of the operation's module.
     """
-    operation, _ = _without_partial(operation, ())
     # `functools.wraps` gives a function another's name, but its code keeps the true one.
     true_name = function.__code__.co_qualname if inspect.isfunction(function) else ""
     if true_name.startswith(f"{getattr(operation, '__qualname__', '')}{_LOCALS}"):

@@ -5,11 +5,13 @@ import gc
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import httpx
 import pytest
 from fastapi import Depends, FastAPI
+from fastapi.testclient import TestClient
 
 import surefoot
 
@@ -147,3 +149,27 @@ async def test_a_request_leaves_nothing_of_its_own_to_the_garbage_collector(sqli
     await service.aclose()
     assert response.status_code == 200
     assert [module for module in left if str(module).startswith("surefoot.web")] == []
+
+
+def test_an_app_that_has_shut_down_can_be_freed(sqlite_url):
+    """A test suite may build thousands of apps in one process."""
+
+    def serve():
+        service, app = surefoot.Surefoot(sqlite_url), FastAPI()
+        service.install(app)
+
+        @service.operation("things.make")
+        async def make() -> int:
+            return 1
+
+        @app.post("/v1/things", dependencies=[surefoot.policy(limits="9/minute")])
+        async def create(session=Depends(service.session)) -> int | surefoot.Accepted:
+            return await make.start(session, wait="30s")
+
+        with TestClient(app) as client:
+            assert client.post("/v1/things").json()["data"] == 1
+        return weakref.ref(app.routes[-1]), weakref.ref(service)
+
+    references = serve()
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]

@@ -1,7 +1,6 @@
 """The operations that a request starts, and its 202."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 from urllib.parse import quote
@@ -97,7 +96,6 @@ class RequestOperations:
         return item
 
 
-@lru_cache(maxsize=256)
 def _require_declared(definition: Definition, route: RouteInfo) -> None:
     """Require the route to declare the operation's result type, which is what its client gets."""
     result_type, response_model = definition.result_type, route.response_model

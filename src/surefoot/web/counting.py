@@ -9,7 +9,7 @@ from typing import Any
 from surefoot.core.caller import Caller
 from surefoot.core.errors import ApiError
 from surefoot.core.keyring import Keyring
-from surefoot.core.limits import MOST_COST, Cost, Limits, format_reset, parse_limits
+from surefoot.core.limits import MOST_COST, Cost, Limits, Rule, format_reset, parse_limits
 from surefoot.core.logs import logger
 from surefoot.core.settings import Settings
 from surefoot.ratelimit.accounts import (
@@ -234,9 +234,13 @@ class RequestLimiter:
             await self._limiter.admit(self._failures, self.template)
 
     def _checks(self, caller: Caller | None) -> tuple[Checks, ...]:
-        route, default = self._request.route, self._settings.rate_limit
-        terms = default, route, self._location, self._settings.rate_limit_observe
-        return _fixed_checks(*terms) or _checks(*terms, caller)
+        route, location = self._request.route, self._location
+        default, observes = self._settings.rate_limit, self._settings.rate_limit_observe
+        rules, span = route.policy.limits if route else (), ""
+        if rules:
+            span = f"{route} at {location}" if location else str(route)
+        fixed = _fixed_checks(default, rules, span, observes)
+        return fixed or make_checks(default.of(caller), rules, span, caller, observes)
 
     def _origin(self) -> Origin:
         """Return the client's address, looking behind any trusted proxies."""
@@ -293,22 +297,14 @@ def _without_zeros(quotas: tuple[Quota, ...]) -> tuple[Quota, ...]:
     return tuple(quota for quota in quotas if quota.limit.requests) or _GUESSES_WITHOUT_LIMIT
 
 
-def _checks(
-    default: Limits, route: RouteInfo | None, location: str, observes: bool, caller: Caller | None
-) -> tuple[Checks, ...]:
-    rules = route.policy.limits if route else ()
-    span = f"{route} at {location}" if location else str(route)
-    return make_checks(default.of(caller), rules, span if rules else "", caller, observes)
-
-
 @lru_cache(maxsize=4096)
 def _fixed_checks(
-    default: Limits, route: RouteInfo | None, location: str, observes: bool
+    default: Limits, rules: tuple[Rule, ...], span: str, observes: bool
 ) -> tuple[Checks, ...]:
     """Return the checks that every caller shares, or () if the limits depend on the caller."""
-    if default.chosen or (route and any(rule.limits.chosen for rule in route.policy.limits)):
+    if default.chosen or any(rule.limits.chosen for rule in rules):
         return ()
-    return _checks(default, route, location, observes, None)
+    return make_checks(default.of(None), rules, span, None, observes)
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,8 @@
 """Back ends for the whole suite. Each xdist worker starts its own, on first use."""
 
+import gc
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -72,6 +74,13 @@ def pytest_itemcollected(item: pytest.Item) -> None:
             item.add_marker(pytest.mark.skip(reason))
 
 
+def pytest_collection_finish() -> None:
+    # Scanning thousands of collected tests would make each full garbage collection long enough to
+    # fail a test that depends on a time-out.
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup():
     """A missing service skips the test, except in CI, where a skip would pass for coverage."""
@@ -94,6 +103,17 @@ def anyio_backend() -> str:
 def _no_inherited_settings(monkeypatch: pytest.MonkeyPatch) -> None:
     for name in [name for name in os.environ if name.upper().startswith("APP_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def _no_loop_left_running() -> Iterator[None]:
+    """Fail a test that leaves Surefoot's private loop running, as it would log into later tests."""
+    before = set(threading.enumerate())
+    yield
+    for thread in set(threading.enumerate()) - before:
+        if thread.name == "surefoot":
+            thread.join(15)
+            assert not thread.is_alive(), "The test must call `close()` on its `Surefoot`."
 
 
 @pytest.fixture(scope="session")

@@ -57,6 +57,7 @@ def open_shop():
         def start(database_url, **settings):
             shop = Shop(database_url, **settings)
             shop.create_tables()
+            stack.callback(shop.surefoot.close)
             shop.client = stack.enter_context(TestClient(shop.app, raise_server_exceptions=False))
             stack.callback(shop.may_finish.set)
             return shop

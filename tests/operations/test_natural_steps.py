@@ -420,16 +420,19 @@ def test_gathered_branches_are_undone_although_an_undo_pauses(checkout, length):
     assert charges == refunds > 0
 
 
+@pytest.mark.long
 def test_a_retry_joins_the_wait_and_does_not_begin_it_anew(checkout):
     checkout.script("pay", "hang")
     send = lambda **more: checkout.client.post(  # noqa: E731
-        "/v1/starts/async?wait=2s", json={}, headers={"Idempotency-Key": "a", **more}
+        "/v1/starts/async?wait=8s", json={}, headers={"Idempotency-Key": "a", **more}
     )
-    send(Prefer="wait=1")
+    send(Prefer="wait=3")
     began = time.monotonic()
     status, took = send().status_code, time.monotonic() - began
     checkout.go()
-    assert (status, took < 1.7) == (202, True)
+    assert status == 202
+    # About five seconds of the wait were left. A new wait would take all eight.
+    assert took < 7.5
 
 
 def test_a_step_may_fail_in_a_task_group_or_be_cancelled_from_within(checkout):

@@ -58,6 +58,13 @@ def test_an_invoice_is_paid_by_a_signed_webhook_or_is_voided(server, database_ur
     assert deliver(id, late) == 204
     eventually(lambda: f"refunded {late}" in server.log)
 
+    # Neither an unknown reference nor the id of another kind of operation names an invoice.
+    (refund,) = surefoot.operations.list_sync(name="invoices.refundLatePayment")
+    for reference, charge in [(CHARGE, late.replace("0E", "0F")), (refund.id, CHARGE[:-1] + "G")]:
+        assert deliver(reference, charge) == 204
+        assert len(surefoot.operations.list_sync(name=refund.name)) == 1
+        assert f"The charge {charge} is for no known invoice" in server.log
+
 
 def make_app():
     """The sample, with its clock moved on."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import logging
 import os
 import time
 from typing import Annotated
@@ -15,6 +16,7 @@ from surefoot import ApiError, OperationContext, Ulid, policy
 from .invoices import refund
 from .service import surefoot
 
+logger = logging.getLogger(__name__)
 router = APIRouter(tags=["webhooks"])
 
 # A signed delivery that is older than this is refused, so that nobody can replay it later.
@@ -51,7 +53,11 @@ async def refund_late_payment(charge: str, context: OperationContext) -> None:
 
 async def take_payment(payment: Payment, session: AsyncSession) -> None:
     """Pass a payment to the operation that waits for it. If that has ended, refund the payment."""
-    if not await surefoot.operations.send(session, payment.reference, "paid", payment.charge):
+    operation = await surefoot.operations.get(payment.reference)
+    if operation is None or operation.name != "invoices.payLater":
+        # A provider reports every payment on the account, so this one may be for something else.
+        logger.warning("The charge %s is for no known invoice.", payment.charge)
+    elif not await surefoot.operations.send(session, operation.id, "paid", payment.charge):
         await refund_late_payment.start(session, payment.charge)
 
 

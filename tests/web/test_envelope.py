@@ -350,6 +350,13 @@ def test_a_code_that_is_not_registered_is_a_500_that_says_so_in_the_log(app, cli
     failing(app, ApiError("SOLD_OUT"))
     assert refusal(client.get("/fail")) == (500, "INTERNAL_ERROR")
     assert "SOLD_OUT is not registered" in caplog.text
+    assert "did you mean" not in caplog.text
+
+
+def test_the_log_names_a_registered_code_that_is_like_the_unknown_one(app, client, caplog):
+    failing(app, ApiError("NOT_FOUND"))
+    assert refusal(client.get("/fail")) == (500, "INTERNAL_ERROR")
+    assert "did you mean RESOURCE_NOT_FOUND?" in caplog.text
 
 
 def test_a_code_of_operations_never_answers_a_request(app, client):

@@ -1,5 +1,6 @@
 """The error registry, and the exceptions that the library raises."""
 
+import difflib
 import logging
 import math
 import random
@@ -220,9 +221,11 @@ class Registry:
         """Make the `Failure` to send for an error. An unregistered code becomes a 500."""
         entry = self.entry(error)
         if entry is None:
+            similar = difflib.get_close_matches(error.code, self._entries, n=1)
             logging.getLogger("surefoot").error(
-                "The error code %s is not registered; pass it in Surefoot(errors=[...]).",
+                "The error code %s is not registered; pass it in Surefoot(errors=[...]).%s",
                 error.code,
+                f" Or did you mean {similar[0]}?" if similar else "",
             )
             return self.resolve(ApiError("INTERNAL_ERROR"))
         headers = {

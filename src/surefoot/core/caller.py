@@ -9,8 +9,8 @@ _TEXT = (str, type(None))
 class Caller:
     """An authenticated caller, to whom idempotency keys, rate limits and operations belong.
 
-    `tenant`, `kind` and `id` together identify the caller. Subclass it to carry more, such as a
-    plan.
+    `tenant`, `kind` and `id` together identify the caller. Subclass it to carry more through a
+    request, such as a plan. An operation stores only the four fields below.
 
     Args:
         id: The caller's stable id, such as a user's. Never use a token, which changes.

@@ -77,6 +77,8 @@ class OperationContext:
     def caller(self) -> Caller:
         """The caller who started the operation.
 
+        This is always a plain `Caller`. Pass the fields of a subclass in the operation's input.
+
         Raises:
             LookupError: The operation has no caller, as when a script or a schedule started it.
         """

@@ -19,7 +19,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session
 
 from surefoot.core.blocking import run_blocking
-from surefoot.core.caller import Caller
+from surefoot.core.caller import Caller, realm_of
 from surefoot.core.errors import ConfigurationError, ErrorCode, import_extra
 from surefoot.core.keyring import Keyring
 from surefoot.core.limits import Written
@@ -476,4 +476,7 @@ async def usage_of(
     runtime = await service.runtime()
     if realm := selection.get("realm"):
         selection["realm"] = await runtime.pools.own.transact(aliases.stored_realm, realm)
+    elif principal:
+        caller = principal if isinstance(principal, Caller) else Caller(principal)
+        selection["realm"] = realm_of(caller)
     return await read_usage(runtime.limiter, runtime.keyring, principal, reset=reset, **selection)

@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import partial
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, SecretStr
 
 from surefoot import ApiError, Caller, ConfigurationError
 from tests.idempotency.conftest import anywhere, without_pooler
@@ -145,3 +145,46 @@ def test_a_consumer_loads_no_web_framework_and_may_fork(url):
     command = [sys.executable, "-c", textwrap.dedent(script), url]
     ran = subprocess.run(command, capture_output=True, text=True)
     assert (ran.returncode, ran.stderr) == (0, "")
+
+
+class Bill(BaseModel):
+    amount_due: int = Field(0, serialization_alias="amountDue")
+    due_on: str = Field("", alias="dueOn")
+
+
+class Login(BaseModel):
+    password: SecretStr
+
+
+@anywhere
+async def test_a_result_with_aliases_comes_back_whole(shop):
+    bill = Bill(amount_due=500, dueOn="Monday")
+
+    def typed(_) -> list[Bill]:
+        return [bill]
+
+    for _ in range(2):
+        assert shop.surefoot.run_once_sync(typed, **TERMS) == [bill]
+        untyped = shop.surefoot.run_once_sync(lambda _: bill, **TERMS | {"key": "untyped"})
+        assert untyped == {"amountDue": 500, "dueOn": "Monday"}
+
+
+@anywhere
+async def test_a_result_that_holds_a_secret_is_refused_but_asterisks_are_not(shop):
+    def issue(_) -> Login:
+        return Login(password="sesame")
+
+    with pytest.raises(TypeError, match="SecretStr"):
+        shop.surefoot.run_once_sync(issue, **TERMS)
+    assert shop.surefoot.run_once_sync(lambda _: "*" * 10, **TERMS | {"key": "other"}) == "*" * 10
+
+
+@anywhere
+async def test_payloads_that_differ_only_in_a_secret_are_not_the_same(shop):
+    def change(password):
+        terms = TERMS | {"payload": Login(password=password)}
+        return shop.surefoot.run_once_sync(lambda _: password, **terms)
+
+    assert [change("one"), change("one")] == ["one", "one"]
+    with pytest.raises(ApiError, match="IDEMPOTENT_REQUEST_MISMATCH"):
+        change("two")

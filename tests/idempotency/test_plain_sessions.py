@@ -5,7 +5,7 @@ import time
 from contextlib import nullcontext
 
 import pytest
-from fastapi import Depends, HTTPException, Request
+from fastapi import BackgroundTasks, Depends, HTTPException, Request
 from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 from sqlalchemy import Connection, Engine, event, select, text
@@ -324,3 +324,54 @@ async def test_a_busy_event_loop_delays_a_get_by_few_turns(open_shop):
     busy.cancel()
     # It is 6 with the newest libraries, and 7 with the oldest.
     assert min(counts) <= 7
+
+
+async def test_a_get_that_changes_rows_and_does_not_commit_is_no_success(shop, caplog):
+    shop.route(lambda session: write(session, "a"), methods=["GET"])
+    assert code(await shop.post(None, method="GET")) == (500, "INTERNAL_ERROR")
+    assert "never called commit()" in caplog.text
+
+
+async def test_a_get_may_change_a_loaded_object_just_to_show_it(shop):
+    def work(session):
+        order = session.get(Order, create(session)["id"])
+        session.execute(text("SELECT 1"))
+        order.title = "hidden"
+        return order.title
+
+    shop.route(work, methods=["GET"])
+    assert (await shop.post(None, method="GET")).json()["data"] == "hidden"
+    assert shop.titles() == ["a"]
+
+
+@only_async
+@either_way
+@pytest.mark.parametrize("commits", [False, True])
+@pytest.mark.parametrize("place", ["background task", "stream", "yield dependency"])
+async def test_changes_that_are_dropped_after_the_response_are_logged(
+    shop, key, place, commits, caplog
+):
+    async def later(session):
+        await session.run_sync(write, "b")
+        if commits:
+            await session.commit()
+
+    async def stream(session):
+        yield "x"
+        await later(session)
+
+    async def wrapped(session=Depends(shop.session)):
+        yield session
+        if place == "yield dependency":
+            await later(session)
+
+    async def handler(tasks: BackgroundTasks, session=Depends(wrapped)):
+        await session.run_sync(create)
+        if place == "background task":
+            tasks.add_task(later, session)
+        return StreamingResponse(stream(session)) if place == "stream" else None
+
+    shop.add(handler)
+    assert (await shop.post(key)).is_success
+    assert shop.titles() == ["a", "b"][: 1 + commits]
+    assert ("ended with uncommitted changes" in caplog.text) is not commits

@@ -1,6 +1,8 @@
 """The identity of whoever makes a request."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Protocol
 
 _TEXT = (str, type(None))
 
@@ -34,3 +36,30 @@ class Caller:
             raise ValueError("A Caller's id must be a string that is not empty.")
         if not (isinstance(self.tenant, _TEXT) and isinstance(self.org, _TEXT)):
             raise ValueError("A Caller's tenant and org must each be a string or None.")
+
+
+class Identified(Protocol):
+    """Work that has a caller: a request, or an operation."""
+
+    @property
+    def caller(self) -> Caller | None: ...
+
+    @property
+    def realm(self) -> str: ...
+
+
+# The request or operation that is running.
+current_work: ContextVar[Identified | None] = ContextVar("surefoot_work", default=None)
+
+
+def realm_of(caller: Caller) -> str:
+    """Return the realm of a caller whom the app names, as in `surefoot.usage(caller)`.
+
+    A realm keeps the callers of two authenticators apart, so that customer 7 is not admin 7. The
+    caller of the running request or operation keeps their own. Any other is in the first realm.
+    """
+    work = current_work.get()
+    if work is None or (own := work.caller) is None:
+        return ""
+    is_same = (own.id, own.tenant, own.kind) == (caller.id, caller.tenant, caller.kind)
+    return work.realm if is_same else ""

@@ -115,9 +115,18 @@ class SessionScope:
 
     async def has_changes(self) -> bool:
         """Whether a rollback now would lose anything."""
-        if self._is_dirty() or (transaction := self._open_transaction()) is None:
-            return self._is_dirty()
-        return transaction.possible_writes > 0 and await self.runner.call(self._has_changes)
+        return self._is_dirty() or await self.has_changed_rows()
+
+    async def has_changed_rows(self) -> bool:
+        """Whether the database says that rows have changed. Unflushed objects do not count."""
+        if (transaction := self._open_transaction()) is None or not transaction.possible_writes:
+            return False
+        return await self.runner.call(transaction.connection.has_changed_rows)
+
+    @property
+    def owes_commit(self) -> bool:
+        """Whether the open transaction has started an operation or sent an event."""
+        return (transaction := self._open_transaction()) is not None and transaction.is_promised
 
     async def holds_locks(self) -> bool:
         if self._is_dirty() or (transaction := self._open_transaction()) is None:

@@ -3,18 +3,20 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NotRequired, Required, TypedDict
 
 from pydantic_core import to_json
 
 from surefoot.core.blocking import call_app, is_blocking
-from surefoot.core.caller import Caller
+from surefoot.core.caller import Caller, realm_of
 from surefoot.core.endings import Ending
 from surefoot.core.errors import ApiError, ConfigurationError, Registry
 from surefoot.core.keyring import Keyring
 from surefoot.core.quantities import Duration
 from surefoot.core.settings import Settings, parse_ttl
 from surefoot.core.signatures import shape_of
+from surefoot.core.values import masked_secrets
 from surefoot.db.commits import HookHolder, hook_in_context
 from surefoot.db.faults import explain
 from surefoot.db.pools import Pools
@@ -81,14 +83,19 @@ class KeyedCall:
         except ValueError as error:
             raise ConfigurationError(f"The ttl of {self._use_case} is wrong; {error}.") from None
         settings.check_ttl(ttl, f"The ttl of {self._use_case}")
-        content = digest_json(payload if isinstance(payload, bytes) else to_json(payload))
+        encoded = payload if isinstance(payload, bytes) else to_json(payload)
+        content, secrets = digest_json(encoded), map(repr, masked_secrets(payload, encoded))
+        # Stored keys have no realm in their scope, so the realm goes into the fingerprint. Admin 7
+        # then gets a mismatch for customer 7's key, and never that customer's result.
+        fingerprint = keyring.digest("call", content, realm_of(self._caller), *secrets)
         takes_session, outside_effects = "session" in self._wants, terms.get("outside_effects")
         # A queue redelivers on purpose, so a function that takes a session is assumed to be safe to
         # run again, unless it declares outside effects.
         rerun_safe = terms.get("rerun_safe", takes_session and not outside_effects)
         return KeyedRequest(
             ScopedKey(keyring, self._caller, self._use_case, self._key),
-            hashes=(keyring.digest("payload", content),),
+            # The second hash matches the keys that storage versions 1 and 2 hold.
+            hashes=(fingerprint, keyring.digest("payload", content)),
             ttl=ttl,
             rerun=Rerun.of(takes_session, outside_effects, rerun_safe),
         )
@@ -146,15 +153,32 @@ class KeyedCall:
                 "The function of run_once left changes uncommitted on its caller's session. "
                 "Give it a `session` parameter of its own.",
             )
-        result = Result(200, self._returns.dump_json(value, by_alias=True, round_trip=True))
+        result = Result(200, self._encode(value))
         self._value(result)
         return result
+
+    def _encode(self, value: Any) -> bytes:
+        dump = partial(self._returns.dump_json, round_trip=True)
+        by_alias, by_name = dump(value, by_alias=True), dump(value, by_alias=False)
+        if masked_secrets(value, by_alias):
+            raise TypeError(
+                "The result of run_once holds a SecretStr, which JSON would turn into asterisks. "
+                "Return a str; results are stored encrypted."
+            )
+        # A model cannot read a `serialization_alias` back, so store the fields' names. Keep the
+        # aliases only if the return type does not know them, and so gives a dict.
+        if by_name != by_alias and dump(self._decode(by_name), by_alias=True) == by_alias:
+            return by_name
+        return by_alias
+
+    def _decode(self, encoded: bytes) -> Any:
+        return self._returns.validate_json(encoded, by_alias=True, by_name=True)
 
     def _value(self, result: Result) -> Any:
         """Decode the result or raise its failure, in the same way for a first call and a replay."""
         if result.failure is not None:
             raise result.failure.as_error()
-        return self._returns.validate_json(result.body or b"null")
+        return self._decode(result.body or b"null")
 
 
 @contextmanager

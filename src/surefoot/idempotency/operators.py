@@ -7,7 +7,7 @@ from contextlib import suppress
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from surefoot.core.caller import Caller
+from surefoot.core.caller import Caller, realm_of
 from surefoot.core.keyring import Keyring
 from surefoot.core.logs import logger
 from surefoot.db.connection import DriverConnection
@@ -96,7 +96,7 @@ async def find_key(
 
     The stored digest covers the use case, so every use case has to be tried in turn.
     """
-    realm = await store.own.transact(aliases.stored_realm, realm)
+    realm = await store.own.transact(aliases.stored_realm, realm) if realm else realm_of(caller)
     owner = keyring.tenant(caller), keyring.principal(caller, realm)
     names = {use_case} if use_case else {*await store.own.transact(records.use_cases, *owner)}
     if not use_case:

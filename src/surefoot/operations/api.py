@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from surefoot.core.caller import Caller
+from surefoot.core.caller import Caller, realm_of
 from surefoot.core.errors import ApiError
 from surefoot.core.quantities import Duration, parse_delay
 from surefoot.operations import events, operators, queue, reader, schedules, table, values, views
@@ -105,8 +105,8 @@ class Operations:
         if unknown is not None:
             filters["unknown" if unknown else "known"] = ""
         if caller is not None:
-            starter = Starter(caller, realm and await self._stored_realm(realm))
-            filters["tenant"], filters["principal"] = starter.owner(store.keyring)
+            realm = await self._stored_realm(realm) if realm else realm_of(caller)
+            filters["tenant"], filters["principal"] = Starter(caller, realm).owner(store.keyring)
         rows = await store.run(views.select, filters, limit) if "\0" not in (name or "") else []
         return [
             await views.describe(store, row) if details else views.summarize(store, row)

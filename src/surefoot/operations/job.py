@@ -12,7 +12,7 @@ from typing import Any
 
 from cryptography.exceptions import InvalidTag
 
-from surefoot.core.caller import Caller
+from surefoot.core.caller import Caller, current_work
 from surefoot.core.errors import ApiError, Failure
 from surefoot.core.logs import logger, request_id
 from surefoot.core.signatures import shape_of
@@ -104,6 +104,7 @@ class Job:
 
     async def run(self) -> None:
         request_id.set(self.claimed.id)
+        current_work.set(self._starter)
         spool = self.output.spool = None if self.definition.is_batch else Spool(self._seal)
         parent = self._starter.traceparent
         try:

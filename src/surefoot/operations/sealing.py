@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 from ulid import ULID
 
-from surefoot.core.caller import Caller
+from surefoot.core.caller import Caller, realm_of
 from surefoot.core.errors import ApiError, Failure, Registry
 from surefoot.core.keyring import Cipher, Keyring
 from surefoot.core.telemetry import current_traceparent
@@ -29,8 +29,10 @@ class Starter(NamedTuple):
     traceparent: str | None = None
 
     def on_behalf_of(self, caller: Caller | None) -> "Starter":
-        """Return the starter for a `caller=`. Another caller belongs to the first authenticator."""
-        return self if caller in (None, self.caller) else Starter(caller, "", self.root_path)
+        """Return the starter of an operation that is started with this `caller=`."""
+        if caller is None or caller == self.caller:
+            return self
+        return Starter(caller, realm_of(caller), self.root_path)
 
     def status_url(self, id: str) -> str:
         return f"{self.root_path}{PATH}/{id}"

@@ -179,7 +179,7 @@ class RegisteredOperation:
         if wait and (request is None or definition.is_batch):
             raise TypeError("`wait` is for the response to a request, and not for a batch.")
         caller = options.get("caller")
-        starter: Starter = owner.starter_for(caller) if owner else Starter(caller)
+        starter = owner.starter_for(caller) if owner else Starter(None).on_behalf_of(caller)
         tenant, principal = starter.owner(store.keyring)
         if (unique := options.get("unique")) is not None:
             if not (isinstance(unique, str) and unique):

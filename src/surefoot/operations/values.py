@@ -3,10 +3,9 @@
 A later run gets a value only from storage, so a value that JSON would change is refused.
 """
 
-import dataclasses
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import datetime, time
 from enum import Enum
 from typing import Any
@@ -14,9 +13,10 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_json, to_jsonable_python
 
+from surefoot.core.values import fields_of, leaves
+
 # Searching the JSON for a time with an offset is much faster than walking the value.
 _AWARE_TIME = re.compile(rb":\d\d(?:Z|[+-]\d\d:)")
-_COLLECTIONS = (list, tuple, set, frozenset)
 
 
 class UnstorableValue(TypeError):
@@ -46,7 +46,7 @@ def decode(adapter: TypeAdapter[Any], encoded: str | bytes) -> Any:
 
 def encode_untyped(value: Any, what: str) -> str:
     """Return JSON for a value whose type only its reader knows, such as an event's payload."""
-    if any(hasattr(each, "get_secret_value") for each in _leaves(value)):
+    if any(hasattr(each, "get_secret_value") for each in leaves(value)):
         raise UnstorableValue(f"{what} holds a SecretStr, which JSON would turn into asterisks.")
     encoded = to_json(value, by_alias=False, round_trip=True)
     refuse_lost_zones(value, encoded, None, what)
@@ -85,7 +85,7 @@ def _canonical(value: Any) -> Any:
         )
     if isinstance(value, Enum):
         return value.name
-    if (fields := _fields_of(value)) is not None:
+    if (fields := fields_of(value)) is not None:
         # Leaving defaults out lets a deploy add a field while operations are in flight.
         changed = {
             name: each for name, each in fields.items() if not _is_default(value, name, each)
@@ -96,16 +96,6 @@ def _canonical(value: Any) -> Any:
     if isinstance(value, Iterable):
         raise TypeError("An iterable is not data, because reading it might use it up.")
     return to_jsonable_python(value)
-
-
-def _fields_of(value: Any) -> dict[str, Any] | None:
-    if isinstance(value, BaseModel):
-        return {name: each for name, each in value if name in type(value).model_fields} | (
-            value.model_extra or {}
-        )
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
-    return None
 
 
 def _is_default(owner: Any, name: str, value: Any) -> bool:
@@ -119,19 +109,7 @@ def _is_default(owner: Any, name: str, value: Any) -> bool:
 
 
 def _zones_in(value: Any) -> set[str]:
-    times = (each for each in _leaves(value) if isinstance(each, datetime | time))
+    times = (each for each in leaves(value) if isinstance(each, datetime | time))
     return {
         str(each.tzinfo) for each in times if each.tzinfo and each.tzinfo.utcoffset(None) is None
     }
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    elif (fields := _fields_of(value)) is not None:
-        value = list(fields.values())
-    if isinstance(value, _COLLECTIONS):
-        for member in value:
-            yield from _leaves(member)
-    else:
-        yield value

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from surefoot.core.caller import Caller
+from surefoot.core.caller import Caller, realm_of
 from surefoot.core.errors import Registry
 from surefoot.core.keyring import Keyring
 from surefoot.core.limits import Written, parse_cost, parse_limits
@@ -49,7 +49,7 @@ class DirectLimit:
         caller = principal if isinstance(principal, Caller) else Caller(principal)
         parsed = parse_limits(limits)
         self._limiter = limiter
-        self._subject = caller_subject(keyring, caller)
+        self._subject = caller_subject(keyring, caller, realm_of(caller))
         self._name = repr(name)
         self._span = direct_span(keyring, name)
         self._limits = parsed if settings.rate_limit_enabled else ()

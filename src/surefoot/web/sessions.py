@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from surefoot.core.errors import Overload
+from surefoot.core.logs import logger
 from surefoot.core.semaphore import Permit
 from surefoot.db.commits import CommitHook
 from surefoot.db.pools import Pools
@@ -21,6 +22,10 @@ _RAISED_SUCCESS = (
     "The handler changed rows and then raised a status below 400. Return the response instead, "
     "or call commit() or rollback() first."
 )
+_DROPPED_LATE = (
+    "%s ended with uncommitted changes after its response was sent, and they are lost. Call "
+    "commit() in the background task, stream or dependency that made them."
+)
 
 
 class RequestSessions:
@@ -35,6 +40,8 @@ class RequestSessions:
         self.of_handler: list[SessionScope] = []
         self._hook: CommitHook | None = None
         self._thread: Permit | None = None
+        # Whether the handler has succeeded, and changes that are dropped after that are an error.
+        self._reports_late_changes = False
 
     def open(self, is_async: bool, origin: Any) -> SessionScope:
         """Return the request's scope of this kind. It takes no connection."""
@@ -76,7 +83,7 @@ class RequestSessions:
         for scope in self.scopes.values():
             scope.caller = caller
         for scope in scopes:
-            scope.guards_changes = self._is_checked(scope)
+            scope.guards_changes = self._expects_writes(scope)
             # A commit made during authentication does not count as the handler's.
             scope.has_committed = False
 
@@ -90,9 +97,13 @@ class RequestSessions:
         """Report any changes that a successful handler has left uncommitted."""
         is_late = self._request.route is not None and self._request.route.may_commit_late
         for scope in self.of_handler:
-            # A `yield` dependency may be there to commit what follows the handler's own commit.
-            if self._is_checked(scope) and not (is_late and scope.has_committed):
+            # A `yield` dependency may be there to commit what follows the handler's own commit, or
+            # what a GET has written.
+            if is_late and (scope.has_committed or not self._expects_writes(scope)):
+                continue
+            if self._expects_writes(scope) or await scope.has_changed_rows():
                 await refuse_lost_changes(scope, is_strict=is_strict)
+        self._reports_late_changes = is_strict
 
     async def check_raised_status(self, error: BaseException, is_strict: bool) -> None:
         """Report the changes that are lost when a handler raises a status below 400.
@@ -128,6 +139,20 @@ class RequestSessions:
             if scope.commits_on_success:
                 await scope.commit()
 
+    async def end_late_work(self) -> None:
+        """Deal with what the app has left uncommitted after the response, now that it has returned.
+
+        A start or an event is committed, as it would be in the handler. Any other change can only
+        be reported.
+        """
+        for scope in self.scopes.values():
+            if scope.owes_commit:
+                await scope.commit()
+            elif self._reports_late_changes and scope in self.of_handler:
+                counts_objects = self._expects_writes(scope)
+                if await (scope.has_changes() if counts_objects else scope.has_changed_rows()):
+                    logger.error(_DROPPED_LATE, self._request.doing)
+
     async def close(self) -> None:
         self._release_thread()
         scopes = list(self.scopes.values())
@@ -137,8 +162,8 @@ class RequestSessions:
             for scope in scopes[1:]:
                 await scope.close()
 
-    def _is_checked(self, scope: SessionScope) -> bool:
-        """Whether uncommitted changes in this scope are reported as lost."""
+    def _expects_writes(self, scope: SessionScope) -> bool:
+        """Whether a changed object is meant to be saved. A GET may change one just to show it."""
         return scope.commits_on_success or self._request.method not in SAFE_METHODS
 
     def _release_thread(self) -> None:

@@ -146,8 +146,8 @@ def _anonymous_key(route: Route) -> Iterator[str]:
 def _security_scheme(route: Route) -> Iterator[str]:
     for scheme in route.info.source.surefoot.unregistered_schemes() if route.info.has_gates else ():
         yield (
-            f"{scheme} is not registered, so its callers count as anonymous. "
-            "Pass the dependency that uses it in Surefoot(authenticate=...)."
+            f"It uses {scheme} but no `authenticate` dependency, so its callers are anonymous. "
+            "Depend on one, or pass the route's own in Surefoot(authenticate=...)."
         )
 
 

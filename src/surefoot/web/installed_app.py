@@ -114,7 +114,7 @@ class InstalledApp:
         for route in self.routes:
             for scheme in route.unregistered_schemes():
                 self.table.warn_once(
-                    f"The security scheme {scheme} is not part of any `authenticate` dependency, "
+                    f"A route uses the security scheme {scheme} but no `authenticate` dependency, "
                     "so its callers count as anonymous."
                 )
         self._routers = routers

@@ -188,7 +188,9 @@ class Surefoot:
 
         Args:
             guard: A FastAPI dependency that raises unless the request comes from an operator.
-                Whoever it admits can see every caller's inputs and results.
+                Returning `None` admits the request, and returning any other falsy value refuses
+                it. So `return row and row.is_admin` admits every user who has no row.
+                Whoever the guard admits can see every caller's inputs and results.
 
         Returns:
             An app to mount, as in `app.mount("/ops", surefoot.console(guard=require_admin))`.

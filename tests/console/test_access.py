@@ -92,6 +92,8 @@ def needs_a_password(credentials=Depends(HTTPBasic())):
         (needs_a_header, 403),
         (needs_a_password, 401),
         (lambda: False, 403),
+        (lambda: 0, 403),
+        (lambda: "", 403),
         (lambda: HTTPException(403), 403),
         (lambda: RedirectResponse("/login"), 403),
     ],

@@ -39,8 +39,9 @@ class _PolicyIfInstalled(PolicyMarker):
 def create_app(api: Api, guard: Guard) -> FastAPI:
     async def admit(request: Request, operator: Annotated[Any, Depends(guard)]) -> None:
         # A guard should raise to refuse. Treat a returned refusal as one too, or that guard would
-        # let everybody in.
-        if operator is False or isinstance(operator, Response | BaseException):
+        # let everybody in. None admits, because it is what a guard that only raises returns.
+        is_falsy = operator is not None and not operator
+        if is_falsy or isinstance(operator, Response | BaseException):
             raise HTTPException(403, "You may not use the console.")
         request.state.console_operator = operator
         # An id that the operator searches for may equal their own, and still mean another caller.

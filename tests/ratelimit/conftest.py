@@ -69,6 +69,19 @@ class Shop:
         with psycopg.connect(settings.database_url) as connection:
             return [name for (name,) in connection.execute("SELECT name FROM surefoot.counters")]
 
+    def lose_counters(self):
+        settings = service_of(self.app).settings
+        if url := settings.rate_limit_store:
+            with Redis.from_url(url) as client:
+                client.flushdb()
+        elif settings.database_url.startswith("sqlite"):
+            path = settings.database_url.removeprefix("sqlite:///")
+            with closing(sqlite3.connect(f"{path}-surefoot")) as side, side:
+                side.execute("DELETE FROM surefoot_counters")
+        else:
+            with psycopg.connect(settings.database_url) as connection:
+                connection.execute("TRUNCATE surefoot.counters, surefoot.durable_counters")
+
     def add(self, path, *policies, handler=None, signed_in=True):
         """Another route, whose plain handler answers with the `status` that the query asks for."""
 

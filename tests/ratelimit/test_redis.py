@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from redis import Redis as Client
 
-from surefoot import ConfigurationError, policy
+from surefoot import ConfigurationError, RequestCost, policy
 from tests.ratelimit.test_outages import relay
 from tests.support.server import PROJECT_ROOT
 from tests.support.services import HOST, Redis, free_port, wait_until
@@ -160,6 +160,10 @@ async def test_a_cluster_counts_exactly_and_survives_a_restart(start):
 
 @pytest.mark.parametrize("kind", ["database 1", "cluster"])
 async def test_the_manuals_permissions_are_enough(start, warnings, kind):
+    async def refund_after_a_reset(cost: RequestCost):
+        await shop.surefoot.reset_usage("bob")
+        cost.settle(0)
+
     manual = (PROJECT_ROOT / "docs" / "reference" / "rate-limits.md").read_text()
     (command,) = re.findall(r"^ACL SETUSER surefoot .*", manual, re.MULTILINE)
     with Cluster() if kind == "cluster" else Redis() as server:
@@ -169,6 +173,9 @@ async def test_the_manuals_permissions_are_enough(start, warnings, kind):
         shop = await start(rate_limit_store=url.replace("//", "//surefoot:PASSWORD@"))
         assert await shop.statuses(4, "/me", "ana") == [200, 200, 200, 429]
         assert [usage.used for usage in await shop.surefoot.reset_usage("ana")] == [3]
+        shop.add("/ask", policy(cost=3), handler=refund_after_a_reset)
+        assert await shop.statuses(1, "/ask", "bob") == [200]
+        assert await shop.statuses(4, "/me", "bob") == [200, 200, 200, 429]
     assert not any("store is down" in warning for warning in warnings())
 
 

@@ -133,6 +133,33 @@ async def test_a_new_window_gets_an_increase_but_no_refund(start, used, in_next_
     assert (await shop.used("ana"))["tokens"] == min(used, 100)
 
 
+@pytest.mark.parametrize("limit", ["1000/hour", "1000/month"])
+async def test_a_refund_after_a_reset_gives_no_free_quota(roomy, limit):
+    async def ask(cost: RequestCost):
+        await roomy.surefoot.reset_usage("ana")
+        cost.settle(10)
+
+    tokens = policy(limits=limit, shared="tokens", cost=900)
+    roomy.add("/ask", tokens, handler=ask)
+    roomy.add("/big", tokens)
+    await roomy.get("/ask", "ana")
+    assert await roomy.statuses(2, "/big", "ana") == [200, 429]
+    assert (await roomy.used("ana"))["tokens"] == 900
+
+
+@pytest.mark.parametrize("limit", ["1000/hour", "1000/month"])
+async def test_a_refund_to_a_counter_that_the_store_has_lost_gives_no_free_quota(roomy, limit):
+    async def ask(cost: RequestCost):
+        roomy.lose_counters()
+        cost.settle(10)
+
+    tokens = policy(limits=limit, shared="tokens", cost=900)
+    roomy.add("/ask", tokens, handler=ask)
+    roomy.add("/big", tokens)
+    await roomy.get("/ask", "ana")
+    assert await roomy.statuses(2, "/big", "ana") == [200, 429]
+
+
 async def test_a_refund_ends_a_refusal_at_once(start):
     async def ask(cost: RequestCost):
         during.extend([await shop.statuses(1, path, "ana") for path in ("/big", "/small")])

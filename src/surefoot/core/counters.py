@@ -20,7 +20,11 @@ class CounterStore(Protocol):
         """Connect to the store. Raises `ConfigurationError` if trying again would not help."""
 
     async def add(self, changes: Changes) -> Mapping[str, int]:
-        """Atomically add to each counter, and return the counts."""
+        """Atomically add to each counter, and return the counts.
+
+        A count stops at zero. What a request gives back may be gone from the counter already,
+        after a reset or a crash, and a negative count would be free quota.
+        """
 
     async def names(self, prefix: str) -> Sequence[str]:
         """Return the names of the counters that start with `prefix`."""
@@ -42,3 +46,8 @@ class ShardedStore(CounterStore, Protocol):
 def durable_among(changes: Changes) -> list[str]:
     """The counters that must survive a crash: those of windows of a day or more."""
     return [name for name, (_, lifetime) in changes.items() if lifetime >= _DURABLE_LIFETIME]
+
+
+def subtracts(changes: Changes) -> bool:
+    """Whether any amount is negative. Only then does a store need to stop a count at zero."""
+    return any(amount < 0 for amount, _ in changes.values())

@@ -127,7 +127,7 @@ class Charge:
         """Make `cost` the total, and return the changes that the store needs for that.
 
         An increase goes to the current window, because it would limit nothing in a window that has
-        ended. A refund goes to the windows that were charged, so no count falls below zero.
+        ended. A refund goes to the windows that were charged.
         """
         difference, changes = cost - sum(self._spent.values()), {}
         if difference > 0:

@@ -30,6 +30,9 @@ _ADD = b"""
             if counts[n] == change[1] then
                 redis.call('PEXPIRE', KEYS[n], change[2])
             end
+            if counts[n] < 0 then
+                counts[n] = redis.call('INCRBY', KEYS[n], -counts[n])
+            end
         end
     end
     return counts

@@ -94,12 +94,7 @@ async def _read(
     if reset:
         # Subtract the counts instead of deleting them, so that concurrent requests stay counted.
         undo = [(name, -count, life) for name, count in zip(names, counts, strict=True)]
-        left = await limiter.meter.add_patiently(undo)
-        # If two resets run at once, both subtract and the count goes below zero. Add the excess
-        # back.
-        excess = [min(-total, count) for total, count in zip(left, counts, strict=True)]
-        if back := [(name, n, life) for name, n in zip(names, excess, strict=True) if n > 0]:
-            await limiter.meter.add_patiently(back)
+        await limiter.meter.add_patiently(undo)
     _, falls_at = algorithm.judge(limit._replace(requests=max(sum(counts), 1)), now, counts)
     return Usage(label, limit.period, sum(counts), datetime.fromtimestamp(falls_at, UTC))
 

@@ -8,7 +8,7 @@ counter that is missing from the unlogged table resumes from its copy.
 import json
 from collections.abc import Mapping, Sequence
 
-from surefoot.core.counters import Changes, durable_among
+from surefoot.core.counters import Changes, durable_among, subtracts
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Rows, Sql
 
@@ -25,12 +25,12 @@ _ADD = Sql("""
 _ADD_AND_COPY = Sql("""
     WITH batch AS (SELECT CAST(CAST(:changes AS text) AS jsonb) AS changes), counted AS (
         INSERT INTO {own}counters AS c (name, hits, expires_at)
-        SELECT key, CAST(value ->> 0 AS bigint) + coalesce(
+        SELECT key, greatest(0, CAST(value ->> 0 AS bigint) + coalesce(
             (SELECT hits FROM {own}durable_counters WHERE name = key COLLATE "C"), 0
-        ), {now} + CAST(value ->> 1 AS bigint)
+        )), {now} + CAST(value ->> 1 AS bigint)
         FROM batch, jsonb_each(changes) ORDER BY key
         ON CONFLICT (name) DO UPDATE
-        SET hits = c.hits + (SELECT CAST(changes -> c.name ->> 0 AS bigint) FROM batch)
+        SET hits = greatest(0, c.hits + (SELECT CAST(changes -> c.name ->> 0 AS bigint) FROM batch))
         RETURNING name, hits, expires_at
     ), copied AS (
         INSERT INTO {own}durable_counters
@@ -68,7 +68,8 @@ class PostgresCounters:
 
     async def add(self, changes: Changes) -> Mapping[str, int]:
         durable = durable_among(changes)
-        sql = _ADD_AND_COPY if durable else _ADD
+        # Only the longer statement stops a count at zero. It copies nothing but `changed`.
+        sql = _ADD_AND_COPY if durable or subtracts(changes) else _ADD
         changed = [name for name in durable if changes[name][0]]
         rows = await _run(self._counting, sql, changes=json.dumps(changes), changed=changed)
         return {row[0]: row[1] for row in rows}

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from surefoot.core.clock import Clock
-from surefoot.core.counters import Changes, durable_among
+from surefoot.core.counters import Changes, durable_among, subtracts
 from surefoot.db.runner import EngineRunner
 from surefoot.db.sql import Sql
 
@@ -20,12 +20,16 @@ T = TypeVar("T")
 # and leaves their new values in that row. See `SqliteCounters` for the reason.
 _SET_UP = """
     PRAGMA temp_store = MEMORY;
-    CREATE TEMP TABLE batch (id INTEGER PRIMARY KEY, changes TEXT, now INTEGER, counts TEXT);
+    CREATE TEMP TABLE batch (
+        id INTEGER PRIMARY KEY, changes TEXT, subtracts INTEGER, now INTEGER, counts TEXT
+    );
     CREATE TEMP TRIGGER count_batch AFTER UPDATE OF changes ON batch BEGIN
         INSERT INTO surefoot_counters (name, hits, expires_at)
         SELECT key, json_extract(value, '$[0]'), new.now + json_extract(value, '$[1]')
         FROM json_each(new.changes) WHERE json_extract(value, '$[0]') != 0
         ON CONFLICT (name) DO UPDATE SET hits = hits + excluded.hits;
+        UPDATE surefoot_counters SET hits = 0
+        WHERE new.subtracts AND hits < 0 AND name IN (SELECT key FROM json_each(new.changes));
         UPDATE batch SET counts = (
             SELECT json_group_object(key, coalesce(hits, 0))
             FROM json_each(new.changes) LEFT JOIN surefoot_counters ON name = key
@@ -60,7 +64,7 @@ class SqliteCounters:
         await self.add({})
 
     async def add(self, changes: Changes) -> Mapping[str, int]:
-        counts = await self._call(lambda: self._add(json.dumps(changes)))
+        counts = await self._call(lambda: self._add(changes))
         if durable_among(changes):
             self._is_flushed = False
             if self._flushing is None or self._flushing.done():
@@ -90,8 +94,9 @@ class SqliteCounters:
         connection.executescript(_SET_UP)
         return connection  # type: ignore[no-any-return]
 
-    def _add(self, batch: str) -> dict[str, int]:
-        self._connection.execute("UPDATE batch SET changes = ?, now = ?", (batch, self._now()))
+    def _add(self, changes: Changes) -> dict[str, int]:
+        batch = json.dumps(changes), subtracts(changes), self._now()
+        self._connection.execute("UPDATE batch SET changes = ?, subtracts = ?, now = ?", batch)
         return dict(
             json.loads(self._connection.execute("SELECT counts FROM batch").fetchall()[0][0])
         )

@@ -132,9 +132,11 @@ class Office:
 
     def confirm(self, page, status=200, **fields):
         """Submit a page's form, as its browser would."""
+        return self.post(str(page.url), status, **page.hidden | fields)
+
+    def post(self, url, code=200, /, **fields):
         headers = {"Origin": "http://testserver", "Sec-Fetch-Site": "same-origin"}
-        response = self.client.post(str(page.url), data=page.hidden | fields, headers=headers)
-        return Page(response, status)
+        return Page(self.client.post(url, data=fields, headers=headers), code)
 
 
 class Page(HTMLParser):

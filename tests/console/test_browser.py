@@ -94,3 +94,24 @@ def test_a_key_is_released_and_a_limit_is_reset_on_a_phone(page, small, sqlite_u
         follow(page, "button", "Yes, reset them")
         page.get_by_text("You reset the counts").wait_for()
         wait_until(lambda: small.send("/v1/reports", "b").status_code == 200, 60, "Still limited")
+
+
+def test_a_key_is_looked_up_and_released_without_appearing_in_a_url(page, small, sqlite_url):
+    key, urls = "a-private-key", []
+    small.send(key=key, failure=RuntimeError("It hung up."))
+    page.on("request", lambda request: urls.append(request.url))
+    command = [SUREFOOT, "console", "--port", "{port}", "--database", sqlite_url]
+    with Server(command=command) as server:
+        page.goto(wait_until(lambda: re.search(r"http\S+", server.log), 60, "No URL")[0])
+        follow(page, "link", "Keys")
+        page.get_by_label("Key, as the client sent it").fill(key)
+        page.get_by_label("Caller", exact=True).fill("ana")
+        follow(page, "button", "Look up")
+        page.get_by_text("Derived key").wait_for()
+        page.get_by_text("Release…").click()
+        page.get_by_text("look up the derived key").wait_for()
+        assert key not in page.get_by_role("link", name="No, go back").get_attribute("href")
+        follow(page, "button", "Yes, release it")
+        page.get_by_text("You released the key").wait_for()
+    assert small.send(key=key).status_code == 200
+    assert not [url for url in urls if key in url]

@@ -18,11 +18,19 @@ def test_an_unknown_key_is_released_from_the_list(office, caplog):
 def test_a_stored_failure_is_found_by_its_value_and_released(office):
     office.send(failure=BROKEN)
     (key,) = office.surefoot.keys.find_sync("k", "ana")
-    found = office.open("/keys", key="k", caller="ana")
+    found = office.post("/ops/keys", key="k", caller="ana")
     assert "Stored 500" in found.text and key.derived_key in found.text
-    assert "no record" in office.open("/keys", key="k", caller="ben").text
-    office.confirm(office.open(found.link("Release")))
+    assert "no record" in office.post("/ops/keys", key="k", caller="ben").text
+    question = office.post(f"/ops/keys/{key.id}/release", **found.hidden)
+    assert key.derived_key in question.text and office.send().status_code == 500
+    office.confirm(question)
     assert office.send().status_code == 200
+
+
+def test_a_search_needs_a_valid_key_and_its_caller(small):
+    assert "both the key and the caller" in small.post("/ops/keys", 400, key="k").text
+    assert "printable ASCII" in small.post("/ops/keys", 400, key="é", caller="ana").text
+    assert "NUL" in small.post("/ops/keys", 400, key="k", caller="\0").text
 
 
 def test_a_later_attempt_is_not_released_unseen(small):
@@ -46,8 +54,8 @@ def test_a_key_with_committed_rows_needs_the_box_ticked(office):
 def test_a_success_cannot_be_released(small):
     small.send()
     (key,) = small.surefoot.keys.find_sync("k", "ana")
-    assert "Release…" not in small.open("/keys", key="k", caller="ana").text
-    small.open(f"/keys/{key.id}/release", 409, key="k", caller="ana")
+    assert "Release…" not in small.post("/ops/keys", key="k", caller="ana").text
+    small.post(f"/ops/keys/{key.id}/release", 409, key="k", caller="ana")
     with pytest.raises(ApiError, match="it is done"):
         small.surefoot.keys.release_sync(key, force=True)
     assert small.send().headers["Idempotent-Replayed"] == "true"

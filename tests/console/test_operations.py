@@ -202,8 +202,6 @@ def test_a_mistake_gets_a_clear_message(office):
         ("/operations?tenant=acme", 400, "Fill in the caller too"),
         ("/operations?caller=ana&realm=%00", 400, "NUL"),
         ("/operations?before=%F0%9F%92%A5", 200, "No operation matches"),
-        ("/keys?key=k", 400, "both the key and the caller"),
-        ("/keys?key=%C3%A9&caller=ana", 400, "printable ASCII"),
         ("/keys?page=0", 400, "the page 1 or more"),
         (f"/keys?page={'9' * 30}", 400, "the page 1 or more"),
         ("/keys/nonsense/release", 404, "There is no such key"),
@@ -230,7 +228,7 @@ def test_markup_stays_text(small):
     ]:
         assert MARKUP in page.text
         assert not {"script", "img"} & set(page.tags)
-    assert not {"script", "img"} & set(small.open("/keys", key=f'x">{MARKUP}', caller="a").tags)
+    assert not {"script", "img"} & set(small.post("/ops/keys", key=f'x">{MARKUP}', caller="a").tags)
 
 
 def test_two_retries_at_once_start_one_operation(office):

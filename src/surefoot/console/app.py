@@ -23,6 +23,7 @@ _ROUTES: list[tuple[str, Any, list[str]]] = [
     # For each action, a GET shows a confirmation form, and a POST to the same URL performs it.
     ("/operations/{id}/{action}", operations.act, ["GET", "POST"]),
     ("/keys", keys.show, ["GET"]),
+    ("/keys", keys.look_up, ["POST"]),
     ("/keys/{id}/release", keys.release, ["GET", "POST"]),
     ("/limits", limits.show, ["GET"]),
     ("/limits/reset", limits.reset, ["GET", "POST"]),

@@ -1,4 +1,8 @@
-"""The page of idempotency keys, and releasing one."""
+"""The page of idempotency keys, and releasing one.
+
+A key's text decrypts its stored response. So it travels only in the body of a POST, and never in a
+URL, which access logs and the browser's history would keep.
+"""
 
 import re
 
@@ -15,11 +19,6 @@ _SELECTIONS = {"": None, "unknown": True, "failed": False}
 
 
 async def show(request: Request) -> Response:
-    if search := pages.query_of(request, "key", *CALLER_FIELDS):
-        try:
-            return page(request, "keys", search=search, keys=await _find(request, search))
-        except ValueError as error:
-            return page(request, "keys", 400, search=search, keys=[], problem=error)
     query = pages.query_of(request, "state", "page")
     state, number = query.get("state", ""), query.get("page", "1")
     if state not in _SELECTIONS or not re.fullmatch("[1-9][0-9]{0,5}", number):
@@ -31,8 +30,18 @@ async def show(request: Request) -> Response:
     return page(request, "keys", search={}, keys=found[:PAGE_SIZE], **listing)
 
 
+async def look_up(request: Request) -> Response:
+    if not (search := pages.filled_in(await pages.form_of(request), "key", *CALLER_FIELDS)):
+        return pages.redirect(request, "/keys")
+    try:
+        return page(request, "keys", search=search, keys=await _find(request, search))
+    except ValueError as error:
+        return page(request, "keys", 400, search=search, keys=[], problem=error)
+
+
 async def release(request: Request, id: str) -> Response:
-    keys, search = api_of(request).keys, pages.query_of(request, "key", *CALLER_FIELDS)
+    keys, form = api_of(request).keys, await pages.form_of(request)
+    search = pages.filled_in(form, "key", *CALLER_FIELDS)
     try:
         found = await _find(request, search) if search else [await keys.get(id)]
     except ValueError as error:
@@ -42,11 +51,11 @@ async def release(request: Request, id: str) -> Response:
     if not key.is_releasable:
         raise HTTPException(409, f"The key is {key.state} now, so there is nothing to release.")
     # The form records the attempt and state that the operator saw. If the key has changed since,
-    # the release is refused.
-    form, seen = await pages.form_of(request), f"{key.attempt} {key.state}"
-    if request.method != "POST":
+    # the release is refused. A POST without that record comes from a search, and only asks.
+    seen = f"{key.attempt} {key.state}"
+    if request.method != "POST" or "seen" not in form:
         return page(request, "release", key=key, search=search, seen=seen)
-    if form.get("seen") != seen:
+    if form["seen"] != seen:
         raise HTTPException(409, "The key has changed since you opened the page. Look at it again.")
     await keys.release(key, force="force" in form)
     pages.log_action(request, f"released the key {key.id} of {key.use_case!r}")

@@ -51,7 +51,11 @@ def api_of(request: Request) -> Api:
 
 def query_of(request: Request, *names: str) -> dict[str, str]:
     """Return those of the named query parameters that are filled in."""
-    given = {name: request.query_params.get(name, "").strip() for name in names}
+    return filled_in(request.query_params, *names)
+
+
+def filled_in(fields: Mapping[str, str], *names: str) -> dict[str, str]:
+    given = {name: fields.get(name, "").strip() for name in names}
     if any("\0" in value for value in given.values()):
         raise HTTPException(400, "A field holds a NUL character.")
     return {name: value for name, value in given.items() if value}

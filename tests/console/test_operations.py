@@ -135,6 +135,14 @@ def test_the_timeline_says_why_an_event_did_not_fit(small):
     assert "event packed Wrong type" in text and "Input should be a valid string" in text
 
 
+def test_a_retry_is_offered_for_a_failed_child_and_not_for_its_parent(office):
+    id = office.start_failed(name="ship")
+    text = office.open(f"/operations/{id}").text
+    assert "would start all its children again" in text and "Retry…" not in text
+    (child,) = office.operation(id).children
+    assert "the parent does not get its result" in ask(office, child.id, "Retry").text
+
+
 def test_a_retry_that_is_sent_twice_starts_one_operation(office):
     id = office.start_failed()
     question = ask(office, id, "Retry")

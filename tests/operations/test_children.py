@@ -247,9 +247,52 @@ def test_an_input_that_cannot_be_recognised_later_starts_no_child(small, kind, i
     assert (ending(idle(small, url)), children_of(small, url)) == (FAULT, [])
 
 
-def test_a_retry_does_not_repeat_the_children_that_succeeded(small):
-    child = payout(small)
-    url = small.run(lambda context: context.map_sync(child, [1, -2]))
-    idle(small, url, "1m")
-    with pytest.raises(ApiError, match="children that succeeded"):
-        small.surefoot.operations.retry_sync(id_of(url))
+def assert_retry_is_refused(shop, url):
+    with pytest.raises(ApiError, match="would start all its children again"):
+        shop.surefoot.operations.retry_sync(id_of(url))
+
+
+@pytest.mark.parametrize("depth", ["children", "grandchildren"])
+def test_a_retry_does_not_repeat_descendants_that_succeeded(checkout, depth):
+    child = payout(checkout)
+
+    @checkout.surefoot.operation("team")
+    def team(context: OperationContext) -> None:
+        context.map_sync(child, [1, -2])
+
+    def parent(context: OperationContext) -> None:
+        context.map_sync(child, [1, -2]) if depth == "children" else context.call_sync(team)
+
+    url = checkout.run(parent)
+    idle(checkout, url, "1m")
+    assert_retry_is_refused(checkout, url)
+    assert (idle(checkout, url, "1m")["status"], checkout.books()) == ("FAILED", ([], 2, 1))
+
+
+@pytest.mark.parametrize("first", ["parent", "child"])
+def test_a_failed_child_can_be_retried_but_its_parent_cannot(checkout, first):
+    child = payout(checkout)
+    checkout.script("before paying", "decline")
+    url = checkout.run(lambda context: context.call_sync(child, 1))
+    idle(checkout, url)
+    if first == "parent":
+        assert_retry_is_refused(checkout, url)
+    again = checkout.surefoot.operations.retry_sync(children_of(checkout, url)[0].id)
+    assert ending(idle(checkout, again.status_url, "1m")) == SUCCEEDED
+    assert_retry_is_refused(checkout, url)
+    assert (idle(checkout, url, "1m")["status"], checkout.books()) == ("FAILED", ([], 1, 0))
+
+
+def test_a_retry_does_not_repeat_a_child_that_has_expired(database_url, open_shop):
+    shop = open_shop(database_url, make=Checkout, idempotency_ttl="1s")
+    child = payout(shop)
+
+    def parent(context: OperationContext) -> None:
+        context.call_sync(child, 1)
+        context.sleep_sync("8d")
+        raise ApiError("CONFLICT")
+
+    url = shop.run(parent)
+    idle(shop, url, "9d")
+    eventually(lambda: len(own_rows(shop, "operations")) == 1)
+    assert_retry_is_refused(shop, url)

@@ -71,6 +71,7 @@ async def show(request: Request, id: str) -> Response:
         operation=operation,
         step=_unknown_step(operation),
         actions=_available_actions(operation),
+        is_parent=_is_parent(operation),
         timeline=sorted([*timeline, *events], key=lambda entry: entry[0]),
     )
 
@@ -118,11 +119,16 @@ def _unknown_step(operation: Operation) -> OperationStep | None:
     return next((step for step in steps if step.id == operation.unknown_step), None)
 
 
+def _is_parent(operation: Operation) -> bool:
+    return any(step.kind == "children" for step in operation.steps)
+
+
 def _available_actions(operation: Operation) -> list[str]:
     if operation.is_unknown:
         return ["accept", "resume", "close"] if _unknown_step(operation) else ["resume", "close"]
     if operation.status.is_final:
-        return [] if operation.status is OperationStatus.SUCCEEDED else ["retry"]
+        has_succeeded = operation.status is OperationStatus.SUCCEEDED
+        return [] if has_succeeded or _is_parent(operation) else ["retry"]
     cancel = ["cancel"] if operation.is_cancellable else []
     return [*cancel, "close"] if operation.status is OperationStatus.RUNNING else cancel
 

@@ -217,7 +217,8 @@ class Operations:
     async def retry(self, id: str) -> Accepted:
         """Start a new operation with the caller and the input of a failed or cancelled one.
 
-        The new operation has its own id and its own derived keys.
+        The new operation has its own id and its own derived keys. A batch is refused, and so is an
+        operation that has used `call` or `map`, because their finished work would run again.
 
         Args:
             id: The id of the failed or cancelled operation.

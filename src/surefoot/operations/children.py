@@ -59,9 +59,6 @@ _CANCEL = BatchSql(
     WHERE id = target AND {BY_KEY} AND {IS_UNFINISHED} AND begun = 0 RETURNING id""",
 )
 _COUNT = Sql(f"SELECT count(*), count(input) FROM {{own}}operations WHERE {_OF_FAMILY}")
-_SUCCEEDED = Sql(
-    "SELECT 1 FROM {own}operations WHERE parent = :parent AND status = 'SUCCEEDED' LIMIT 1"
-)
 _OUTCOMES = Sql(f"""
     SELECT id, outcome FROM {{own}}operations
     WHERE {_OF_FAMILY} AND place >= :first ORDER BY place LIMIT 500
@@ -141,7 +138,3 @@ def wake_parents(connection: DriverConnection) -> bool:
     reported = [id for id, parent in ended if parent in woken or parent not in ready]
     connection.run(_MARK_REPORTED, ids=join_ids(reported))
     return bool(woken)
-
-
-def has_any_succeeded(connection: DriverConnection, parent: str) -> bool:
-    return bool(connection.run(_SUCCEEDED, parent=parent))

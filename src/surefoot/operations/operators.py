@@ -3,7 +3,7 @@
 from surefoot.core.errors import ApiError
 from surefoot.db.connection import DriverConnection
 from surefoot.db.sql import Sql
-from surefoot.operations import children, events, signals, table
+from surefoot.operations import events, signals, table
 from surefoot.operations.journal import StepRecord, StepState, read_records, seal_entry
 from surefoot.operations.sealing import closed_outcome, new_id
 from surefoot.operations.states import Accepted, OperationStatus
@@ -85,8 +85,14 @@ async def retry(store: OperationStore, row: Row) -> Accepted:
         raise _conflict(f"It is {row.status}. Only a failed or cancelled one can be retried.")
     if row.items is not None:
         raise _conflict("It is a batch, whose finished items would run again. Start a new one.")
-    if await store.run(children.has_any_succeeded, row.id):
-        raise _conflict("It has children that succeeded, and would run again. Retry the others.")
+    # The journal decides, because the children's rows do not show all the work that has been done.
+    # A child may have expired, have been retried, or have children of its own.
+    async for _, record in read_records(store.run, store.keyring, row.id):
+        if record.kind == "children":
+            raise _conflict(
+                "It used context.call or context.map, so a retry would start all its children "
+                "again. Retry each child that failed, or start a new operation for what is left."
+            )
     if row.input is None:
         raise _conflict("It ended under an earlier release, which did not keep its input.")
     starter, input = store.seal(row.id).decrypt_input(row.input)

@@ -39,6 +39,8 @@ class DriverConnection:
     writer: FairSemaphore | None = None
     caller: Hashable = None
     patience = ACQUIRE_TIMEOUT
+    # Says whether to wait again when SQLite's own wait for another process's write lock runs out.
+    keeps_waiting: Callable[[], bool] | None = None
     # Whether SQLAlchemy has been told to commit or roll back.
     is_ending = False
     # Whether one of the transaction's statements has failed, the app's or the library's.

@@ -5,6 +5,7 @@ the app calls `session.commit()`, its work so far is merely kept: later work run
 that `session.rollback()` undoes only what came after.
 """
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,8 @@ class JoinedScope(SessionScope):
         self.hook = self
         # An exception to raise at the session's next statement, which is how a thread is stopped.
         self.interruption: type[BaseException] | None = None
+        # The task that flushes and commits the session.
+        self._task = asyncio.current_task()
         self._lock = lock
         self._needs_label = False
         self._outer: Connection | None = None
@@ -90,7 +93,18 @@ class JoinedScope(SessionScope):
 
     async def close(self) -> None:
         self.hook = None
+        if self.transaction is not None:
+            # The method points back here, and a cycle would wait for the garbage collector.
+            self.transaction.connection.keeps_waiting = None
         await super().close()
+
+    def own(self, transaction: TrackedTransaction) -> None:
+        super().own(transaction)
+        transaction.connection.keeps_waiting = self._is_still_wanted
+
+    def _is_still_wanted(self) -> bool:
+        """Whether nothing has asked the work to stop. A cancellation does not reach its thread."""
+        return self.interruption is None and not (self._task and self._task.cancelling())
 
     # The methods of `CommitHook`
 

@@ -1,5 +1,7 @@
 """What to ask SQLite about a transaction, and the queue for its one writer."""
 
+import asyncio
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
@@ -12,10 +14,13 @@ from sqlalchemy.util import await_only
 from surefoot.core.errors import WriterBusy
 from surefoot.core.semaphore import FairSemaphore, Permit
 from surefoot.db.connection import DriverConnection
+from surefoot.db.faults import error_state
 from surefoot.db.kinds import Kind
 from surefoot.db.runner import wait_for
 from surefoot.db.sql import Rows, Sql
 
+# The seconds between two tries for the write lock. SQLite may refuse a try without waiting at all.
+_LOCK_PAUSE = 0.02
 _MOST_EXPLAINED = 1024
 # A cache of whether each raw SQL statement needs the writer, as EXPLAIN has reported.
 _needs_writer: dict[str, bool] = {}
@@ -84,7 +89,7 @@ class SqliteConnection(DriverConnection):
             if kind is Kind.WRITE and not self._changes():
                 # The app's own BEGIN took no lock, and SQLite has no FOR UPDATE. This write of no
                 # rows takes the lock.
-                self.run_text("DELETE FROM surefoot_version WHERE 0")
+                self._lock_file("DELETE FROM surefoot_version WHERE 0")
         elif kind is Kind.WRITE or (
             kind is Kind.OTHER and self._statement_needs_writer(statement, values, context)
         ):
@@ -122,10 +127,28 @@ class SqliteConnection(DriverConnection):
             raise WriterBusy
         writer.holder = self
         try:
-            self.run_text("BEGIN IMMEDIATE")
+            self._lock_file("BEGIN IMMEDIATE")
         except BaseException:
             self.release_writer()
             raise
+
+    def _lock_file(self, statement: str) -> None:
+        """Run a statement that takes the file's write lock, which another process may hold.
+
+        Nothing can interrupt SQLite's own wait, so a long wait is made of many short ones.
+        """
+        while True:
+            try:
+                self.run_text(statement)
+                return
+            except DBAPIError as error:
+                is_busy = error_state(error) == "SQLITE_BUSY"
+                if not (is_busy and self.keeps_waiting and self.keeps_waiting()):
+                    raise
+            if self.dialect.is_async:
+                await_only(asyncio.sleep(_LOCK_PAUSE))
+            else:
+                time.sleep(_LOCK_PAUSE)
 
     def _statement_needs_writer(self, statement: str, values: Any, context: Any) -> bool:
         """Ask SQLite whether a statement would write, or make a savepoint.

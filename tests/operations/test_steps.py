@@ -2,14 +2,15 @@
 
 import asyncio
 import time
+from decimal import Decimal
 
 import pytest
 from sqlalchemy import text
 
-from surefoot import ApiError, OperationContext
+from surefoot import ApiError, OperationContext, Retry
 from surefoot.testing import move_clock
 from tests.operations.checkout import PAID, REFUNDED, RELEASED, Checkout, NewOrder, Order
-from tests.operations.conftest import CANCELLED, SUCCEEDED, UNKNOWN, ending, eventually, hurry
+from tests.operations.conftest import CANCELLED, SUCCEEDED, UNKNOWN, ending, eventually, hurry, idle
 from tests.operations.shop import Note
 
 _FAIL_AT_COMMIT = """DO $$ BEGIN
@@ -377,3 +378,23 @@ def test_a_deploy_may_add_a_step_to_operations_in_flight(
 def test_a_mistake_is_named_before_the_step_runs(small, function, complaint, caplog):
     assert ending(small.client.outcome(small.run(function))) == ("FAILED", "INTERNAL_ERROR")
     assert complaint in caplog.text
+
+
+@pytest.mark.parametrize(
+    "code", ["CONFLICT", "DEPENDENCY_UNAVAILABLE"], ids=["refused", "given up"]
+)
+def test_a_caught_error_has_the_same_details_in_every_run(checkout, flow, code):
+    seen = []
+
+    def pay(session) -> None:
+        raise ApiError(code, details={"short": Decimal("5"), "limits": {1: (2, 3)}})
+
+    async def place(context) -> None:
+        try:
+            await context.step(pay, retry=Retry(attempts=1))
+        except ApiError as error:
+            seen.append(error.details)
+        await context.sleep("1m")
+
+    assert ending(idle(checkout, checkout.run(flow(place)), "2m")) == SUCCEEDED
+    assert seen == [{"short": "5", "limits": {"1": [2, 3]}}] * 2

@@ -187,6 +187,9 @@ class Journal:
             await store.run_with_retries(write)
         else:
             self._check_entry(answer)
+        if any(record.failure for record in records):
+            # An error's details may change in JSON, so keep them as a later run will read them.
+            records = tuple(open_entry(self._seal, self._length, entry.content))
         for record in records:
             self._remember(self._length, record)
         self._length += 1

@@ -173,7 +173,8 @@ class Steps:
             if not record.is_final:
                 record, result = await self._try_if_due(step, record, submit)
             if record.state == StepState.FAILED:
-                # Build the exception from the record, so that every run raises the same one.
+                # Build the exception from the stored record, so that every run raises the same one.
+                record = self._journal.records[id]
                 raise CallFailed(rebuild(record.as_failure(), record.raised))
         if has_undo:
             context = copy_context()

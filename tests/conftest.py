@@ -40,7 +40,6 @@ _LONG_PATHS = (
     "tests/idempotency/test_servers.py",
     "tests/operations/test_kills.py",
     "tests/operations/test_large_responses.py",
-    "tests/operations/test_old_workers.py",
     "tests/operations/test_workers.py",
     "tests/ratelimit/test_outages.py",
     "tests/ratelimit/test_processes.py",

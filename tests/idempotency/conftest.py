@@ -5,7 +5,9 @@ import pytest
 from tests.idempotency.shop import opened
 
 # For what the database and the kind of handler have no part in.
-anywhere = pytest.mark.parametrize(("url", "is_async"), [("sqlite", True)], indirect=True, ids=[""])
+anywhere = pytest.mark.parametrize(
+    ("url", "is_async"), [("sqlite", True)], indirect=True, ids=["sqlite"]
+)
 on_postgresql = pytest.mark.parametrize("url", ["postgresql", "pgbouncer"], indirect=True)
 without_pooler = pytest.mark.parametrize("url", ["sqlite", "postgresql"], indirect=True)
 either_way = pytest.mark.parametrize("key", [None, "k"], ids=["no key", "key"])

@@ -478,7 +478,6 @@ async def usage_of(
     runtime = await service.runtime()
     if realm := selection.get("realm"):
         selection["realm"] = await runtime.pools.own.transact(aliases.stored_realm, realm)
-    elif principal:
-        caller = principal if isinstance(principal, Caller) else Caller(principal)
-        selection["realm"] = realm_of(caller)
+    else:
+        selection["realm"] = realm_of(principal)
     return await read_usage(runtime.limiter, runtime.keyring, principal, reset=reset, **selection)

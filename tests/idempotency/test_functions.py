@@ -6,9 +6,10 @@ import sys
 import textwrap
 from decimal import Decimal
 from functools import partial
+from typing import Any
 
 import pytest
-from pydantic import BaseModel, Field, SecretStr
+from pydantic import BaseModel, Field, SecretStr, model_validator
 
 from surefoot import ApiError, Caller, ConfigurationError
 from tests.idempotency.conftest import anywhere, without_pooler
@@ -152,6 +153,20 @@ class Bill(BaseModel):
     due_on: str = Field("", alias="dueOn")
 
 
+class Partner(BaseModel):
+    order_id: int = Field(alias="orderId")
+
+    @model_validator(mode="before")
+    @classmethod
+    def read_alias(cls, data):
+        return {"orderId": data["orderId"]}
+
+
+class Wrapper(BaseModel):
+    id: int = Field(0, serialization_alias="ID")
+    inner: Any = None
+
+
 class Login(BaseModel):
     password: SecretStr
 
@@ -167,6 +182,15 @@ async def test_a_result_with_aliases_comes_back_whole(shop):
         assert shop.surefoot.run_once_sync(typed, **TERMS) == [bill]
         untyped = shop.surefoot.run_once_sync(lambda _: bill, **TERMS | {"key": "untyped"})
         assert untyped == {"amountDue": 500, "dueOn": "Monday"}
+
+    def validated(_) -> Partner:
+        return Partner(orderId=7)
+
+    def wrapped(_) -> Wrapper:
+        return Wrapper(id=5, inner=bill)
+
+    assert shop.surefoot.run_once_sync(validated, **TERMS | {"key": "validated"}).order_id == 7
+    assert shop.surefoot.run_once_sync(wrapped, **TERMS | {"key": "wrapped"}).id == 5
 
 
 @anywhere
@@ -188,3 +212,14 @@ async def test_payloads_that_differ_only_in_a_secret_are_not_the_same(shop):
     assert [change("one"), change("one")] == ["one", "one"]
     with pytest.raises(ApiError, match="IDEMPOTENT_REQUEST_MISMATCH"):
         change("two")
+
+
+@anywhere
+async def test_a_secret_in_a_payload_counts_by_its_field_and_not_its_position(shop):
+    def send(**secrets):
+        payload = {name: SecretStr(value) for name, value in secrets.items()}
+        return shop.surefoot.run_once_sync(lambda _: list(secrets), **TERMS | {"payload": payload})
+
+    assert send(a="1", b="2") == send(b="2", a="1") == ["a", "b"]
+    with pytest.raises(ApiError, match="IDEMPOTENT_REQUEST_MISMATCH"):
+        send(b="1", a="2")

@@ -169,7 +169,7 @@ async def test_a_test_may_override_the_session(open_shop, url, is_async, on_same
 
 @direct
 @pytest.mark.parametrize("is_async", [False], indirect=True)
-async def test_a_test_may_roll_everything_back_in_an_outer_transaction(open_shop, url):
+async def test_a_test_may_roll_everything_back_in_an_outer_transaction(open_shop, url, caplog):
     shop = await open_shop(engine := engine_for(url, False), commit_on_success=True)
     shop.route(lambda session: session.add(Order(title="a")))
     shop.route(lambda s: create(s, "b") and fail(HTTPException(402)), path="/refused")
@@ -179,9 +179,29 @@ async def test_a_test_may_roll_everything_back_in_an_outer_transaction(open_shop
         for path in "/orders", "/refused":
             assert [replayed(await shop.post(path=path)) for _ in range(2)] == [False, True]
         assert session.scalars(select(Order.title).order_by(Order.id)).all() == ["a", "b"]
+        assert "uncommitted changes" not in caplog.text
         session.close()
         outer.rollback()
     assert shop.titles() == []
+
+
+@direct
+@pytest.mark.parametrize("is_async", [False], indirect=True)
+async def test_rows_in_a_tests_outer_transaction_are_not_taken_for_a_forgotten_commit(
+    open_shop, url
+):
+    shop = await open_shop(engine := engine_for(url, False))
+    shop.route(lambda session: create(session) and session.scalar(text("SELECT 1")))
+    shop.route(lambda session: session.scalar(text("SELECT count(*) FROM orders")), methods=["GET"])
+    shop.route(lambda session: write(session, "b"), path="/forgets")
+    with engine.connect() as connection, connection.begin() as outer:
+        session = Session(connection, join_transaction_mode="create_savepoint")
+        shop.app.dependency_overrides[shop.session] = lambda: session
+        assert (await shop.post(None)).status_code == 201
+        assert (await shop.post(None, method="GET")).json()["data"] == 1
+        assert (await shop.post(None, path="/forgets")).status_code == 500
+        session.close()
+        outer.rollback()
 
 
 def set_path(connection, _record):

@@ -21,6 +21,13 @@ def admin(id: Annotated[str, Depends(APIKeyHeader(name="X-Admin", auto_error=Fal
     return id and Caller(id)
 
 
+def either(first=Depends(customer), second=Depends(admin)):
+    return first or second
+
+
+Me = Annotated[Caller, Depends(either)]
+
+
 @pytest.fixture
 def app(sqlite_url):
     app = FastAPI(dependencies=[Depends(customer), Depends(admin)])
@@ -44,26 +51,26 @@ def test_an_operation_that_is_started_for_the_admin_is_the_admins(app, through):
     def report() -> None:
         pass
 
-    def start(_, session) -> str:
-        return report.start_sync(session, caller=Caller("7")).status_url
+    def start(caller, session) -> str:
+        return report.start_sync(session, caller=caller).status_url
 
-    def start_apart():
+    def start_apart(caller):
         with surefoot.open_sync_session() as session:
-            return start(None, session)
+            return start(caller, session)
 
     @surefoot.operation("starter")
     def starter(context: OperationContext) -> str:
-        return start_apart()
+        return start_apart(context.caller)
 
     @app.post("/v1/reports")
-    def create(session=Depends(surefoot.sync_session)) -> str:
+    def create(me: Me, session=Depends(surefoot.sync_session)) -> str:
         if through == "run_once":
-            return surefoot.run_once_sync(start, principal="p", use_case="u", key="k", payload=1)
-        return start_apart() if through == "a session" else starter.start_sync(session).status_url
+            return surefoot.run_once_sync(start, principal="p", use_case="u", key="k", payload=me)
+        return start_apart(me) if through == "a session" else starter.start_sync(session).status_url
 
     @app.post("/v1/lists")
-    async def count(realm: str = "") -> int:
-        return len(await surefoot.operations.list(name="report", caller=Caller("7"), realm=realm))
+    async def count(me: Me, realm: str = "") -> int:
+        return len(await surefoot.operations.list(name="report", caller=me, realm=realm))
 
     with TestClient(app) as client:
         url = data(client, "/v1/reports", ADMIN)
@@ -81,8 +88,8 @@ def test_run_once_never_gives_one_the_result_of_the_other(app, order):
     results = iter(["the first's", "the second's"])
 
     @app.post("/v1/messages")
-    def take():
-        terms = {"principal": Caller("7"), "use_case": "u", "key": "k", "payload": 1}
+    def take(me: Me):
+        terms = {"principal": me, "use_case": "u", "key": "k", "payload": 1}
         return app.surefoot.run_once_sync(lambda _: next(results), **terms)
 
     first, second = order
@@ -96,13 +103,13 @@ def test_each_has_counts_and_keys_of_their_own(app):
     surefoot = app.surefoot
 
     @app.post("/v1/texts", dependencies=[policy(limits="9/month", shared="texts")])
-    def send() -> bool:
-        return surefoot.hit_sync("7", "sms", "1/month").allowed
+    def send(me: Me) -> bool:
+        return surefoot.hit_sync(me, "sms", "1/month").allowed
 
     @app.post("/v1/facts")
-    async def facts() -> list[int]:
-        texts, sms = [await surefoot.usage(Caller("7"), name=name) for name in ("texts", "sms")]
-        return [texts[0].used, sms[0].used, len(await surefoot.keys.find("k", "7"))]
+    async def facts(me: Me) -> list[int]:
+        texts, sms = [await surefoot.usage(me, name=name) for name in ("texts", "sms")]
+        return [texts[0].used, sms[0].used, len(await surefoot.keys.find("k", me))]
 
     with TestClient(app) as client:
         assert data(client, "/v1/texts", ADMIN, **{"Idempotency-Key": "k"})
@@ -112,13 +119,16 @@ def test_each_has_counts_and_keys_of_their_own(app):
     assert surefoot.usage_sync("7", name="texts")[0].used == 1
 
 
-def test_the_console_does_not_take_the_caller_who_is_searched_for_as_the_operator(app):
-    @app.surefoot.operation("report")
-    def report() -> None:
-        pass
+def test_a_caller_that_the_app_builds_is_a_customer_even_in_the_admins_request(app):
+    @app.post("/v1/texts")
+    def send(me: Me) -> bool:
+        return app.surefoot.hit_sync(me, "sms", "1/month").allowed
 
-    with app.surefoot.open_sync_session() as session:
-        id = report.start_sync(session, caller=Caller("7")).operation_id
-    app.mount("/ops", app.surefoot.console(guard=admin))
+    @app.post("/v1/resets")
+    async def reset() -> None:
+        await app.surefoot.reset_usage(Caller("7"))
+
     with TestClient(app) as client:
-        assert id in client.get("/ops/operations?caller=7", headers=ADMIN).text
+        assert [data(client, "/v1/texts", who) for who in (ADMIN, CUSTOMER)] == [True, True]
+        data(client, "/v1/resets", ADMIN)
+        assert [data(client, "/v1/texts", who) for who in (ADMIN, CUSTOMER)] == [False, True]

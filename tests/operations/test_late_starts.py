@@ -2,20 +2,17 @@
 
 import pytest
 from fastapi import BackgroundTasks, Depends
-from fastapi.responses import StreamingResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 
 from surefoot import OperationContext, policy
 from surefoot.testing import run_until_idle
-from tests.operations.conftest import bearing
-from tests.operations.shop import Task, authenticate
+from tests.operations.shop import Note, Task, authenticate
 
 
 @pytest.mark.parametrize("commit_on_success", [False, True])
 @pytest.mark.parametrize("key", [{}, {"Idempotency-Key": "k"}], ids=["unkeyed", "keyed"])
 @pytest.mark.parametrize("place", ["background task", "stream"])
-def test_it_is_committed_once_the_request_ends_well(
-    database_url, open_shop, kind, place, key, commit_on_success
-):
+def test_it_is_committed_at_once(database_url, open_shop, kind, place, key, commit_on_success):
     shop = open_shop(database_url, serve=False)
     surefoot, work = shop.surefoot, shop.operations[kind]
 
@@ -29,12 +26,12 @@ def test_it_is_committed_once_the_request_ends_well(
     async def later(session, text):
         await work.start(session, Task(text=text))
         assert await surefoot.operations.send(session, id, "paid", text)
-        assert text == "kept"
+        raise RuntimeError("A later failure takes nothing back.")
 
     def later_sync(session, text):
         work.start_sync(session, Task(text=text))
         assert surefoot.operations.send_sync(session, id, "paid", text)
-        assert text == "kept"
+        raise RuntimeError("A later failure takes nothing back.")
 
     async def stream(session, text):
         yield "x"
@@ -58,8 +55,51 @@ def test_it_is_committed_once_the_request_ends_well(
         return tasks.add_task(later if is_async else later_sync, session, text)
 
     with shop.client as client:
-        # This task or stream fails after its start and its event, so neither is committed.
-        client.post("/v1/lates/dropped", headers=bearing("ben") | key)
-        assert client.post("/v1/lates/kept", headers=bearing("ana") | key).status_code == 200
+        client.post("/v1/lates/kept", headers=key)
         run_until_idle(surefoot)
         assert (shop.notes(), surefoot.operations.get_sync(id).result) == (["kept"], "kept")
+
+
+@pytest.mark.parametrize("abandoned", ["a refused write", "an object changed for display"])
+def test_it_never_commits_what_the_handler_has_abandoned(
+    database_url, open_shop, abandoned, caplog
+):
+    shop = open_shop(database_url, serve=False)
+    with shop.surefoot.open_sync_session() as session:
+        session.add(Note(id=1, text="stored"))
+        session.commit()
+
+    @shop.app.api_route("/v1/lates", methods=["GET", "POST"], dependencies=[Depends(authenticate)])
+    async def handler(tasks: BackgroundTasks, session=Depends(shop.surefoot.session)):
+        (await session.get_one(Note, 1)).text = "abandoned"
+        tasks.add_task(shop.operations["async"].start, session, Task())
+        if abandoned == "a refused write":
+            await session.flush()
+            return JSONResponse({}, 402)
+        return None
+
+    with shop.client as client:
+        client.request("POST" if abandoned == "a refused write" else "GET", "/v1/lates")
+        run_until_idle(shop.surefoot)
+    assert shop.notes() == ["stored"]
+    assert "ended with uncommitted changes" in caplog.text
+
+
+@pytest.mark.parametrize("form", ["begin", "rows first"])
+@pytest.mark.parametrize("ends_well", [True, False])
+def test_it_joins_a_transaction_of_the_tasks_own(database_url, open_shop, form, ends_well):
+    shop = open_shop(database_url, serve=False)
+
+    async def task(session):
+        await session.begin() if form == "begin" else session.add(Note(text="own"))
+        await shop.operations["async"].start(session, Task())
+        await (session.commit() if ends_well else session.rollback())
+
+    @shop.app.post("/v1/lates", dependencies=[Depends(authenticate)])
+    async def handler(tasks: BackgroundTasks, session=Depends(shop.surefoot.session)):
+        tasks.add_task(task, session)
+
+    with shop.client as client:
+        client.post("/v1/lates")
+        run_until_idle(shop.surefoot)
+    assert shop.notes() == (["note"] if form == "begin" else ["note", "own"]) * ends_well

@@ -11,7 +11,6 @@ from starlette.responses import Response
 from surefoot.console import keys, limits, operations, overview
 from surefoot.console.access import Guard, refuse_other_sites
 from surefoot.console.pages import Api, page
-from surefoot.core.caller import current_work
 from surefoot.core.errors import ApiError
 from surefoot.db.faults import explain
 from surefoot.web.policy import Policy, PolicyMarker
@@ -45,8 +44,6 @@ def create_app(api: Api, guard: Guard) -> FastAPI:
         if is_falsy or isinstance(operator, Response | BaseException):
             raise HTTPException(403, "You may not use the console.")
         request.state.console_operator = operator
-        # An id that the operator searches for may equal their own, and still mean another caller.
-        current_work.set(None)
 
     # Browsers send no idempotency key. Declare that, or `surefoot check` reports each POST.
     gates: list[Guard] = [_PolicyIfInstalled(Policy(key="ignored")), refuse_other_sites, admit]

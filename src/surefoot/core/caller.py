@@ -52,14 +52,12 @@ class Identified(Protocol):
 current_work: ContextVar[Identified | None] = ContextVar("surefoot_work", default=None)
 
 
-def realm_of(caller: Caller) -> str:
+def realm_of(principal: Caller | str | None) -> str:
     """Return the realm of a caller whom the app names, as in `surefoot.usage(caller)`.
 
     A realm keeps the callers of two authenticators apart, so that customer 7 is not admin 7. The
-    caller of the running request or operation keeps their own. Any other is in the first realm.
+    object that the running request or operation was given keeps its realm. Any other is in the
+    first, even if it is equal, because admin 7 may well be acting for customer 7.
     """
     work = current_work.get()
-    if work is None or (own := work.caller) is None:
-        return ""
-    is_same = (own.id, own.tenant, own.kind) == (caller.id, caller.tenant, caller.kind)
-    return work.realm if is_same else ""
+    return work.realm if work is not None and work.caller is principal else ""

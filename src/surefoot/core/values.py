@@ -7,8 +7,6 @@ from typing import Any
 from pydantic import BaseModel
 
 _COLLECTIONS = (list, tuple, set, frozenset)
-# This is how pydantic writes a secret in JSON.
-_MASKED = b'"**********"'
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
@@ -35,8 +33,20 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def masked_secrets(value: Any, encoded: bytes) -> list[Any]:
-    """Return the secrets in a value, such as a `SecretStr`'s, if its JSON has masked any."""
-    if _MASKED not in encoded:
-        return []
-    return [each.get_secret_value() for each in leaves(value) if hasattr(each, "get_secret_value")]
+def holds_secret(value: Any) -> bool:
+    """Whether the value holds a secret, such as a `SecretStr`, which JSON turns into asterisks."""
+    return any(hasattr(each, "get_secret_value") for each in leaves(value))
+
+
+def may_mask_secrets(encoded: bytes) -> bool:
+    """Whether JSON has pydantic's mask in it. This is much faster than `holds_secret`."""
+    return b'"**********"' in encoded
+
+
+def unmask(value: Any) -> Any:
+    """Return the value as dicts and lists, with each secret's content in its place."""
+    if (members := value if isinstance(value, dict) else fields_of(value)) is not None:
+        return {name: unmask(member) for name, member in members.items()}
+    if isinstance(value, _COLLECTIONS):
+        return [unmask(member) for member in value]
+    return repr(value.get_secret_value()) if hasattr(value, "get_secret_value") else value

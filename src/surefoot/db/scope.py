@@ -11,7 +11,7 @@ from weakref import ref
 import anyio
 from sqlalchemy import Connection, event
 from sqlalchemy.exc import DBAPIError, IllegalStateChangeError
-from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 from sqlalchemy.util.concurrency import in_greenlet
 
 from surefoot.core.blocking import is_blocking
@@ -55,6 +55,9 @@ class SessionScope:
     # Whether to notice if the app closes the session with uncommitted changes, so that no success
     # is reported for them.
     guards_changes = False
+    # Whether the request's response is settled, so that only a stream, a background task or the end
+    # of a `yield` dependency still uses the session.
+    is_after_response = False
     # For a request's blocking session: the thread of the event loop, where it must not write.
     loop_thread: int | None = None
     # The hook that may add to the session's commits or refuse them, whichever thread makes them.
@@ -74,6 +77,8 @@ class SessionScope:
     _session: Any = None
     _slot: Permit | None = None
     _borrowed_listeners: tuple[Listener, ...] = ()
+    # Whether the session has sent an INSERT, UPDATE or DELETE since its last commit or rollback.
+    _has_sent_write = False
 
     def __init__(self, runner: EngineRunner, factory: SessionFactory) -> None:
         """The `factory` must have been through `add_listeners`."""
@@ -119,9 +124,20 @@ class SessionScope:
 
     async def has_changed_rows(self) -> bool:
         """Whether the database says that rows have changed. Unflushed objects do not count."""
-        if (transaction := self._open_transaction()) is None or not transaction.possible_writes:
-            return False
-        return await self.runner.call(transaction.connection.has_changed_rows)
+        transaction = self._transaction_that_may_have_written()
+        return transaction is not None and await self.runner.call(
+            transaction.connection.has_changed_rows
+        )
+
+    def can_commit_alone(self) -> bool:
+        """Whether a commit would save none of the app's changes, and end no `begin()` block.
+
+        This may block.
+        """
+        session = sync_side(self.session)
+        latest = session.get_nested_transaction() or session.get_transaction()
+        is_explicit = latest is not None and latest.origin is not SessionTransactionOrigin.AUTOBEGIN
+        return not (is_explicit or self._has_changes())
 
     @property
     def owes_commit(self) -> bool:
@@ -207,6 +223,7 @@ class SessionScope:
     def check_statement(self, transaction: TrackedTransaction, kind: Kind, ran: bool) -> None:
         """Apply the session's rules before one of its statements, or after it if `ran` is true."""
         driver = transaction.connection
+        self._has_sent_write |= kind is Kind.WRITE
         if transaction.is_new and self.limits_idling is not None:
             driver.limit_idling(self.limits_idling and self.runner.limits_idling)
         if self.loop_thread is not None and self.loop_thread == threading.get_ident():
@@ -286,7 +303,7 @@ class SessionScope:
 
     def _end_transaction(self) -> None:
         """Record the outcome of the transaction that has ended, and release its pool slot."""
-        transaction = self.transaction
+        transaction, self._has_sent_write = self.transaction, False
         if transaction and transaction.owner is self and not self._borrowed_listeners:
             transaction.end()
             transaction.owner = None
@@ -329,9 +346,20 @@ class SessionScope:
         return self.transaction if self.transaction and self.transaction.is_open else None
 
     def _has_changes(self) -> bool:
-        if self._is_dirty() or (transaction := self._open_transaction()) is None:
-            return self._is_dirty()
-        return transaction.possible_writes > 0 and transaction.connection.has_changed_rows()
+        if self._is_dirty():
+            return True
+        transaction = self._transaction_that_may_have_written()
+        return transaction is not None and transaction.connection.has_changed_rows()
+
+    def _transaction_that_may_have_written(self) -> TrackedTransaction | None:
+        if (transaction := self._open_transaction()) is None or not transaction.possible_writes:
+            return None
+        # A test's outer transaction also holds its fixtures and all that the session has committed,
+        # so the database would always say that rows have changed.
+        is_joined = self._borrowed_listeners and isinstance(
+            sync_side(self.session).bind, Connection
+        )
+        return None if is_joined and not self._has_sent_write else transaction
 
     def _is_dirty(self) -> bool:
         if self.sync_session is None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NotRequired, Required, TypedDict
 
@@ -16,7 +16,7 @@ from surefoot.core.keyring import Keyring
 from surefoot.core.quantities import Duration
 from surefoot.core.settings import Settings, parse_ttl
 from surefoot.core.signatures import shape_of
-from surefoot.core.values import masked_secrets
+from surefoot.core.values import holds_secret, may_mask_secrets, unmask
 from surefoot.db.commits import HookHolder, hook_in_context
 from surefoot.db.faults import explain
 from surefoot.db.pools import Pools
@@ -84,10 +84,12 @@ class KeyedCall:
             raise ConfigurationError(f"The ttl of {self._use_case} is wrong; {error}.") from None
         settings.check_ttl(ttl, f"The ttl of {self._use_case}")
         encoded = payload if isinstance(payload, bytes) else to_json(payload)
-        content, secrets = digest_json(encoded), map(repr, masked_secrets(payload, encoded))
+        content = unmasked = digest_json(encoded)
+        if may_mask_secrets(encoded) and holds_secret(payload):
+            unmasked = digest_json(to_json(unmask(payload)))
         # Stored keys have no realm in their scope, so the realm goes into the fingerprint. Admin 7
         # then gets a mismatch for customer 7's key, and never that customer's result.
-        fingerprint = keyring.digest("call", content, realm_of(self._caller), *secrets)
+        fingerprint = keyring.digest("call", unmasked, realm_of(self._caller))
         takes_session, outside_effects = "session" in self._wants, terms.get("outside_effects")
         # A queue redelivers on purpose, so a function that takes a session is assumed to be safe to
         # run again, unless it declares outside effects.
@@ -160,15 +162,17 @@ class KeyedCall:
     def _encode(self, value: Any) -> bytes:
         dump = partial(self._returns.dump_json, round_trip=True)
         by_alias, by_name = dump(value, by_alias=True), dump(value, by_alias=False)
-        if masked_secrets(value, by_alias):
+        if may_mask_secrets(by_alias) and holds_secret(value):
             raise TypeError(
                 "The result of run_once holds a SecretStr, which JSON would turn into asterisks. "
                 "Return a str; results are stored encrypted."
             )
-        # A model cannot read a `serialization_alias` back, so store the fields' names. Keep the
-        # aliases only if the return type does not know them, and so gives a dict.
-        if by_name != by_alias and dump(self._decode(by_name), by_alias=True) == by_alias:
-            return by_name
+        # A model cannot read a `serialization_alias` back, and then needs its fields' names.
+        for encoded in (by_alias, by_name) if by_alias != by_name else ():
+            # Reading runs the app's validators, which may raise anything at a form they dislike.
+            with suppress(Exception):
+                if dump(self._decode(encoded), by_alias=encoded is by_alias) == encoded:
+                    return encoded
         return by_alias
 
     def _decode(self, encoded: bytes) -> Any:

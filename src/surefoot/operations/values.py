@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_json, to_jsonable_python
 
-from surefoot.core.values import fields_of, leaves
+from surefoot.core.values import fields_of, holds_secret, leaves
 
 # Searching the JSON for a time with an offset is much faster than walking the value.
 _AWARE_TIME = re.compile(rb":\d\d(?:Z|[+-]\d\d:)")
@@ -46,7 +46,7 @@ def decode(adapter: TypeAdapter[Any], encoded: str | bytes) -> Any:
 
 def encode_untyped(value: Any, what: str) -> str:
     """Return JSON for a value whose type only its reader knows, such as an event's payload."""
-    if any(hasattr(each, "get_secret_value") for each in leaves(value)):
+    if holds_secret(value):
         raise UnstorableValue(f"{what} holds a SecretStr, which JSON would turn into asterisks.")
     encoded = to_json(value, by_alias=False, round_trip=True)
     refuse_lost_zones(value, encoded, None, what)

@@ -83,8 +83,6 @@ class Exchange:
         self.conditions: preconditions.Conditions | None = None
         # Whether the handler has returned, and its `yield` dependencies are ending.
         self.is_tearing_down = False
-        # Whether the app's response is complete. A stream is once it has ended well.
-        self._is_delivered = False
         self._operations: RequestOperations | None = None
         self._stage = Stage.GATES
         # The answer that replaces the handler's: a stored response, or the refusal of an anonymous
@@ -122,8 +120,8 @@ class Exchange:
             if self.table.envelope:
                 transport.check_url(scope)
             await app(scope, receive, self.buffer)
-            if self._is_delivered and self.sessions.scopes and self._replay is None:
-                await self.sessions.end_late_work()
+            if self.sessions.scopes and self._replay is None:
+                await self.sessions.report_late_changes()
             if self._abandoned is not None:
                 await self._abandoned.abandoned_request_ends(None)
         except Exception as error:
@@ -225,7 +223,6 @@ class Exchange:
         await self.limiter.answered(answer)
         if answer.body is None:
             buffer.on_stream_end = partial(self._end_stream, buffer.on_stream_end)
-        self._is_delivered = answer.body is not None
         buffer.is_stopped |= original.body is None and answer is not original
         if answer.failure is not None:
             render_failure(answer, answer.failure, request)
@@ -316,7 +313,7 @@ class Exchange:
         sessions, attempt, is_stream = self.sessions, self.attempt, answer.body is None
         await sessions.check_committed(self._is_strict)
         scopes = [scope for scope in sessions.scopes.values() if scope.commits_on_success]
-        if is_stream:
+        if is_stream and scopes:
             self.buffer.on_stream_end = sessions.commit_stream
             # Commit now only the sessions that hold locks. For any other, a commit would save
             # nothing and would close the cursor that the stream reads from.
@@ -395,7 +392,6 @@ class Exchange:
     async def _end_stream(self, commit: Callable[[], Awaitable[None]] | None) -> None:
         if commit is not None:
             await commit()
-            self._is_delivered = True
         await self.limiter.stream_ends()
 
     async def _wait(self, accepted: Answer) -> Answer:

@@ -120,7 +120,7 @@ class RequestSessions:
     def end_work(self) -> None:
         """Stop the handler's checks. Later code, such as a background task, commits for itself."""
         for scope in self.scopes.values():
-            scope.loop_thread, scope.guards_changes = None, False
+            scope.loop_thread, scope.guards_changes, scope.is_after_response = None, False, True
 
     async def release(self, *, has_failed: bool, is_unwound: bool) -> None:
         """Give the connections back, so that a slow client or a background task holds none."""
@@ -139,16 +139,10 @@ class RequestSessions:
             if scope.commits_on_success:
                 await scope.commit()
 
-    async def end_late_work(self) -> None:
-        """Deal with what the app has left uncommitted after the response, now that it has returned.
-
-        A start or an event is committed, as it would be in the handler. Any other change can only
-        be reported.
-        """
+    async def report_late_changes(self) -> None:
+        """Log what the app has left uncommitted after the response, now that it has returned."""
         for scope in self.scopes.values():
-            if scope.owes_commit:
-                await scope.commit()
-            elif self._reports_late_changes and scope in self.of_handler:
+            if scope.owes_commit or (self._reports_late_changes and scope in self.of_handler):
                 counts_objects = self._expects_writes(scope)
                 if await (scope.has_changes() if counts_objects else scope.has_changed_rows()):
                     logger.error(_DROPPED_LATE, self._request.doing)

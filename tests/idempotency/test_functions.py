@@ -192,6 +192,17 @@ async def test_a_result_with_aliases_comes_back_whole(shop):
     assert shop.surefoot.run_once_sync(validated, **TERMS | {"key": "validated"}).order_id == 7
     assert shop.surefoot.run_once_sync(wrapped, **TERMS | {"key": "wrapped"}).id == 5
 
+    class Aliased(BaseModel):
+        user_id: int = Field(alias="userId")
+
+    class Plain(BaseModel):
+        user_id: int
+
+    def either(_) -> Aliased | Plain:
+        return Plain(user_id=1)
+
+    assert type(shop.surefoot.run_once_sync(either, **TERMS | {"key": "either"})) is Plain
+
 
 @anywhere
 async def test_a_result_that_holds_a_secret_is_refused_but_asterisks_are_not(shop):

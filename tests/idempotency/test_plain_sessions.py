@@ -352,6 +352,16 @@ async def test_a_get_that_changes_rows_and_does_not_commit_is_no_success(shop, c
     assert "never called commit()" in caplog.text
 
 
+@only_async
+async def test_a_get_may_leave_its_commit_to_a_background_task(shop):
+    async def handler(tasks: BackgroundTasks, session=Depends(shop.session)):
+        await session.run_sync(write, "a")
+        tasks.add_task(session.commit)
+
+    shop.add(handler, methods=["GET"])
+    assert ((await shop.post(None, method="GET")).is_success, shop.titles()) == (True, ["a"])
+
+
 async def test_a_get_may_change_a_loaded_object_just_to_show_it(shop):
     def work(session):
         order = session.get(Order, create(session)["id"])

@@ -12,7 +12,7 @@ from tests.operations.shop import Note, Task, authenticate
 @pytest.mark.parametrize("commit_on_success", [False, True])
 @pytest.mark.parametrize("key", [{}, {"Idempotency-Key": "k"}], ids=["unkeyed", "keyed"])
 @pytest.mark.parametrize("place", ["background task", "stream"])
-def test_it_is_committed_at_once(database_url, open_shop, kind, place, key, commit_on_success):
+def test_it_is_committed(database_url, open_shop, kind, place, key, commit_on_success):
     shop = open_shop(database_url, serve=False)
     surefoot, work = shop.surefoot, shop.operations[kind]
 
@@ -26,12 +26,10 @@ def test_it_is_committed_at_once(database_url, open_shop, kind, place, key, comm
     async def later(session, text):
         await work.start(session, Task(text=text))
         assert await surefoot.operations.send(session, id, "paid", text)
-        raise RuntimeError("A later failure takes nothing back.")
 
     def later_sync(session, text):
         work.start_sync(session, Task(text=text))
         assert surefoot.operations.send_sync(session, id, "paid", text)
-        raise RuntimeError("A later failure takes nothing back.")
 
     async def stream(session, text):
         yield "x"
@@ -85,13 +83,17 @@ def test_it_never_commits_what_the_handler_has_abandoned(
     assert "ended with uncommitted changes" in caplog.text
 
 
-@pytest.mark.parametrize("form", ["begin", "rows first"])
+@pytest.mark.parametrize("form", ["begin", "rows first", "a read first"])
 @pytest.mark.parametrize("ends_well", [True, False])
 def test_it_joins_a_transaction_of_the_tasks_own(database_url, open_shop, form, ends_well):
     shop = open_shop(database_url, serve=False)
 
     async def task(session):
-        await session.begin() if form == "begin" else session.add(Note(text="own"))
+        if form == "rows first":
+            session.add(Note(text="own"))
+        else:
+            # A read may hold a lock or a cursor, which a commit would take away.
+            await (session.begin() if form == "begin" else session.get(Note, 1))
         await shop.operations["async"].start(session, Task())
         await (session.commit() if ends_well else session.rollback())
 
@@ -102,4 +104,22 @@ def test_it_joins_a_transaction_of_the_tasks_own(database_url, open_shop, form, 
     with shop.client as client:
         client.post("/v1/lates")
         run_until_idle(shop.surefoot)
-    assert shop.notes() == (["note"] if form == "begin" else ["note", "own"]) * ends_well
+    assert shop.notes() == (["note", "own"] if form == "rows first" else ["note"]) * ends_well
+
+
+def test_a_stream_that_surefoot_commits_keeps_no_start_if_it_fails(database_url, open_shop):
+    shop = open_shop(database_url, serve=False, commit_on_success=True)
+    started = []
+
+    async def stream(session):
+        yield "x"
+        started.append(await shop.operations["async"].start(session, Task()))
+        raise RuntimeError
+
+    @shop.app.post("/v1/lates", dependencies=[Depends(authenticate)])
+    async def handler(session=Depends(shop.surefoot.session)):
+        return StreamingResponse(stream(session))
+
+    with shop.client as client:
+        client.post("/v1/lates")
+    assert shop.surefoot.operations.get_sync(started[0].operation_id) is None

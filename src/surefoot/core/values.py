@@ -43,10 +43,12 @@ def may_mask_secrets(encoded: bytes) -> bool:
     return b'"**********"' in encoded
 
 
-def unmask(value: Any) -> Any:
-    """Return the value as dicts and lists, with each secret's content in its place."""
-    if (members := value if isinstance(value, dict) else fields_of(value)) is not None:
-        return {name: unmask(member) for name, member in members.items()}
-    if isinstance(value, _COLLECTIONS):
-        return [unmask(member) for member in value]
-    return repr(value.get_secret_value()) if hasattr(value, "get_secret_value") else value
+def secrets_in(value: Any, path: str = "") -> Iterator[str]:
+    """Yield the content of each secret in the value, together with where it is."""
+    if hasattr(value, "get_secret_value"):
+        yield f"{path} {value.get_secret_value()!r}"
+    members = value if isinstance(value, dict) else fields_of(value)
+    if isinstance(value, list | tuple):
+        members = dict(enumerate(value))
+    for name, member in (members or {}).items():
+        yield from secrets_in(member, f"{path}/{name!r}")

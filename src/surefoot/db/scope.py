@@ -11,7 +11,7 @@ from weakref import ref
 import anyio
 from sqlalchemy import Connection, event
 from sqlalchemy.exc import DBAPIError, IllegalStateChangeError
-from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
+from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util.concurrency import in_greenlet
 
 from surefoot.core.blocking import is_blocking
@@ -49,15 +49,13 @@ class SessionScope:
     # Whether APP_DATABASE_IDLE_TIMEOUT must apply (True) or must not (False). With None, the
     # connection keeps its default.
     limits_idling: bool | None = None
-    # Whether the session belongs to a request, an operation or `run_once`, and not to a script.
+    # Whether Surefoot can still commit the session when its work succeeds. This is false in a
+    # script, and in a request once the response has gone.
     is_managed = False
     commits_on_success = False
     # Whether to notice if the app closes the session with uncommitted changes, so that no success
     # is reported for them.
     guards_changes = False
-    # Whether the request's response is settled, so that only a stream, a background task or the end
-    # of a `yield` dependency still uses the session.
-    is_after_response = False
     # For a request's blocking session: the thread of the event loop, where it must not write.
     loop_thread: int | None = None
     # The hook that may add to the session's commits or refuse them, whichever thread makes them.
@@ -128,16 +126,6 @@ class SessionScope:
         return transaction is not None and await self.runner.call(
             transaction.connection.has_changed_rows
         )
-
-    def can_commit_alone(self) -> bool:
-        """Whether a commit would save none of the app's changes, and end no `begin()` block.
-
-        This may block.
-        """
-        session = sync_side(self.session)
-        latest = session.get_nested_transaction() or session.get_transaction()
-        is_explicit = latest is not None and latest.origin is not SessionTransactionOrigin.AUTOBEGIN
-        return not (is_explicit or self._has_changes())
 
     @property
     def owes_commit(self) -> bool:

@@ -16,7 +16,7 @@ from surefoot.core.keyring import Keyring
 from surefoot.core.quantities import Duration
 from surefoot.core.settings import Settings, parse_ttl
 from surefoot.core.signatures import shape_of
-from surefoot.core.values import holds_secret, may_mask_secrets, unmask
+from surefoot.core.values import holds_secret, may_mask_secrets, secrets_in
 from surefoot.db.commits import HookHolder, hook_in_context
 from surefoot.db.faults import explain
 from surefoot.db.pools import Pools
@@ -27,6 +27,9 @@ from surefoot.idempotency.fingerprint import digest_json
 from surefoot.idempotency.keys import ScopedKey, as_caller, check_key, check_use_case
 from surefoot.idempotency.result import Result
 from surefoot.idempotency.store import KeyStore
+
+# A stored result has its fields' aliases. One that has their names instead starts with a space.
+_BY_NAME = b" "
 
 
 class Terms(TypedDict):
@@ -84,12 +87,11 @@ class KeyedCall:
             raise ConfigurationError(f"The ttl of {self._use_case} is wrong; {error}.") from None
         settings.check_ttl(ttl, f"The ttl of {self._use_case}")
         encoded = payload if isinstance(payload, bytes) else to_json(payload)
-        content = unmasked = digest_json(encoded)
-        if may_mask_secrets(encoded) and holds_secret(payload):
-            unmasked = digest_json(to_json(unmask(payload)))
+        content = digest_json(encoded)
+        secrets = sorted(secrets_in(payload)) if may_mask_secrets(encoded) else ()
         # Stored keys have no realm in their scope, so the realm goes into the fingerprint. Admin 7
         # then gets a mismatch for customer 7's key, and never that customer's result.
-        fingerprint = keyring.digest("call", unmasked, realm_of(self._caller))
+        fingerprint = keyring.digest("call", content, realm_of(self._caller), *secrets)
         takes_session, outside_effects = "session" in self._wants, terms.get("outside_effects")
         # A queue redelivers on purpose, so a function that takes a session is assumed to be safe to
         # run again, unless it declares outside effects.
@@ -161,22 +163,32 @@ class KeyedCall:
 
     def _encode(self, value: Any) -> bytes:
         dump = partial(self._returns.dump_json, round_trip=True)
-        by_alias, by_name = dump(value, by_alias=True), dump(value, by_alias=False)
+        by_alias = dump(value, by_alias=True)
         if may_mask_secrets(by_alias) and holds_secret(value):
             raise TypeError(
                 "The result of run_once holds a SecretStr, which JSON would turn into asterisks. "
                 "Return a str; results are stored encrypted."
             )
-        # A model cannot read a `serialization_alias` back, and then needs its fields' names.
-        for encoded in (by_alias, by_name) if by_alias != by_name else ():
-            # Reading runs the app's validators, which may raise anything at a form they dislike.
-            with suppress(Exception):
-                if dump(self._decode(encoded), by_alias=encoded is by_alias) == encoded:
-                    return encoded
-        return by_alias
+        if (by_name := dump(value, by_alias=False)) == by_alias or self._reads_back(by_alias):
+            return by_alias
+        # A model cannot read a `serialization_alias` back, and then needs its fields' names. An
+        # iterator gives its items only once, so of that only the first dump is whole.
+        is_repeatable = dump(value, by_alias=True) == by_alias
+        by_name = _BY_NAME + by_name
+        return by_name if is_repeatable and self._reads_back(by_name) else by_alias
+
+    def _reads_back(self, encoded: bytes) -> bool:
+        """Whether decoding loses nothing. The app's validators may raise any exception here."""
+        with suppress(Exception):
+            value, by_alias = self._decode(encoded), not encoded.startswith(_BY_NAME)
+            again = self._returns.dump_json(value, by_alias=by_alias, round_trip=True)
+            return again == encoded.removeprefix(_BY_NAME)
+        return False
 
     def _decode(self, encoded: bytes) -> Any:
-        return self._returns.validate_json(encoded, by_alias=True, by_name=True)
+        if encoded.startswith(_BY_NAME):
+            return self._returns.validate_json(encoded, by_alias=False, by_name=True)
+        return self._returns.validate_json(encoded)
 
     def _value(self, result: Result) -> Any:
         """Decode the result or raise its failure, in the same way for a first call and a replay."""

@@ -84,7 +84,7 @@ class Writer:
     def begin(self) -> TrackedTransaction:
         """Return the session's transaction, which a request or `run_once` will now commit."""
         scope = self.scope
-        scope.commits_on_success |= scope.is_managed and not scope.is_after_response
+        scope.commits_on_success |= scope.is_managed
         scope.refuse_to_block_loop()
         self._session.flush()
         return scope.begin_transaction()
@@ -100,13 +100,9 @@ class Writer:
         transaction.on_commit += (on_commit,)
 
     def run(self, write: Callable[["Writer"], T]) -> T:
-        if self.scope.is_after_response:
-            # Nothing else will commit this write. But the session may still hold changes that the
-            # handler has abandoned, and those must not be committed with it.
-            commits_now = self.scope.can_commit_alone()
-        else:
-            # In a script, commit here, unless the script has begun a transaction of its own.
-            commits_now = not (self.scope.is_managed or self._session.in_transaction())
+        # In a script or a background task, commit here, unless a transaction is already open. That
+        # one may hold locks, a cursor, or changes that the handler has abandoned.
+        commits_now = not (self.scope.is_managed or self._session.in_transaction())
         result = write(self)
         if commits_now:
             self._session.commit()
@@ -148,8 +144,8 @@ class RegisteredOperation:
         """Enqueue the operation in the session's transaction, so that both commit or neither does.
 
         In a request or in `run_once`, Surefoot commits the session once the work has succeeded.
-        In a script, this call commits the session, unless it was already in a transaction. In a
-        background task or a stream, it does so unless the session has other uncommitted changes.
+        In a script or a background task, this call commits the session, unless it was already in a
+        transaction.
 
         Args:
             session: One of Surefoot's async sessions.

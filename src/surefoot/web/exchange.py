@@ -311,7 +311,7 @@ class Exchange:
     async def _commit(self, answer: Answer) -> None:
         """After a success, commit the sessions that have `commit_on_success`."""
         sessions, attempt, is_stream = self.sessions, self.attempt, answer.body is None
-        await sessions.check_committed(self._is_strict)
+        await sessions.check_committed(self._is_strict, is_stream)
         scopes = [scope for scope in sessions.scopes.values() if scope.commits_on_success]
         if is_stream and scopes:
             self.buffer.on_stream_end = sessions.commit_stream
@@ -336,7 +336,7 @@ class Exchange:
             # The access checks are over, so stop discarding commits: the app's middleware may have
             # writes of its own.
             self._set_hook(None)
-        sessions.end_work()
+        sessions.end_work(answer.body is None and not has_failed)
         if has_failed:
             self.buffer.on_stream_end = None
         # A stream may still be reading from its connection.

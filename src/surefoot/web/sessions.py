@@ -93,15 +93,18 @@ class RequestSessions:
         for scope in self.scopes.values():
             scope.hook = hook
 
-    async def check_committed(self, is_strict: bool) -> None:
+    async def check_committed(self, is_strict: bool, is_stream: bool) -> None:
         """Report any changes that a successful handler has left uncommitted."""
-        is_late = self._request.route is not None and self._request.route.may_commit_late
+        route = self._request.route
+        assert route is not None
         for scope in self.of_handler:
-            # A `yield` dependency may be there to commit what follows the handler's own commit, or
-            # what a GET has written.
-            if is_late and (scope.has_committed or not self._expects_writes(scope)):
-                continue
-            if self._expects_writes(scope) or await scope.has_changed_rows():
+            if self._expects_writes(scope):
+                # A `yield` dependency may be there to commit what follows the handler's own commit.
+                is_due = not (route.may_commit_late and scope.has_committed)
+            else:
+                goes_on = route.may_commit_late or route.has_background_tasks or is_stream
+                is_due = not goes_on and await scope.has_changed_rows()
+            if is_due:
                 await refuse_lost_changes(scope, is_strict=is_strict)
         self._reports_late_changes = is_strict
 
@@ -117,10 +120,11 @@ class RequestSessions:
                 refuses = is_strict or scope.commits_on_success
                 report_lost_changes(_RAISED_SUCCESS, is_strict=refuses)
 
-    def end_work(self) -> None:
+    def end_work(self, is_stream: bool) -> None:
         """Stop the handler's checks. Later code, such as a background task, commits for itself."""
         for scope in self.scopes.values():
-            scope.loop_thread, scope.guards_changes, scope.is_after_response = None, False, True
+            scope.loop_thread, scope.guards_changes = None, False
+            scope.is_managed = is_stream and scope.commits_on_success
 
     async def release(self, *, has_failed: bool, is_unwound: bool) -> None:
         """Give the connections back, so that a slow client or a background task holds none."""
@@ -138,6 +142,7 @@ class RequestSessions:
         for scope in self.scopes.values():
             if scope.commits_on_success:
                 await scope.commit()
+                scope.is_managed = False
 
     async def report_late_changes(self) -> None:
         """Log what the app has left uncommitted after the response, now that it has returned."""

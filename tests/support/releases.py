@@ -13,6 +13,7 @@ _NEEDS = [
             "may_commit_what_follows_the_handlers_commit[sync-fails",
             "test_a_dependency_that_commits_after_the_response_precedes_the_record",
             "test_a_test_may_override_the_session[",
+            "-yield dependency-False-",
         ],
     ),
     ("fastapi", (0, 121), "Depends takes a scope", ["test_each_start_up_sees_the_overrides_of"]),

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote, urlsplit
@@ -22,6 +23,9 @@ import psycopg
 T = TypeVar("T")
 
 HOST = "127.0.0.1"
+# These ports are below the ephemeral range, so that no outgoing connection takes one during a
+# restart. They are given out in turn, because a port looks free until its service has started.
+_PORTS = cycle(secrets.SystemRandom().sample(range(15_000, 32_000), 17_000))
 
 
 class MissingService(Exception):
@@ -29,9 +33,8 @@ class MissingService(Exception):
 
 
 def free_port() -> int:
-    # Below the ephemeral range, so that no outgoing connection takes it during a restart.
     while True:
-        port = 15_000 + secrets.randbelow(17_000)
+        port = next(_PORTS)
         with socket.socket() as probe, suppress(OSError):
             probe.bind((HOST, port))
             return port

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 from contextlib import suppress
 
 import anyio
@@ -521,6 +522,36 @@ async def test_a_request_cancelled_at_any_instant_leaks_nothing_and_writes_once(
         assert (await shop.post(str(rounds))).status_code == 201
         delay *= 1.04
     assert shop.titles() == ["kept"] * rounds
+
+
+@without_pooler
+@pytest.mark.parametrize("is_async", [False], indirect=True)
+@pytest.mark.parametrize("moment", ["before Surefoot's listener", "after it"])
+async def test_a_cancelled_handlers_thread_never_writes_on_a_connection_that_is_back_in_the_pool(
+    open_shop, moment
+):
+    # Only the oldest libraries end a cancelled request without waiting for its thread.
+    shop = await open_shop(idempotency_wait="20s")
+    gate, ended = Gate(), threading.Event()
+
+    def work(session):
+        try:
+            # A connection's listeners run before its engine's.
+            target = session.bind if moment == "after it" else session.connection()
+            event.listen(target, "before_cursor_execute", lambda *_: gate.stop())
+            write(session, "a")
+        finally:
+            ended.set()
+
+    shop.route(work, policy(commit_on_success=True))
+    first = shop.start()
+    await gate.reached()
+    first.cancel()
+    await asyncio.wait([first], timeout=0.3)
+    gate.open()
+    await until(ended.is_set)
+    await asyncio.wait([first])
+    assert ((await shop.post()).status_code, shop.titles()) == (201, ["a"])
 
 
 async def test_no_request_blocks_the_event_loop(open_shop):

@@ -57,6 +57,10 @@ class DriverConnection:
         # A dict that lasts as long as the driver's connection does.
         self.info = pooled.info
 
+    def source(self) -> Connection | None:
+        """Return SQLAlchemy's connection, unless the garbage collector has taken it."""
+        return self._connection()
+
     def run(self, sql: Sql, **parameters: Any) -> Rows:
         return self.run_with(sql, parameters)
 

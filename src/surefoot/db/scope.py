@@ -1,6 +1,7 @@
 """The life of the session that Surefoot gives to one request or call."""
 
 import threading
+import time
 from collections.abc import Hashable
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
@@ -72,6 +73,8 @@ class SessionScope:
     # Whether the session's request was cancelled. The session must not connect again, because
     # nobody would end that transaction.
     is_abandoned = False
+    # Whether the request has ended, though a thread of its handler may still be using the session.
+    may_be_in_use = False
     _session: Any = None
     _slot: Permit | None = None
     _borrowed_listeners: tuple[Listener, ...] = ()
@@ -317,7 +320,20 @@ class SessionScope:
     async def _release_shielded(self, drop_pending: bool) -> None:
         # In a cancelled scope every await fails, and the connection would never go back.
         with nullcontext() if is_blocking() else anyio.CancelScope(shield=True):
-            await self.runner.call(self._release, drop_pending)
+            release = self._release_from_handler if self.may_be_in_use else self._release
+            await self.runner.call(release, drop_pending)
+
+    def _release_from_handler(self, drop_pending: bool) -> None:
+        """Release the session although a cancelled handler's thread may be using it."""
+        deadline = time.monotonic() + ACQUIRE_TIMEOUT
+        while time.monotonic() < deadline:
+            if (transaction := self._open_transaction()) is not None:
+                transaction.take_from_other_threads()
+            # SQLAlchemy raises this while the other thread is connecting or committing.
+            with suppress(IllegalStateChangeError):
+                return self._release(drop_pending)
+            time.sleep(0.001)
+        return self._release(drop_pending)
 
     def _release(self, drop_pending: bool) -> None:
         session = sync_side(self.session)
@@ -373,6 +389,10 @@ def _after_begin(session: Session, _transaction: Any, connection: Connection) ->
         scope.own(transaction_of(connection))
     else:
         scope.uses_other_engines = True
+    # The thread may have begun to connect just before its request was cancelled.
+    if scope.is_abandoned and not scope._borrowed_listeners:
+        connection.close()
+        _refuse_to_connect()
 
 
 def _after_transaction_end(session: Session, transaction: SessionTransaction) -> None:

@@ -4,6 +4,8 @@ The `commit` listener is on the `Engine` class, so it sees every commit in the p
 nothing to a commit that no hook applies to. The other listeners are on the service's engines.
 """
 
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
@@ -22,6 +24,8 @@ from surefoot.db.connection import DriverConnection
 from surefoot.db.kinds import Kind, kind_of
 
 _INFO_KEY = "surefoot.transaction"
+# An execution option that names the only thread which may still use a connection.
+_ONLY_THREAD = "surefoot_only_thread"
 
 # The connection class of each tracked engine. The key is the engine's dialect object, which its
 # copies, such as those from `execution_options`, share.
@@ -51,6 +55,8 @@ class TrackedTransaction:
     # Whether a response or a result will report these rows as saved. If so, a COMMIT that would
     # silently roll back must raise instead.
     is_promised = False
+    # Whether a statement is on its way to the driver, or running there.
+    is_executing = False
     is_committing = False
     has_committed = is_rolled_back = False
     is_over = False
@@ -82,6 +88,20 @@ class TrackedTransaction:
         if is_blocking():
             return self.connection.has_changed_rows()
         return await anyio.to_thread.run_sync(self.connection.has_changed_rows)
+
+    def take_from_other_threads(self) -> None:
+        """Refuse the statements of other threads, and wait for one that has begun.
+
+        A cancelled handler's thread runs on. If it wrote on the connection after that has gone back
+        to the pool, the next user would commit its rows.
+        """
+        if (connection := self.connection.source()) is not None:
+            connection.execution_options(**{_ONLY_THREAD: threading.get_ident()})
+        # The wait has a limit, as no event says that an app's listener has stopped a statement.
+        # A statement that takes this long is inside the driver, where a rollback waits for it.
+        deadline = time.monotonic() + 2 * self.connection.patience
+        while self.is_executing and time.monotonic() < deadline:
+            time.sleep(0.001)
 
     def hook(self) -> CommitHook | None:
         """Return the hook of the transaction's session if it is open, or else the context's."""
@@ -148,6 +168,9 @@ def transaction_of(connection: Connection) -> TrackedTransaction:
     """Return the current transaction of a tracked engine's connection, or start to track one."""
     info = connection.info
     last: TrackedTransaction | None = info.get(_INFO_KEY)
+    if last is not None and last.connection.source() is not connection:
+        # A cancelled handler's thread left this behind while the connection went to the pool.
+        last = None
     if last is not None and last.is_open:
         return last
     info[_INFO_KEY] = new = TrackedTransaction(_connection_classes[connection.dialect](connection))
@@ -171,6 +194,21 @@ def _before_statement(
     connection: Connection, _cursor: Any, statement: str, values: Any, context: Any, _many: bool
 ) -> None:
     transaction = transaction_of(connection)
+    # Set this before the check, so that `take_from_other_threads` either waits or is noticed here.
+    transaction.is_executing = True
+    try:
+        only_thread = connection.get_execution_options().get(_ONLY_THREAD)
+        if only_thread is not None and only_thread != threading.get_ident():
+            raise RuntimeError("This session's request has ended, so its statement was not sent.")
+        _prepare_statement(transaction, statement, values, context)
+    except BaseException:
+        transaction.is_executing = False
+        raise
+
+
+def _prepare_statement(
+    transaction: TrackedTransaction, statement: str, values: Any, context: Any
+) -> None:
     owner, hook, kind = transaction.owner, transaction.hook(), kind_of(context and context.compiled)
     if transaction.is_new and owner is None:
         # A script or a migration on `surefoot.engine` may pause for as long as it likes.
@@ -192,12 +230,15 @@ def _after_statement(
 ) -> None:
     transaction = transaction_of(connection)
     driver = transaction.connection
-    if driver.watchdog is not None:
-        driver.watchdog.stop(driver)
-    driver.note_sent(context)
-    transaction.report_unseen_commit(transaction.hook())
-    if transaction.owner is not None:
-        transaction.owner.check_statement(transaction, kind_of(context and context.compiled), True)
+    try:
+        if driver.watchdog is not None:
+            driver.watchdog.stop(driver)
+        driver.note_sent(context)
+        transaction.report_unseen_commit(transaction.hook())
+        if (owner := transaction.owner) is not None:
+            owner.check_statement(transaction, kind_of(context and context.compiled), True)
+    finally:
+        transaction.is_executing = False
 
 
 def _before_commit(connection: Connection) -> None:
@@ -250,7 +291,7 @@ def _on_error(context: ExceptionContext) -> None:
         if transaction.is_committing:
             transaction.note_rollback()
         driver = transaction.connection
-        driver.has_failed, transaction.is_committing = True, False
+        driver.has_failed, transaction.is_committing, transaction.is_executing = True, False, False
         driver.note_sent(None)
         if context.is_disconnect:
             transaction.end()

@@ -155,6 +155,8 @@ class RequestSessions:
     async def close(self) -> None:
         self._release_thread()
         scopes = list(self.scopes.values())
+        if (blocking := self.scopes.get(False)) is not None:
+            blocking.may_be_in_use = True
         try:
             await scopes[0].close()
         finally:

@@ -48,18 +48,14 @@ class DriverConnection:
 
     def __init__(self, connection: Connection) -> None:
         pooled = connection.connection
-        # The reference is weak, because the pool gets a forgotten connection back only when the
-        # garbage collector takes it.
-        self._connection = ref(connection)
+        # The reference to SQLAlchemy's connection is weak, because the pool gets a forgotten
+        # connection back only when the garbage collector takes it.
+        self.source = ref(connection)
         self._dbapi: Any = pooled.dbapi_connection
         self.dialect = connection.dialect
         self.driver: Any = self.dialect.get_driver_connection(cast(Any, self._dbapi))
         # A dict that lasts as long as the driver's connection does.
         self.info = pooled.info
-
-    def source(self) -> Connection | None:
-        """Return SQLAlchemy's connection, unless the garbage collector has taken it."""
-        return self._connection()
 
     def run(self, sql: Sql, **parameters: Any) -> Rows:
         return self.run_with(sql, parameters)
@@ -81,13 +77,13 @@ class DriverConnection:
 
     def roll_back(self) -> None:
         """Roll back, unless the server has ended the connection and so has done that itself."""
-        if (connection := self._connection()) and not (connection.closed or connection.invalidated):
+        if (connection := self.source()) and not (connection.closed or connection.invalidated):
             with suppress(DBAPIError):
                 self._send("ROLLBACK", self._dbapi.rollback)
 
     def autocommits(self) -> bool:
         """Whether the app has asked for AUTOCOMMIT on this connection."""
-        options = (connection := self._connection()) and connection.get_execution_options()
+        options = (connection := self.source()) and connection.get_execution_options()
         return bool(options and options.get("isolation_level") == "AUTOCOMMIT")
 
     def in_transaction(self) -> bool | None:
@@ -141,7 +137,7 @@ class DriverConnection:
 
     def _send(self, statement: str, send: Callable[..., T], *args: Any) -> T:
         """Call the driver, and treat its errors as SQLAlchemy would."""
-        connection, failure = self._connection(), self.dialect.loaded_dbapi.Error
+        connection, failure = self.source(), self.dialect.loaded_dbapi.Error
         if connection is None or connection.closed:
             # The driver's connection is back in the pool, and another request may be using it.
             raise RuntimeError("This connection is closed.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypedDict, TypeVar, Unpack
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from surefoot.core.caller import Caller
+from surefoot.core.caller import Caller, realm_of
 from surefoot.core.errors import ConfigurationError
 from surefoot.core.quantities import Duration, parse_delay, parse_duration
 from surefoot.db.scope import SessionScope, scope_of
@@ -181,7 +181,7 @@ class RegisteredOperation:
         if wait and (request is None or definition.is_batch):
             raise TypeError("`wait` is for the response to a request, and not for a batch.")
         caller = options.get("caller")
-        starter = owner.starter_for(caller) if owner else Starter(None).on_behalf_of(caller)
+        starter = owner.starter_for(caller) if owner else Starter(caller, realm_of(caller))
         tenant, principal = starter.owner(store.keyring)
         if (unique := options.get("unique")) is not None:
             if not (isinstance(unique, str) and unique):

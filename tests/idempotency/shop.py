@@ -116,6 +116,17 @@ class Gate:
     def open(self):
         self._open.set()
 
+    async def cancel(self, request):
+        """Cancel a request that is stopped here, then let its handler go on until the request ends.
+
+        Some releases of the libraries end the request only once its thread has, hence the time-out.
+        """
+        await self.reached()
+        request.cancel()
+        await asyncio.wait([request], timeout=1)
+        self.open()
+        await until(request.done)
+
 
 class Shop:
     def __init__(self, database, is_async, **options):

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from surefoot import ApiError, policy
 from tests.idempotency.conftest import anywhere, without_pooler
-from tests.idempotency.shop import Gate, Order, code, create, fail, replayed, until
+from tests.idempotency.shop import Gate, Order, code, create, fail, replayed
 
 pytestmark = pytest.mark.anyio
 
@@ -187,11 +187,6 @@ async def test_a_failing_background_task_does_not_withdraw_the_result(shop):
 async def test_a_cancelled_handler_is_never_run_again(shop):
     gate = Gate()
     shop.leased_route(lambda session: create(session) and gate.stop())
-    request = shop.start()
-    await gate.reached()
-    request.cancel()
-    await asyncio.wait([request], timeout=1)
-    gate.open()
-    await until(request.done)
+    await gate.cancel(shop.start())
     shop.advance(600)
     assert (code(await shop.post()), shop.titles()) == (UNKNOWN, ["a"])

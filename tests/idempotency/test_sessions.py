@@ -430,12 +430,8 @@ async def test_a_cancelled_handler_that_runs_on_cannot_commit_without_its_record
             ended.append(True)
 
     shop.route(work, policy(commit_on_success=True))
-    request = shop.start()
-    await gate.reached()
-    request.cancel()
-    await asyncio.wait([request], timeout=1)
-    gate.open()
-    await until(lambda: ended and request.done())
+    await gate.cancel(shop.start())
+    await until(lambda: ended)
     assert (await shop.post()).status_code == 201
     assert shop.titles() == ["a"]
 
@@ -544,13 +540,8 @@ async def test_a_cancelled_handlers_thread_never_writes_on_a_connection_that_is_
             ended.set()
 
     shop.route(work, policy(commit_on_success=True))
-    first = shop.start()
-    await gate.reached()
-    first.cancel()
-    await asyncio.wait([first], timeout=0.3)
-    gate.open()
+    await gate.cancel(shop.start())
     await until(ended.is_set)
-    await asyncio.wait([first])
     assert ((await shop.post()).status_code, shop.titles()) == (201, ["a"])
 
 

@@ -134,9 +134,13 @@ async def test_a_new_window_gets_an_increase_but_no_refund(start, used, in_next_
 
 
 @pytest.mark.parametrize("limit", ["1000/hour", "1000/month"])
-async def test_a_refund_after_a_reset_gives_no_free_quota(roomy, limit):
+@pytest.mark.parametrize("counter", ["reset", "lost"])
+async def test_a_refund_to_an_emptied_counter_gives_no_free_quota(roomy, limit, counter):
     async def ask(cost: RequestCost):
-        await roomy.surefoot.reset_usage("ana")
+        if counter == "reset":
+            await roomy.surefoot.reset_usage("ana")
+        else:
+            roomy.lose_counters()
         cost.settle(10)
 
     tokens = policy(limits=limit, shared="tokens", cost=900)
@@ -145,19 +149,6 @@ async def test_a_refund_after_a_reset_gives_no_free_quota(roomy, limit):
     await roomy.get("/ask", "ana")
     assert await roomy.statuses(2, "/big", "ana") == [200, 429]
     assert (await roomy.used("ana"))["tokens"] == 900
-
-
-@pytest.mark.parametrize("limit", ["1000/hour", "1000/month"])
-async def test_a_refund_to_a_counter_that_the_store_has_lost_gives_no_free_quota(roomy, limit):
-    async def ask(cost: RequestCost):
-        roomy.lose_counters()
-        cost.settle(10)
-
-    tokens = policy(limits=limit, shared="tokens", cost=900)
-    roomy.add("/ask", tokens, handler=ask)
-    roomy.add("/big", tokens)
-    await roomy.get("/ask", "ana")
-    assert await roomy.statuses(2, "/big", "ana") == [200, 429]
 
 
 async def test_a_refund_ends_a_refusal_at_once(start):
